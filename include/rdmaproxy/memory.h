@@ -1,0 +1,88 @@
+/** @file
+ * Protection domains and memory regions.
+ */
+#ifndef RDMAPROXY_MEMORY_H
+#define RDMAPROXY_MEMORY_H
+
+#include <rdmaproxy/status.h>
+
+RP_BEGIN_DECLS
+
+#define RP_ACCESS_LIST(X)                          \
+    X(RP_ACCESS_LOCAL_WRITE, 0x1, "local write")   \
+    X(RP_ACCESS_REMOTE_WRITE, 0x2, "remote write") \
+    X(RP_ACCESS_REMOTE_READ, 0x4, "remote read")   \
+    X(RP_ACCESS_REMOTE_ATOMIC, 0x8, "remote atomic")
+
+/** Rights on a region. Local read is implied. Remote write and atomic need local write too. */
+typedef enum rp_access { RP_ACCESS_LIST(RP_ENUMERATOR) } rp_access;
+
+/** One piece of a local buffer. */
+typedef struct rp_sge {
+    uint64_t addr;
+    uint32_t length;
+    uint32_t lkey; /**< Ignored for inline data. */
+} rp_sge;
+
+/** Creates a protection domain, which the caller destroys. Control call. Errors: RP_ERR_LIMIT. */
+RP_API rp_status rp_pd_create(rp_device *device, rp_pd **pd);
+
+/** Frees a protection domain. Control call. Errors: RP_ERR_BUSY, naming a user. */
+RP_API rp_status rp_pd_destroy(rp_pd *pd);
+
+/** The device that a domain belongs to, borrowed. Thread-safe, never blocks or fails. */
+RP_API rp_device *rp_pd_device(const rp_pd *pd);
+
+/**
+ * Allocates and registers zeroed, page-aligned memory: the fastest kind on every device.
+ * `access` is a set of rp_access bits.
+ *
+ * The region owns the memory, and rp_mr_destroy() frees both. Control call.
+ * Errors: RP_ERR_ACCESS, RP_ERR_LIMIT, RP_ERR_INVALID for length 0.
+ */
+RP_API rp_status rp_mr_alloc(rp_pd *pd, size_t length, uint32_t access, rp_mr **mr);
+
+/**
+ * Registers any mapped memory, at any alignment.
+ *
+ * The caller keeps it mapped until rp_mr_destroy(). Control call. Errors: as rp_mr_alloc(),
+ * RP_ERR_BAD_MEMORY, RP_ERR_UNSUPPORTED for remote rights without RP_CAP_REMOTE_REGISTERED.
+ */
+RP_API rp_status rp_mr_register(rp_pd *pd, void *addr, size_t length, uint32_t access, rp_mr **mr);
+
+/**
+ * Maps and registers the start of a memfd that is sealed against shrinking, so that the device
+ * works on memory shared with another process. Work requests and peers address its first byte as
+ * `iova`, which is page-aligned; 0 means the address it is mapped at here.
+ *
+ * The caller keeps `fd`; the region owns the mapping. Control call.
+ * Errors: as rp_mr_alloc(), RP_ERR_BAD_MEMORY for a short or unsealed file, RP_ERR_UNSUPPORTED.
+ */
+RP_API rp_status rp_mr_import(rp_pd *pd, int fd, size_t length, uint64_t iova, uint32_t access,
+                              rp_mr **mr);
+
+/**
+ * Deregisters and frees a region. Once it succeeds no access lands, even one that was in flight.
+ *
+ * Thread-safe; waits a bounded time for a peer's copy to end. Errors: RP_ERR_BUSY if a stopped peer
+ * is in the middle of one. The keys are then already void, and the call can be repeated.
+ */
+RP_API rp_status rp_mr_destroy(rp_mr *mr);
+
+/** @name A region's fixed properties. Thread-safe, never block or fail; zero for a null region. */
+/** @{ */
+RP_API void *rp_mr_data(const rp_mr *mr);    /**< The first byte, in this process. */
+RP_API uint64_t rp_mr_addr(const rp_mr *mr); /**< The first byte, for requests and peers. */
+RP_API size_t rp_mr_length(const rp_mr *mr); /**< Its length in bytes. */
+RP_API uint32_t rp_mr_lkey(const rp_mr *mr); /**< The key for local buffers. */
+RP_API uint32_t rp_mr_rkey(const rp_mr *mr); /**< The key to give to peers. */
+/** An entry for part of the region. The range is checked when the entry is used. */
+RP_API rp_sge rp_mr_sge(const rp_mr *mr, size_t offset, uint32_t length);
+/** @} */
+
+/** The name of one right, or "unknown". Static text; thread-safe, never blocks or fails. */
+RP_API const char *rp_access_name(rp_access access);
+
+RP_END_DECLS
+
+#endif

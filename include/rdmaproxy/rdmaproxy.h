@@ -1,0 +1,20 @@
+/** @file
+ * The whole rdmaproxy API. base.h states the conventions that every call shares.
+ */
+#ifndef RDMAPROXY_RDMAPROXY_H
+#define RDMAPROXY_RDMAPROXY_H
+
+#include <rdmaproxy/base.h>
+#include <rdmaproxy/connection.h>
+#include <rdmaproxy/cq.h>
+#include <rdmaproxy/datagram.h>
+#include <rdmaproxy/device.h>
+#include <rdmaproxy/event.h>
+#include <rdmaproxy/log.h>
+#include <rdmaproxy/memory.h>
+#include <rdmaproxy/qp.h>
+#include <rdmaproxy/srq.h>
+#include <rdmaproxy/status.h>
+#include <rdmaproxy/work.h>
+
+#endif

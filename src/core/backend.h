@@ -1,0 +1,172 @@
+/* The contract between core and a backend.
+ *
+ * Core has checked arguments, limits, capabilities, states and lifetimes before it calls an
+ * operation, and holds the device's mutex unless the operation says "unlocked". A failing operation
+ * sets the sentence and leaves nothing behind. The data path takes no lock in core: a backend makes
+ * its own post, poll and arm thread-safe. Locks nest as device mutex, backend locks, event queue.
+ */
+#ifndef RP_CORE_BACKEND_H
+#define RP_CORE_BACKEND_H
+
+#include <sys/socket.h>
+
+#include "core/address.h"
+#include "core/object.h"
+
+struct rp__private_data {
+    const uint8_t *bytes;
+    uint32_t length;
+};
+
+/* A state change with every value resolved. Core stores them in the QP once it succeeds. */
+struct rp__transition {
+    rp_qp_state from;
+    rp_qp_state to;
+    uint32_t qkey;
+    rp_qp_tuning tuning; /* the backend may round these to what it granted */
+    rp_endpoint peer;
+};
+
+/* What is queued on a QP, for dumps. */
+struct rp__qp_backlog {
+    uint32_t sends;
+    uint32_t receives;
+    bool known;               /* false where only the adapter can tell */
+    char detail[RP_TEXT_MAX]; /* anything else worth showing */
+};
+
+/* How an injected fault impairs a device with RP_CAP_FAULTS. */
+struct rp__impairment {
+    bool port_down;
+    bool silent;      /* it neither sends nor answers, and nobody is told */
+    bool screen_work; /* ask rp__fault_screen_work() about each send-queue request */
+    uint64_t completion_delay_ns;
+    uint64_t read_delay_ns;
+};
+
+/* Core copies the table at opening and fills null entries with "unsupported", or with the default
+ * named here. */
+struct rp__device_ops {
+    size_t device_size;
+    size_t object_size[RP__KIND_COUNT]; /* 0: the handle alone */
+
+    /* The loop runs and `info.name` is set. Fills in the rest of `info`. */
+    rp_status (*open)(rp_device *device);
+    /* No objects are left. Removes the backend's watches and timers. */
+    void (*close)(rp_device *device);
+    rp_status (*port_query)(rp_device *device, uint32_t port, rp_port_info *info);
+    rp_status (*port_gid)(rp_device *device, uint32_t port, uint32_t index, rp_gid *gid,
+                          rp_gid_type *type);
+    rp_status (*port_pkey)(rp_device *device, uint32_t port, uint32_t index, uint16_t *pkey);
+
+    rp_status (*pd_create)(rp_pd *pd); /* default: nothing to do */
+    void (*pd_destroy)(rp_pd *pd);
+
+    /* Each sets the keys. Alloc also sets `data` and `addr`. For the other two, core has set them:
+     * it maps an imported file itself, and unmaps it after mr_destroy. */
+    rp_status (*mr_alloc)(rp_mr *mr);
+    rp_status (*mr_register)(rp_mr *mr);
+    rp_status (*mr_import)(rp_mr *mr, int fd);
+    rp_status (*mr_destroy)(rp_mr *mr);
+
+    /* Sets `poll`, and may raise `depth`. */
+    rp_status (*cq_create)(rp_cq *cq);
+    void (*cq_destroy)(rp_cq *cq);
+    rp_status (*cq_resize)(rp_cq *cq, uint32_t depth);
+    /* Called once, before the first cq_arm. Returns the descriptor, or a status. */
+    int (*cq_open_fd)(rp_cq *cq);
+    /* Unlocked. Quiets the descriptor, then arms. */
+    rp_status (*cq_arm)(rp_cq *cq, rp_arm arm);
+    /* Unlocked. Returns at once if the CQ holds a completion, else when one may have arrived, the
+     * device is lost or the deadline passes. Default: core sleeps on the descriptor. */
+    void (*cq_sleep)(rp_cq *cq, uint64_t deadline_ns);
+
+    /* Makes a QP in RESET. Sets the post functions and `local`, and writes grants to `attr`. */
+    rp_status (*qp_create)(rp_qp *qp);
+    void (*qp_destroy)(rp_qp *qp);
+    /* Calls rp__qp_set_state() itself, under whatever lock orders it with the data path. */
+    rp_status (*qp_modify)(rp_qp *qp, struct rp__transition *transition);
+    /* Brings `state` and `local` up to date with the device. Default: they always are. */
+    rp_status (*qp_refresh)(rp_qp *qp);
+    /* Unlocked. The QP is in the error state; waits as rp_qp_drain() promises. */
+    rp_status (*qp_drain)(rp_qp *qp, uint64_t deadline_ns);
+    void (*qp_backlog)(rp_qp *qp, struct rp__qp_backlog *backlog); /* default: not known */
+
+    /* Sets `post_recv`, and may raise `depth` and `max_sge`. */
+    rp_status (*srq_create)(rp_srq *srq);
+    void (*srq_destroy)(rp_srq *srq);
+    rp_status (*srq_arm)(rp_srq *srq, uint32_t limit);
+    rp_status (*srq_limit)(rp_srq *srq, uint32_t *limit);
+
+    rp_status (*ah_create)(rp_ah *ah); /* default: nothing to do */
+    void (*ah_destroy)(rp_ah *ah);
+    /* Fills in the way back to a datagram's sender; `attr->port` is set. */
+    rp_status (*ah_reply_attr)(rp_device *device, const rp_wc *wc, const uint8_t *grh,
+                               rp_ah_attr *attr);
+    /* Core tracks membership, so these see each pair of QP and group once. */
+    rp_status (*multicast_attach)(rp_qp *qp, const rp_gid *group, uint16_t lid);
+    void (*multicast_detach)(rp_qp *qp, const rp_gid *group, uint16_t lid);
+
+    /* Unlocked; may block on a name. Default: rp__address_resolve_ip(). */
+    rp_status (*resolve)(rp_device *device, struct rp__address *address);
+    /* Sets `port` and `address`. */
+    rp_status (*listen)(rp_listener *listener, const struct rp__address *address);
+    void (*unlisten)(rp_listener *listener);
+    /* These two start an exchange and never wait for the peer. The backend moves the QP to RTS,
+     * sets `peer`, and reports the outcome below, possibly before it returns RP_OK. Core keeps the
+     * timeout. A failed accept leaves the request to be rejected; core frees it either way. */
+    rp_status (*connect)(rp_qp *qp, const struct rp__address *address,
+                         struct rp__private_data data);
+    rp_status (*accept)(rp_request *request, rp_qp *qp, struct rp__private_data data);
+    void (*reject)(rp_request *request, struct rp__private_data data);
+    /* Ends the connection or the attempt, tells the peer, and reports nothing more about it. Core
+     * then moves the QP to the error state, unless it is still in INIT. */
+    void (*disconnect)(rp_qp *qp);
+
+    /* With RP_CAP_FAULTS. Core raises the events that go with these. */
+    void (*impair)(rp_device *device, const struct rp__impairment *impairment);
+    /* Makes a CQ or an SRQ unusable and fails its QPs, as the real error would. */
+    void (*cq_break)(rp_cq *cq);
+    void (*srq_break)(rp_srq *srq);
+    /* Stops all work for good: fails every QP, wakes every sleeper and drops every peer. */
+    void (*unplug)(rp_device *device);
+};
+
+struct rp__backend {
+    const char *name;
+    const struct rp__device_ops *ops;
+    /* As rp_device_list(). With no devices it fails, saying why and what would cure it. */
+    int (*list)(rp_device_entry *entries, int max);
+    /* Whether the name is this backend's to open. The first in the list that claims it wins. */
+    bool (*claims)(const char *device_name);
+    /* Names the device that reaches an IP address, or fails. Null if it routes nothing. */
+    rp_status (*route)(const struct rp__address *address, char device_name[RP_NAME_MAX]);
+};
+
+/* What a backend reports to core. These may be called from any thread, under any backend lock. */
+
+void rp__qp_set_state(rp_qp *qp, rp_qp_state state);
+/* `object` is a QP's, a CQ's or an SRQ's. */
+void rp__raise_object_event(struct rp__object *object, rp_event_type type);
+/* `port` is 0 for the whole device; `code` goes with RP_EVENT_UNKNOWN. */
+void rp__raise_device_event(rp_device *device, rp_event_type type, uint32_t port, uint32_t code);
+/* The status that an injected fault gives this request; RP_WC_SUCCESS lets it run. */
+rp_wc_status rp__fault_screen_work(rp_qp *qp, rp_opcode opcode);
+
+/* These need the device's mutex, and no backend lock. */
+
+/* Marks the device lost, ends its connections, wakes its waiters and raises `type`, which is
+ * RP_EVENT_DEVICE_FATAL or RP_EVENT_DEVICE_REMOVED. The backend flushes the work. */
+void rp__device_lose(rp_device *device, rp_event_type type, const char *reason);
+
+/* Queues a request, for the backend to fill in with its own state and the addresses. Null if the
+ * backlog is full or memory ran out: the backend then rejects it. */
+rp_request *rp__request_arrived(rp_listener *listener, struct rp__private_data data);
+void rp__conn_established(rp_qp *qp, struct rp__private_data data);
+/* After either of these the backend has already let go of the exchange: `disconnect` is not called.
+ * Core moves the QP to the error state, unless it is still in INIT. `cause` ends a sentence such as
+ * "cannot connect to host:1: ...". A connection that closes before it stands counts as failed. */
+void rp__conn_failed(rp_qp *qp, rp_status status, struct rp__private_data data, const char *cause);
+void rp__conn_closed(rp_qp *qp, const char *cause);
+
+#endif

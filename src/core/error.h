@@ -1,0 +1,22 @@
+/* Building the sentences that rp_last_error() returns, beyond the public rp_fail(). */
+#ifndef RP_CORE_ERROR_H
+#define RP_CORE_ERROR_H
+
+#include <rdmaproxy/status.h>
+
+#include "core/util.h"
+
+/* Fails with the status for `error`, as "<format>: <cause>; <cure>". It knows the cures for the
+ * usual limits: descriptors, threads, address space, mappings. */
+rp_status rp__fail_errno(int error, const char *format, ...) RP__PRINTF(2, 3) __attribute__((cold));
+
+/* Fails with a string literal, without formatting or copying: for full queues and the like. */
+rp_status rp__fail_static(rp_status status, const char *sentence);
+
+/* A size as people write it ("1 GiB", "4097 bytes"), for use as `rp__size_text(n).text`. */
+struct rp__size_text {
+    char text[32];
+};
+struct rp__size_text rp__size_text(uint64_t bytes);
+
+#endif

@@ -1,0 +1,124 @@
+/* What the public handles are. Core allocates each one zeroed and cache-aligned, at the size that
+ * the backend asks for, and a backend's own type has the handle as its first member.
+ * Fields are fixed after creation, or guarded by the device's mutex, unless they are atomic. */
+#ifndef RP_CORE_OBJECT_H
+#define RP_CORE_OBJECT_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include <rdmaproxy/rdmaproxy.h>
+
+#include "core/counters.h"
+#include "core/list.h"
+#include "core/loop.h"
+
+enum rp__kind {
+    RP__KIND_PD,
+    RP__KIND_MR,
+    RP__KIND_CQ,
+    RP__KIND_QP,
+    RP__KIND_SRQ,
+    RP__KIND_AH,
+    RP__KIND_LISTENER,
+    RP__KIND_REQUEST,
+    RP__KIND_COUNT,
+};
+
+struct rp__object {
+    rp_device *device;
+    struct rp__list node; /* in device->objects[kind] */
+    enum rp__kind kind;
+    uint32_t id;    /* unique on the device and never 0, for sentences and PD checks */
+    uint32_t users; /* objects that must be destroyed first */
+    rp_event_queue *events;
+    void *context;
+};
+
+struct rp_device {
+    const struct rp__backend *backend;
+    const struct rp__device_ops *ops;
+    pthread_mutex_t mutex; /* held by every control call and by the loop's callbacks */
+    struct rp__loop *loop;
+    rp_device_info info;
+    _Atomic bool lost;
+    rp_event_queue *events;
+    void *context;
+    struct rp__list objects[RP__KIND_COUNT];
+    uint32_t object_count[RP__KIND_COUNT];
+    struct rp__device_counters counters;
+};
+
+struct rp_pd {
+    struct rp__object object;
+};
+
+enum rp__mr_origin { RP__MR_ALLOCATED, RP__MR_REGISTERED, RP__MR_IMPORTED };
+
+struct rp_mr {
+    struct rp__object object;
+    rp_pd *pd;
+    enum rp__mr_origin origin;
+    uint32_t access;
+    uint8_t *data;
+    uint64_t addr;
+    size_t length;
+    uint32_t lkey;
+    uint32_t rkey;
+};
+
+struct rp_cq {
+    /* `wcs` is not null and `max` is positive. */
+    int (*poll)(rp_cq *cq, rp_wc *wcs, int max);
+    struct rp__object object;
+    uint32_t flags;
+    uint32_t vector;
+    _Atomic uint32_t depth;
+};
+
+struct rp_srq {
+    /* `wrs` and `posted` are not null; `*posted` is always written. */
+    rp_status (*post_recv)(rp_srq *srq, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted);
+    struct rp__object object;
+    rp_pd *pd;
+    uint32_t depth;
+    uint32_t max_sge;
+};
+
+struct rp_ah {
+    struct rp__object object;
+    rp_pd *pd;
+    rp_ah_attr attr;
+};
+
+struct rp_qp {
+    /* `wrs` is not null. `posted` may be; otherwise it is always written. See core/post.h. */
+    rp_status (*post_send)(rp_qp *qp, const rp_send_wr *wrs, uint32_t count, uint32_t *posted);
+    rp_status (*post_recv)(rp_qp *qp, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted);
+    /* One bit per opcode that can be posted now, so that one test covers state, type and device. */
+    _Atomic uint32_t send_opcodes;
+    _Atomic bool takes_receives;
+    _Atomic rp_qp_state state; /* set with rp__qp_set_state() */
+    uint32_t max_message_size;
+    rp_qp_attr attr; /* with defaults filled in, then as granted */
+    struct rp__qp_counters counters;
+    struct rp__object object;
+    rp_pd *pd;
+    rp_endpoint local;
+    rp_endpoint peer;
+    rp_conn_info conn; /* the backend fills in the two addresses, core the rest */
+};
+
+struct rp_listener {
+    struct rp__object object;
+    uint32_t backlog;
+    uint16_t port;
+    char address[RP_ADDRESS_MAX];
+};
+
+struct rp_request {
+    struct rp__object object;
+    rp_conn_info conn;
+};
+
+#endif
