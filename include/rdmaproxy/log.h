@@ -1,5 +1,8 @@
 /** @file
  * Logging by category, for the library and for applications.
+ *
+ * The settings `log`, `log_file` and `log_rate_limit` choose the categories, the sink and the limit
+ * on floods: `rp_setting_set("log_file", "syslog")`.
  */
 #ifndef RDMAPROXY_LOG_H
 #define RDMAPROXY_LOG_H
@@ -42,6 +45,45 @@ RP_API extern uint32_t rp_log_gate;
  */
 RP_API void rp_log_write(rp_log_category category, const char *function, const char *format, ...)
     __attribute__((format(printf, 3, 4), cold));
+
+/** Sets the mask, overriding the environment and the file. Control call. Errors: unknown bits. */
+RP_API rp_status rp_log_set_mask(uint32_t mask);
+
+/** The mask in force. Thread-safe; the first call may read the settings file. Never fails. */
+RP_API uint32_t rp_log_mask(void);
+
+/** One line, as a callback gets it. Its texts last until the callback returns. */
+typedef struct rp_log_record {
+    rp_log_category category;
+    int32_t pid;
+    int32_t thread;   /**< The kernel's thread id. */
+    uint64_t time_ns; /**< Since 1970, UTC. */
+    const char *function;
+    const char *message; /**< With control characters and broken UTF-8 escaped. */
+    const char *line;    /**< All of the above as the other sinks print it, without a newline. */
+} rp_log_record;
+
+/**
+ * Gets one line at a time, on the thread that logs, which may hold the library's locks: it must not
+ * call the library, except for names and texts. Lines that it logs itself are dropped.
+ */
+typedef void (*rp_log_callback)(const rp_log_record *record, void *context);
+
+/**
+ * Sends lines to `callback` in place of the `log_file` sink; null goes back to that sink.
+ * Thread-safe; returns once the previous callback is no longer running. Never fails.
+ */
+RP_API void rp_log_set_callback(rp_log_callback callback, void *context);
+
+/**
+ * Opens the log file now, or again after it was rotated; otherwise the first line opens it. After a
+ * failure lines go where they went before. Thread-safe, but not for use inside a signal handler.
+ * Errors: the status for what open(2) reports.
+ */
+RP_API rp_status rp_log_reopen(void);
+
+/** The enumerator's name, or "unknown". Static text; thread-safe, never blocks or fails. */
+RP_API const char *rp_log_category_name(rp_log_category category);
 
 RP_END_DECLS
 
