@@ -13,6 +13,15 @@ rp_status rp__fail_errno(int error, const char *format, ...) RP__PRINTF(2, 3) __
 /* Fails with a string literal, without formatting or copying: for full queues and the like. */
 rp_status rp__fail_static(rp_status status, const char *sentence);
 
+/* A copy of the sentence, to put back with rp_fail() after clean-up that may itself fail. */
+struct rp__sentence {
+    char text[RP_TEXT_MAX];
+};
+struct rp__sentence rp__save_sentence(void);
+
+/* Copies text with control characters and broken UTF-8 escaped, cut at a whole character. */
+void rp__copy_printable(char *destination, size_t size, const char *source);
+
 /* A size as people write it ("1 GiB", "4097 bytes"), for use as `rp__size_text(n).text`. */
 struct rp__size_text {
     char text[32];

@@ -1,0 +1,11 @@
+/* The meanings of enumerators that only sentences need. */
+#ifndef RP_CORE_NAMES_H
+#define RP_CORE_NAMES_H
+
+#include <rdmaproxy/device.h>
+#include <rdmaproxy/event.h>
+
+const char *rp__cap_text(rp_cap cap);
+const char *rp__event_type_text(rp_event_type type);
+
+#endif
