@@ -4,6 +4,8 @@
 
 #include <rdmaproxy/status.h>
 
+#define RP__HUGE_PAGE ((size_t)2 << 20)
+
 struct rp__segment {
     uint8_t *base;
     size_t size;
@@ -12,9 +14,13 @@ struct rp__segment {
 
 /* Zeroed, and resident only where touched. The size is rounded up to whole pages. */
 rp_status rp__segment_create(const char *label, size_t size, struct rp__segment *segment);
+/* Maps someone else's memfd, once it is sure that `size` bytes are there and cannot shrink. */
+rp_status rp__segment_map_sealed(int fd, size_t size, uint8_t **base);
 /* Harmless on a zeroed segment. */
 void rp__segment_destroy(struct rp__segment *segment);
 /* Gives whole pages back to the system, in every process; they read as zero afterwards. */
 void rp__segment_discard(const struct rp__segment *segment, size_t offset, size_t length);
+/* Backs an aligned range with huge pages now, if the kernel will. */
+void rp__segment_make_huge(uint8_t *start, size_t length);
 
 #endif

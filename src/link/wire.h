@@ -43,6 +43,7 @@ void rp__wire_destroy(struct rp__wire *wire);
  * flush when the socket is writable. RP_ERR_QUEUE_FULL means that it was dropped whole. */
 rp_status rp__wire_send(struct rp__wire *wire, uint32_t type, const void *body, size_t length,
                         int fd);
+size_t rp__wire_queued_bytes(struct rp__wire *wire);
 /* RP_OK once the queue is empty, else RP_ERR_AGAIN or a failure. */
 rp_status rp__wire_flush(struct rp__wire *wire);
 

@@ -1,0 +1,116 @@
+#include "link/segment.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "core/error.h"
+
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25
+#endif
+
+static size_t whole_pages(size_t size)
+{
+    return rp__align_up(size, (uint64_t)sysconf(_SC_PAGESIZE));
+}
+
+/* Aligned to a huge page, because only then can the kernel map one with a single entry. */
+static rp_status map_shared(int fd, size_t size, uint8_t **base)
+{
+    const size_t slack = size >= RP__HUGE_PAGE ? RP__HUGE_PAGE : 0;
+    uint8_t *room = mmap(NULL, size + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (room == MAP_FAILED)
+        return rp__fail_errno(errno, "cannot map %s of shared memory", rp__size_text(size).text);
+    const size_t lead = slack == 0 ? 0 : rp__align_up((uintptr_t)room, slack) - (uintptr_t)room;
+    if (mmap(room + lead, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) ==
+        MAP_FAILED) {
+        const int error = errno;
+        munmap(room, size + slack);
+        return rp__fail_errno(error, "cannot map %s of shared memory", rp__size_text(size).text);
+    }
+    if (lead != 0)
+        munmap(room, lead);
+    if (slack != lead)
+        munmap(room + lead + size, slack - lead);
+    *base = room + lead;
+    return RP_OK;
+}
+
+static rp_status size_and_seal(int fd, size_t size)
+{
+    /* Growing a file past the limit raises SIGXFSZ, which would end the host process. */
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size > limit.rlim_cur)
+        return rp_fail(RP_ERR_NO_RESOURCES,
+                       "cannot create %s of shared memory: RLIMIT_FSIZE is %s; raise it with "
+                       "`ulimit -f unlimited`",
+                       rp__size_text(size).text, rp__size_text(limit.rlim_cur).text);
+    if (ftruncate(fd, (off_t)size) != 0 ||
+        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)
+        return rp__fail_errno(errno, "cannot create %s of shared memory", rp__size_text(size).text);
+    return RP_OK;
+}
+
+rp_status rp__segment_create(const char *label, size_t size, struct rp__segment *segment)
+{
+    const int fd = memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (fd < 0 && (errno == EPERM || errno == ENOSYS || errno == EACCES))
+        return rp_fail(RP_ERR_PERMISSION, "cannot create shared memory: memfd_create is blocked; "
+                                          "allow it in the seccomp profile");
+    if (fd < 0)
+        return rp__fail_errno(errno, "cannot create shared memory");
+    size = whole_pages(size);
+    uint8_t *base = NULL;
+    rp_status status = size_and_seal(fd, size);
+    if (status == RP_OK)
+        status = map_shared(fd, size, &base);
+    if (status != RP_OK) {
+        close(fd);
+        return status;
+    }
+    *segment = (struct rp__segment){.base = base, .size = size, .fd = fd};
+    return RP_OK;
+}
+
+rp_status rp__segment_map_sealed(int fd, size_t size, uint8_t **base)
+{
+    struct stat file;
+    const int seals = fcntl(fd, F_GET_SEALS);
+    if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(fd, &file) != 0 || size == 0 ||
+        size > whole_pages((size_t)file.st_size))
+        return rp_fail(RP_ERR_PROTOCOL,
+                       "cannot map %s of the peer's memory: it is not a sealed memfd of that size",
+                       rp__size_text(size).text);
+    return map_shared(fd, whole_pages(size), base);
+}
+
+void rp__segment_destroy(struct rp__segment *segment)
+{
+    if (segment->base == NULL)
+        return;
+    munmap(segment->base, segment->size);
+    close(segment->fd);
+    segment->base = NULL;
+}
+
+void rp__segment_discard(const struct rp__segment *segment, size_t offset, size_t length)
+{
+    if (fallocate(segment->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset,
+                  (off_t)length) != 0 &&
+        madvise(segment->base + offset, length, MADV_REMOVE) != 0)
+        __builtin_memset(segment->base + offset, 0, length);
+}
+
+void rp__segment_make_huge(uint8_t *start, size_t length)
+{
+    /* The kernel collapses only ranges that have a page already. */
+    for (size_t at = 0; at + RP__HUGE_PAGE <= length; at += RP__HUGE_PAGE) {
+        (void)*(volatile uint8_t *)(start + at);
+        if (madvise(start + at, RP__HUGE_PAGE, MADV_COLLAPSE) != 0)
+            return;
+    }
+}

@@ -1,0 +1,66 @@
+/* Multicast with no directory to keep: a group is a fixed set of socket names, each member binds a
+ * free one, and a sender tries them all. */
+#include "shm/shm.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "core/error.h"
+#include "core/settings.h"
+
+#define MEMBERS_MAX 64
+
+static rp_status name_seat(const char *fabric, const rp_gid *group, int seat, struct shm_name *name)
+{
+    char leaf[2 * sizeof group->bytes + 16];
+    for (size_t i = 0; i < sizeof group->bytes; i++)
+        snprintf(leaf + 2 * i, 3, "%02x", group->bytes[i]);
+    snprintf(leaf + 2 * sizeof group->bytes, 16, ".%d", seat);
+    return rp__shm_name_in_fabric(fabric, leaf, name);
+}
+
+static rp_status take_seat(struct shm_socket *socket, const char *fabric, const rp_gid *group)
+{
+    const int on = 1;
+    if (setsockopt(socket->base.fd, SOL_SOCKET, SO_PASSCRED, &on, sizeof on) != 0)
+        return rp__fail_errno(errno, "cannot join a multicast group");
+    for (int seat = 0; seat < MEMBERS_MAX; seat++) {
+        rp_status status = name_seat(fabric, group, seat, &socket->name);
+        if (status == RP_OK)
+            status = rp__shm_bind(socket, rp__setting(RP__SETTING_SHM_ANY_USER) != 0);
+        if (status != RP_ERR_ADDRESS_IN_USE)
+            return status;
+    }
+    return rp_fail(RP_ERR_LIMIT, "cannot join a multicast group: it has %d members, the limit",
+                   MEMBERS_MAX);
+}
+
+static rp_status join(const char *fabric, const rp_gid *group, struct rp__link_socket **member)
+{
+    struct shm_socket *socket = NULL;
+    rp_status status = rp__shm_socket_new(SOCK_DGRAM, &socket);
+    if (status != RP_OK)
+        return status;
+    status = take_seat(socket, fabric, group);
+    if (status == RP_OK)
+        *member = &socket->base;
+    else
+        rp__shm_close(&socket->base);
+    return status;
+}
+
+static void send_to_group(const char *fabric, const rp_gid *group, const uint8_t *bytes,
+                          size_t length)
+{
+    const int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (fd < 0)
+        return;
+    struct shm_name name;
+    for (int seat = 0; seat < MEMBERS_MAX && name_seat(fabric, group, seat, &name) == RP_OK; seat++)
+        sendto(fd, bytes, length, MSG_NOSIGNAL, (const struct sockaddr *)&name.address,
+               name.length);
+    close(fd);
+}
+
+const struct rp__link_groups rp__shm_groups = {.join = join, .send = send_to_group};

@@ -1,0 +1,133 @@
+/* The link's table, and its ways of reaching a peer's memory. */
+#include "shm/shm.h"
+
+#include <errno.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "core/error.h"
+
+static rp_status probe(uint32_t *node)
+{
+    *node = 0;
+    return RP_OK;
+}
+
+static void format(uint32_t node, uint16_t port, char text[RP_ADDRESS_MAX])
+{
+    (void)node;
+    snprintf(text, RP_ADDRESS_MAX, "127.0.0.1:%u", port);
+}
+
+static rp_status share(struct rp__link_socket *socket, const struct rp__segment *segment,
+                       struct rp__link_ticket *ticket)
+{
+    (void)socket;
+    *ticket = (struct rp__link_ticket){.fd = segment->fd};
+    return RP_OK;
+}
+
+/* A descriptor that has been sent cannot be taken back. */
+static void unshare_nothing(struct rp__link_socket *socket, uint64_t token, size_t size)
+{
+    (void)socket;
+    (void)token;
+    (void)size;
+}
+
+static rp_status attach(struct rp__link_socket *socket, const struct rp__link_ticket *ticket,
+                        size_t size, struct rp__link_window *window)
+{
+    uint8_t *base = NULL;
+    const rp_status status = rp__segment_map_sealed(ticket->fd, size, &base);
+    if (status == RP_OK)
+        *window = (struct rp__link_window){.socket = socket, .base = base, .size = size};
+    return status;
+}
+
+static void detach(struct rp__link_window *window)
+{
+    munmap(window->base, window->size);
+    window->base = NULL;
+}
+
+static rp_status write_window(const struct rp__link_window *window, size_t offset,
+                              const uint8_t *source, size_t length)
+{
+    memcpy(window->base + offset, source, length);
+    return RP_OK;
+}
+
+static rp_status read_window(const struct rp__link_window *window, size_t offset,
+                             uint8_t *destination, size_t length)
+{
+    memcpy(destination, window->base + offset, length);
+    return RP_OK;
+}
+
+/* Cached memory needs no more than the release stores that callers make anyway. */
+static void flush(void)
+{
+    atomic_signal_fence(memory_order_release);
+}
+
+typedef ssize_t process_copy(pid_t, const struct iovec *, unsigned long, const struct iovec *,
+                             unsigned long, unsigned long);
+
+static rp_status copy_process(process_copy *copy, pid_t pid, uintptr_t local, uint64_t remote,
+                              size_t length)
+{
+    if (pid == 0)
+        return rp__fail_static(RP_ERR_UNSUPPORTED, "the peer is in another PID namespace");
+    /* One call moves a little under 2 GiB at most. */
+    for (size_t done = 0; done < length;) {
+        const struct iovec here = {(void *)(local + done), length - done};
+        const struct iovec there = {(void *)(uintptr_t)(remote + done), length - done};
+        const ssize_t moved = copy(pid, &here, 1, &there, 1, 0);
+        if (moved <= 0)
+            return rp__fail_errno(moved < 0 ? errno : EFAULT, "cannot copy with process %d", pid);
+        done += (size_t)moved;
+    }
+    return RP_OK;
+}
+
+static rp_status write_process(struct rp__link_socket *socket, uint64_t address,
+                               const uint8_t *source, size_t length)
+{
+    return copy_process(process_vm_writev, socket->pid, (uintptr_t)source, address, length);
+}
+
+static rp_status read_process(struct rp__link_socket *socket, uint64_t address,
+                              uint8_t *destination, size_t length)
+{
+    return copy_process(process_vm_readv, socket->pid, (uintptr_t)destination, address, length);
+}
+
+const struct rp__link rp__shm_link = {
+    .name = "shm",
+    .layer = RP_LINK_SHM,
+    .coherent = true,
+    .arena_size = (size_t)64 << 20,
+    .probe = probe,
+    .resolve = rp__shm_resolve,
+    .format = format,
+    .listen = rp__shm_listen,
+    .accept = rp__shm_accept,
+    .dial = rp__shm_dial,
+    .finish_dial = rp__shm_finish_dial,
+    .close = rp__shm_close,
+    .send = rp__shm_send,
+    .recv = rp__shm_recv,
+    .share = share,
+    .unshare = unshare_nothing,
+    .attach = attach,
+    .detach = detach,
+    .write = write_window,
+    .read = read_window,
+    .flush = flush,
+    .write_process = write_process,
+    .read_process = read_process,
+    .groups = &rp__shm_groups,
+};

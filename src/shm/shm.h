@@ -1,0 +1,44 @@
+/* The link between processes of one host: Unix sockets, and memfds passed over them. */
+#ifndef RP_SHM_SHM_H
+#define RP_SHM_SHM_H
+
+#include <sys/un.h>
+
+#include "link/link.h"
+
+/* An abstract name, which leaves nothing behind, or a file where namespaces need one. */
+struct shm_name {
+    struct sockaddr_un address;
+    socklen_t length;
+};
+
+struct shm_socket {
+    struct rp__link_socket base;
+    struct shm_name name;
+    bool owns_file;
+    bool connected;
+};
+
+/* names.c */
+rp_status rp__shm_name_of_path(const char *path, struct shm_name *name);
+/* `leaf` tells apart the sockets of one fabric. */
+rp_status rp__shm_name_in_fabric(const char *fabric, const char *leaf, struct shm_name *name);
+/* Takes over a file that a killed process left. RP_ERR_ADDRESS_IN_USE has no sentence yet. */
+rp_status rp__shm_bind(struct shm_socket *socket, bool open_to_all);
+void rp__shm_sweep_folder(const char *fabric);
+rp_status rp__shm_resolve(struct rp__address *address);
+
+/* socket.c */
+rp_status rp__shm_socket_new(int type, struct shm_socket **socket);
+rp_status rp__shm_listen(struct rp__link_address *address, struct rp__link_socket **listener);
+rp_status rp__shm_accept(struct rp__link_socket *listener, struct rp__link_socket **socket);
+rp_status rp__shm_dial(const struct rp__link_address *address, struct rp__link_socket **socket);
+rp_status rp__shm_finish_dial(struct rp__link_socket *socket);
+void rp__shm_close(struct rp__link_socket *socket);
+int rp__shm_send(struct rp__link_socket *socket, const uint8_t *bytes, size_t length, int fd);
+int rp__shm_recv(struct rp__link_socket *socket, uint8_t *bytes, size_t length, int *fd);
+
+/* groups.c */
+extern const struct rp__link_groups rp__shm_groups;
+
+#endif

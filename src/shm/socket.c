@@ -1,0 +1,249 @@
+/* The byte stream: non-blocking Unix sockets that carry descriptors and credentials. */
+#include "shm/shm.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdalign.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "core/error.h"
+#include "core/random.h"
+#include "core/settings.h"
+
+#define FIRST_PICKED_PORT 32768U
+#define PICKED_PORTS 32768U
+
+static rp_status wrap(int fd, struct shm_socket **socket)
+{
+    *socket = calloc(1, sizeof **socket);
+    if (*socket == NULL) {
+        close(fd);
+        rp__fail_errno(ENOMEM, "cannot create a Unix socket");
+        return RP_ERR_NO_MEMORY;
+    }
+    (*socket)->base = (struct rp__link_socket){.link = &rp__shm_link, .fd = fd};
+    return RP_OK;
+}
+
+rp_status rp__shm_socket_new(int type, struct shm_socket **created)
+{
+    const int fd = socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    return fd < 0 ? rp__fail_errno(errno, "cannot create a Unix socket") : wrap(fd, created);
+}
+
+void rp__shm_close(struct rp__link_socket *base)
+{
+    struct shm_socket *socket = (struct shm_socket *)base;
+    if (socket->owns_file)
+        unlink(socket->name.address.sun_path);
+    /* A forked child's copy of the descriptor would otherwise hide the close from the peer. */
+    shutdown(base->fd, SHUT_RDWR);
+    close(base->fd);
+    free(socket);
+}
+
+static rp_status name_address(const struct rp__link_address *address, struct shm_name *name)
+{
+    if (address->path != NULL)
+        return rp__shm_name_of_path(address->path, name);
+    char leaf[24];
+    snprintf(leaf, sizeof leaf, address->port > UINT16_MAX ? "%" PRIx64 : "%" PRIu64,
+             address->port);
+    return rp__shm_name_in_fabric(address->fabric, leaf, name);
+}
+
+static rp_status bind_address(struct shm_socket *socket, const struct rp__link_address *address)
+{
+    const bool open_to_all = address->path == NULL && rp__setting(RP__SETTING_SHM_ANY_USER) != 0;
+    const rp_status status = name_address(address, &socket->name);
+    return status == RP_OK ? rp__shm_bind(socket, open_to_all) : status;
+}
+
+static rp_status bind_picked_port(struct shm_socket *socket, struct rp__link_address *address)
+{
+    const uint64_t start = rp__random();
+    rp_status status = RP_ERR_ADDRESS_IN_USE;
+    for (uint32_t i = 0; i < PICKED_PORTS && status == RP_ERR_ADDRESS_IN_USE; i++) {
+        address->port = FIRST_PICKED_PORT + (start + i) % PICKED_PORTS;
+        status = bind_address(socket, address);
+    }
+    return status;
+}
+
+static rp_status bind_listener(struct shm_socket *socket, struct rp__link_address *address)
+{
+    if (address->path == NULL && address->port == RP__LINK_PRIVATE_PORT) {
+        rp__shm_sweep_folder(address->fabric);
+        address->port = rp__random() >> 2 | UINT64_C(1) << 62;
+    }
+    const bool pick = address->path == NULL && address->port == 0;
+    const rp_status status =
+        pick ? bind_picked_port(socket, address) : bind_address(socket, address);
+    if (status != RP_ERR_ADDRESS_IN_USE)
+        return status;
+    if (address->path != NULL)
+        return rp_fail(status, "cannot listen on \"%s\": it is in use", address->path);
+    return rp_fail(status,
+                   "cannot listen on port %" PRIu64 " of %s: the port is in use; choose another, "
+                   "or 0 to have one picked",
+                   address->port, address->fabric);
+}
+
+rp_status rp__shm_listen(struct rp__link_address *address, struct rp__link_socket **listener)
+{
+    struct shm_socket *socket = NULL;
+    rp_status status = rp__shm_socket_new(SOCK_STREAM, &socket);
+    if (socket == NULL)
+        return status;
+    status = bind_listener(socket, address);
+    if (status == RP_OK && listen(socket->base.fd, SOMAXCONN) != 0)
+        status = rp__fail_errno(errno, "cannot listen on a Unix socket");
+    if (status != RP_OK) {
+        rp__shm_close(&socket->base);
+        return status;
+    }
+    *listener = &socket->base;
+    return RP_OK;
+}
+
+static void adopt_credentials(struct rp__link_socket *socket, const struct ucred *peer)
+{
+    socket->has_credentials = true;
+    socket->uid = peer->uid;
+    socket->gid = peer->gid;
+    socket->pid = peer->pid;
+}
+
+static rp_status identify_peer(struct shm_socket *socket)
+{
+    struct ucred peer;
+    socklen_t length = sizeof peer;
+    if (getsockopt(socket->base.fd, SOL_SOCKET, SO_PEERCRED, &peer, &length) != 0)
+        return rp__fail_errno(errno, "cannot learn who is at the other end of a Unix socket");
+    adopt_credentials(&socket->base, &peer);
+    socket->connected = true;
+    return RP_OK;
+}
+
+rp_status rp__shm_accept(struct rp__link_socket *listener, struct rp__link_socket **accepted)
+{
+    const int fd = accept4(listener->fd, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+    if (fd < 0 && (errno == EAGAIN || errno == EINTR || errno == ECONNABORTED))
+        return RP_ERR_AGAIN;
+    if (fd < 0)
+        return rp__fail_errno(errno, "cannot accept a peer");
+    struct shm_socket *socket = NULL;
+    rp_status status = wrap(fd, &socket);
+    if (status != RP_OK)
+        return status;
+    status = identify_peer(socket);
+    if (status != RP_OK) {
+        rp__shm_close(&socket->base);
+        return status;
+    }
+    *accepted = &socket->base;
+    return RP_OK;
+}
+
+rp_status rp__shm_dial(const struct rp__link_address *address, struct rp__link_socket **dialled)
+{
+    struct shm_name name;
+    struct shm_socket *socket = NULL;
+    rp_status status = name_address(address, &name);
+    if (status == RP_OK)
+        status = rp__shm_socket_new(SOCK_STREAM, &socket);
+    if (socket == NULL)
+        return status;
+    socket->name = name;
+    *dialled = &socket->base;
+    return RP_OK;
+}
+
+rp_status rp__shm_finish_dial(struct rp__link_socket *base)
+{
+    struct shm_socket *socket = (struct shm_socket *)base;
+    if (socket->connected)
+        return RP_OK;
+    if (connect(base->fd, (const struct sockaddr *)&socket->name.address, socket->name.length) == 0)
+        return identify_peer(socket);
+    if (errno == EAGAIN || errno == EINTR)
+        return RP_ERR_AGAIN;
+    if (errno == ECONNREFUSED || errno == ENOENT)
+        return rp_fail(RP_ERR_REFUSED, "nothing listens there");
+    return rp__fail_errno(errno, "cannot reach the peer's socket");
+}
+
+static int transfer_failure(const char *step)
+{
+    if (errno == EAGAIN || errno == EINTR)
+        return RP_ERR_AGAIN;
+    if (errno == EPIPE || errno == ECONNRESET)
+        return rp__fail_static(RP_ERR_DISCONNECTED, "the peer's process closed the device or died");
+    return rp__fail_errno(errno, "cannot %s the peer's socket", step);
+}
+
+int rp__shm_send(struct rp__link_socket *socket, const uint8_t *bytes, size_t length, int fd)
+{
+    alignas(struct cmsghdr) uint8_t control[CMSG_SPACE(sizeof fd)] = {0};
+    struct iovec data = {(void *)(uintptr_t)bytes, length};
+    struct msghdr message = {.msg_iov = &data, .msg_iovlen = 1};
+    if (fd >= 0) {
+        const struct cmsghdr header = {
+            .cmsg_len = CMSG_LEN(sizeof fd), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+        memcpy(control, &header, sizeof header);
+        memcpy(control + CMSG_LEN(0), &fd, sizeof fd);
+        message.msg_control = control;
+        message.msg_controllen = sizeof control;
+    }
+    const ssize_t sent = sendmsg(socket->fd, &message, MSG_NOSIGNAL);
+    return sent < 0 ? transfer_failure("write to") : (int)sent;
+}
+
+/* Keeps the first descriptor, and closes any others that a peer slipped in. */
+static void take_descriptors(const struct cmsghdr *header, int *kept)
+{
+    const size_t count = (header->cmsg_len - CMSG_LEN(0)) / sizeof(int);
+    for (size_t i = 0; i < count; i++) {
+        int fd;
+        memcpy(&fd, CMSG_DATA(header) + i * sizeof fd, sizeof fd);
+        if (*kept < 0)
+            *kept = fd;
+        else
+            close(fd);
+    }
+}
+
+int rp__shm_recv(struct rp__link_socket *socket, uint8_t *bytes, size_t length, int *fd)
+{
+    alignas(struct cmsghdr) uint8_t control[CMSG_SPACE(sizeof(struct ucred))];
+    struct iovec data = {bytes, length};
+    struct msghdr message = {.msg_iov = &data,
+                             .msg_iovlen = 1,
+                             .msg_control = control,
+                             .msg_controllen = sizeof control};
+    *fd = -1;
+    const ssize_t got = recvmsg(socket->fd, &message, MSG_CMSG_CLOEXEC);
+    if (got < 0)
+        return transfer_failure("read from");
+    const struct cmsghdr *header = CMSG_FIRSTHDR(&message);
+    if (header != NULL && header->cmsg_type == SCM_RIGHTS)
+        take_descriptors(header, fd);
+    if (header != NULL && header->cmsg_type == SCM_CREDENTIALS) {
+        struct ucred sender;
+        memcpy(&sender, CMSG_DATA(header), sizeof sender);
+        adopt_credentials(socket, &sender);
+    }
+    if (got == 0) {
+        if (*fd >= 0)
+            close(*fd);
+        *fd = -1;
+        errno = EPIPE;
+        return transfer_failure("read from");
+    }
+    if (header == NULL && (message.msg_flags & MSG_CTRUNC) != 0)
+        return rp__fail_errno(EMFILE, "cannot take a descriptor from the peer");
+    return (int)got;
+}
