@@ -1,67 +1,77 @@
 cmake_minimum_required(VERSION 3.21)
-project(rdmaproxy VERSION 0.1.0 LANGUAGES C
+
+file(STRINGS include/rdmaproxy/base.h version REGEX "^#define RP_VERSION_(MAJOR|MINOR|PATCH) ")
+list(TRANSFORM version REPLACE "^.* " "")
+list(JOIN version "." version)
+project(rdmaproxy VERSION ${version} LANGUAGES C
         DESCRIPTION "One RDMA API for adapters, shared memory, SCIF and a proxy daemon")
 
-find_package(PkgConfig)
-if(PkgConfig_FOUND)
-  pkg_check_modules(RDMACORE QUIET IMPORTED_TARGET libibverbs librdmacm)
-  pkg_check_modules(CMOCKA QUIET IMPORTED_TARGET cmocka)
-endif()
-
-option(RDMAPROXY_WITH_IB "Build the verbs backend" ${RDMACORE_FOUND})
-option(RDMAPROXY_WERROR "Treat warnings as errors" OFF)
-set(RDMAPROXY_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
-
-if(NOT CMAKE_BUILD_TYPE)
-  set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "Build type" FORCE)
-endif()
-set(CMAKE_C_STANDARD 11)
-set(CMAKE_C_EXTENSIONS OFF)
-set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-add_compile_definitions(_GNU_SOURCE)
-add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wstrict-prototypes
-                    -Wmissing-prototypes -Wformat=2 -Wundef -Wvla -Wwrite-strings
-                    $<$<BOOL:${RDMAPROXY_WERROR}>:-Werror>)
-if(RDMAPROXY_SANITIZE)
-  add_compile_options(-fsanitize=${RDMAPROXY_SANITIZE} -fno-sanitize-recover=all)
-  add_link_options(-fsanitize=${RDMAPROXY_SANITIZE})
-endif()
-
+include(cmake/Options.cmake)
+include(cmake/Compiler.cmake)
+include(GNUInstallDirs)
 find_package(Threads REQUIRED)
-add_library(rdmaproxy STATIC)
-add_library(rdmaproxy::rdmaproxy ALIAS rdmaproxy)
-set_target_properties(rdmaproxy PROPERTIES POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
-target_include_directories(rdmaproxy PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
-                           PRIVATE src)
-target_link_libraries(rdmaproxy PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 # Every folder of src/ is part of the library.
 file(GLOB sources CONFIGURE_DEPENDS src/*/*.c)
-if(RDMAPROXY_WITH_IB)
-  target_compile_definitions(rdmaproxy PRIVATE RP_WITH_IB)
-  target_link_libraries(rdmaproxy PRIVATE PkgConfig::RDMACORE)
-else()
+if(NOT RDMAPROXY_WITH_IB)
   list(FILTER sources EXCLUDE REGEX "/src/ib/[^/]*$")
 endif()
-target_sources(rdmaproxy PRIVATE ${sources})
 
-enable_testing()
+# The tools and tests always link this archive, because some of them use its internal symbols.
+add_library(rdmaproxy STATIC ${sources})
+set_target_properties(rdmaproxy PROPERTIES POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
+target_include_directories(rdmaproxy PRIVATE src)
+target_compile_definitions(rdmaproxy PRIVATE $<$<BOOL:${RDMAPROXY_WITH_IB}>:RP_WITH_IB>)
+# Nothing replaces the library's own functions, so calls between them can be direct or inlined.
+target_compile_options(rdmaproxy PRIVATE -fno-semantic-interposition)
+set(libraries rdmaproxy)
 
-# rp_add_test(NAME SOURCES... [LIBRARIES ...] [LABELS ...]): a CMocka program run by ctest.
-function(rp_add_test name)
-  cmake_parse_arguments(arg "" "" "LIBRARIES;LABELS" ${ARGN})
-  add_executable(${name} ${arg_UNPARSED_ARGUMENTS})
-  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
-  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
-  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} rdmaproxy PkgConfig::CMOCKA)
-  add_test(NAME ${name} COMMAND ${name})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 120 SKIP_RETURN_CODE 77 LABELS "${arg_LABELS}")
+if(RDMAPROXY_SHARED)
+  add_library(rdmaproxy_shared SHARED $<TARGET_OBJECTS:rdmaproxy>)
+  set_target_properties(rdmaproxy_shared PROPERTIES OUTPUT_NAME rdmaproxy EXPORT_NAME rdmaproxy
+                        VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+  target_link_options(rdmaproxy_shared PRIVATE LINKER:-Bsymbolic-functions)
+  list(APPEND libraries rdmaproxy_shared)
+endif()
+
+foreach(library IN LISTS libraries)
+  target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                             $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  target_link_libraries(${library} PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+  if(RDMAPROXY_WITH_IB)
+    target_link_libraries(${library} PRIVATE $<BUILD_INTERFACE:PkgConfig::RDMACORE>
+                          $<INSTALL_INTERFACE:rdmacm> $<INSTALL_INTERFACE:ibverbs>)
+  endif()
+endforeach()
+
+list(GET libraries -1 public_library)
+add_library(rdmaproxy::rdmaproxy ALIAS ${public_library})
+
+# Adds each folder that matches one of the patterns and has a CMakeLists.txt.
+function(rp_add_folders)
+  foreach(pattern IN LISTS ARGN)
+    file(GLOB lists CONFIGURE_DEPENDS ${pattern}/CMakeLists.txt)
+    foreach(list IN LISTS lists)
+      cmake_path(GET list PARENT_PATH folder)
+      add_subdirectory(${folder})
+    endforeach()
+  endforeach()
 endfunction()
 
-file(GLOB parts CONFIGURE_DEPENDS tools/*/CMakeLists.txt examples/CMakeLists.txt
-     bench/CMakeLists.txt tests/*/CMakeLists.txt tests/unit/*/CMakeLists.txt)
-foreach(part IN LISTS parts)
-  get_filename_component(folder ${part} DIRECTORY)
-  add_subdirectory(${folder})
-endforeach()
+if(RDMAPROXY_BUILD_TESTS)
+  enable_testing()
+  include(cmake/Testing.cmake)
+endif()
+if(RDMAPROXY_BUILD_PROGRAMS)
+  rp_add_folders(tools/* examples bench)
+endif()
+if(RDMAPROXY_BUILD_TESTS)
+  rp_add_folders(tests/* tests/unit/*)
+endif()
+if(RDMAPROXY_INSTALL)
+  include(cmake/Install.cmake)
+endif()
+if(PROJECT_IS_TOP_LEVEL)
+  include(cmake/Reference.cmake)
+  include(cmake/Package.cmake)
+endif()

@@ -1,0 +1,23 @@
+# `cpack` in the build folder makes a .deb and a tarball.
+
+set(CPACK_GENERATOR DEB TGZ)
+set(CPACK_PACKAGE_CONTACT "The rdmaproxy contributors")
+set(CPACK_PACKAGE_FILE_NAME rdmaproxy-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})
+set(CPACK_PACKAGE_DESCRIPTION
+    "The library and its headers, the rdmaproxy tool and the rdmaproxyd daemon.")
+set(CPACK_RESOURCE_FILE_LICENSE ${PROJECT_SOURCE_DIR}/LICENSE)
+set(CPACK_STRIP_FILES ON)
+set(CPACK_SOURCE_GENERATOR TGZ)
+set(CPACK_SOURCE_IGNORE_FILES "/\\\\.git/" "/build[^/]*/" "/__pycache__/")
+
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION libdevel)
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+if(RDMAPROXY_SHARED)
+  set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON)
+elseif(RDMAPROXY_WITH_IB)
+  # Whoever links the archive links these too.
+  set(CPACK_DEBIAN_PACKAGE_DEPENDS "libibverbs-dev, librdmacm-dev")
+endif()
+
+include(CPack)
