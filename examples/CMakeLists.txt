@@ -1,0 +1,11 @@
+# Each NAME.c, and each folder NAME/ of sources, is one program that uses only the public API.
+file(GLOB sources CONFIGURE_DEPENDS *.c */*.c)
+foreach(source IN LISTS sources)
+  file(RELATIVE_PATH name ${CMAKE_CURRENT_SOURCE_DIR} ${source})
+  string(REGEX REPLACE "[/.].*" "" name ${name})
+  if(NOT TARGET ${name})
+    add_executable(${name})
+    target_link_libraries(${name} PRIVATE rdmaproxy::rdmaproxy)
+  endif()
+  target_sources(${name} PRIVATE ${source})
+endforeach()
