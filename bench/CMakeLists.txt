@@ -1,0 +1,20 @@
+# The helper programs of bench/run: each NAME.c becomes bench/NAME in the build folder.
+add_library(bench_support STATIC support/support.c)
+target_link_libraries(bench_support PUBLIC rdmaproxy_tools_common)
+
+# Everything that bench/run starts.
+add_custom_target(benchmarks)
+add_dependencies(benchmarks rdmaproxy_tool)
+if(TARGET rdmaproxyd)
+  add_dependencies(benchmarks rdmaproxyd)
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+foreach(source IN LISTS sources)
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(bench_${name} ${source})
+  set_target_properties(bench_${name} PROPERTIES OUTPUT_NAME ${name}
+                        RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bench)
+  target_link_libraries(bench_${name} PRIVATE bench_support)
+  add_dependencies(benchmarks bench_${name})
+endforeach()

@@ -1,0 +1,174 @@
+"""Probes measure, figures pick a number out of a probe's readings, and rows compare figures."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
+from typing import Callable, Dict, List
+
+Reading = Dict[str, float]
+
+
+class Absent(Exception):
+    """What a probe needs is not installed."""
+
+
+class Failed(Exception):
+    """A probe ran and gave no reading."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Where the programs are, and how to run them."""
+
+    build: Path
+    ucx_perftest: Path | None
+    cpus: tuple[int, int]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One run of one program. Probes with the same name are the same, and run once a round."""
+
+    name: str
+    run: Callable[[Machine], Reading] = field(compare=False)
+
+
+Readings = Dict[Probe, List[Reading]]
+
+
+@dataclass(frozen=True)
+class Figure:
+    label: str
+    probe: Probe
+    key: str
+    convert: Callable[[float], float] = float
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A figure over the rounds."""
+
+    label: str
+    values: list[float]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.values)
+
+    @property
+    def low(self) -> float:
+        return min(self.values)
+
+    @property
+    def high(self) -> float:
+        return max(self.values)
+
+
+def summarize(figure: Figure, readings: Readings) -> Summary | None:
+    values = [figure.convert(each[figure.key]) for each in readings.get(figure.probe, [])]
+    return Summary(figure.label, values) if values else None
+
+
+class Better(Enum):
+    LOWER = "at most"
+    HIGHER = "at least"
+
+
+def best_of(figures: list[Figure], better: Better, readings: Readings) -> Summary | None:
+    """The figure with the best median, or nothing unless all of them were measured."""
+    summaries = [summarize(figure, readings) for figure in figures]
+    measured = [summary for summary in summaries if summary]
+    if not measured or len(measured) < len(summaries):
+        return None
+    pick = min if better is Better.LOWER else max
+    return pick(measured, key=lambda summary: summary.median)
+
+
+@dataclass(frozen=True)
+class Row:
+    """Our figure against a target: a multiple of the best rival, or with no rivals a plain value."""
+
+    name: str
+    unit: str
+    better: Better
+    ours: Figure
+    target: float
+    rivals: list[Figure] = field(default_factory=list)
+    beside: list[list[Figure]] = field(default_factory=list)  # the best of each is shown
+    excess: bool = False  # the target bounds the difference from the rival, not the ratio
+
+    def figures(self) -> list[Figure]:
+        return [*self.rivals, self.ours, *(each for group in self.beside for each in group)]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    row: Row
+    ours: Summary | None
+    rival: Summary | None
+    beside: list[Summary]
+
+    @property
+    def score(self) -> float | None:
+        """What the target applies to."""
+        if not self.ours:
+            return None
+        if not self.row.rivals:
+            return self.ours.median
+        if not self.rival:
+            return None
+        if self.row.excess:
+            return self.ours.median - self.rival.median
+        return self.ours.median / self.rival.median
+
+    @property
+    def verdict(self) -> str:
+        score = self.score
+        if score is None:
+            return "not measured"
+        lower = self.row.better is Better.LOWER
+        met = score <= self.row.target if lower else score >= self.row.target
+        return "met" if met else "missed"
+
+
+def judge(row: Row, readings: Readings) -> Outcome:
+    beside = [best_of(group, row.better, readings) for group in row.beside]
+    return Outcome(
+        row,
+        summarize(row.ours, readings),
+        best_of(row.rivals, row.better, readings),
+        [summary for summary in beside if summary],
+    )
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A plot against size. Each curve is the best of its figures at each size."""
+
+    name: str
+    title: str
+    unit: str
+    better: Better
+    curves: dict[str, dict[int, list[Figure]]]
+
+    def figures(self) -> list[Figure]:
+        return [each for curve in self.curves.values() for at in curve.values() for each in at]
+
+    def measured(self, readings: Readings) -> dict[str, dict[int, Summary]]:
+        curves: dict[str, dict[int, Summary]] = {}
+        for label, curve in self.curves.items():
+            for size, figures in curve.items():
+                if summary := best_of(figures, self.better, readings):
+                    curves.setdefault(label, {})[size] = summary
+        return curves
+
+
+def size_text(size: int) -> str:
+    for unit, shift in (("MiB", 20), ("KiB", 10)):
+        if size % (1 << shift) == 0:
+            return f"{size >> shift} {unit}"
+    return f"{size} B"

@@ -1,0 +1,163 @@
+"""How each program is run. A speed probe reads messages a second, keyed by size."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import tempfile
+import time
+from pathlib import Path
+from typing import Iterator, Sequence
+
+from . import process
+from .model import Absent, Failed, Machine, Probe, Reading
+
+SWEEP_SHARE = 0.15  # of a single measurement's time, for each size of a sweep
+
+
+def seconds_each(machine: Machine, sizes: Sequence[int]) -> float:
+    return max(0.001, machine.seconds * (1 if len(sizes) == 1 else SWEEP_SHARE))
+
+
+def listed(sizes: Sequence[int]) -> str:
+    return ",".join(map(str, sizes))
+
+
+def iterations(seconds: float, overhead_ns: float, size: int) -> int:
+    """For programs that take a count: about as many as fit, if bytes move at 10 GB/s."""
+    return max(4, int(seconds * 1e9 / (overhead_ns + size / 10)))
+
+
+@contextlib.contextmanager
+def daemon(machine: Machine) -> Iterator[tuple[int, dict[str, str]]]:
+    """Serves `shm` with a worker on the second core. Gives the pid, and a client's environment."""
+    with tempfile.TemporaryDirectory() as folder:
+        socket = f"{folder}/socket"
+        command = [machine.build / "bin/rdmaproxyd", "--socket", socket, "--device", "shm"]
+        with process.started(command, {"RDMAPROXY_WORKER_CPUS": str(machine.cpus[1])}) as server:
+            process.await_line(server)
+            yield server.pid, {"RDMAPROXY_PROXY": socket}
+
+
+def perf(
+    test: str, sizes: Sequence[int], *options: str, one_core: bool = False, proxy: bool = False
+) -> Probe:
+    """Through the proxy, the client and its sleeping target leave the second core to the daemon."""
+    device = "proxy:shm" if proxy else "shm"
+    arguments = ["perf", test, "-d", device, "-s", listed(sizes), *options]
+
+    def run(machine: Machine) -> Reading:
+        cpus = [machine.cpus[0]] * 2 if one_core or proxy else machine.cpus
+        command = [machine.build / "bin/rdmaproxy", *arguments, "--json", "--cpus", listed(cpus)]
+        command += ["--time", str(seconds_each(machine, sizes))]
+        with contextlib.ExitStack() as stack:
+            env = stack.enter_context(daemon(machine))[1] if proxy else None
+            results = process.json_lines(command, env)
+        return {str(result["size"]): result["msgs_per_s"] for result in results}
+
+    return Probe(" ".join(["rdmaproxy", *arguments]) + (" on one core" if one_core else ""), run)
+
+
+def baseline(test: str, sizes: Sequence[int], one_core: bool = False) -> Probe:
+    def run(machine: Machine) -> Reading:
+        cpus = [machine.cpus[0]] * 2 if one_core else machine.cpus
+        milliseconds = round(1000 * seconds_each(machine, sizes))
+        command = [machine.build / "bench/baseline", test, *cpus, milliseconds]
+        return {str(size): process.json_lines([*command, size])[0]["msgs_per_s"] for size in sizes}
+
+    return Probe(f"baseline {test} {listed(sizes)}" + (" on one core" if one_core else ""), run)
+
+
+def parse_ucx(output: str, sizes: Sequence[int]) -> Reading:
+    """Each test of a batch gives a line of CSV, from its name to its overall message rate."""
+    lines = [line.split(",") for line in output.splitlines()]
+    rates = {fields[0]: fields[-1] for fields in lines}
+    try:
+        return {str(size): float(rates[str(size)]) for size in sizes}
+    except (KeyError, ValueError) as error:
+        raise Failed(f"unexpected output: {output.strip()[-400:]}") from error
+
+
+def ucx(test: str, sizes: Sequence[int], *options: str) -> Probe:
+    overhead_ns = 1500 if "sleep" in options else 400 if test.endswith("_lat") else 50
+
+    def run(machine: Machine) -> Reading:
+        if not machine.ucx_perftest:
+            raise Absent("ucx_perftest is not on the PATH; --ucx names its prefix")
+        env = {"UCX_TLS": "sm,self"}
+        port = process.free_port()
+        with tempfile.NamedTemporaryFile("w") as batch:
+            for size in sizes:
+                count = iterations(seconds_each(machine, sizes), overhead_ns, size)
+                print(size, "-t", test, "-s", size, "-n", count, "-w", count // 4, *options, file=batch)
+            batch.flush()
+            command = [machine.ucx_perftest, "-p", port, "-b", batch.name, "-f", "-v"]
+            with process.started([*command, "-c", machine.cpus[1]], env) as server:
+                process.await_listener(server, port)
+                output = process.output_of([*command, "-c", machine.cpus[0], "127.0.0.1"], env)
+                process.finish(server)
+        return parse_ucx(output, sizes)
+
+    return Probe(" ".join(["ucx_perftest -t", test, "-s", listed(sizes), *options]), run)
+
+
+def libfabric(sizes: Sequence[int]) -> Probe:
+    def run_one(machine: Machine, size: int) -> float:
+        # It has no warm-up, so a short run would be mostly its start.
+        count = iterations(machine.seconds / 2, 1000, size)
+        command = ["fi_pingpong", "-p", "shm", "-e", "rdm", "-S", size, "-I", count]
+        port = process.free_port()
+        with process.started([*command, "-B", port], cpu=machine.cpus[1]) as server:
+            process.await_listener(server, port)
+            output = process.output_of([*command, "-P", port, "127.0.0.1"], cpu=machine.cpus[0])
+            process.finish(server)
+        try:
+            return 1e6 / float(output.split()[-2])
+        except (IndexError, ValueError) as error:
+            raise Failed(f"unexpected output: {output.strip()[-400:]}") from error
+
+    def run(machine: Machine) -> Reading:
+        if not shutil.which("fi_pingpong"):
+            raise Absent("fi_pingpong is not on the PATH")
+        return {str(size): run_one(machine, size) for size in sizes}
+
+    return Probe(f"fi_pingpong -p shm -S {listed(sizes)}", run)
+
+
+def program(path: str, *arguments: str | int) -> Probe:
+    """A program of the build folder that prints one JSON object. A and B stand for the cores."""
+
+    def run(machine: Machine) -> Reading:
+        cores: dict[str | int, int] = {"A": machine.cpus[0], "B": machine.cpus[1]}
+        words = [cores.get(word, word) for word in arguments]
+        return process.json_lines([machine.build / path, *words])[0]
+
+    return Probe(" ".join([path, *map(str, arguments)]), run)
+
+
+def cpu_time_ns(pid: int) -> int:
+    threads = Path(f"/proc/{pid}/task").iterdir()
+    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads)
+
+
+def resident_bytes(pid: int) -> int:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return 1024 * int(status.split("VmRSS:")[1].split()[0])
+
+
+def idle_daemon(clients: int) -> Probe:
+    def run(machine: Machine) -> Reading:
+        with daemon(machine) as (pid, env):
+            before = resident_bytes(pid)
+            command = [machine.build / "bench/idle_clients", "proxy:shm", clients]
+            with process.started(command, env) as holder:
+                process.await_line(holder)
+                time.sleep(0.2)  # its workers spin for a moment after the last request
+                start, cpu_start = time.monotonic_ns(), cpu_time_ns(pid)
+                time.sleep(1)
+                share = (cpu_time_ns(pid) - cpu_start) / (time.monotonic_ns() - start)
+                growth = resident_bytes(pid) - before
+                process.finish(holder)
+        return {"cpu_percent": 100 * share, "bytes_per_client": growth / clients}
+
+    return Probe(f"rdmaproxyd with {clients} idle clients", run)

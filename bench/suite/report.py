@@ -1,0 +1,96 @@
+"""Turns outcomes into Markdown, whose columns line up on a terminal too, and into JSON."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from .model import Outcome, Summary, size_text
+
+
+def number(value: float) -> str:
+    if abs(value) >= 99.95:
+        return f"{value:,.0f}"
+    return f"{value:#.3g}" if abs(value) >= 0.001 else f"{value:.3f}"
+
+
+def spread(summary: Summary) -> str:
+    return f"({number(summary.low)} to {number(summary.high)})"
+
+
+def table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(heading, *rows)]
+    lines = [heading, ["-" * width for width in widths], *rows]
+    return "".join(
+        "| " + " | ".join(cell.ljust(width) for cell, width in zip(line, widths)) + " |\n"
+        for line in lines
+    )
+
+
+def outcome_cells(outcome: Outcome) -> list[str]:
+    row, ours, rival, score = outcome.row, outcome.ours, outcome.rival, outcome.score
+    if not row.rivals:
+        shown, target = "", f"{row.target:,g} {row.unit}"
+    elif row.excess:
+        shown, target = f"{score or 0:+.3f} {row.unit}", f"+{row.target:g} {row.unit}"
+    else:
+        shown, target = f"{score or 0:.2f}×", f"{row.target:g}×"
+    return [
+        row.name,
+        f"{number(ours.median)} {row.unit} {spread(ours)}" if ours else "",
+        f"{rival.label}: {number(rival.median)} {spread(rival)}" if rival else "",
+        "" if score is None else shown,
+        f"{row.better.value} {target}",
+        "**missed**" if outcome.verdict == "missed" else outcome.verdict,
+        "; ".join(
+            f"{other.label}: {number(other.median)} ({ours.median / other.median:.2f}×)"
+            for other in outcome.beside
+            if ours
+        ),
+    ]
+
+
+def outcome_table(outcomes: Sequence[Outcome]) -> str:
+    heading = ["Test", "rdmaproxy", "Against", "Ratio", "Target", "Result", "Beside it"]
+    lines = [heading, *map(outcome_cells, outcomes)]
+    used = [index for index in range(len(heading)) if any(line[index] for line in lines[1:])]
+    heading, *rows = [[line[index] for index in used] for line in lines]
+    return table(heading, rows)
+
+
+def sweep_table(curves: dict[str, dict[int, Summary]]) -> str:
+    sizes = sorted({size for curve in curves.values() for size in curve})
+    rows = [
+        [size_text(size), *(number(at[size].median) if size in at else "" for at in curves.values())]
+        for size in sizes
+    ]
+    return table(["Size", *curves], rows)
+
+
+def summary_json(summary: Summary | None) -> dict[str, Any] | None:
+    if not summary:
+        return None
+    return {
+        "label": summary.label,
+        "median": summary.median,
+        "low": summary.low,
+        "high": summary.high,
+        "rounds": summary.values,
+    }
+
+
+def outcome_json(section: str, outcome: Outcome) -> dict[str, Any]:
+    row = outcome.row
+    return {
+        "section": section,
+        "name": row.name,
+        "unit": row.unit,
+        "command": row.ours.probe.name,
+        "ours": summary_json(outcome.ours),
+        "against": summary_json(outcome.rival),
+        "beside": [summary_json(other) for other in outcome.beside],
+        "score_is": "difference" if row.excess else "ratio" if row.rivals else "value",
+        "score": outcome.score,
+        "bound": row.better.value,
+        "target": row.target,
+        "result": outcome.verdict,
+    }

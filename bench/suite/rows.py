@@ -1,0 +1,225 @@
+"""What is compared with what, and the targets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Callable, Sequence
+
+from . import probes
+from .model import Better, Figure, Probe, Row, Sweep, size_text
+
+KIB = 1 << 10
+MIB = 1 << 20
+LOWER, HIGHER = Better.LOWER, Better.HIGHER
+
+# UCX's tests of the same work as each of ours. Its active messages reach the user's buffer only
+# with -y.
+UCX_TESTS = {
+    "send-lat": ["tag_lat", "ucp_am_lat -y"],
+    "send-bw": ["tag_bw", "ucp_am_bw -y"],
+    "write-lat": ["ucp_put_lat"],
+    "write-bw": ["ucp_put_bw"],
+    "read-bw": ["ucp_get"],
+    "atomic-lat": ["ucp_fadd"],
+    "stream-bw": ["stream_bw"],
+}
+# Our option, and UCX's, for each thread mode.
+THREAD_MODES = {
+    "single-thread": (["--threads", "single"], []),
+    "thread-safe": ([], ["-M", "multi"]),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """A test at one size, and the figures that the programs give for it."""
+
+    test: str
+    size: int
+    sweep: Sequence[int] = ()  # the sizes measured in the same run, if there are others
+
+    @property
+    def name(self) -> str:
+        return f"{self.test} {size_text(self.size)}"
+
+    @property
+    def sizes(self) -> Sequence[int]:
+        return self.sweep or [self.size]
+
+    @property
+    def better(self) -> Better:
+        return LOWER if self.test.endswith("-lat") else HIGHER
+
+    @property
+    def unit(self) -> str:
+        if self.better is LOWER:
+            return "µs"
+        return "M/s" if self.size < KIB and not self.sweep else "MiB/s"
+
+    def figure(self, label: str, probe: Probe) -> Figure:
+        from_rate: dict[str, Callable[[float], float]] = {
+            "µs": lambda rate: 1e6 / rate,
+            "M/s": lambda rate: rate / 1e6,
+            "MiB/s": lambda rate: rate * self.size / MIB,
+        }
+        return Figure(label, probe, str(self.size), from_rate[self.unit])
+
+    def ours(self, *options: str, label: str = "rdmaproxy", **where: bool) -> Figure:
+        return self.figure(label, probes.perf(self.test, self.sizes, *options, **where))
+
+    def ucx(self, *options: str, prefix: str = "UCX") -> list[Figure]:
+        tests = [test.split() for test in UCX_TESTS[self.test]]
+        if (self.test, self.size, self.sweep) == ("send-lat", 8, ()):
+            tests[1].remove("-y")  # as it is usually quoted, which favours UCX
+        return [
+            self.figure(f"{prefix} {test}", probes.ucx(test, self.sizes, *own, *options))
+            for test, *own in tests
+        ]
+
+    def socket(self, one_core: bool = False) -> Figure:
+        test = "socket-lat" if self.better is LOWER else "socket-bw"
+        return self.figure("Unix socket", probes.baseline(test, self.sizes, one_core))
+
+    def libfabric(self) -> Figure:
+        return self.figure("libfabric", probes.libfabric(self.sizes))
+
+    def memcpy(self) -> Figure:
+        return self.figure("memcpy", probes.baseline("memcpy", self.sizes))
+
+    def cache_line(self) -> Figure:
+        return Case(self.test, 8).figure("cache line", probes.baseline("cacheline", [8]))
+
+    def row(self, detail: str, ours: Figure, target: float, rivals: list[Figure]) -> Row:
+        return Row(self.name + detail, self.unit, self.better, ours, target, rivals)
+
+
+def against_ucx(
+    case: Case,
+    target: float,
+    options: Sequence[str] = (),
+    ucx_options: Sequence[str] = (),
+    beside: Sequence[Figure] = (),
+) -> list[Row]:
+    """A row for each thread mode. Each side's default mode meets the other's in the second."""
+    rows = []
+    for mode, (our_mode, ucx_mode) in THREAD_MODES.items():
+        others = [[figure] for figure in beside]
+        if ucx_mode:
+            others = [case.ucx(*ucx_options, prefix="single-thread UCX")]
+        rows.append(
+            Row(
+                ", ".join([" ".join([case.name, *options]), mode]),
+                case.unit,
+                case.better,
+                case.ours(*options, *our_mode),
+                target,
+                case.ucx(*ucx_options, *ucx_mode),
+                others,
+            )
+        )
+    return rows
+
+
+def speed_rows() -> list[Row]:
+    small, page = Case("send-lat", 8), Case("send-lat", 4 * KIB)
+    rate, medium, large = Case("send-bw", 8), Case("send-bw", 64 * KIB), Case("send-bw", MIB)
+    write, write_rate = Case("write-lat", 8), Case("write-bw", 8)
+    batches = ["--batch", "16"]
+    rows = [
+        *against_ucx(small, 0.95, beside=[small.cache_line(), small.libfabric(), small.socket()]),
+        *against_ucx(rate, 2.5, beside=[rate.socket()]),
+        *against_ucx(rate, 2.5, batches),
+        *against_ucx(page, 0.8, beside=[page.libfabric(), page.socket()]),
+        *against_ucx(medium, 1.2, beside=[medium.memcpy(), medium.socket()]),
+        *against_ucx(large, 1.4, beside=[large.memcpy(), large.socket()]),
+        *against_ucx(large, 1.0, ["--mem", "malloc"]),
+        *against_ucx(write, 0.95, beside=[write.cache_line()]),
+        *against_ucx(write_rate, 2),
+        *against_ucx(write_rate, 2, batches),
+    ]
+    for case in Case("write-bw", MIB), Case("read-bw", MIB):
+        rows += against_ucx(case, 1.0)
+        rows.append(case.row(" against memcpy", case.ours(), 0.95, [case.memcpy()]))
+    rows += against_ucx(Case("atomic-lat", 8), 0.8)
+    rows += against_ucx(small, 0.8, ["--wait", "sleep"], ["-I", "-E", "sleep"], [small.socket()])
+    return rows
+
+
+def reading(probe: Probe, key: str, scale: float = 1, label: str = "rdmaproxy") -> Figure:
+    return Figure(label, probe, key, lambda value: value * scale)
+
+
+def scale_rows() -> list[Row]:
+    small = Case("send-lat", 8)
+    many_qps = probes.program("bench/connections", "A", "B", 10000, 1000)
+    few, many = (probes.program("bench/regions", "A", count) for count in (1000, 100000))
+    asleep = small.ours("--wait", "sleep", one_core=True)
+    no_slower = 1.1  # allows for noise
+    return [
+        small.row(", 1,000 QPs", small.ours("--qps", "1000"), 1.3, [small.ours(label="one QP")]),
+        small.row(" --wait sleep, one core", asleep, 2, [small.socket(one_core=True)]),
+        Row("10,000 QPs: memory for each", "KiB", LOWER, reading(many_qps, "bytes_per_qp", 1 / KIB), 32),
+        Row("10,000 QPs: connections", "/s", HIGHER, reading(many_qps, "connections_per_s"), 10000),
+        Row("10,000 QPs: idle CPU", "%", LOWER, reading(many_qps, "idle_cpu_percent"), 0.1),
+        *(
+            Row(
+                f"100,000 regions: {name}",
+                "ns",
+                LOWER,
+                reading(many, key),
+                no_slower,
+                [reading(few, key, label="1,000 regions")],
+            )
+            for name, key in (("registration", "registration_ns"), ("8 B write", "write_ns"))
+        ),
+    ]
+
+
+def proxy_rows() -> list[Row]:
+    write, read = Case("write-bw", MIB), Case("read-lat", 8)
+    idle = probes.idle_daemon(32)
+    direct = [write.ours(label="direct")]
+    return [
+        write.row("", write.ours(proxy=True), 0.9, direct),
+        write.row(" --mem malloc", write.ours("--mem", "malloc", proxy=True), 0.5, direct),
+        Row(read.name, "µs", LOWER, read.ours(proxy=True), 0.7, [read.ours(label="direct")], excess=True),
+        Row("idle daemon: CPU", "%", LOWER, reading(idle, "cpu_percent"), 0.5),
+        Row("idle client: memory", "KiB", LOWER, reading(idle, "bytes_per_client", 1 / KIB), 1024),
+    ]
+
+
+def sections() -> dict[str, list[Row]]:
+    return {"speed": speed_rows(), "scale": scale_rows(), "proxy": proxy_rows()}
+
+
+def sweep(
+    test: str, sizes: Sequence[int], title: str, curves: dict[str, Callable[[Case], list[Figure]]]
+) -> Sweep:
+    cases = [Case(test, size, sizes) for size in sizes]
+    points = {label: {case.size: at(case) for case in cases} for label, at in curves.items()}
+    return Sweep(test, title, cases[0].unit, cases[0].better, points)
+
+
+def sweeps(fine: bool) -> list[Sweep]:
+    """In the single-thread mode, which is UCX's default."""
+    sizes = [1 << shift for shift in range(0, 27, 1 if fine else 2)]
+    single = ["--threads", "single"]
+    compared: dict[str, Callable[[Case], list[Figure]]] = {
+        "rdmaproxy": lambda case: [case.ours(*single)],
+        "rdmaproxy, heap memory": lambda case: [case.ours(*single, "--mem", "malloc")],
+        "UCX": lambda case: case.ucx(),
+        "Unix socket": lambda case: [case.socket()],
+    }
+    few_sizes = sizes[::2]  # fi_pingpong starts slowly, and takes one size at a time
+    latency = {
+        **compared,
+        "libfabric": lambda case: (
+            [Case(case.test, case.size, few_sizes).libfabric()] if case.size in few_sizes else []
+        ),
+        "cache line": lambda case: [case.cache_line()],
+    }
+    bandwidth = {**compared, "memcpy": lambda case: [case.memcpy()]}
+    return [
+        sweep("send-lat", sizes, "Send latency: half the round trip", latency),
+        sweep("send-bw", sizes, "Send bandwidth", bandwidth),
+    ]

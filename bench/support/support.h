@@ -1,0 +1,33 @@
+/* What the benchmark programs share. A failure prints a complaint and ends the process. */
+#ifndef RP_BENCH_SUPPORT_H
+#define RP_BENCH_SUPPORT_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+/* Passes on a result of the library that is not a failure. */
+int bench_check(int result);
+/* For system calls: `what` failed, as errno says. */
+_Noreturn void bench_fail(const char *what);
+
+static inline void bench_require(bool done, const char *what)
+{
+    if (!done)
+        bench_fail(what);
+}
+
+uint64_t bench_argument(const char *name, const char *text, uint64_t least, uint64_t most);
+
+uint64_t bench_now_ns(void);
+uint64_t bench_cpu_time_ns(void);
+
+void bench_pin(uint64_t cpu);
+/* Forks a peer that ends if this process does, and pins both. Returns 0 in the peer. */
+pid_t bench_fork(uint64_t own_cpu, uint64_t peer_cpu);
+void bench_join(pid_t peer);
+
+void bench_write(int fd, const void *data, size_t length);
+void bench_read(int fd, void *data, size_t length);
+
+#endif
