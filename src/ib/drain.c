@@ -1,0 +1,135 @@
+/* Draining a failed QP. Each queue flushes in order, so a marker posted behind the caller's work
+ * completes only after all of it. To see the marker we must poll, and what we find ahead of it is
+ * held for the caller's next poll. */
+#include <errno.h>
+
+#include "ib/ib.h"
+
+#define FIRST_PAUSE_NS (10 * RP__NS_PER_US)
+#define LONGEST_PAUSE_NS RP__NS_PER_MS
+
+struct drain {
+    struct ib_qp *qp;
+    uint64_t ahead[IB_SIDES]; /* requests posted before the drain began */
+    struct ibv_ah *ah;        /* a datagram needs one, even to be flushed */
+};
+
+static uint64_t requests_posted(const rp_qp *qp, enum ib_side side)
+{
+    if (side == IB_RECV)
+        return atomic_load(&qp->counters.receives_posted);
+    uint64_t total = 0;
+    for (size_t opcode = 0; opcode < RP__OPCODE_COUNT; opcode++)
+        total += atomic_load(&qp->counters.posted[opcode].requests);
+    return total;
+}
+
+static int post_send_marker(const struct drain *drain)
+{
+    struct ibv_send_wr *refused = NULL;
+    struct ibv_send_wr marker = {
+        .wr_id = rp__ib_marker_id(IB_SEND),
+        .opcode = IBV_WR_SEND,
+        .send_flags = IBV_SEND_SIGNALED,
+        .wr.ud.ah = drain->ah,
+    };
+    return rp__ib_errno(ibv_post_send(drain->qp->verbs, &marker, &refused));
+}
+
+static int post_recv_marker(struct ib_qp *qp)
+{
+    struct ibv_recv_wr *refused = NULL;
+    struct ibv_recv_wr marker = {.wr_id = rp__ib_marker_id(IB_RECV)};
+    const int error = rp__ib_errno(ibv_post_recv(qp->verbs, &marker, &refused));
+    if (ib_device_of(&qp->handle.object)->soft_roce)
+        rp__ib_qp_flush(qp);
+    return error;
+}
+
+/* Needs the CQ's lock. RP_ERR_AGAIN until the queue is empty. */
+static rp_status advance_locked(const struct drain *drain, enum ib_side side)
+{
+    struct ib_member *queue = &drain->qp->members[side];
+    const rp_status status = rp__ib_cq_collect(ib_cq_of(drain->qp, side));
+    /* No completion reaches a CQ that has overflowed, so none is left to wait for. */
+    if (status != RP_OK)
+        return status == RP_ERR_OVERRUN ? RP_OK : status;
+    if (queue->marker_pending)
+        return RP_ERR_AGAIN;
+    if (queue->marker_place > drain->ahead[side])
+        return RP_OK;
+    const int error = side == IB_SEND ? post_send_marker(drain) : post_recv_marker(drain->qp);
+    if (error == ENOMEM)
+        return RP_ERR_AGAIN; /* the flush is about to make room */
+    if (error != 0)
+        return rp__fail_errno(error, "cannot drain QP %u", drain->qp->verbs->qp_num);
+    queue->marker_pending = true;
+    queue->marker_place = drain->ahead[side] + 1;
+    return RP_ERR_AGAIN;
+}
+
+static rp_status advance(const struct drain *drain, enum ib_side side)
+{
+    if (side == IB_RECV && drain->qp->handle.attr.srq != NULL)
+        return atomic_load(&drain->qp->left_srq) ? RP_OK : RP_ERR_AGAIN;
+    if (side == IB_SEND && drain->ahead[IB_SEND] == 0)
+        return RP_OK;
+    struct ib_cq *cq = ib_cq_of(drain->qp, side);
+    rp__lock_visit(&cq->lock);
+    const rp_status status = advance_locked(drain, side);
+    rp__unlock(&cq->lock, NULL);
+    return status;
+}
+
+static rp_status drain_queue(const struct drain *drain, enum ib_side side, uint64_t deadline_ns)
+{
+    const rp_qp *qp = &drain->qp->handle;
+    for (uint64_t pause = 0;; pause = RP__MIN(pause * 2 + FIRST_PAUSE_NS, LONGEST_PAUSE_NS)) {
+        const rp_status status = advance(drain, side);
+        if (status != RP_ERR_AGAIN)
+            return status;
+        if (pause == 0)
+            continue; /* the marker has only just been posted */
+        if (rp__now_ns() >= deadline_ns)
+            return rp_fail(RP_ERR_TIMEOUT, "cannot drain QP %u: %s still holds its %s queue",
+                           qp->local.qp_num, qp->object.device->info.name,
+                           side == IB_SEND ? "send" : "receive");
+        const struct timespec interval = rp__timespec(pause);
+        nanosleep(&interval, NULL);
+    }
+}
+
+rp_status rp__ib_qp_drain(rp_qp *handle, uint64_t deadline_ns)
+{
+    struct drain drain = {
+        .qp = ib_qp(handle),
+        .ahead = {requests_posted(handle, IB_SEND), requests_posted(handle, IB_RECV)},
+    };
+    rp_status status = RP_OK;
+    if (handle->attr.type == RP_QP_UD && drain.ahead[IB_SEND] != 0) {
+        const rp_ah_attr self = {
+            .gid = handle->local.gid, .lid = handle->local.lid, .port = handle->attr.port};
+        status = rp__ib_make_ah(handle->pd, &self, &drain.ah);
+    }
+    for (enum ib_side side = IB_SEND; side < IB_SIDES && status == RP_OK; side++)
+        status = drain_queue(&drain, side, deadline_ns);
+    if (drain.ah != NULL)
+        rp__ib_released(handle->object.device, ibv_destroy_ah(drain.ah), "an address handle");
+    /* A device that is gone refuses the markers, and touches no buffer either. */
+    if (status != RP_ERR_TIMEOUT && atomic_load(&handle->object.device->lost))
+        return RP_OK;
+    return status;
+}
+
+/* Failures still in the CQ are looked at now, or they would pass for failures of the new life. */
+void rp__ib_forget_drain(struct ib_qp *qp)
+{
+    for (enum ib_side side = IB_SEND; side < IB_SIDES; side++) {
+        struct ib_cq *cq = ib_cq_of(qp, side);
+        rp__lock_visit(&cq->lock);
+        rp__ib_cq_collect(cq);
+        qp->members[side].marker_pending = false;
+        qp->members[side].marker_place = 0;
+        rp__unlock(&cq->lock, NULL);
+    }
+}

@@ -1,0 +1,279 @@
+/* The verbs backend's objects, and what its files offer each other. */
+#ifndef RP_IB_IB_H
+#define RP_IB_IB_H
+
+#include <infiniband/verbs.h>
+
+#include "core/api.h"
+#include "core/backend.h"
+#include "core/lock.h"
+
+struct rdma_cm_id;
+struct rdma_event_channel;
+struct ib_exchange;
+
+struct ib_device {
+    rp_device handle;
+    struct ibv_context *verbs;
+    uint32_t gid_capacity; /* the lengths of all ports' tables together */
+    bool iwarp;
+    bool soft_roce; /* it leaves out steps that adapters take, and we take them for it */
+    bool removed;
+    struct rp__watch async_watch;
+    struct rp__watch uevent_watch;
+
+    /* The connection manager starts on first use, so that raw QPs work without it. */
+    struct rdma_event_channel *cm_channel;
+    struct rp__watch cm_watch;
+    struct rdma_cm_id *cm_anchor;
+    struct rp__list exchanges;
+};
+
+struct ib_pd {
+    rp_pd handle;
+    struct ibv_pd *verbs;
+};
+
+struct ib_mr {
+    rp_mr handle;
+    struct ibv_mr *verbs;
+};
+
+struct ib_ah {
+    rp_ah handle;
+    struct ibv_ah *verbs;
+};
+
+struct ib_srq {
+    rp_srq handle;
+    struct ibv_srq *verbs;
+    struct rp__lock lock;
+    struct ibv_recv_wr *chain; /* room for `depth` requests */
+};
+
+enum ib_side { IB_SEND, IB_RECV, IB_SIDES };
+
+/* One of a QP's two queues, as its CQ sees it. Guarded by that CQ's lock. */
+struct ib_member {
+    struct ib_member *next; /* in its bucket */
+    struct ib_qp *qp;
+    uint32_t key;
+    bool marker_pending;
+    uint64_t marker_place; /* of the latest drain marker among the queue's requests, from 1 */
+};
+
+/* Completions taken from the adapter on the caller's behalf, oldest first. */
+struct ib_held {
+    rp_wc *wcs;
+    uint32_t first;
+    uint32_t count;
+    uint32_t capacity;
+};
+
+struct ib_cq {
+    rp_cq handle;
+    struct ibv_cq *verbs;
+    _Atomic uint8_t detours;             /* IB_CQ_ bits: reasons to leave the fast path */
+    uint32_t recent_qp_num;              /* the QP that received last, */
+    struct rp__traffic *recent_received; /* and where to count for it */
+    struct rp__lock lock;
+    struct ib_held held;
+    struct ib_member **buckets;
+    uint32_t bucket_count;
+    uint32_t member_count;
+    struct rp__traffic unowned; /* counts what destroyed QPs left behind */
+    struct ibv_comp_channel *channel;
+};
+
+#define IB_CQ_HOLDING 0x1U
+#define IB_CQ_OVERRUN 0x2U
+
+struct ib_qp {
+    rp_qp handle;
+    struct ibv_qp *verbs;
+    struct ibv_send_wr *send_chain; /* room for a whole queue, so that a batch is one call */
+    struct ibv_recv_wr *recv_chain;
+    struct rp__lock send_lock; /* each lock guards a chain and that queue's counters */
+    struct rp__lock recv_lock;
+    struct ib_member members[IB_SIDES];
+    _Atomic bool left_srq; /* RP_EVENT_QP_LAST_WQE_REACHED has been raised */
+    bool fatal_raised;
+    struct ib_exchange *exchange;
+};
+
+/* Each of our objects starts with its handle. */
+#define IB_DOWNCAST(name)                                              \
+    static inline struct ib_##name *ib_##name(const rp_##name *handle) \
+    {                                                                  \
+        return (struct ib_##name *)handle;                             \
+    }
+IB_DOWNCAST(device)
+IB_DOWNCAST(pd)
+IB_DOWNCAST(mr)
+IB_DOWNCAST(ah)
+IB_DOWNCAST(srq)
+IB_DOWNCAST(cq)
+IB_DOWNCAST(qp)
+
+static inline struct ib_device *ib_device_of(const struct rp__object *object)
+{
+    return ib_device(object->device);
+}
+
+static inline struct ib_cq *ib_cq_of(const struct ib_qp *qp, enum ib_side side)
+{
+    return ib_cq(side == IB_SEND ? qp->handle.attr.send_cq : qp->handle.attr.recv_cq);
+}
+
+/* errors.c */
+
+/* The errno behind a failing result, which providers give as errno, its negative, or -1. */
+int rp__ib_errno(int result);
+/* For a call that locks `bytes` of memory (0 if only the provider knows) and failed with errno. */
+rp_status rp__ib_fail_locking(uint64_t bytes, const char *format, ...) RP__PRINTF(2, 3);
+/* For a provider that refused request `index` of a batch, for another reason than a full queue. */
+rp_status rp__ib_fail_post(const struct rp__object *queue, int error, uint32_t index) RP__COLD;
+/* On RoCE, a call that is given a peer's GID looks up its Ethernet address, and can fail in that.
+ */
+bool rp__ib_means_no_route(int error);
+rp_status rp__ib_fail_no_route(const rp_device *device, const char *step);
+/* Logs a failed release, which has no caller to tell. A lost device is expected to fail them. */
+void rp__ib_released(const rp_device *device, int result, const char *what);
+
+/* units.c: times and sizes to InfiniBand's codes, rounded up, and back. */
+
+uint8_t rp__ib_ack_timeout_code(uint32_t us);
+uint32_t rp__ib_ack_timeout_us(uint8_t code);
+uint8_t rp__ib_rnr_delay_code(uint32_t us);
+uint32_t rp__ib_rnr_delay_us(uint8_t code);
+uint8_t rp__ib_retry_code(int32_t retries);
+enum ibv_mtu rp__ib_mtu_code(uint32_t bytes);
+uint32_t rp__ib_mtu_bytes(enum ibv_mtu code);
+uint32_t rp__ib_speed_mbps(const struct ibv_port_attr *port);
+/* The smaller of two MTUs in bytes, where 0 stands for no bound. */
+uint32_t rp__ib_mtu_within(uint32_t mtu, uint32_t bound);
+
+/* discover.c */
+
+int rp__ib_list(rp_device_entry *entries, int max);
+bool rp__ib_claims(const char *name);
+rp_status rp__ib_open_context(const char *name, struct ibv_context **context);
+bool rp__ib_still_present(const struct ib_device *device);
+
+/* device.c */
+
+rp_status rp__ib_open(rp_device *handle);
+void rp__ib_close(rp_device *handle);
+
+/* port.c */
+
+rp_status rp__ib_port_attr(const struct ib_device *device, uint32_t port,
+                           struct ibv_port_attr *attr);
+rp_status rp__ib_port_query(rp_device *device, uint32_t port, rp_port_info *info);
+rp_status rp__ib_port_gid(rp_device *device, uint32_t port, uint32_t index, rp_gid *gid,
+                          rp_gid_type *type);
+rp_status rp__ib_port_pkey(rp_device *device, uint32_t port, uint32_t index, uint16_t *pkey);
+
+/* path.c */
+
+/* Picks the GID to send from. `peer`, and `announced` which it was given, may be null. */
+rp_status rp__ib_choose_gid(const struct ib_device *device, uint32_t port, const rp_gid *peer,
+                            const rp_gid *announced, struct ibv_gid_entry *chosen);
+/* Works out how to reach `to`, and gives the GID that packets will come from. */
+rp_status rp__ib_find_path(const struct ib_device *device, const rp_ah_attr *to,
+                           const rp_gid *announced, struct ibv_ah_attr *path, rp_gid *source);
+/* The RoCE port's own IP address that suits `peer` best, with port 0. */
+bool rp__ib_own_address(const struct ib_device *device, uint32_t port,
+                        const struct sockaddr_storage *peer, struct sockaddr_storage *own);
+
+/* events.c */
+
+rp_status rp__ib_events_start(struct ib_device *device);
+void rp__ib_events_stop(struct ib_device *device);
+/* Makes `watch->fd` non-blocking and gives it to the device's loop. */
+rp_status rp__ib_watch(struct ib_device *device, struct rp__watch *watch);
+void rp__ib_unwatch(struct ib_device *device, struct rp__watch *watch);
+void rp__ib_lose(struct ib_device *device, rp_event_type type);
+
+/* memory.c */
+
+rp_status rp__ib_pd_create(rp_pd *pd);
+void rp__ib_pd_destroy(rp_pd *pd);
+rp_status rp__ib_mr_alloc(rp_mr *mr);
+rp_status rp__ib_mr_register(rp_mr *mr);
+rp_status rp__ib_mr_import(rp_mr *mr, int fd);
+rp_status rp__ib_mr_destroy(rp_mr *mr);
+
+/* cq.c */
+
+rp_status rp__ib_cq_create(rp_cq *handle);
+void rp__ib_cq_destroy(rp_cq *handle);
+rp_status rp__ib_cq_resize(rp_cq *handle, uint32_t depth);
+int rp__ib_cq_open_fd(rp_cq *handle);
+rp_status rp__ib_cq_arm(rp_cq *handle, rp_arm arm);
+void rp__ib_cq_join(struct ib_qp *qp, enum ib_side side);
+void rp__ib_cq_leave(struct ib_qp *qp, enum ib_side side);
+/* Needs the CQ's lock. Null once the QP has been destroyed. */
+struct ib_member *rp__ib_cq_member(const struct ib_cq *cq, uint32_t qp_num, enum ib_side side);
+
+/* poll.c */
+
+void rp__ib_poll_install(struct ib_cq *cq);
+/* Needs the CQ's lock. Moves all that the adapter has completed to `held`. */
+rp_status rp__ib_cq_collect(struct ib_cq *cq);
+/* The id of a drain marker, which polling absorbs. No caller's id points at our statics. */
+uint64_t rp__ib_marker_id(enum ib_side side);
+
+/* post_send.c and post_recv.c */
+
+void rp__ib_post_send_install(struct ib_qp *qp);
+void rp__ib_post_recv_install(struct ib_qp *qp);
+rp_status rp__ib_post_srq_recv(rp_srq *handle, const rp_recv_wr *wrs, uint32_t count,
+                               uint32_t *posted);
+
+/* qp.c */
+
+rp_status rp__ib_qp_create(rp_qp *handle);
+void rp__ib_qp_destroy(rp_qp *handle);
+/* Picks a new first sequence number, so that packets of a former life are not taken for new. */
+void rp__ib_qp_renumber(struct ib_qp *qp);
+
+/* qp_state.c */
+
+rp_status rp__ib_qp_modify(rp_qp *handle, struct rp__transition *transition);
+rp_status rp__ib_qp_refresh(rp_qp *handle);
+/* Describes `local` as the port now stands. */
+rp_status rp__ib_qp_locate(struct ib_qp *qp);
+/* Adds what `tuning` says about the step to `attr->qp_state`, and takes the step. */
+rp_status rp__ib_qp_step(struct ib_qp *qp, struct ibv_qp_attr *attr, int mask,
+                         rp_qp_tuning *tuning);
+/* Records that the adapter has the QP in the error state. Any thread, any lock. */
+void rp__ib_qp_failed(struct ib_qp *qp);
+/* Tells the adapter to flush the QP. Any thread, any lock. */
+void rp__ib_qp_flush(struct ib_qp *qp);
+void rp__ib_qp_left_srq(struct ib_qp *qp);
+
+/* drain.c */
+
+rp_status rp__ib_qp_drain(rp_qp *handle, uint64_t deadline_ns);
+/* After a reset: settles what the QP's former life left in its CQs. */
+void rp__ib_forget_drain(struct ib_qp *qp);
+
+/* srq.c */
+
+rp_status rp__ib_srq_create(rp_srq *handle);
+void rp__ib_srq_destroy(rp_srq *handle);
+rp_status rp__ib_srq_arm(rp_srq *handle, uint32_t limit);
+rp_status rp__ib_srq_limit(rp_srq *handle, uint32_t *limit);
+
+/* datagram.c */
+
+rp_status rp__ib_make_ah(const rp_pd *pd, const rp_ah_attr *to, struct ibv_ah **ah);
+rp_status rp__ib_ah_create(rp_ah *ah);
+void rp__ib_ah_destroy(rp_ah *ah);
+rp_status rp__ib_ah_reply_attr(rp_device *device, const rp_wc *wc, const uint8_t *grh,
+                               rp_ah_attr *attr);
+rp_status rp__ib_multicast_attach(rp_qp *qp, const rp_gid *group, uint16_t lid);
+void rp__ib_multicast_detach(rp_qp *qp, const rp_gid *group, uint16_t lid);
+
+#endif

@@ -1,0 +1,160 @@
+/* Choosing the GID to send from, and the path to a peer. The table is read afresh each time,
+ * because its indexes move as addresses come and go. */
+#include <errno.h>
+#include <netinet/in.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/settings.h"
+#include "ib/ib.h"
+#include "ib/ip.h"
+
+#define SUBNET_PREFIX_BYTES 8
+#define DEFAULT_HOP_LIMIT 64
+
+/* From least to most useful when nothing is known about the peer. */
+enum gid_kind { GID_LINK_LOCAL, GID_GLOBAL, GID_IPV4 };
+
+static bool is_multicast(const uint8_t *gid)
+{
+    return gid[0] == 0xff;
+}
+
+static enum gid_kind kind_of(const uint8_t *gid)
+{
+    static const uint8_t mapped[IB_GID_IPV4_AT] = {[10] = 0xff, [11] = 0xff};
+    /* The GID of an IPv4 group has a multicast prefix in its first two bytes. */
+    const size_t from = is_multicast(gid) ? 2 : 0;
+    if (memcmp(gid + from, mapped + from, IB_GID_IPV4_AT - from) == 0)
+        return GID_IPV4;
+    return gid[0] == 0xfe && (gid[1] & 0xc0) == 0x80 ? GID_LINK_LOCAL : GID_GLOBAL;
+}
+
+static uint32_t shared_bits(const uint8_t *a, const uint8_t *b)
+{
+    uint32_t bits = 0;
+    while (bits < 128 && ((a[bits / 8] ^ b[bits / 8]) & 0x80U >> bits % 8) == 0)
+        bits++;
+    return bits;
+}
+
+/* Higher is better, and 0 is useless. */
+static uint32_t rank(const struct ibv_gid_entry *entry, const rp_gid *peer, const rp_gid *announced)
+{
+    const uint8_t *gid = entry->gid.raw;
+    const bool roce = entry->gid_type != IBV_GID_TYPE_IB;
+    if (roce && peer != NULL && (kind_of(gid) == GID_IPV4) != (kind_of(peer->bytes) == GID_IPV4))
+        return 0;
+    const bool expected = announced != NULL && memcmp(gid, announced, sizeof *announced) == 0;
+    const bool routable = entry->gid_type == IBV_GID_TYPE_ROCE_V2;
+    uint32_t closeness = 0;
+    if (roce)
+        closeness = peer != NULL ? shared_bits(gid, peer->bytes) : (uint32_t)kind_of(gid);
+    return 1 + closeness + (routable ? 0x100U : 0) + (expected ? 0x200U : 0);
+}
+
+static rp_status fail_no_gid(const struct ib_device *device, uint32_t port, const rp_gid *peer)
+{
+    const char *name = device->handle.info.name;
+    const uint64_t forced = rp__setting(RP__SETTING_GID_INDEX);
+    const char *family = "IP";
+    if (peer != NULL)
+        family = kind_of(peer->bytes) == GID_IPV4 ? "IPv4" : "IPv6";
+    if (forced != RP_SETTING_AUTO)
+        return rp_fail(
+            RP_ERR_UNREACHABLE,
+            "port %u of %s has no %s GID at index %u, which the gid_index setting names; "
+            "`rdmaproxy info` lists the GIDs",
+            port, name, family, (uint32_t)forced);
+    return rp_fail(RP_ERR_UNREACHABLE,
+                   "port %u of %s has no usable GID; give its network interface an %s address",
+                   port, name, family);
+}
+
+rp_status rp__ib_choose_gid(const struct ib_device *device, uint32_t port, const rp_gid *peer,
+                            const rp_gid *announced, struct ibv_gid_entry *chosen)
+{
+    struct ibv_gid_entry *table = malloc(RP__MAX(device->gid_capacity, 1) * sizeof *table);
+    const ssize_t count = table == NULL
+                              ? -ENOMEM
+                              : ibv_query_gid_table(device->verbs, table, device->gid_capacity, 0);
+    const int error = count < 0 ? rp__ib_errno((int)count) : 0;
+    const uint64_t forced = rp__setting(RP__SETTING_GID_INDEX);
+    uint32_t best = 0;
+    for (ssize_t i = 0; i < count; i++) {
+        if (table[i].port_num != port ||
+            (forced != RP_SETTING_AUTO && table[i].gid_index != forced))
+            continue;
+        const uint32_t merit = rank(&table[i], peer, announced);
+        if (merit > best) {
+            best = merit;
+            *chosen = table[i];
+        }
+    }
+    free(table);
+    if (error != 0)
+        return rp__fail_errno(error, "cannot read the GID table of %s", device->handle.info.name);
+    return best != 0 ? RP_OK : fail_no_gid(device, port, peer);
+}
+
+/* Within an InfiniBand subnet the LID is enough, and the routing header would cost 40 bytes. */
+static bool needs_routing_header(const struct ibv_port_attr *port, const rp_ah_attr *to,
+                                 const rp_gid *source)
+{
+    static const rp_gid unknown;
+    if (port->link_layer == IBV_LINK_LAYER_ETHERNET || (port->flags & IBV_QPF_GRH_REQUIRED) != 0)
+        return true;
+    return memcmp(&to->gid, &unknown, sizeof unknown) != 0 &&
+           memcmp(&to->gid, source, SUBNET_PREFIX_BYTES) != 0;
+}
+
+rp_status rp__ib_find_path(const struct ib_device *device, const rp_ah_attr *to,
+                           const rp_gid *announced, struct ibv_ah_attr *path, rp_gid *source)
+{
+    struct ibv_port_attr port;
+    struct ibv_gid_entry from = {0};
+    rp_status status = rp__ib_port_attr(device, to->port, &port);
+    if (status == RP_OK)
+        status = rp__ib_choose_gid(device, to->port, &to->gid, announced, &from);
+    if (status != RP_OK)
+        return status;
+    if (port.link_layer != IBV_LINK_LAYER_ETHERNET && (to->lid == 0 || to->lid > UINT16_MAX))
+        return rp_fail(RP_ERR_UNREACHABLE,
+                       "port %u of %s is InfiniBand, and the peer's LID is %u; copy it from the "
+                       "peer's endpoint, and check that a subnet manager is running",
+                       to->port, device->handle.info.name, to->lid);
+    memcpy(source->bytes, from.gid.raw, sizeof source->bytes);
+    *path = (struct ibv_ah_attr){
+        .grh = {.flow_label = to->flow_label,
+                .sgid_index = (uint8_t)from.gid_index,
+                .hop_limit = to->hop_limit != 0 ? (uint8_t)to->hop_limit : DEFAULT_HOP_LIMIT,
+                .traffic_class = (uint8_t)to->traffic_class},
+        .dlid = (uint16_t)to->lid,
+        .sl = (uint8_t)to->service_level,
+        .is_global = needs_routing_header(&port, to, source),
+        .port_num = (uint8_t)to->port,
+    };
+    memcpy(path->grh.dgid.raw, to->gid.bytes, sizeof to->gid.bytes);
+    return RP_OK;
+}
+
+bool rp__ib_own_address(const struct ib_device *device, uint32_t port,
+                        const struct sockaddr_storage *peer, struct sockaddr_storage *own)
+{
+    const rp_gid target = rp__ib_gid_of_ip(peer);
+    struct ibv_gid_entry entry = {0};
+    if (rp__ib_choose_gid(device, port, &target, NULL, &entry) != RP_OK ||
+        entry.gid_type == IBV_GID_TYPE_IB)
+        return false;
+    *own = (struct sockaddr_storage){.ss_family = peer->ss_family};
+    if (peer->ss_family == AF_INET) {
+        memcpy(&((struct sockaddr_in *)own)->sin_addr, &entry.gid.raw[IB_GID_IPV4_AT],
+               sizeof(in_addr_t));
+        return true;
+    }
+    struct sockaddr_in6 *ipv6 = (struct sockaddr_in6 *)own;
+    memcpy(&ipv6->sin6_addr, entry.gid.raw, sizeof entry.gid.raw);
+    if (kind_of(entry.gid.raw) == GID_LINK_LOCAL)
+        ipv6->sin6_scope_id = entry.ndev_ifindex;
+    return true;
+}

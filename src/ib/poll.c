@@ -1,0 +1,268 @@
+/* Polling. The provider writes straight into the caller's array, and each entry is widened there.
+ */
+#include <endian.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ib/ib.h"
+
+#define COLLECT_BATCH 64
+
+#define SAME_FIELD(ours, theirs) (offsetof(rp_wc, ours) == offsetof(struct ibv_wc, theirs))
+_Static_assert(SAME_FIELD(id, wr_id) && SAME_FIELD(status, status) && SAME_FIELD(opcode, opcode) &&
+                   SAME_FIELD(vendor_error, vendor_err) && SAME_FIELD(length, byte_len) &&
+                   SAME_FIELD(imm, imm_data) && SAME_FIELD(qp_num, qp_num) &&
+                   SAME_FIELD(source_qp, src_qp) && SAME_FIELD(flags, wc_flags) &&
+                   SAME_FIELD(pkey_index, pkey_index) && SAME_FIELD(source_lid, slid) &&
+                   SAME_FIELD(service_level, sl) && SAME_FIELD(path_bits, dlid_path_bits) &&
+                   sizeof(struct ibv_wc) <= sizeof(rp_wc),
+               "a completion starts as in verbs");
+
+#define SAME_WC(ours, theirs) ((int)RP_WC_##ours == IBV_WC_##theirs)
+_Static_assert(SAME_WC(SEND, SEND) && SAME_WC(WRITE, RDMA_WRITE) && SAME_WC(READ, RDMA_READ) &&
+                   SAME_WC(COMPARE_SWAP, COMP_SWAP) && SAME_WC(FETCH_ADD, FETCH_ADD) &&
+                   SAME_WC(RECV, RECV) && SAME_WC(RECV_WRITE_IMM, RECV_RDMA_WITH_IMM) &&
+                   SAME_WC(HAS_GRH, GRH) && SAME_WC(HAS_IMM, WITH_IMM),
+               "opcodes and flags are numbered as in verbs");
+
+#define SAME_STATUS(name) SAME_WC(name, name)
+_Static_assert(SAME_STATUS(SUCCESS) && SAME_STATUS(LOC_LEN_ERR) && SAME_STATUS(LOC_QP_OP_ERR) &&
+                   SAME_STATUS(LOC_PROT_ERR) && SAME_WC(FLUSH_ERR, WR_FLUSH_ERR) &&
+                   SAME_STATUS(BAD_RESP_ERR) && SAME_STATUS(LOC_ACCESS_ERR) &&
+                   SAME_STATUS(REM_INV_REQ_ERR) && SAME_STATUS(REM_ACCESS_ERR) &&
+                   SAME_STATUS(REM_OP_ERR) && SAME_STATUS(RETRY_EXC_ERR) &&
+                   SAME_STATUS(RNR_RETRY_EXC_ERR) && SAME_STATUS(REM_ABORT_ERR) &&
+                   SAME_STATUS(FATAL_ERR) && SAME_STATUS(RESP_TIMEOUT_ERR) &&
+                   SAME_STATUS(GENERAL_ERR),
+               "statuses are numbered as in verbs");
+
+uint64_t rp__ib_marker_id(enum ib_side side)
+{
+    static const char markers[IB_SIDES];
+    return (uintptr_t)&markers[side];
+}
+
+static bool status_is_ours(rp_wc_status status)
+{
+#define STATUS_BIT(name, value, text) | 1U << (value)
+    const uint32_t ours = 0 RP_WC_STATUS_LIST(STATUS_BIT);
+    return (uint32_t)status < RP__WC_STATUS_COUNT && (ours >> status & 1U) != 0;
+}
+
+/* Whether a failed completion is for the caller; a drain's marker is not. */
+static bool note_failure(struct ib_cq *cq, rp_wc *wc)
+{
+    for (enum ib_side side = IB_SEND; side < IB_SIDES; side++) {
+        if (wc->id != rp__ib_marker_id(side))
+            continue;
+        struct ib_member *marked = rp__ib_cq_member(cq, wc->qp_num, side);
+        if (marked != NULL)
+            marked->marker_pending = false;
+        return false;
+    }
+    *wc = (rp_wc){.id = wc->id,
+                  .status = status_is_ours(wc->status) ? wc->status : RP_WC_GENERAL_ERR,
+                  .vendor_error = wc->vendor_error,
+                  .qp_num = wc->qp_num};
+    const struct ib_member *member = rp__ib_cq_member(cq, wc->qp_num, IB_SEND);
+    if (member == NULL)
+        member = rp__ib_cq_member(cq, wc->qp_num, IB_RECV);
+    if (member == NULL)
+        return true;
+    rp_qp *qp = &member->qp->handle;
+    /* The QP's other CQ may be counting too. */
+    atomic_fetch_add_explicit(&qp->counters.errors[wc->status], 1, memory_order_relaxed);
+    if (qp->attr.type == RP_QP_RC)
+        rp__ib_qp_failed(member->qp);
+    return true;
+}
+
+static RP__NOINLINE void find_receiver(struct ib_cq *cq, uint32_t qp_num)
+{
+    const struct ib_member *member = rp__ib_cq_member(cq, qp_num, IB_RECV);
+    cq->recent_qp_num = qp_num;
+    cq->recent_received = member != NULL ? &member->qp->handle.counters.received : &cq->unowned;
+}
+
+/* Finishes a successful completion. Returns false, having done nothing, for anything that needs a
+ * call: that way the usual loop keeps its values in registers. */
+RP__INLINE bool finish_quickly(struct ib_cq *cq, rp_wc *wc)
+{
+    if (RP__UNLIKELY(wc->status != RP_WC_SUCCESS))
+        return false;
+    if (wc->opcode < RP_WC_RECV) {
+        wc->flags = 0;
+        return true;
+    }
+    if (RP__UNLIKELY(wc->qp_num != cq->recent_qp_num))
+        return false;
+    wc->flags &= RP_WC_HAS_GRH | RP_WC_HAS_IMM;
+    wc->imm = be32toh(wc->imm);
+    rp__count_traffic(cq->recent_received, wc->length);
+    return true;
+}
+
+/* Finishes `wcs` from `next` on, and returns how many are left for the caller. */
+static RP__NOINLINE int finish_slowly(struct ib_cq *cq, rp_wc *wcs, rp_wc *next, const rp_wc *end)
+{
+    rp_wc *kept = next;
+    for (; next != end; next++) {
+        if (next->status != RP_WC_SUCCESS) {
+            if (!note_failure(cq, next))
+                continue;
+        } else if (!finish_quickly(cq, next)) {
+            find_receiver(cq, next->qp_num);
+            finish_quickly(cq, next);
+        }
+        if (kept != next)
+            *kept = *next;
+        kept++;
+    }
+    return (int)(kept - wcs);
+}
+
+/* From the last to the first, so that none is overwritten before it has moved. */
+RP__INLINE void widen(rp_wc *wcs, int count)
+{
+    const char *from = (const char *)wcs + (size_t)(count - 1) * sizeof(struct ibv_wc);
+    for (rp_wc *wc = &wcs[count - 1]; wc != wcs; wc--, from -= sizeof(struct ibv_wc)) {
+        struct ibv_wc entry;
+        memcpy(&entry, from, sizeof entry);
+        memcpy(wc, &entry, sizeof entry);
+        memset(wc->reserved, 0, sizeof wc->reserved);
+    }
+    memset(wcs->reserved, 0, sizeof wcs->reserved);
+}
+
+static RP__COLD rp_status fail_poll(const struct ib_cq *cq, int result)
+{
+    const rp_device *device = cq->handle.object.device;
+    if (atomic_load(&device->lost))
+        return RP_OK; /* nothing more will come, which waiting reports */
+    /* Some providers return a code of their own here, so the number is not read as an errno. */
+    return rp_fail(RP_ERR_SYSTEM, "cannot poll a CQ on %s: the provider returned %d",
+                   device->info.name, result);
+}
+
+/* Returns 0 only if the adapter has nothing, since a caller may go to sleep on that. */
+static int poll_adapter(struct ib_cq *cq, rp_wc *wcs, int max)
+{
+    for (;;) {
+        const int count = ibv_poll_cq(cq->verbs, max, (struct ibv_wc *)wcs);
+        if (count <= 0)
+            return count == 0 ? 0 : fail_poll(cq, count);
+        widen(wcs, count);
+        const int kept = finish_slowly(cq, wcs, wcs, wcs + count);
+        if (kept != 0)
+            return kept;
+    }
+}
+
+static rp_status fail_overrun(void)
+{
+    return rp__fail_static(RP_ERR_OVERRUN, "the CQ overflowed and lost completions; make it as "
+                                           "deep as all the queues that complete to it");
+}
+
+static bool make_room(struct ib_held *held)
+{
+    if (held->first != 0)
+        memmove(held->wcs, held->wcs + held->first, held->count * sizeof(rp_wc));
+    held->first = 0;
+    if (held->capacity - held->count >= COLLECT_BATCH)
+        return true;
+    const uint32_t capacity = held->capacity * 2 + COLLECT_BATCH;
+    rp_wc *wcs = realloc(held->wcs, capacity * sizeof(rp_wc));
+    if (wcs == NULL)
+        return false;
+    held->wcs = wcs;
+    held->capacity = capacity;
+    return true;
+}
+
+rp_status rp__ib_cq_collect(struct ib_cq *cq)
+{
+    if ((atomic_load(&cq->detours) & IB_CQ_OVERRUN) != 0)
+        return fail_overrun();
+    /* One CQ's worth is all that was there at the start, however busy its other QPs are. */
+    for (uint32_t taken = 0; taken <= cq->handle.depth;) {
+        if (!make_room(&cq->held))
+            return rp__fail_errno(ENOMEM, "cannot set aside %u completions", cq->held.count);
+        const int count = poll_adapter(cq, cq->held.wcs + cq->held.count, COLLECT_BATCH);
+        if (count <= 0)
+            return (rp_status)count;
+        cq->held.count += (uint32_t)count;
+        taken += (uint32_t)count;
+        atomic_fetch_or(&cq->detours, IB_CQ_HOLDING);
+    }
+    return RP_OK;
+}
+
+static RP__COLD int poll_detour(struct ib_cq *cq, rp_wc *wcs, int max)
+{
+    if ((atomic_load(&cq->detours) & IB_CQ_OVERRUN) != 0)
+        return fail_overrun();
+    struct ib_held *held = &cq->held;
+    const uint32_t count = RP__MIN(held->count, (uint32_t)max);
+    memcpy(wcs, held->wcs + held->first, count * sizeof(rp_wc));
+    held->first += count;
+    held->count -= count;
+    if (held->count == 0)
+        atomic_fetch_and(&cq->detours, (uint8_t)~IB_CQ_HOLDING);
+    return (int)count;
+}
+
+static RP__NOINLINE int finish_or_poll_again(struct ib_cq *cq, rp_wc *wcs, rp_wc *next, int count)
+{
+    const int kept = finish_slowly(cq, wcs, next, wcs + count);
+    return kept != 0 ? kept : poll_adapter(cq, wcs, count);
+}
+
+RP__INLINE int poll_locked(struct ib_cq *cq, rp_wc *wcs, int max)
+{
+    if (RP__UNLIKELY(atomic_load_explicit(&cq->detours, memory_order_relaxed) != 0))
+        return poll_detour(cq, wcs, max);
+    const int count = ibv_poll_cq(cq->verbs, max, (struct ibv_wc *)wcs);
+    if (count == 1) {
+        widen(wcs, 1);
+        return RP__LIKELY(finish_quickly(cq, wcs)) ? 1 : finish_or_poll_again(cq, wcs, wcs, 1);
+    }
+    if (count <= 0)
+        return RP__LIKELY(count == 0) ? 0 : fail_poll(cq, count);
+    widen(wcs, count);
+    for (rp_wc *wc = wcs; wc != wcs + count; wc++)
+        if (!finish_quickly(cq, wc))
+            return finish_or_poll_again(cq, wcs, wc, count);
+    return count;
+}
+
+static int poll_single_thread(rp_cq *handle, rp_wc *wcs, int max)
+{
+    return poll_locked(ib_cq(handle), wcs, max);
+}
+
+static RP__NOINLINE int poll_contended(rp_cq *handle, rp_wc *wcs, int max)
+{
+    rp__lock_contended(&ib_cq(handle)->lock);
+    const int count = poll_single_thread(handle, wcs, max);
+    rp__unlock(&ib_cq(handle)->lock, NULL);
+    return count;
+}
+
+static int poll_shared(rp_cq *handle, rp_wc *wcs, int max)
+{
+    struct ib_cq *cq = ib_cq(handle);
+    rp__lock_hold hold = rp__lock_try_biased(&cq->lock);
+    if (RP__UNLIKELY(hold == NULL))
+        return poll_contended(handle, wcs, max);
+    const int count = poll_locked(cq, wcs, max);
+    rp__unlock(&cq->lock, hold);
+    return count;
+}
+
+void rp__ib_poll_install(struct ib_cq *cq)
+{
+    const bool single_thread = (cq->handle.flags & RP_CQ_SINGLE_THREAD) != 0;
+    cq->handle.poll = single_thread ? poll_single_thread : poll_shared;
+}

@@ -1,0 +1,204 @@
+/* QP state changes: those asked for, and those that the adapter makes by itself. */
+#include <errno.h>
+#include <string.h>
+
+#include "ib/ib.h"
+
+#define SAME_STATE(ours, theirs) ((int)RP_QP_##ours == IBV_QPS_##theirs)
+_Static_assert(SAME_STATE(RESET, RESET) && SAME_STATE(INIT, INIT) && SAME_STATE(RTR, RTR) &&
+                   SAME_STATE(RTS, RTS) && SAME_STATE(SQE, SQE) && SAME_STATE(ERROR, ERR),
+               "states are numbered as in verbs");
+
+rp_status rp__ib_qp_locate(struct ib_qp *qp)
+{
+    const struct ib_device *device = ib_device_of(&qp->handle.object);
+    const rp_qp_attr *attr = &qp->handle.attr;
+    struct ibv_port_attr port;
+    RP__TRY(rp__ib_port_attr(device, attr->port, &port));
+    /* A port may have no GID yet. That matters, and is reported, only when the QP connects. */
+    struct ibv_gid_entry entry = {0};
+    const rp_status status = rp__ib_choose_gid(device, attr->port, NULL, NULL, &entry);
+    if (status != RP_OK && status != RP_ERR_UNREACHABLE)
+        return status;
+    rp_endpoint *local = &qp->handle.local;
+    memcpy(local->gid.bytes, entry.gid.raw, sizeof local->gid.bytes);
+    local->lid = port.lid;
+    local->mtu = rp__ib_mtu_within(rp__ib_mtu_bytes(port.active_mtu), attr->tuning.mtu);
+    return RP_OK;
+}
+
+void rp__ib_qp_left_srq(struct ib_qp *qp)
+{
+    if (!atomic_exchange(&qp->left_srq, true))
+        rp__raise_object_event(&qp->handle.object, RP_EVENT_QP_LAST_WQE_REACHED);
+}
+
+void rp__ib_qp_failed(struct ib_qp *qp)
+{
+    if (atomic_load(&qp->handle.state) != RP_QP_ERROR)
+        rp__qp_set_state(&qp->handle, RP_QP_ERROR);
+    /* Soft-RoCE lets go of the SRQ at once, and older kernels never say so. */
+    if (qp->handle.attr.srq != NULL && ib_device_of(&qp->handle.object)->soft_roce)
+        rp__ib_qp_left_srq(qp);
+}
+
+void rp__ib_qp_flush(struct ib_qp *qp)
+{
+    struct ibv_qp_attr attr = {.qp_state = IBV_QPS_ERR};
+    ibv_modify_qp(qp->verbs, &attr, IBV_QP_STATE);
+}
+
+rp_status rp__ib_qp_refresh(rp_qp *handle)
+{
+    struct ib_qp *qp = ib_qp(handle);
+    const rp_qp_state known = atomic_load(&handle->state);
+    if (known == RP_QP_ERROR || atomic_load(&handle->object.device->lost))
+        return RP_OK;
+    if (known <= RP_QP_INIT)
+        return rp__ib_qp_locate(qp);
+    struct ibv_qp_attr attr = {0};
+    struct ibv_qp_init_attr init;
+    const int result = ibv_query_qp(qp->verbs, &attr, IBV_QP_STATE, &init);
+    if (result != 0)
+        return rp__fail_errno(rp__ib_errno(result), "cannot query QP %u", qp->verbs->qp_num);
+    if (attr.qp_state == IBV_QPS_ERR)
+        rp__ib_qp_failed(qp);
+    else if (attr.qp_state == IBV_QPS_SQE)
+        rp__qp_set_state(handle, RP_QP_SQE);
+    return RP_OK;
+}
+
+static unsigned int remote_rights(const struct ib_qp *qp, const rp_qp_tuning *tuning)
+{
+    unsigned int rights = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
+    if ((qp->handle.object.device->info.caps & RP_CAP_ATOMIC) != 0)
+        rights |= IBV_ACCESS_REMOTE_ATOMIC;
+    return rights & ~tuning->deny_access;
+}
+
+/* Returns the attributes that it adds. */
+static int apply_tuning(const struct ib_qp *qp, const rp_qp_tuning *tuning, int mask,
+                        struct ibv_qp_attr *attr)
+{
+    attr->qp_access_flags = remote_rights(qp, tuning);
+    attr->min_rnr_timer = rp__ib_rnr_delay_code(tuning->rnr_delay_us);
+    attr->timeout = rp__ib_ack_timeout_code(tuning->ack_timeout_us);
+    attr->retry_cnt = rp__ib_retry_code(tuning->retries);
+    attr->rnr_retry = rp__ib_retry_code(tuning->rnr_retries);
+    if (qp->handle.attr.type != RP_QP_RC || attr->qp_state == IBV_QPS_RESET ||
+        attr->qp_state == IBV_QPS_ERR)
+        return 0;
+    int added = IBV_QP_ACCESS_FLAGS;
+    if (attr->qp_state != IBV_QPS_INIT)
+        added |= IBV_QP_MIN_RNR_TIMER;
+    if ((mask & IBV_QP_SQ_PSN) != 0)
+        added |= IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
+    return added;
+}
+
+static rp_status fail_step(const struct ib_qp *qp, const struct ibv_qp_attr *attr, int error)
+{
+    const rp_device *device = qp->handle.object.device;
+    if (attr->qp_state == IBV_QPS_RTR && rp__ib_means_no_route(error))
+        return rp__ib_fail_no_route(device, "cannot move the QP to RTR");
+    return rp__fail_errno(error, "cannot move QP %u to %s on %s", qp->verbs->qp_num,
+                          rp_qp_state_name((rp_qp_state)attr->qp_state), device->info.name);
+}
+
+rp_status rp__ib_qp_step(struct ib_qp *qp, struct ibv_qp_attr *attr, int mask, rp_qp_tuning *tuning)
+{
+    mask |= IBV_QP_STATE | apply_tuning(qp, tuning, mask, attr);
+    const int result = ibv_modify_qp(qp->verbs, attr, mask);
+    if (result != 0)
+        return fail_step(qp, attr, rp__ib_errno(result));
+    tuning->rnr_delay_us = rp__ib_rnr_delay_us(attr->min_rnr_timer);
+    tuning->ack_timeout_us = rp__ib_ack_timeout_us(attr->timeout);
+    if ((mask & IBV_QP_PATH_MTU) != 0)
+        tuning->mtu = qp->handle.local.mtu = rp__ib_mtu_bytes(attr->path_mtu);
+    return RP_OK;
+}
+
+/* Takes a step that needs no peer. */
+static rp_status step_alone(struct ib_qp *qp, struct rp__transition *transition, rp_qp_state to)
+{
+    struct ibv_qp_attr attr = {
+        .qp_state = (enum ibv_qp_state)to,
+        .port_num = (uint8_t)qp->handle.attr.port,
+        .qkey = transition->qkey,
+        .sq_psn = qp->handle.local.psn,
+        .max_rd_atomic = (uint8_t)transition->tuning.reads_in_flight,
+    };
+    int mask = 0;
+    if (to == RP_QP_INIT)
+        mask |= IBV_QP_PKEY_INDEX | IBV_QP_PORT;
+    if (to == RP_QP_RTS && transition->from == RP_QP_RTR)
+        mask |= IBV_QP_SQ_PSN;
+    if (qp->handle.attr.type == RP_QP_UD && to != RP_QP_RESET && to != RP_QP_ERROR)
+        mask |= IBV_QP_QKEY;
+    return rp__ib_qp_step(qp, &attr, mask, &transition->tuning);
+}
+
+static rp_status step_towards_peer(struct ib_qp *qp, struct rp__transition *transition)
+{
+    const struct ib_device *device = ib_device_of(&qp->handle.object);
+    const rp_endpoint *peer = &transition->peer;
+    rp_endpoint *local = &qp->handle.local;
+    const rp_ah_attr to = {.gid = peer->gid, .lid = peer->lid, .port = qp->handle.attr.port};
+    const uint32_t mtu =
+        rp__ib_mtu_within(rp__ib_mtu_within(local->mtu, peer->mtu), transition->tuning.mtu);
+    struct ibv_qp_attr attr = {
+        .qp_state = IBV_QPS_RTR,
+        .path_mtu = rp__ib_mtu_code(mtu),
+        .dest_qp_num = peer->qp_num,
+        .rq_psn = peer->psn,
+        .max_dest_rd_atomic = (uint8_t)transition->tuning.reads_in_flight,
+    };
+    const int mask =
+        IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC;
+    rp_gid source;
+    RP__TRY(rp__ib_find_path(device, &to, &local->gid, &attr.ah_attr, &source));
+    RP__TRY(rp__ib_qp_step(qp, &attr, mask, &transition->tuning));
+    local->gid = source;
+    return RP_OK;
+}
+
+/* The kernel has no step from RESET straight to the error state. */
+static rp_status fail_from_reset(struct ib_qp *qp, struct rp__transition *transition)
+{
+    RP__TRY(step_alone(qp, transition, RP_QP_INIT));
+    const rp_status status = step_alone(qp, transition, RP_QP_ERROR);
+    if (status != RP_OK)
+        step_alone(qp, transition, RP_QP_RESET);
+    return status;
+}
+
+static void begin_new_life(struct ib_qp *qp)
+{
+    rp__ib_forget_drain(qp);
+    rp__ib_qp_renumber(qp);
+    atomic_store(&qp->left_srq, false);
+    qp->fatal_raised = false;
+}
+
+rp_status rp__ib_qp_modify(rp_qp *handle, struct rp__transition *transition)
+{
+    struct ib_qp *qp = ib_qp(handle);
+    const rp_qp_state to = transition->to;
+    rp_status status;
+    if (to == RP_QP_RTR && handle->attr.type == RP_QP_RC)
+        status = step_towards_peer(qp, transition);
+    else if (to == RP_QP_ERROR && transition->from == RP_QP_RESET)
+        status = fail_from_reset(qp, transition);
+    else
+        status = step_alone(qp, transition, to);
+    if (status != RP_OK && !(to == RP_QP_ERROR && atomic_load(&handle->object.device->lost)))
+        return status;
+    handle->local.qkey = transition->qkey;
+    if (to == RP_QP_RESET && transition->from != RP_QP_RESET)
+        begin_new_life(qp);
+    if (to == RP_QP_ERROR)
+        rp__ib_qp_failed(qp);
+    else
+        rp__qp_set_state(handle, to);
+    return RP_OK;
+}
