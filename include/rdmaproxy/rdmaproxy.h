@@ -6,13 +6,16 @@
 
 #include <rdmaproxy/base.h>
 #include <rdmaproxy/connection.h>
+#include <rdmaproxy/counters.h>
 #include <rdmaproxy/cq.h>
 #include <rdmaproxy/datagram.h>
 #include <rdmaproxy/device.h>
 #include <rdmaproxy/event.h>
+#include <rdmaproxy/fault.h>
 #include <rdmaproxy/log.h>
 #include <rdmaproxy/memory.h>
 #include <rdmaproxy/qp.h>
+#include <rdmaproxy/settings.h>
 #include <rdmaproxy/srq.h>
 #include <rdmaproxy/status.h>
 #include <rdmaproxy/work.h>
