@@ -7,13 +7,16 @@
  *   that create something can give RP_ERR_NO_MEMORY, RP_ERR_NO_RESOURCES and RP_ERR_SYSTEM. Calls
  *   on a removed device give RP_ERR_DEVICE_LOST, except those that release or collect something.
  * - **Sized structs.** Set `size` to `sizeof` the struct, for queries too. A zero field, or a null
- *   attribute pointer, asks for the default. Unknown flags and fields are refused.
+ *   attribute pointer, asks for the default. Unknown flags and fields are refused. A query sets
+ *   `size` to the bytes it filled in.
  * - **Ownership.** The library keeps no pointer that it is given, except handles, contexts and
  *   registered memory. Releasing a null handle succeeds. Nothing else may use a handle while it is
  *   being released.
  * - **Timeouts** are in milliseconds. Zero does not block and RP_FOREVER has no limit. Signals do
  *   not end a wait.
  * - **Descriptors** belong to their object: poll them for input, never read or close them.
+ * - **Fork.** A child may open devices of its own. The handles it inherits stay the parent's: it
+ *   must not post, poll or wait on them, and control calls on them give RP_ERR_STATE.
  * - **"Control call"** means thread-safe, may enter the kernel or ask the proxy daemon, and waits
  *   for no remote peer.
  */

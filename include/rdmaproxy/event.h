@@ -83,7 +83,8 @@ typedef struct rp_event_queue_attr {
 /**
  * Creates a queue to name in the attributes of devices, CQs, QPs and SRQs, of any device. Each
  * event of an object goes to that object's queue, once, unless the object is destroyed first.
- * The caller destroys the queue. Control call. Errors: the common ones.
+ * It holds 4096 events, and 4 more for each object that names it; RP_EVENT_QUEUE_OVERFLOW counts
+ * any beyond that. The caller destroys the queue. Control call. Errors: the common ones.
  */
 RP_API rp_status rp_event_queue_create(const rp_event_queue_attr *attr, rp_event_queue **queue);
 

@@ -33,8 +33,9 @@ typedef enum rp_qp_state { RP_QP_STATE_LIST(RP_ENUMERATOR) } rp_qp_state;
 /** Start in RESET. Otherwise an RC QP starts in INIT and a UD QP in RTS. */
 #define RP_QP_START_RESET 0x4U
 
-#define RP_RETRY_NONE (-1)    /**< Fail at the first miss. */
-#define RP_RETRY_FOREVER (-2) /**< Wait for a receive without limit; `rnr_retries` only. */
+#define RP_RETRY_NONE (-1)          /**< Fail at the first miss. */
+#define RP_RETRY_FOREVER (-2)       /**< Wait for a receive without limit; `rnr_retries` only. */
+#define RP_DENY_NOTHING 0x80000000U /**< As `deny_access`, lifts an earlier denial. */
 #define RP_DEFAULT_QKEY 0x01234567U
 
 /** How an RC QP treats its peer. Times are rounded up to what the device can do. */

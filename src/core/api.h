@@ -19,12 +19,12 @@
     } while (0)
 
 /* Returns from the function if an argument is null. */
-#define RP__REQUIRE(argument)                \
-    do {                                     \
-        if ((argument) == NULL) {            \
-            rp__explain_null(#argument);     \
-            return RP_ERR_INVALID;           \
-        }                                    \
+#define RP__REQUIRE(argument)            \
+    do {                                 \
+        if ((argument) == NULL) {        \
+            rp__explain_null(#argument); \
+            return RP_ERR_INVALID;       \
+        }                                \
     } while (0)
 
 /* Copies a caller's attributes, which may be null or of another release, into a whole struct. */
@@ -45,7 +45,8 @@ rp_status rp__write_info(const char *type, size_t size, size_t alignment, void *
                          const void *value);
 bool rp__all_zero(const void *bytes, size_t length);
 rp_status rp__check_timeout(int timeout_ms);
-/* RP_ERR_AGAIN for timeout 0, else RP_ERR_TIMEOUT. `nothing` is a literal: "no event is waiting". */
+/* RP_ERR_AGAIN for timeout 0, else RP_ERR_TIMEOUT. `nothing` is a literal: "no event is waiting".
+ */
 rp_status rp__fail_waiting(int timeout_ms, const char *nothing);
 void rp__trace_result(const char *function, int result) RP__COLD;
 

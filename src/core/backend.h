@@ -44,8 +44,8 @@ struct rp__impairment {
     uint64_t read_delay_ns;
 };
 
-/* Core copies the table at opening and fills null entries with "unsupported", or with the default
- * named here. */
+/* An entry may be null if it has a default named here, or serves only a capability: the device then
+ * lacks that capability. */
 struct rp__device_ops {
     size_t device_size;
     size_t object_size[RP__KIND_COUNT]; /* 0: the handle alone */
@@ -72,7 +72,7 @@ struct rp__device_ops {
     /* Sets `poll`, and may raise `depth`. */
     rp_status (*cq_create)(rp_cq *cq);
     void (*cq_destroy)(rp_cq *cq);
-    rp_status (*cq_resize)(rp_cq *cq, uint32_t depth);
+    rp_status (*cq_resize)(rp_cq *cq, uint32_t depth); /* stores the depth granted */
     /* Called once, before the first cq_arm. Returns the descriptor, or a status. */
     int (*cq_open_fd)(rp_cq *cq);
     /* Unlocked. Quiets the descriptor, then arms. */
@@ -143,6 +143,11 @@ struct rp__backend {
     rp_status (*route)(const struct rp__address *address, char device_name[RP_NAME_MAX]);
 };
 
+/* In order of preference, and ending with null. */
+extern const struct rp__backend *const rp__backends[];
+/* The backend that claims a name, or null. */
+const struct rp__backend *rp__backend_for(const char *device_name);
+
 /* What a backend reports to core. These may be called from any thread, under any backend lock. */
 
 void rp__qp_set_state(rp_qp *qp, rp_qp_state state);
@@ -155,8 +160,9 @@ rp_wc_status rp__fault_screen_work(rp_qp *qp, rp_opcode opcode);
 
 /* These need the device's mutex, and no backend lock. */
 
-/* Marks the device lost, ends its connections, wakes its waiters and raises `type`, which is
- * RP_EVENT_DEVICE_FATAL or RP_EVENT_DEVICE_REMOVED. The backend flushes the work. */
+/* Marks the device lost, raises `type` (RP_EVENT_DEVICE_FATAL or RP_EVENT_DEVICE_REMOVED) and wakes
+ * its waiters. With `lost` set, it calls `disconnect` for each connection and `qp_modify` to the
+ * error state for each QP, ignoring failures. The backend flushes the work. Repeats are ignored. */
 void rp__device_lose(rp_device *device, rp_event_type type, const char *reason);
 
 /* Queues a request, for the backend to fill in with its own state and the addresses. Null if the

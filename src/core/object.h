@@ -1,6 +1,7 @@
 /* What the public handles are. Core allocates each one zeroed and cache-aligned, at the size that
  * the backend asks for, and a backend's own type has the handle as its first member.
- * Fields are fixed after creation, or guarded by the device's mutex, unless they are atomic. */
+ * Fields are fixed after creation, or guarded by the device's mutex, unless they are atomic.
+ * Those under `core` are no backend's business. */
 #ifndef RP_CORE_OBJECT_H
 #define RP_CORE_OBJECT_H
 
@@ -12,6 +13,7 @@
 #include "core/counters.h"
 #include "core/list.h"
 #include "core/loop.h"
+#include "core/wait.h"
 
 enum rp__kind {
     RP__KIND_PD,
@@ -25,6 +27,12 @@ enum rp__kind {
     RP__KIND_COUNT,
 };
 
+/* An object's or a device's undelivered events; guarded by the dispatcher's mutex. */
+struct rp__event_source {
+    struct rp__list pending;
+    bool held; /* it is being destroyed, so they stay undelivered */
+};
+
 struct rp__object {
     rp_device *device;
     struct rp__list node; /* in device->objects[kind] */
@@ -33,6 +41,7 @@ struct rp__object {
     uint32_t users; /* objects that must be destroyed first */
     rp_event_queue *events;
     void *context;
+    struct rp__event_source source;
 };
 
 struct rp_device {
@@ -47,6 +56,17 @@ struct rp_device {
     struct rp__list objects[RP__KIND_COUNT];
     uint32_t object_count[RP__KIND_COUNT];
     struct rp__device_counters counters;
+    struct rp__faults *faults; /* see core/fault.h */
+    struct {
+        struct rp__list node; /* among this process's open devices */
+        uint32_t fork_generation;
+        uint64_t last_id;
+        bool owns_events;
+        struct rp__event_source source;
+        struct rp__list watchers;
+        struct rp__flag loss; /* wakes threads asleep on a CQ's descriptor */
+        char loss_sentence[RP_TEXT_MAX];
+    } core;
 };
 
 struct rp_pd {
@@ -65,6 +85,9 @@ struct rp_mr {
     size_t length;
     uint32_t lkey;
     uint32_t rkey;
+    struct {
+        size_t mapped_length; /* of an imported file */
+    } core;
 };
 
 struct rp_cq {
@@ -74,6 +97,19 @@ struct rp_cq {
     uint32_t flags;
     uint32_t vector;
     _Atomic uint32_t depth;
+    struct {
+        uint64_t spin_ns;
+        _Atomic uint32_t spin_misses; /* spins in a row that found nothing */
+        _Atomic uint32_t spin_rest;   /* waits that go straight to sleep before the next spin */
+        _Atomic int fd;               /* -1 until something needs it */
+        _Atomic bool fd_shared;       /* an event loop may be watching it */
+        /* One thread at a time arms and sleeps; `turn_mutex` guards the flag. */
+        bool turn_taken;
+        pthread_mutex_t turn_mutex;
+        pthread_cond_t turn_free;
+        rp_cq_group *group;
+        struct rp__list notice; /* linked while the group must report it; the group guards it */
+    } core;
 };
 
 struct rp_srq {
@@ -107,6 +143,14 @@ struct rp_qp {
     rp_endpoint local;
     rp_endpoint peer;
     rp_conn_info conn; /* the backend fills in the two addresses, core the rest */
+    struct {
+        uint32_t number; /* from `local`, which a refresh may rewrite while another thread reads */
+        struct rp__list groups; /* multicast */
+        struct rp__timer conn_timer;
+        struct rp__conn_waiter *conn_waiter; /* the blocked caller; null if it wants an event */
+        int32_t conn_timeout_ms;
+        bool accepting;
+    } core;
 };
 
 struct rp_listener {
@@ -114,11 +158,20 @@ struct rp_listener {
     uint32_t backlog;
     uint16_t port;
     char address[RP_ADDRESS_MAX];
+    struct {
+        struct rp__list requests;
+        uint32_t request_count;
+        struct rp__flag ready;
+        pthread_cond_t changed;
+    } core;
 };
 
 struct rp_request {
     struct rp__object object;
     rp_conn_info conn;
+    struct {
+        struct rp__list node; /* in its listener's queue, until it is taken */
+    } core;
 };
 
 #endif

@@ -1,0 +1,351 @@
+/* A QP's managed connection, from the attempt to its end. */
+#include <stdio.h>
+#include <string.h>
+
+#include "core/api.h"
+#include "core/device.h"
+#include "core/event.h"
+#include "core/qp.h"
+#include "core/settings.h"
+
+/* A blocked connect or accept, on its caller's stack. The outcome is kept here because the
+ * connection may have ended again by the time that the caller runs. */
+struct rp__conn_waiter {
+    pthread_cond_t woken;
+    bool done;
+    rp_status status;
+    char sentence[RP_TEXT_MAX];
+};
+
+static const struct rp__private_data no_data;
+
+rp_status rp__private_data_check(struct rp__private_data data, uint32_t limit, const char *step)
+{
+    if (data.length > limit)
+        return rp_fail(RP_ERR_LIMIT, "cannot %s with %u bytes of private data: the limit is %u",
+                       step, data.length, limit);
+    if (data.bytes == NULL && data.length != 0)
+        return rp_fail(RP_ERR_INVALID, "cannot %s: the private data is null but its length is %u",
+                       step, data.length);
+    return RP_OK;
+}
+
+void rp__private_data_store(rp_conn_info *conn, struct rp__private_data data)
+{
+    if (data.length != 0)
+        memcpy(conn->private_data, data.bytes, RP__MIN(data.length, sizeof(conn->private_data)));
+}
+
+rp_status rp__device_resolve(rp_device *device, const char *text, bool passive,
+                             struct rp__address *address)
+{
+    RP__TRY(rp__address_parse(text, passive, address));
+    RP__TRY(rp__device_check_process(device));
+    RP__TRY(rp__device_check_alive(device));
+    return device->ops->resolve(device, address);
+}
+
+/* Outcomes. */
+
+static void announce(rp_qp *qp, rp_event_type type, const char *sentence)
+{
+    const struct rp__event_note note = {.type = type, .status = qp->conn.status, .text = sentence};
+    RP_LOG(RP_LOG_CM, "QP %u on %s: %s", qp->core.number, qp->object.device->info.name, sentence);
+    struct rp__conn_waiter *waiter = qp->core.conn_waiter;
+    if (waiter == NULL) {
+        rp__events_post_object(&qp->object, &note);
+        return;
+    }
+    qp->core.conn_waiter = NULL;
+    waiter->done = true;
+    waiter->status = note.status;
+    snprintf(waiter->sentence, sizeof(waiter->sentence), "%s", sentence);
+    pthread_cond_signal(&waiter->woken);
+}
+
+/* Reports the end of an attempt, which failed with `status`, or of a connection. */
+static void conclude(rp_qp *qp, rp_status status, const char *cause)
+{
+    char sentence[RP_TEXT_MAX];
+    const bool stood = qp->conn.state == RP_CONN_CONNECTED;
+    rp__timer_stop(&qp->core.conn_timer);
+    qp->conn.state = stood ? RP_CONN_CLOSED : RP_CONN_FAILED;
+    qp->conn.status = status;
+    if (strncmp(cause, "cannot connect", strlen("cannot connect")) == 0)
+        snprintf(sentence, sizeof(sentence), "%s", cause);
+    else if (stood)
+        snprintf(sentence, sizeof(sentence), "disconnected from %s: %s", qp->conn.peer_address,
+                 cause);
+    else
+        snprintf(sentence, sizeof(sentence), "cannot %s %s: %s",
+                 qp->core.accepting ? "accept" : "connect to", qp->conn.peer_address, cause);
+    announce(qp, stood ? RP_EVENT_DISCONNECTED : RP_EVENT_CONNECT_FAILED, sentence);
+}
+
+/* The work is flushed first, so that whoever hears the news finds the completions. */
+static void flush_and_conclude(rp_qp *qp, rp_status status, const char *cause)
+{
+    char kept[RP_TEXT_MAX]; /* `cause` may be this thread's sentence */
+    snprintf(kept, sizeof(kept), "%s", cause);
+    if (qp->state != RP_QP_INIT)
+        rp__qp_fail(qp);
+    conclude(qp, status, kept);
+}
+
+static bool is_live(const rp_qp *qp)
+{
+    return qp->conn.state == RP_CONN_CONNECTING || qp->conn.state == RP_CONN_CONNECTED;
+}
+
+/* Tells the peer, and returns the status of an end that this side chose. */
+static rp_status hang_up(rp_qp *qp)
+{
+    rp_device *device = qp->object.device;
+    device->ops->disconnect(qp);
+    if (qp->conn.state != RP_CONN_CONNECTED)
+        return RP_ERR_CANCELED;
+    rp__count(&device->counters.cm_sent[RP__CM_DISCONNECT], 1);
+    return RP_ERR_DISCONNECTED;
+}
+
+void rp__conn_established(rp_qp *qp, struct rp__private_data data)
+{
+    if (qp->conn.state != RP_CONN_CONNECTING)
+        return;
+    rp__timer_stop(&qp->core.conn_timer);
+    qp->conn.state = RP_CONN_CONNECTED;
+    if (!qp->core.accepting) {
+        rp__count(&qp->object.device->counters.cm_received[RP__CM_ACCEPT], 1);
+        rp__private_data_store(&qp->conn, data);
+    }
+    char sentence[RP_TEXT_MAX];
+    snprintf(sentence, sizeof(sentence), "connected to QP %u at %s from %s", qp->peer.qp_num,
+             qp->conn.peer_address, qp->conn.local_address);
+    announce(qp, RP_EVENT_CONNECTED, sentence);
+}
+
+void rp__conn_failed(rp_qp *qp, rp_status status, struct rp__private_data data, const char *cause)
+{
+    if (!is_live(qp))
+        return;
+    if (status == RP_ERR_REJECTED)
+        rp__count(&qp->object.device->counters.cm_received[RP__CM_REJECT], 1);
+    if (!qp->core.accepting)
+        rp__private_data_store(&qp->conn, data);
+    flush_and_conclude(qp, status, cause);
+}
+
+void rp__conn_closed(rp_qp *qp, const char *cause)
+{
+    if (qp->conn.state == RP_CONN_CONNECTED)
+        rp__count(&qp->object.device->counters.cm_received[RP__CM_DISCONNECT], 1);
+    rp__conn_failed(qp, RP_ERR_DISCONNECTED, no_data, cause);
+}
+
+void rp__conn_abandon(rp_qp *qp, const char *cause)
+{
+    if (is_live(qp))
+        conclude(qp, hang_up(qp), cause);
+}
+
+void rp__conn_device_lost(rp_qp *qp)
+{
+    if (!is_live(qp))
+        return;
+    hang_up(qp);
+    rp__qp_fail(qp);
+    conclude(qp, RP_ERR_DEVICE_LOST, qp->object.device->core.loss_sentence);
+}
+
+static void time_out(struct rp__timer *timer)
+{
+    rp_qp *qp = RP__CONTAINER(timer, rp_qp, core.conn_timer);
+    char cause[RP_TEXT_MAX];
+    snprintf(cause, sizeof(cause),
+             "the peer did not answer in %d ms; check that it is running%s, or raise timeout_ms",
+             qp->core.conn_timeout_ms, qp->core.accepting ? "" : " and takes its requests");
+    hang_up(qp);
+    flush_and_conclude(qp, RP_ERR_TIMEOUT, cause);
+}
+
+/* Attempts. */
+
+rp_status rp__conn_check_idle(const rp_qp *qp)
+{
+    if (qp->attr.type != RP_QP_RC)
+        return rp_fail(RP_ERR_INVALID, "cannot connect QP %u: a UD QP has no connection",
+                       qp->core.number);
+    if (is_live(qp))
+        return rp_fail(RP_ERR_STATE, "cannot connect QP %u: it is already %s %s", qp->core.number,
+                       qp->conn.state == RP_CONN_CONNECTED ? "connected to" : "connecting to",
+                       qp->conn.peer_address);
+    if (qp->state != RP_QP_INIT)
+        return rp_fail(RP_ERR_STATE,
+                       "cannot connect QP %u: it is in %s; move it through RESET to INIT first",
+                       qp->core.number, rp_qp_state_name(qp->state));
+    return RP_OK;
+}
+
+static struct rp__private_data data_of(const rp_conn_attr *attr)
+{
+    return (struct rp__private_data){attr->private_data, attr->private_data_length};
+}
+
+static rp_status read_attr(const rp_conn_attr *attr, uint32_t data_max, const char *step,
+                           rp_conn_attr *wanted)
+{
+    RP__TRY(RP__READ_ATTR(rp_conn_attr, wanted, attr, RP_CONN_NONBLOCK));
+    RP__TRY(rp__check_timeout(wanted->timeout_ms));
+    if (wanted->timeout_ms == 0) {
+        const uint64_t ms = rp__setting(RP__SETTING_CONNECT_TIMEOUT) / RP__NS_PER_MS;
+        wanted->timeout_ms = (int32_t)RP__MIN(RP__MAX(ms, 1), INT32_MAX);
+    }
+    return rp__private_data_check(data_of(wanted), data_max, step);
+}
+
+/* Before the backend starts, since it may report the outcome at once. */
+static void begin_attempt(rp_qp *qp, const rp_conn_attr *attr, struct rp__conn_waiter *waiter)
+{
+    qp->conn.state = RP_CONN_CONNECTING;
+    qp->conn.status = RP_OK;
+    qp->core.conn_timeout_ms = attr->timeout_ms;
+    qp->core.conn_timer.fire = time_out;
+    if (attr->timeout_ms != RP_FOREVER)
+        rp__timer_start(qp->object.device->loop, &qp->core.conn_timer,
+                        (uint64_t)attr->timeout_ms * RP__NS_PER_MS);
+    rp__cond_init(&waiter->woken);
+    const bool blocks = (attr->flags & RP_CONN_NONBLOCK) == 0;
+    waiter->done = !blocks;
+    waiter->status = RP_OK;
+    qp->core.conn_waiter = blocks ? waiter : NULL;
+    RP_LOG(RP_LOG_CM, "QP %u on %s: %s %s", qp->core.number, qp->object.device->info.name,
+           qp->core.accepting ? "accepting" : "connecting to", qp->conn.peer_address);
+}
+
+/* `started` is what the backend returned. A failure that is returned raises no event. */
+static rp_status finish_attempt(rp_qp *qp, rp_status started, struct rp__conn_waiter *waiter)
+{
+    rp_device *device = qp->object.device;
+    if (started == RP_OK) {
+        rp__count(&device->counters.cm_sent[qp->core.accepting ? RP__CM_ACCEPT : RP__CM_REQUEST],
+                  1);
+    } else if (qp->conn.state == RP_CONN_CONNECTING) {
+        qp->core.conn_waiter = waiter;
+        flush_and_conclude(qp, started, rp_last_error());
+    }
+    while (!waiter->done)
+        pthread_cond_wait(&waiter->woken, &device->mutex);
+    pthread_cond_destroy(&waiter->woken);
+    return waiter->status == RP_OK ? started : rp_fail(waiter->status, "%s", waiter->sentence);
+}
+
+static rp_status dial(rp_qp *qp, const char *text, const struct rp__address *address,
+                      const rp_conn_attr *attr)
+{
+    RP__TRY(rp__conn_check_idle(qp));
+    qp->conn = (rp_conn_info){0};
+    /* Until the backend knows better. */
+    snprintf(qp->conn.peer_address, sizeof(qp->conn.peer_address), "%s", text);
+    qp->core.accepting = false;
+    struct rp__conn_waiter waiter;
+    begin_attempt(qp, attr, &waiter);
+    return finish_attempt(qp, qp->object.device->ops->connect(qp, address, data_of(attr)), &waiter);
+}
+
+static rp_status connect_qp(rp_qp *qp, const char *address, const rp_conn_attr *attr)
+{
+    RP__REQUIRE(qp);
+    RP__REQUIRE(address);
+    rp_device *device = qp->object.device;
+    rp_conn_attr wanted;
+    RP__TRY(read_attr(attr, RP_CONNECT_DATA_MAX, "connect", &wanted));
+    struct rp__address peer;
+    RP__TRY(rp__device_resolve(device, address, false, &peer));
+    RP__TRY(rp__device_enter(device));
+    return rp__device_leave(device, dial(qp, address, &peer, &wanted));
+}
+
+rp_status rp_connect(rp_qp *qp, const char *address, const rp_conn_attr *attr)
+{
+    return RP__TRACED(connect_qp(qp, address, attr));
+}
+
+static rp_status check_acceptance(const rp_request *request, const rp_qp *qp,
+                                  const rp_conn_attr *attr, rp_conn_attr *wanted)
+{
+    const rp_device *device = request->object.device;
+    RP__REQUIRE(qp);
+    RP__TRY(read_attr(attr, RP_ACCEPT_DATA_MAX, "accept", wanted));
+    RP__TRY(rp__device_check_alive(device));
+    if (qp->object.device != device)
+        return rp_fail(RP_ERR_INVALID,
+                       "cannot accept with QP %u: the request came to another open device (%s)",
+                       qp->core.number, device->info.name);
+    return rp__conn_check_idle(qp);
+}
+
+static rp_status answer(rp_request *request, rp_qp *qp, const rp_conn_attr *attr)
+{
+    rp_conn_attr wanted;
+    rp_status status = check_acceptance(request, qp, attr, &wanted);
+    if (status != RP_OK) {
+        rp__request_reject(request, no_data);
+        return status;
+    }
+    qp->conn = request->conn;
+    qp->core.accepting = true;
+    struct rp__conn_waiter waiter;
+    begin_attempt(qp, &wanted, &waiter);
+    status = qp->object.device->ops->accept(request, qp, data_of(&wanted));
+    if (status == RP_OK)
+        rp__object_free(&request->object);
+    else
+        rp__request_reject(request, no_data);
+    return finish_attempt(qp, status, &waiter);
+}
+
+static rp_status accept_request(rp_request *request, rp_qp *qp, const rp_conn_attr *attr)
+{
+    RP__REQUIRE(request);
+    rp_device *device = request->object.device;
+    RP__TRY(rp__device_enter_any(device));
+    return rp__device_leave(device, answer(request, qp, attr));
+}
+
+rp_status rp_accept(rp_request *request, rp_qp *qp, const rp_conn_attr *attr)
+{
+    return RP__TRACED(accept_request(request, qp, attr));
+}
+
+static rp_status disconnect_qp(rp_qp *qp)
+{
+    RP__REQUIRE(qp);
+    RP__TRY(rp__device_enter_any(qp->object.device));
+    rp_status status = RP_OK;
+    if (is_live(qp))
+        flush_and_conclude(qp, hang_up(qp), "this side called rp_disconnect");
+    else if (qp->conn.state == RP_CONN_IDLE)
+        status = rp_fail(RP_ERR_STATE,
+                         "cannot disconnect QP %u: neither rp_connect nor rp_accept was called on "
+                         "it; use rp_qp_modify",
+                         qp->core.number);
+    return rp__device_leave(qp->object.device, status);
+}
+
+rp_status rp_disconnect(rp_qp *qp)
+{
+    return RP__TRACED(disconnect_qp(qp));
+}
+
+static rp_status query_connection(rp_qp *qp, rp_conn_info *info)
+{
+    RP__REQUIRE(qp);
+    RP__REQUIRE(info);
+    RP__TRY(rp__device_enter_any(qp->object.device));
+    return rp__device_leave(qp->object.device, RP__WRITE_INFO(rp_conn_info, info, &qp->conn));
+}
+
+rp_status rp_conn_query(rp_qp *qp, rp_conn_info *info)
+{
+    return RP__TRACED(query_connection(qp, info));
+}

@@ -1,0 +1,120 @@
+/* A short range is faulted in with madvise(2), which is one cheap call and what an adapter's driver
+ * does. A long one is looked up in /proc/self/maps instead, so that it stays out of memory. */
+#include "core/mapping.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "core/error.h"
+
+#ifndef MADV_POPULATE_READ
+#define MADV_POPULATE_READ 22
+#define MADV_POPULATE_WRITE 23
+#endif
+
+#define POPULATE_MAX (UINT64_C(2) << 20)
+
+struct range {
+    uintptr_t start; /* both on page boundaries */
+    uintptr_t end;
+    bool writable;
+};
+
+struct flaw {
+    const char *what; /* null if there is none */
+    uintptr_t at;
+};
+
+/* Kernels before 5.14 refuse the advice, and some emulators accept anything. */
+static bool populate_works(void)
+{
+    static _Atomic int known; /* 0 until probed, then 1 or -1 */
+    if (atomic_load_explicit(&known, memory_order_relaxed) == 0) {
+        const bool works = madvise(NULL, 1, MADV_POPULATE_READ) != 0 && errno == ENOMEM;
+        atomic_store_explicit(&known, works ? 1 : -1, memory_order_relaxed);
+    }
+    return atomic_load_explicit(&known, memory_order_relaxed) > 0;
+}
+
+/* Returns an errno value, or 0. */
+static int populate(uintptr_t start, uintptr_t end, bool writable)
+{
+    if (!populate_works())
+        return ENOSYS;
+    const int advice = writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
+    return madvise((void *)start, end - start, advice) == 0 ? 0 : errno;
+}
+
+/* Lines read "start-end rwxp ...", in rising order. */
+static struct flaw scan_maps(FILE *maps, const struct range *range)
+{
+    struct flaw flaw = {"is not mapped", range->start};
+    char *line = NULL;
+    size_t room = 0;
+    while (flaw.at < range->end && getline(&line, &room, maps) > 0) {
+        char *rest = line;
+        const uintptr_t start = strtoull(rest, &rest, 16);
+        const uintptr_t end = strtoull(rest + 1, &rest, 16);
+        if (end <= flaw.at)
+            continue;
+        if (start > flaw.at)
+            break;
+        if (rest[1] != 'r' || (range->writable && rest[2] != 'w')) {
+            flaw.what = rest[1] != 'r' ? "is not readable"
+                                       : "is read-only; leave out RP_ACCESS_LOCAL_WRITE";
+            break;
+        }
+        flaw.at = end;
+    }
+    free(line);
+    return flaw.at >= range->end ? (struct flaw){0} : flaw;
+}
+
+/* Without /proc, holes still show, and rights as far as madvise(2) has told. */
+static struct flaw probe_blind(const struct range *range, int populate_error)
+{
+    if (msync((void *)range->start, range->end - range->start, MS_ASYNC) != 0 && errno == ENOMEM)
+        return (struct flaw){"starts a range that is not all mapped", range->start};
+    if (populate_error == EINVAL)
+        return (struct flaw){"starts a range without the rights needed", range->start};
+    return (struct flaw){0};
+}
+
+static struct flaw find_flaw(const struct range *range, size_t page)
+{
+    const bool is_short = range->end - range->start <= POPULATE_MAX;
+    const int error =
+        populate(is_short ? range->start : range->end - page, range->end, range->writable);
+    if (is_short && error == 0)
+        return (struct flaw){0};
+
+    FILE *maps = fopen("/proc/self/maps", "re");
+    struct flaw flaw = maps != NULL ? scan_maps(maps, range) : probe_blind(range, error);
+    if (maps != NULL)
+        fclose(maps);
+    if (flaw.what == NULL && error == EFAULT)
+        flaw = (struct flaw){"has nothing behind it: the mapped file is too short or its disk full",
+                             range->end - page};
+    return flaw;
+}
+
+rp_status rp__mapping_check(const void *addr, size_t length, bool writable)
+{
+    const size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    const uintptr_t first = (uintptr_t)addr;
+    struct flaw flaw = {"starts a range that leaves the address space", first};
+    if (first <= UINTPTR_MAX - page && length <= UINTPTR_MAX - page - first) {
+        const struct range range = {first & ~(page - 1), rp__align_up(first + length, page),
+                                    writable};
+        flaw = find_flaw(&range, page);
+    }
+    if (flaw.what != NULL)
+        return rp_fail(RP_ERR_BAD_MEMORY, "cannot register %s at %p: the page at 0x%" PRIxPTR " %s",
+                       rp__size_text(length).text, addr, flaw.at, flaw.what);
+    return RP_OK;
+}

@@ -1,0 +1,254 @@
+/* Protection domains and memory regions. */
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "core/api.h"
+#include "core/device.h"
+#include "core/mapping.h"
+#include "core/qp.h"
+
+#define NEEDS_LOCAL_WRITE (RP_ACCESS_REMOTE_WRITE | RP_ACCESS_REMOTE_ATOMIC)
+
+static rp_status create_pd(rp_device *device, rp_pd **pd)
+{
+    RP__REQUIRE(device);
+    RP__REQUIRE(pd);
+    RP__TRY(rp__device_enter(device));
+    rp_status status = RP_OK;
+    struct rp__object *object = rp__object_new(device, RP__KIND_PD, &status);
+    if (object == NULL)
+        return rp__device_leave(device, status);
+    status = device->ops->pd_create(RP__HANDLE(object, rp_pd));
+    if (status == RP_OK)
+        *pd = RP__HANDLE(object, rp_pd);
+    else
+        rp__object_free(object);
+    return rp__device_leave(device, status);
+}
+
+rp_status rp_pd_create(rp_device *device, rp_pd **pd)
+{
+    return RP__TRACED(create_pd(device, pd));
+}
+
+static rp_status destroy_pd(struct rp__object *object)
+{
+    object->device->ops->pd_destroy(RP__HANDLE(object, rp_pd));
+    return RP_OK;
+}
+
+rp_status rp_pd_destroy(rp_pd *pd)
+{
+    return RP__TRACED(pd == NULL ? RP_OK : rp__object_destroy(&pd->object, destroy_pd));
+}
+
+rp_device *rp_pd_device(const rp_pd *pd)
+{
+    return pd != NULL ? pd->object.device : NULL;
+}
+
+static rp_status check_region(const rp_pd *pd, size_t length, uint32_t access, rp_mr *const *mr)
+{
+    RP__REQUIRE(pd);
+    RP__REQUIRE(mr);
+    const rp_device_info *info = &pd->object.device->info;
+    if ((access & ~(RP__REMOTE_ACCESS | RP_ACCESS_LOCAL_WRITE)) != 0)
+        return rp_fail(RP_ERR_INVALID, "cannot make a region: access 0x%x has unknown bits",
+                       access);
+    if ((access & NEEDS_LOCAL_WRITE) != 0 && (access & RP_ACCESS_LOCAL_WRITE) == 0)
+        return rp_fail(RP_ERR_ACCESS,
+                       "cannot make a region with remote %s but no local write; add "
+                       "RP_ACCESS_LOCAL_WRITE",
+                       (access & RP_ACCESS_REMOTE_WRITE) != 0 ? "write" : "atomic");
+    if (length == 0)
+        return rp_fail(RP_ERR_INVALID, "cannot make a region of length 0; a request without data "
+                                       "needs no region");
+    /* Some adapters claim no limit at all, but rounding up to pages must not wrap. */
+    const uint64_t limit = RP__MIN(info->max_mr_size, (uint64_t)PTRDIFF_MAX);
+    if (length > limit)
+        return rp_fail(RP_ERR_LIMIT, "cannot make a region of %s: %s allows up to %s",
+                       rp__size_text(length).text, info->name, rp__size_text(limit).text);
+    return RP_OK;
+}
+
+static rp_status hand_to_backend(rp_mr *mr, int fd)
+{
+    const struct rp__device_ops *ops = mr->object.device->ops;
+    if (mr->origin == RP__MR_ALLOCATED)
+        return ops->mr_alloc(mr);
+    return mr->origin == RP__MR_REGISTERED ? ops->mr_register(mr) : ops->mr_import(mr, fd);
+}
+
+/* `model` has every field but the object header and the keys. */
+static rp_status create_region(const rp_mr *model, int fd, rp_mr **mr)
+{
+    rp_device *device = model->pd->object.device;
+    RP__TRY(rp__device_enter(device));
+    rp_status status = RP_OK;
+    struct rp__object *object = rp__object_new(device, RP__KIND_MR, &status);
+    if (object == NULL)
+        return rp__device_leave(device, status);
+    rp_mr *made = RP__HANDLE(object, rp_mr);
+    const struct rp__object header = *object;
+    *made = *model;
+    made->object = header;
+
+    status = hand_to_backend(made, fd);
+    if (status != RP_OK) {
+        rp__object_free(object);
+        return rp__device_leave(device, status);
+    }
+    made->pd->object.users++;
+    RP_LOG(RP_LOG_MEM, "made %s at %p on %s: access 0x%x, lkey 0x%x", rp__object_name(object).text,
+           (void *)made->data, device->info.name, made->access, made->lkey);
+    *mr = made;
+    return rp__device_leave(device, RP_OK);
+}
+
+static rp_status allocate_region(rp_pd *pd, size_t length, uint32_t access, rp_mr **mr)
+{
+    RP__TRY(check_region(pd, length, access, mr));
+    const rp_mr model = {.pd = pd, .origin = RP__MR_ALLOCATED, .access = access, .length = length};
+    return create_region(&model, -1, mr);
+}
+
+rp_status rp_mr_alloc(rp_pd *pd, size_t length, uint32_t access, rp_mr **mr)
+{
+    return RP__TRACED(allocate_region(pd, length, access, mr));
+}
+
+static rp_status register_region(rp_pd *pd, void *addr, size_t length, uint32_t access, rp_mr **mr)
+{
+    RP__TRY(check_region(pd, length, access, mr));
+    RP__REQUIRE(addr);
+    const rp_device_info *info = &pd->object.device->info;
+    if ((access & RP__REMOTE_ACCESS) != 0 && (info->caps & RP_CAP_REMOTE_REGISTERED) == 0)
+        return rp_fail(RP_ERR_UNSUPPORTED,
+                       "cannot register memory with remote rights: peers of %s cannot reach it; "
+                       "get the memory from rp_mr_alloc",
+                       info->name);
+    RP__TRY(rp__mapping_check(addr, length, (access & RP_ACCESS_LOCAL_WRITE) != 0));
+    const rp_mr model = {.pd = pd,
+                         .origin = RP__MR_REGISTERED,
+                         .access = access,
+                         .data = addr,
+                         .addr = (uintptr_t)addr,
+                         .length = length};
+    return create_region(&model, -1, mr);
+}
+
+rp_status rp_mr_register(rp_pd *pd, void *addr, size_t length, uint32_t access, rp_mr **mr)
+{
+    return RP__TRACED(register_region(pd, addr, length, access, mr));
+}
+
+/* The seal is read first: only after it does the size mean anything. */
+static rp_status map_sealed_file(int fd, rp_mr *model)
+{
+    const int seals = fcntl(fd, F_GET_SEALS);
+    struct stat file;
+    if (fstat(fd, &file) != 0)
+        return rp__fail_errno(errno, "cannot import descriptor %d", fd);
+    if (seals < 0 || (seals & F_SEAL_SHRINK) == 0)
+        return rp_fail(RP_ERR_BAD_MEMORY,
+                       "cannot import descriptor %d: its file could shrink; make it with "
+                       "memfd_create(MFD_ALLOW_SEALING) and add F_SEAL_SHRINK",
+                       fd);
+    if ((uint64_t)file.st_size < model->length)
+        return rp_fail(RP_ERR_BAD_MEMORY, "cannot import %s of descriptor %d: its file has only %s",
+                       rp__size_text(model->length).text, fd,
+                       rp__size_text((uint64_t)file.st_size).text);
+
+    /* A file of huge pages is mapped and unmapped in those. */
+    const size_t length = rp__align_up(model->length, (uint64_t)file.st_blksize);
+    void *data = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (data == MAP_FAILED && (errno == EACCES || errno == EPERM)) {
+        if ((model->access & RP_ACCESS_LOCAL_WRITE) != 0)
+            return rp_fail(RP_ERR_BAD_MEMORY,
+                           "cannot import descriptor %d: it is read-only; leave out "
+                           "RP_ACCESS_LOCAL_WRITE",
+                           fd);
+        data = mmap(NULL, length, PROT_READ, MAP_SHARED, fd, 0);
+    }
+    if (data == MAP_FAILED)
+        return rp__fail_errno(errno, "cannot map %s of descriptor %d", rp__size_text(length).text,
+                              fd);
+    model->data = data;
+    model->core.mapped_length = length;
+    return RP_OK;
+}
+
+static rp_status import_region(rp_pd *pd, int fd, size_t length, uint64_t iova, uint32_t access,
+                               rp_mr **mr)
+{
+    RP__TRY(check_region(pd, length, access, mr));
+    RP__TRY(rp__device_check_cap(pd->object.device, RP_CAP_MR_IMPORT));
+    if (iova % (uint64_t)sysconf(_SC_PAGESIZE) != 0 || length > UINT64_MAX - iova)
+        return rp_fail(RP_ERR_INVALID,
+                       "cannot import %s at iova 0x%" PRIx64
+                       ": the range must start on a page and not wrap",
+                       rp__size_text(length).text, iova);
+    rp_mr model = {.pd = pd, .origin = RP__MR_IMPORTED, .access = access, .length = length};
+    RP__TRY(map_sealed_file(fd, &model));
+    model.addr = iova != 0 ? iova : (uintptr_t)model.data;
+    const rp_status status = create_region(&model, fd, mr);
+    if (status != RP_OK)
+        munmap(model.data, model.core.mapped_length);
+    return status;
+}
+
+rp_status rp_mr_import(rp_pd *pd, int fd, size_t length, uint64_t iova, uint32_t access, rp_mr **mr)
+{
+    return RP__TRACED(import_region(pd, fd, length, iova, access, mr));
+}
+
+static rp_status destroy_region(struct rp__object *object)
+{
+    rp_mr *mr = RP__HANDLE(object, rp_mr);
+    RP__TRY(object->device->ops->mr_destroy(mr));
+    if (mr->origin == RP__MR_IMPORTED)
+        munmap(mr->data, mr->core.mapped_length);
+    mr->pd->object.users--;
+    RP_LOG(RP_LOG_MEM, "destroyed %s on %s", rp__object_name(object).text,
+           object->device->info.name);
+    return RP_OK;
+}
+
+rp_status rp_mr_destroy(rp_mr *mr)
+{
+    return RP__TRACED(mr == NULL ? RP_OK : rp__object_destroy(&mr->object, destroy_region));
+}
+
+void *rp_mr_data(const rp_mr *mr)
+{
+    return mr != NULL ? mr->data : NULL;
+}
+
+uint64_t rp_mr_addr(const rp_mr *mr)
+{
+    return mr != NULL ? mr->addr : 0;
+}
+
+size_t rp_mr_length(const rp_mr *mr)
+{
+    return mr != NULL ? mr->length : 0;
+}
+
+uint32_t rp_mr_lkey(const rp_mr *mr)
+{
+    return mr != NULL ? mr->lkey : 0;
+}
+
+uint32_t rp_mr_rkey(const rp_mr *mr)
+{
+    return mr != NULL ? mr->rkey : 0;
+}
+
+rp_sge rp_mr_sge(const rp_mr *mr, size_t offset, uint32_t length)
+{
+    return mr != NULL ? (rp_sge){mr->addr + offset, length, mr->lkey} : (rp_sge){0};
+}

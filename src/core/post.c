@@ -1,0 +1,219 @@
+/* The data path's way into a backend, and the sentences for the posts that it refuses.
+ * Each public call is a few tests and a jump; anything unusual takes a cold twin. */
+#include "core/post.h"
+
+#include <inttypes.h>
+
+#include "core/api.h"
+#include "core/device.h"
+
+static rp_status check_batch(const void *wrs, uint32_t count)
+{
+    if (count != 0)
+        RP__REQUIRE(wrs);
+    return RP_OK;
+}
+
+static rp_status post_send(rp_qp *qp, const rp_send_wr *wrs, uint32_t count, uint32_t *posted)
+{
+    if (posted != NULL)
+        *posted = 0;
+    RP__REQUIRE(qp);
+    return wrs != NULL ? qp->post_send(qp, wrs, count, posted) : check_batch(wrs, count);
+}
+
+RP__COLD static rp_status post_send_slowly(rp_qp *qp, const rp_send_wr *wrs, uint32_t count,
+                                           uint32_t *posted)
+{
+    return RP__TRACED_AS("rp_post_send", post_send(qp, wrs, count, posted));
+}
+
+rp_status rp_post_send(rp_qp *qp, const rp_send_wr *wrs, uint32_t count, uint32_t *posted)
+{
+    if (RP__UNLIKELY(qp == NULL) || RP__UNLIKELY(wrs == NULL) || RP_LOG_ENABLED(RP_LOG_TRACE))
+        return post_send_slowly(qp, wrs, count, posted);
+    return qp->post_send(qp, wrs, count, posted);
+}
+
+static rp_status post_recv(rp_qp *qp, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted)
+{
+    if (posted != NULL)
+        *posted = 0;
+    RP__REQUIRE(qp);
+    return wrs != NULL ? qp->post_recv(qp, wrs, count, posted) : check_batch(wrs, count);
+}
+
+RP__COLD static rp_status post_recv_slowly(rp_qp *qp, const rp_recv_wr *wrs, uint32_t count,
+                                           uint32_t *posted)
+{
+    return RP__TRACED_AS("rp_post_recv", post_recv(qp, wrs, count, posted));
+}
+
+rp_status rp_post_recv(rp_qp *qp, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted)
+{
+    if (RP__UNLIKELY(qp == NULL) || RP__UNLIKELY(wrs == NULL) || RP_LOG_ENABLED(RP_LOG_TRACE))
+        return post_recv_slowly(qp, wrs, count, posted);
+    return qp->post_recv(qp, wrs, count, posted);
+}
+
+static rp_status post_srq_recv(rp_srq *srq, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted)
+{
+    *posted = 0;
+    RP__REQUIRE(srq);
+    if (RP__UNLIKELY(wrs == NULL))
+        return check_batch(wrs, count);
+    if (RP__UNLIKELY(atomic_load_explicit(&srq->object.device->lost, memory_order_relaxed)))
+        return rp__device_check_alive(srq->object.device);
+    return srq->post_recv(srq, wrs, count, posted);
+}
+
+rp_status rp_post_srq_recv(rp_srq *srq, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted)
+{
+    uint32_t unwanted = 0;
+    return RP__TRACED(post_srq_recv(srq, wrs, count, posted != NULL ? posted : &unwanted));
+}
+
+static int poll_cq(rp_cq *cq, rp_wc *wcs, int max)
+{
+    RP__REQUIRE(cq);
+    if (max < 0)
+        return rp_fail(RP_ERR_INVALID, "cannot poll for at most %d completions", max);
+    if (max == 0)
+        return 0;
+    RP__REQUIRE(wcs);
+    return cq->poll(cq, wcs, max);
+}
+
+RP__COLD static int poll_cq_slowly(rp_cq *cq, rp_wc *wcs, int max)
+{
+    return RP__TRACED_AS("rp_cq_poll", poll_cq(cq, wcs, max));
+}
+
+int rp_cq_poll(rp_cq *cq, rp_wc *wcs, int max)
+{
+    if (RP__UNLIKELY(cq == NULL) || RP__UNLIKELY(wcs == NULL) || RP__UNLIKELY(max <= 0) ||
+        RP_LOG_ENABLED(RP_LOG_TRACE))
+        return poll_cq_slowly(cq, wcs, max);
+    return cq->poll(cq, wcs, max);
+}
+
+/* The two queues have separate locks, so these two may count at the same time. */
+rp_status rp__send_queue_full(rp_qp *qp)
+{
+    atomic_fetch_add_explicit(&qp->counters.stalls[RP__STALL_QUEUE_FULL], 1, memory_order_relaxed);
+    return rp__fail_static(RP_ERR_QUEUE_FULL,
+                           "the send queue is full; poll its CQ, and signal at least one request "
+                           "in every send_depth, since only a completion frees slots");
+}
+
+rp_status rp__recv_queue_full(rp_qp *qp)
+{
+    atomic_fetch_add_explicit(&qp->counters.stalls[RP__STALL_QUEUE_FULL], 1, memory_order_relaxed);
+    return rp__fail_static(RP_ERR_QUEUE_FULL,
+                           "the receive queue is full; poll its CQ, or raise recv_depth");
+}
+
+static rp_status check_entries(const rp_sge *sges, uint32_t count, uint32_t limit,
+                               const char *limit_name)
+{
+    if (count > limit)
+        return rp_fail(RP_ERR_LIMIT, "it has %u entries and the limit is %u; raise %s", count,
+                       limit, limit_name);
+    if (sges == NULL && count != 0)
+        return rp_fail(RP_ERR_INVALID, "`sge_count` is %u but `sges` is null", count);
+    return RP_OK;
+}
+
+static rp_status check_opcode(const rp_qp *qp, rp_opcode opcode)
+{
+    if ((uint32_t)opcode >= RP__OPCODE_COUNT)
+        return rp_fail(RP_ERR_INVALID, "%d is not an rp_opcode", opcode);
+    if (qp->attr.type == RP_QP_UD && opcode > RP_OP_SEND_IMM)
+        return rp_fail(RP_ERR_INVALID, "a UD QP takes only sends, not %s", rp_opcode_name(opcode));
+    if (opcode == RP_OP_SEND_IMM || opcode == RP_OP_WRITE_IMM)
+        return rp__device_check_cap(qp->object.device, RP_CAP_IMMEDIATE);
+    return rp__opcode_is_atomic(opcode) ? rp__device_check_cap(qp->object.device, RP_CAP_ATOMIC)
+                                        : RP_OK;
+}
+
+static rp_status check_length(const rp_qp *qp, const rp_send_wr *wr)
+{
+    const uint64_t bytes = rp__sge_bytes(wr->sges, wr->sge_count);
+    const bool is_inline = (wr->flags & RP_SEND_INLINE) != 0;
+    if (is_inline && rp__opcode_fetches(wr->opcode))
+        return rp_fail(RP_ERR_INVALID, "%s cannot be inline", rp_opcode_name(wr->opcode));
+    if (is_inline && bytes > qp->attr.max_inline)
+        return rp_fail(RP_ERR_LIMIT,
+                       "it has %" PRIu64 " bytes inline and the limit is %u; raise max_inline, or "
+                       "send from a region",
+                       bytes, qp->attr.max_inline);
+    if (rp__opcode_is_atomic(wr->opcode) && (wr->sge_count != 1 || bytes != sizeof(uint64_t)))
+        return rp_fail(RP_ERR_INVALID,
+                       "an atomic needs one entry of 8 bytes, not %u of %" PRIu64 " in all",
+                       wr->sge_count, bytes);
+    if (rp__opcode_is_atomic(wr->opcode) && wr->remote_addr % sizeof(uint64_t) != 0)
+        return rp_fail(RP_ERR_INVALID, "an atomic's address must be 8-byte aligned, not 0x%" PRIx64,
+                       wr->remote_addr);
+    if (bytes > qp->max_message_size)
+        return rp_fail(RP_ERR_LIMIT, "it is %s long and the limit is %s; split it",
+                       rp__size_text(bytes).text, rp__size_text(qp->max_message_size).text);
+    return RP_OK;
+}
+
+static rp_status check_destination(const rp_qp *qp, const rp_send_wr *wr)
+{
+    if (wr->ah == NULL)
+        return rp_fail(RP_ERR_INVALID, "a datagram needs an address handle in `ah`");
+    if (wr->ah->pd != qp->pd)
+        return rp_fail(RP_ERR_INVALID, "its address handle belongs to another PD");
+    if (wr->remote_qp > RP_MULTICAST_QP)
+        return rp_fail(RP_ERR_INVALID, "`remote_qp` 0x%x has more than 24 bits", wr->remote_qp);
+    return RP_OK;
+}
+
+static rp_status diagnose_send(const rp_qp *qp, const rp_send_wr *wr)
+{
+    RP__TRY(rp__device_check_alive(qp->object.device));
+    RP__TRY(check_opcode(qp, wr->opcode));
+    if (wr->flags > RP__SEND_FLAGS)
+        return rp_fail(RP_ERR_INVALID, "`flags` has the unknown bits 0x%x",
+                       wr->flags & ~RP__SEND_FLAGS);
+    RP__TRY(check_entries(wr->sges, wr->sge_count, qp->attr.max_send_sge, "max_send_sge"));
+    RP__TRY(check_length(qp, wr));
+    if (qp->attr.type == RP_QP_UD)
+        RP__TRY(check_destination(qp, wr));
+    return rp_fail(RP_ERR_STATE, "the QP is in %s and sends need RTS; connect it first",
+                   rp_qp_state_name(qp->state));
+}
+
+static rp_status diagnose_recv(const rp_qp *qp, const rp_recv_wr *wr)
+{
+    RP__TRY(rp__device_check_alive(qp->object.device));
+    if (qp->attr.srq != NULL)
+        return rp_fail(RP_ERR_INVALID, "the QP takes its receives from SRQ %u; post it there",
+                       qp->attr.srq->object.id);
+    RP__TRY(check_entries(wr->sges, wr->sge_count, qp->attr.max_recv_sge, "max_recv_sge"));
+    return rp_fail(RP_ERR_STATE, "the QP is in RP_QP_RESET; move it to INIT first");
+}
+
+static rp_status refuse(const struct rp__object *queue, uint64_t id, rp_status status)
+{
+    return rp_fail(status, "cannot post request %" PRIu64 " to %s: %s", id,
+                   rp__object_name(queue).text, rp_last_error());
+}
+
+rp_status rp__refuse_send(const rp_qp *qp, const rp_send_wr *wr)
+{
+    return refuse(&qp->object, wr->id, diagnose_send(qp, wr));
+}
+
+rp_status rp__refuse_recv(const rp_qp *qp, const rp_recv_wr *wr)
+{
+    return refuse(&qp->object, wr->id, diagnose_recv(qp, wr));
+}
+
+rp_status rp__refuse_srq_recv(const rp_srq *srq, const rp_recv_wr *wr)
+{
+    return refuse(&srq->object, wr->id,
+                  check_entries(wr->sges, wr->sge_count, srq->max_sge, "max_sge"));
+}
