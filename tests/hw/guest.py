@@ -22,6 +22,7 @@ from kernel import GuestError
 
 HERE = Path(__file__).resolve().parent
 RAILS = 2
+SHARED_IN_GUEST = "/run/shared"
 BOOT_SECONDS = 300
 KVM_TRIAL_SECONDS = 15
 PR_SET_PDEATHSIG = 1
@@ -53,7 +54,7 @@ def environment(plan: Plan, number: int) -> dict[str, str]:
     values = dict(PATIENT_DEFAULTS)
     values.update({name: text for name, text in os.environ.items() if name.startswith(PASSED_ON)})
     values.update(PATH=f"/run/guest/helpers:{kernel.SEARCH_PATH}", HOME=str(Path.home()),
-                  RDMAPROXY_DEVICE="rxe0", RP_FOLDER=os.getcwd(), RP_SHARED="/run/shared",
+                  RDMAPROXY_DEVICE="rxe0", RP_FOLDER=os.getcwd(), RP_SHARED=SHARED_IN_GUEST,
                   RP_NODE=str(number), RP_NODES=str(plan.nodes),
                   RP_TEST_HOST=f"10.77.0.{number + 1}")
     if plan.nodes == 2:
@@ -65,7 +66,7 @@ def environment(plan: Plan, number: int) -> dict[str, str]:
 def write_initramfs(plan: Plan, number: int, folder: Path) -> Path:
     tree = folder / "initramfs"
     shutil.copytree(kernel.prepare() / "modules", tree / "modules")
-    shutil.copytree(HERE / "guest/bin", tree / "helpers")
+    shutil.copytree(HERE / "bin", tree / "helpers")
     for file in (HERE / "guest/init", HERE / "guest/boot", Path("/bin/busybox")):
         shutil.copy(file, tree)
     lines = [f"export {name}={shlex.quote(text)}"
@@ -124,7 +125,8 @@ class Node:
                         "-device", f"virtserialport,chardev={name},name={name}"]
         for rail, end in enumerate(rails):
             command += ["-netdev", f"socket,id=rail{rail},fd={end.fileno()}", "-device",
-                        f"virtio-net-pci,netdev=rail{rail},romfile=,mac=52:54:00:77:0{rail}:0{number}"]
+                        f"virtio-net-pci,netdev=rail{rail},romfile=,"
+                        f"mac=52:54:00:77:0{rail}:0{number}"]
         with self.console.open("wb") as console:
             self.process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=console, stderr=console,
@@ -229,11 +231,12 @@ def kvm_works() -> bool:
     return works
 
 
-def prepare() -> str:
+def prepare(install: bool = True) -> str:
     """Installs and caches what guests need. Returns QEMU's accelerator."""
     if platform.machine() != "x86_64":
         raise GuestError("the guest runs the host's programs, so the host must be x86-64")
-    if subprocess.run([HERE.parents[1] / "scripts/lib/need-packages", "guest", "peers"]).returncode:
+    helper = [HERE.parents[1] / "scripts/lib/need-packages", *([] if install else ["--check"])]
+    if subprocess.run([*helper, "guest", "peers"]).returncode != 0:
         raise GuestError("packages that the guest needs are missing")
     kernel.prepare()
     wanted = os.environ.get("RP_GUEST_ACCEL") or ("kvm" if kvm_works() else "tcg")

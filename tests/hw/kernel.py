@@ -80,11 +80,12 @@ def unpack(package: Path, scratch: Path) -> Path:
         shutil.copy(module, kept / "modules")
     (kept / "modules/order").write_text("".join(f"{module.name}\n" for module in modules))
     shutil.copy(tree / f"boot/vmlinuz-{version}", kept / "image")
+    (kept / "release").write_text(version)
     return kept
 
 
 def prepare() -> Path:
-    """Returns a folder with `image` and `modules/`. Concurrent callers wait for the first."""
+    """Returns a folder with `image`, `release` and `modules/`. Concurrent callers wait for the first."""
     given = os.environ.get("RP_GUEST_KERNEL", "")
     key = hashlib.sha256(" ".join([given, *MODULES]).encode()).hexdigest()[:12]
     folder = cache_folder() / f"kernel-{key}"

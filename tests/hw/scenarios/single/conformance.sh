@@ -1,0 +1,4 @@
+#!/usr/bin/env bash
+# The conformance suite, with its model test.
+# Safe on real hardware.
+exec "$RP_BUILD/tests/bin/conformance" --junit "$RP_JUNIT"
