@@ -1,0 +1,63 @@
+"""Checks that includes follow the layering of docs/architecture.md."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from project import ROOT, code_files, conclude
+
+HELPERS = ("src/core/util.h", "src/core/list.h")  # Header-only, and about nothing in particular.
+LINKS = ("src/core/", "src/link/")
+
+# What a place may include besides itself and the public headers. The longest match applies.
+ALLOWED: dict[str, tuple[str, ...]] = {
+    "include/": (),
+    "src/core/": (),
+    "src/core/backends.c": ("src/core/", "src/ib/backend.h", "src/soft/backend.h",
+                            "src/proxy/backend.h"),
+    "src/ib/": ("src/core/",),
+    "src/link/": ("src/core/",),
+    "src/shm/": LINKS,
+    "src/scif/": LINKS,
+    "src/soft/": LINKS,
+    "src/proxy/": LINKS,
+    "src/mem/": HELPERS,
+    "src/msg/": HELPERS,
+    "tools/": (),
+    "tools/rdmaproxyd/": ("tools/common/", "src/proxy/server/"),
+    "examples/": (),
+    "bench/": ("tools/common/",),
+    "tests/": ("src/", "tools/", "examples/", "bench/"),
+}
+# The server reaches devices as any program does, so it may not look inside their objects.
+DEVICE_INTERNALS = ("src/core/object.h", "src/core/backend.h", "src/core/post.h")
+VERBS_HEADERS = ("infiniband/", "rdma/")
+VERBS_USERS = ("src/ib/", "tests/", "bench/")
+
+
+def resolve(file: Path, name: str) -> str | None:
+    for folder in (file.parent, *(ROOT / top for top in ("include", "src", "tools", "tests"))):
+        if (folder / name).is_file():
+            return str((folder / name).resolve().relative_to(ROOT))
+    return None
+
+
+def permitted(source: str, name: str, target: str | None) -> bool:
+    if target is None:
+        return not name.startswith(VERBS_HEADERS) or source.startswith(VERBS_USERS)
+    if source.startswith("src/proxy/server/") and target in DEVICE_INTERNALS:
+        return False
+    place = max((place for place in ALLOWED if source.startswith(place)), key=len, default=None)
+    return place is not None and target.startswith((place, "include/", *ALLOWED[place]))
+
+
+def findings() -> Iterator[str]:
+    for file in code_files(".c", ".h"):
+        source = str(file.relative_to(ROOT))
+        for name in re.findall(r'^\s*#\s*include\s*["<]([^">]+)', file.read_text(), re.M):
+            if not permitted(source, name, resolve(file, name)):
+                yield f"{source} may not include {name}"
+
+
+if __name__ == "__main__":
+    conclude(findings(), "Includes follow the layering.")

@@ -1,0 +1,47 @@
+"""What the checks share: the project's files, and one way to report findings."""
+
+import shlex
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+CODE_FOLDERS = ("include", "src", "tools", "examples", "bench", "tests")
+STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Werror", f"-I{ROOT}/include"]
+
+
+def code_files(*suffixes: str) -> list[Path]:
+    return sorted(file for folder in CODE_FOLDERS for file in (ROOT / folder).rglob("*")
+                  if file.suffix in suffixes and "corpus" not in file.parts)
+
+
+def public_headers() -> list[Path]:
+    return sorted((ROOT / "include/rdmaproxy").glob("*.h"))
+
+
+def archive() -> Path:
+    """The built library. The first argument may name its folder."""
+    folders = [argument for argument in sys.argv[1:] if not argument.startswith("-")]
+    file = Path(folders[0] if folders else ROOT / "build").resolve() / "librdmaproxy.a"
+    if not file.exists():
+        sys.exit(f"{file} does not exist: build it first")
+    return file
+
+
+def link_flags() -> list[str]:
+    verbs = ["-lrdmacm", "-libverbs"] if " U ibv_" in output_of("nm", archive()) else []
+    return [str(archive()), *verbs, "-pthread", "-ldl"]
+
+
+def output_of(*command: str | Path, text: str | None = None) -> str:
+    done = subprocess.run(command, input=text, text=True, capture_output=True)
+    if done.returncode != 0:
+        sys.exit(f"{shlex.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def conclude(findings: Iterable[str], success: str) -> None:
+    found = list(findings)
+    print("\n".join(found) or success)
+    sys.exit(1 if found else 0)
