@@ -1,0 +1,31 @@
+/* What the files of the SCIF link share. link/link.h has the contracts. */
+#ifndef RP_SCIF_SCIF_H
+#define RP_SCIF_SCIF_H
+
+#include "link/link.h"
+#include "scif/library.h"
+
+rp_status rp__scif_listen(struct rp__link_address *address, struct rp__link_socket **listener);
+rp_status rp__scif_accept(struct rp__link_socket *listener, struct rp__link_socket **socket);
+rp_status rp__scif_dial(const struct rp__link_address *address, struct rp__link_socket **socket);
+rp_status rp__scif_finish_dial(struct rp__link_socket *socket);
+void rp__scif_close(struct rp__link_socket *socket);
+int rp__scif_send(struct rp__link_socket *socket, const uint8_t *bytes, size_t length, int fd);
+int rp__scif_recv(struct rp__link_socket *socket, uint8_t *bytes, size_t length, int *fd);
+
+/* For a call on a connected endpoint; `step` follows "cannot". */
+rp_status rp__scif_fail(const struct rp__link_socket *socket, int error, const char *step);
+
+rp_status rp__scif_share(struct rp__link_socket *socket, const struct rp__segment *segment,
+                         struct rp__link_ticket *ticket);
+void rp__scif_unshare(struct rp__link_socket *socket, uint64_t token, size_t size);
+rp_status rp__scif_attach(struct rp__link_socket *socket, const struct rp__link_ticket *ticket,
+                          size_t size, struct rp__link_window *window);
+void rp__scif_detach(struct rp__link_window *window);
+rp_status rp__scif_write(const struct rp__link_window *window, size_t offset, const uint8_t *source,
+                         size_t length);
+rp_status rp__scif_read(const struct rp__link_window *window, size_t offset, uint8_t *destination,
+                        size_t length);
+void rp__scif_flush(void);
+
+#endif

@@ -1,0 +1,149 @@
+/* Sharing memory: registered windows, their mappings, and DMA to and from them. */
+#include "scif/scif.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "core/error.h"
+
+/* Below these, setting up DMA costs more than the processor's own copy. Stores to a card combine,
+ * but each load is a round trip over PCIe. */
+#define MAPPED_WRITE_MAX 1024
+#define MAPPED_READ_MAX 64
+
+typedef int transfer_call(int endpoint, void *addr, size_t length, off_t offset, int flags);
+
+static size_t whole_pages(size_t size)
+{
+    return rp__align_up(size, (uint64_t)sysconf(_SC_PAGESIZE));
+}
+
+rp_status rp__scif_share(struct rp__link_socket *socket, const struct rp__segment *segment,
+                         struct rp__link_ticket *ticket)
+{
+    /* A segment is a shared mapping, so no fork can copy its pages from under the window. */
+    const off_t offset = rp__scif.scif_register(socket->fd, segment->base, segment->size, 0,
+                                                SCIF_PROT_READ | SCIF_PROT_WRITE, 0);
+    if (offset == -1 && (errno == ENOMEM || errno == EAGAIN))
+        return rp_fail(RP_ERR_NO_MEMORY,
+                       "cannot pin %s for SCIF node %u: memory or RLIMIT_MEMLOCK ran out; raise "
+                       "it with `ulimit -l`",
+                       rp__size_text(segment->size).text, socket->node);
+    if (offset == -1)
+        return rp__scif_fail(socket, errno, "share memory with");
+    *ticket = (struct rp__link_ticket){.token = (uint64_t)offset, .fd = -1};
+    return RP_OK;
+}
+
+/* It fails only when the peer has gone, and closing then frees the window. */
+void rp__scif_unshare(struct rp__link_socket *socket, uint64_t token, size_t size)
+{
+    rp__scif.scif_unregister(socket->fd, (off_t)token, whole_pages(size));
+}
+
+rp_status rp__scif_attach(struct rp__link_socket *socket, const struct rp__link_ticket *ticket,
+                          size_t size, struct rp__link_window *window)
+{
+    const bool plausible = size != 0 && ticket->token <= INT64_MAX &&
+                           size <= (INT64_MAX - ticket->token) / 2; /* room to round up */
+    uint8_t *base =
+        plausible ? rp__scif.scif_mmap(NULL, whole_pages(size), SCIF_PROT_READ | SCIF_PROT_WRITE, 0,
+                                       socket->fd, (off_t)ticket->token)
+                  : MAP_FAILED;
+    if (base != MAP_FAILED) {
+        *window = (struct rp__link_window){
+            .socket = socket, .base = base, .size = size, .token = ticket->token};
+        return RP_OK;
+    }
+    if (!plausible || errno == ENXIO || errno == EINVAL || errno == EPERM || errno == EACCES)
+        return rp_fail(RP_ERR_PROTOCOL,
+                       "cannot map %s of the peer's memory: it has no writable window of that size",
+                       rp__size_text(size).text);
+    return rp__scif_fail(socket, errno, "map memory of");
+}
+
+void rp__scif_detach(struct rp__link_window *window)
+{
+    rp__scif.scif_munmap(window->base, whole_pages(window->size));
+    window->base = NULL;
+}
+
+/* A card's memory is write-combining, which a C11 release fence does not order. */
+void rp__scif_flush(void)
+{
+#if defined(__x86_64__)
+    __asm__ volatile("sfence" ::: "memory");
+#elif defined(__aarch64__)
+    __asm__ volatile("dsb st" ::: "memory");
+#else
+    __sync_synchronize();
+#endif
+}
+
+/* Queued DMA is ordered with nothing, and uses the buffer until a fence has passed. */
+static int await_transfers(int endpoint)
+{
+    int mark = 0;
+    if (rp__scif.scif_fence_mark(endpoint, SCIF_FENCE_INIT_SELF, &mark) != 0)
+        return errno;
+    while (rp__scif.scif_fence_wait(endpoint, mark) != 0) {
+        if (errno != EINTR)
+            return errno;
+    }
+    return 0;
+}
+
+/* DMA is fastest on whole cache lines, so the processor moves the ragged ends meanwhile. Where the
+ * two sides are out of step within a line, the driver bounces the data whatever is done here. */
+static rp_status transfer(transfer_call *call, const struct rp__link_window *window, size_t offset,
+                          uintptr_t local, size_t length, const char *step)
+{
+    const size_t head = RP__MIN((size_t)-offset % RP__CACHE_LINE, length);
+    const size_t tail = (length - head) % RP__CACHE_LINE;
+    const struct {
+        size_t start;
+        size_t length;
+        int flags;
+    } parts[] = {
+        {head, length - head - tail, 0},
+        {0, head, SCIF_RMA_USECPU},
+        {length - tail, tail, SCIF_RMA_USECPU},
+    };
+    const int endpoint = window->socket->fd;
+    int error = 0;
+    rp__scif_flush(); /* DMA must not pass stores that are still combining */
+    for (size_t i = 0; i < RP__COUNT(parts) && error == 0; i++) {
+        const off_t remote = (off_t)(window->token + offset + parts[i].start);
+        if (parts[i].length != 0 && call(endpoint, (void *)(local + parts[i].start),
+                                         parts[i].length, remote, parts[i].flags) != 0)
+            error = errno;
+    }
+    const int fence_error = await_transfers(endpoint);
+    error = error != 0 ? error : fence_error;
+    return error == 0 ? RP_OK : rp__scif_fail(window->socket, error, step);
+}
+
+rp_status rp__scif_write(const struct rp__link_window *window, size_t offset, const uint8_t *source,
+                         size_t length)
+{
+    if (length > MAPPED_WRITE_MAX)
+        return transfer(rp__scif.scif_vwriteto, window, offset, (uintptr_t)source, length,
+                        "write to");
+    if (length != 0)
+        memcpy(window->base + offset, source, length);
+    rp__scif_flush();
+    return RP_OK;
+}
+
+rp_status rp__scif_read(const struct rp__link_window *window, size_t offset, uint8_t *destination,
+                        size_t length)
+{
+    if (length > MAPPED_READ_MAX)
+        return transfer(rp__scif.scif_vreadfrom, window, offset, (uintptr_t)destination, length,
+                        "read from");
+    if (length != 0)
+        memcpy(destination, window->base + offset, length);
+    return RP_OK;
+}
