@@ -8,15 +8,15 @@
 
 RP_BEGIN_DECLS
 
-#define RP_CAP_LIST(X)                                                               \
-    X(RP_CAP_IMMEDIATE, 0x1, "immediate data")                                       \
-    X(RP_CAP_ATOMIC, 0x2, "fetch-add and compare-swap")                              \
-    X(RP_CAP_SRQ, 0x4, "shared receive queues")                                      \
-    X(RP_CAP_UD, 0x8, "unreliable datagrams")                                        \
-    X(RP_CAP_MULTICAST, 0x10, "multicast")                                           \
-    X(RP_CAP_CQ_RESIZE, 0x20, "resizing a CQ")                                       \
-    X(RP_CAP_REMOTE_REGISTERED, 0x40, "remote access to memory from rp_mr_register") \
-    X(RP_CAP_MR_IMPORT, 0x80, "rp_mr_import")                                        \
+#define RP_CAP_LIST(X)                                                          \
+    X(RP_CAP_IMMEDIATE, 0x1, "immediate data")                                  \
+    X(RP_CAP_ATOMIC, 0x2, "fetch-add and compare-swap")                         \
+    X(RP_CAP_SRQ, 0x4, "shared receive queues")                                 \
+    X(RP_CAP_UD, 0x8, "unreliable datagrams")                                   \
+    X(RP_CAP_MULTICAST, 0x10, "multicast")                                      \
+    X(RP_CAP_CQ_RESIZE, 0x20, "resizing a CQ")                                  \
+    X(RP_CAP_REMOTE_REGISTERED, 0x40, "remote access to any registered memory") \
+    X(RP_CAP_MR_IMPORT, 0x80, "rp_mr_import")                                   \
     X(RP_CAP_FAULTS, 0x100, "fault injection")
 
 /** The optional parts of the API. Using one that a device lacks gives RP_ERR_UNSUPPORTED. */

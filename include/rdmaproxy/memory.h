@@ -46,20 +46,21 @@ RP_API rp_status rp_mr_alloc(rp_pd *pd, size_t length, uint32_t access, rp_mr **
  * Registers any mapped memory, at any alignment.
  *
  * The caller keeps it mapped until rp_mr_destroy(). Control call. Errors: as rp_mr_alloc(),
- * RP_ERR_BAD_MEMORY, RP_ERR_UNSUPPORTED for remote rights without RP_CAP_REMOTE_REGISTERED.
+ * RP_ERR_BAD_MEMORY, RP_ERR_UNSUPPORTED for remote rights on memory that peers cannot reach, which
+ * is none with RP_CAP_REMOTE_REGISTERED.
  */
 RP_API rp_status rp_mr_register(rp_pd *pd, void *addr, size_t length, uint32_t access, rp_mr **mr);
 
 /**
- * Maps and registers the start of a memfd that is sealed against shrinking, so that the device
+ * Maps and registers any range of a memfd that is sealed against shrinking, so that the device
  * works on memory shared with another process. Work requests and peers address its first byte as
- * `iova`, which is page-aligned; 0 means the address it is mapped at here.
+ * `iova`, which lies as far into a page as `offset` does; 0 means its address here.
  *
  * The caller keeps `fd`; the region owns the mapping. Control call.
  * Errors: as rp_mr_alloc(), RP_ERR_BAD_MEMORY for a short or unsealed file, RP_ERR_UNSUPPORTED.
  */
-RP_API rp_status rp_mr_import(rp_pd *pd, int fd, size_t length, uint64_t iova, uint32_t access,
-                              rp_mr **mr);
+RP_API rp_status rp_mr_import(rp_pd *pd, int fd, uint64_t offset, size_t length, uint64_t iova,
+                              uint32_t access, rp_mr **mr);
 
 /**
  * Deregisters and frees a region. Once it succeeds no access lands, even one that was in flight.

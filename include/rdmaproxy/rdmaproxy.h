@@ -5,6 +5,7 @@
 #define RDMAPROXY_RDMAPROXY_H
 
 #include <rdmaproxy/base.h>
+#include <rdmaproxy/channel.h>
 #include <rdmaproxy/connection.h>
 #include <rdmaproxy/counters.h>
 #include <rdmaproxy/cq.h>
@@ -12,12 +13,16 @@
 #include <rdmaproxy/device.h>
 #include <rdmaproxy/event.h>
 #include <rdmaproxy/fault.h>
+#include <rdmaproxy/hub.h>
 #include <rdmaproxy/log.h>
 #include <rdmaproxy/memory.h>
+#include <rdmaproxy/mr_cache.h>
+#include <rdmaproxy/pool.h>
 #include <rdmaproxy/qp.h>
 #include <rdmaproxy/settings.h>
 #include <rdmaproxy/srq.h>
 #include <rdmaproxy/status.h>
+#include <rdmaproxy/stream.h>
 #include <rdmaproxy/work.h>
 
 #endif

@@ -63,7 +63,8 @@ struct rp__device_ops {
     void (*pd_destroy)(rp_pd *pd);
 
     /* Each sets the keys. Alloc also sets `data` and `addr`. For the other two, core has set them:
-     * it maps an imported file itself, and unmaps it after mr_destroy. */
+     * it maps an imported file itself, and unmaps it after mr_destroy. Without
+     * RP_CAP_REMOTE_REGISTERED, mr_register refuses the remote rights that it cannot grant. */
     rp_status (*mr_alloc)(rp_mr *mr);
     rp_status (*mr_register)(rp_mr *mr);
     rp_status (*mr_import)(rp_mr *mr, int fd);

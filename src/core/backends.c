@@ -1,6 +1,29 @@
 /* The list of backends. It has a file to itself so that a test can link its own instead. */
 #include "core/backend.h"
 
+#include "ib/backend.h"
+
+#ifndef RP_WITH_IB
+static int list_no_adapters(rp_device_entry *entries, int max)
+{
+    (void)entries;
+    (void)max;
+    return rp_fail(RP_ERR_UNSUPPORTED,
+                   "this build has no verbs backend; install libibverbs-dev and "
+                   "librdmacm-dev, and build with -DRDMAPROXY_WITH_IB=ON");
+}
+
+static bool claims_nothing(const char *device_name)
+{
+    (void)device_name;
+    return false;
+}
+
+const struct rp__backend rp__ib_backend = {
+    .name = "ib", .list = list_no_adapters, .claims = claims_nothing};
+#endif
+
 const struct rp__backend *const rp__backends[] = {
+    &rp__ib_backend,
     NULL,
 };

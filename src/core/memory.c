@@ -125,12 +125,6 @@ static rp_status register_region(rp_pd *pd, void *addr, size_t length, uint32_t 
 {
     RP__TRY(check_region(pd, length, access, mr));
     RP__REQUIRE(addr);
-    const rp_device_info *info = &pd->object.device->info;
-    if ((access & RP__REMOTE_ACCESS) != 0 && (info->caps & RP_CAP_REMOTE_REGISTERED) == 0)
-        return rp_fail(RP_ERR_UNSUPPORTED,
-                       "cannot register memory with remote rights: peers of %s cannot reach it; "
-                       "get the memory from rp_mr_alloc",
-                       info->name);
     RP__TRY(rp__mapping_check(addr, length, (access & RP_ACCESS_LOCAL_WRITE) != 0));
     const rp_mr model = {.pd = pd,
                          .origin = RP__MR_REGISTERED,
@@ -158,52 +152,65 @@ static rp_status map_sealed_file(int fd, rp_mr *model)
                        "cannot import descriptor %d: its file could shrink; make it with "
                        "memfd_create(MFD_ALLOW_SEALING) and add F_SEAL_SHRINK",
                        fd);
-    if ((uint64_t)file.st_size < model->length)
-        return rp_fail(RP_ERR_BAD_MEMORY, "cannot import %s of descriptor %d: its file has only %s",
-                       rp__size_text(model->length).text, fd,
-                       rp__size_text((uint64_t)file.st_size).text);
+    const uint64_t size = (uint64_t)file.st_size;
+    if (model->file_offset > size || model->length > size - model->file_offset)
+        return rp_fail(
+            RP_ERR_BAD_MEMORY,
+            "cannot import %s at offset %" PRIu64 " of descriptor %d: its file has only %s",
+            rp__size_text(model->length).text, model->file_offset, fd, rp__size_text(size).text);
 
     /* A file of huge pages is mapped and unmapped in those. */
-    const size_t length = rp__align_up(model->length, (uint64_t)file.st_blksize);
-    void *data = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    const uint64_t page = RP__MAX((uint64_t)file.st_blksize, (uint64_t)sysconf(_SC_PAGESIZE));
+    const size_t lead = model->file_offset % page;
+    const off_t start = (off_t)(model->file_offset - lead);
+    const size_t length = rp__align_up(lead + model->length, page);
+    uint8_t *data = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, start);
     if (data == MAP_FAILED && (errno == EACCES || errno == EPERM)) {
         if ((model->access & RP_ACCESS_LOCAL_WRITE) != 0)
             return rp_fail(RP_ERR_BAD_MEMORY,
                            "cannot import descriptor %d: it is read-only; leave out "
                            "RP_ACCESS_LOCAL_WRITE",
                            fd);
-        data = mmap(NULL, length, PROT_READ, MAP_SHARED, fd, 0);
+        data = mmap(NULL, length, PROT_READ, MAP_SHARED, fd, start);
     }
     if (data == MAP_FAILED)
         return rp__fail_errno(errno, "cannot map %s of descriptor %d", rp__size_text(length).text,
                               fd);
-    model->data = data;
+    model->data = data + lead;
+    model->core.mapping = data;
     model->core.mapped_length = length;
     return RP_OK;
 }
 
-static rp_status import_region(rp_pd *pd, int fd, size_t length, uint64_t iova, uint32_t access,
-                               rp_mr **mr)
+static rp_status import_region(rp_pd *pd, int fd, uint64_t offset, size_t length, uint64_t iova,
+                               uint32_t access, rp_mr **mr)
 {
     RP__TRY(check_region(pd, length, access, mr));
     RP__TRY(rp__device_check_cap(pd->object.device, RP_CAP_MR_IMPORT));
-    if (iova % (uint64_t)sysconf(_SC_PAGESIZE) != 0 || length > UINT64_MAX - iova)
-        return rp_fail(RP_ERR_INVALID,
-                       "cannot import %s at iova 0x%" PRIx64
-                       ": the range must start on a page and not wrap",
-                       rp__size_text(length).text, iova);
-    rp_mr model = {.pd = pd, .origin = RP__MR_IMPORTED, .access = access, .length = length};
+    const uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
+    if ((iova != 0 && iova % page != offset % page) || length > UINT64_MAX - iova)
+        return rp_fail(
+            RP_ERR_INVALID,
+            "cannot import %s at iova 0x%" PRIx64
+            ": the range must not wrap, and must start as far into a page as `offset` does",
+            rp__size_text(length).text, iova);
+    rp_mr model = {.pd = pd,
+                   .origin = RP__MR_IMPORTED,
+                   .access = access,
+                   .length = length,
+                   .file_offset = offset};
     RP__TRY(map_sealed_file(fd, &model));
     model.addr = iova != 0 ? iova : (uintptr_t)model.data;
     const rp_status status = create_region(&model, fd, mr);
     if (status != RP_OK)
-        munmap(model.data, model.core.mapped_length);
+        munmap(model.core.mapping, model.core.mapped_length);
     return status;
 }
 
-rp_status rp_mr_import(rp_pd *pd, int fd, size_t length, uint64_t iova, uint32_t access, rp_mr **mr)
+rp_status rp_mr_import(rp_pd *pd, int fd, uint64_t offset, size_t length, uint64_t iova,
+                       uint32_t access, rp_mr **mr)
 {
-    return RP__TRACED(import_region(pd, fd, length, iova, access, mr));
+    return RP__TRACED(import_region(pd, fd, offset, length, iova, access, mr));
 }
 
 static rp_status destroy_region(struct rp__object *object)
@@ -211,7 +218,7 @@ static rp_status destroy_region(struct rp__object *object)
     rp_mr *mr = RP__HANDLE(object, rp_mr);
     RP__TRY(object->device->ops->mr_destroy(mr));
     if (mr->origin == RP__MR_IMPORTED)
-        munmap(mr->data, mr->core.mapped_length);
+        munmap(mr->core.mapping, mr->core.mapped_length);
     mr->pd->object.users--;
     RP_LOG(RP_LOG_MEM, "destroyed %s on %s", rp__object_name(object).text,
            object->device->info.name);

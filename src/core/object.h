@@ -85,8 +85,10 @@ struct rp_mr {
     size_t length;
     uint32_t lkey;
     uint32_t rkey;
+    uint64_t file_offset; /* of an imported region's first byte */
     struct {
-        size_t mapped_length; /* of an imported file */
+        void *mapping; /* of an imported file */
+        size_t mapped_length;
     } core;
 };
 

@@ -139,6 +139,14 @@ rp_status rp_qp_create(rp_pd *pd, const rp_qp_attr *attr, rp_qp **qp)
     return RP__TRACED(create_qp(pd, attr, qp));
 }
 
+static void retire_counters(const rp_qp *qp)
+{
+    const _Atomic uint64_t *from = (const _Atomic uint64_t *)&qp->counters;
+    _Atomic uint64_t *to = (_Atomic uint64_t *)&qp->object.device->counters.retired;
+    for (size_t i = 0; i < sizeof(qp->counters) / sizeof(*from); i++)
+        rp__count(&to[i], atomic_load_explicit(&from[i], memory_order_relaxed));
+}
+
 static rp_status destroy_qp(struct rp__object *object)
 {
     rp_qp *qp = RP__HANDLE(object, rp_qp);
@@ -149,7 +157,7 @@ static rp_status destroy_qp(struct rp__object *object)
                        qp->local.qp_num);
     rp__conn_abandon(qp, "the QP was destroyed");
     object->device->ops->qp_destroy(qp);
-    rp__counters_retire(qp);
+    retire_counters(qp);
     count_as_user(qp, UINT32_MAX);
     return RP_OK;
 }
