@@ -1,0 +1,312 @@
+#include "support/side.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdalign.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "support/buffer.h"
+
+#define PEER_OPTION "--serve-as-peer"
+#define PEER_CHANNEL STDIN_FILENO
+#define SPAWNED_MAX 8
+
+struct message {
+    uintptr_t function; /* an offset, since the peer is the same program at another address */
+    int result;
+    char sentence[RP_TEXT_MAX];
+    alignas(max_align_t) uint8_t args[SIDE_ARGS_MAX];
+};
+#define MESSAGE_SIZE(args_size) (offsetof(struct message, args) + (args_size))
+
+struct kept {
+    enum kept_kind kind;
+    void *handle;
+};
+
+static struct side here;
+static struct side usual_peer;
+static struct side spawned[SPAWNED_MAX];
+static struct kept *kept;
+static size_t kept_count;
+static size_t kept_room;
+
+void keep(enum kept_kind kind, void *handle)
+{
+    if (kept_count == kept_room) {
+        kept_room = 2 * kept_room + 64;
+        struct kept *grown = realloc(kept, kept_room * sizeof *kept);
+        expect(grown != NULL);
+        kept = grown;
+    }
+    kept[kept_count++] = (struct kept){kind, handle};
+}
+
+static rp_status destroy(struct kept object)
+{
+    switch (object.kind) {
+    case KEPT_LISTENER:
+        return rp_listener_destroy(object.handle);
+    case KEPT_QP:
+        return rp_qp_destroy(object.handle);
+    case KEPT_AH:
+        return rp_ah_destroy(object.handle);
+    case KEPT_SRQ:
+        return rp_srq_destroy(object.handle);
+    case KEPT_CQ:
+        return rp_cq_destroy(object.handle);
+    case KEPT_CQ_GROUP:
+        return rp_cq_group_destroy(object.handle);
+    case KEPT_MR:
+        return rp_mr_destroy(object.handle);
+    case KEPT_PD:
+        return rp_pd_destroy(object.handle);
+    case KEPT_DEVICE:
+        return rp_device_close(object.handle);
+    case KEPT_EVENT_QUEUE:
+        return rp_event_queue_destroy(object.handle);
+    default:
+        buffer_free_memory(object.handle);
+        return RP_OK;
+    }
+}
+
+static int release_one(void *args)
+{
+    void *const *handle = args;
+    for (size_t i = kept_count; i-- > 0;) {
+        if (kept[i].handle != *handle)
+            continue;
+        const rp_status status = destroy(kept[i]);
+        if (status == RP_OK)
+            kept[i] = kept[--kept_count];
+        return status;
+    }
+    fail_at(HERE, "%p is not a kept object", *handle);
+}
+
+rp_status side_release(struct side *side, void *handle)
+{
+    return SIDE_CALL(side, release_one, &handle);
+}
+
+/* What follows an object that cannot be released may still be in use, so it is left alone. */
+static int release_all(void *args)
+{
+    (void)args;
+    rp_status status = RP_OK;
+    for (enum kept_kind kind = 0; kind < KEPT_KIND_COUNT; kind++)
+        for (size_t i = 0; i < kept_count && status == RP_OK; i++)
+            if (kept[i].kind == kind)
+                status = destroy(kept[i]);
+    kept_count = 0;
+    return status;
+}
+
+static int open_device(void *args)
+{
+    struct side *side = args;
+    const rp_status status = rp_device_open(NULL, NULL, &here.device);
+    if (status != RP_OK)
+        return status;
+    here.info.size = sizeof here.info;
+    expect_ok(rp_device_query(here.device, &here.info));
+    side->device = here.device;
+    side->info = here.info;
+    return RP_OK;
+}
+
+static int close_device(void *args)
+{
+    const rp_status status = release_all(args);
+    rp_device *device = here.device;
+    here.device = NULL;
+    return status != RP_OK ? status : rp_device_close(device);
+}
+
+rp_status side_open(struct side *side)
+{
+    return SIDE_CALL(side, open_device, side);
+}
+
+/* A new program rather than a fork, because the sanitizers cannot follow a fork with threads. */
+static void start_peer(struct side *side)
+{
+    char program[] = "/proc/self/exe";
+    char option[] = PEER_OPTION;
+    char *argv[] = {program_invocation_name, option, NULL};
+    int channel[2];
+    expect(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, channel) == 0);
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_adddup2(&actions, channel[1], PEER_CHANNEL);
+    *side = (struct side){.channel = channel[0]};
+    const int error = posix_spawn(&side->pid, program, &actions, NULL, argv, environ);
+    posix_spawn_file_actions_destroy(&actions);
+    close(channel[1]);
+    expect_equal(error, 0);
+}
+
+struct side *side_here(void)
+{
+    if (here.device == NULL)
+        expect_ok(side_open(&here));
+    return &here;
+}
+
+struct side *side_peer(void)
+{
+    if (usual_peer.pid == 0) {
+        start_peer(&usual_peer);
+        expect_ok(side_open(&usual_peer));
+    }
+    return &usual_peer;
+}
+
+struct side *side_spawn(void)
+{
+    struct side *side = spawned;
+    while (side->pid != 0)
+        expect(++side < spawned + SPAWNED_MAX);
+    start_peer(side);
+    return side;
+}
+
+static int await_change(const struct side *side, int options)
+{
+    int status = 0;
+    while (waitpid(side->pid, &status, options) < 0)
+        expect(errno == EINTR);
+    return status;
+}
+
+static int reap(struct side *side)
+{
+    close(side->channel);
+    const int status = await_change(side, 0);
+    *side = (struct side){0};
+    return status;
+}
+
+void side_start(struct side *side, side_function *function, const void *args, size_t size)
+{
+    struct message message;
+    expect(side->pid != 0 && size <= SIDE_ARGS_MAX);
+    memset(&message, 0, MESSAGE_SIZE(0));
+    message.function = (uintptr_t)function - (uintptr_t)side_serve;
+    if (size != 0)
+        memcpy(message.args, args, size);
+    while (send(side->channel, &message, MESSAGE_SIZE(size), MSG_NOSIGNAL) < 0)
+        if (errno != EINTR)
+            fail_at(HERE, "the peer has died, with wait status %#x", (unsigned)reap(side));
+}
+
+int side_finish(struct side *side, void *args, size_t size)
+{
+    struct message message;
+    struct pollfd answer = {.fd = side->channel, .events = POLLIN};
+    int ready;
+    while ((ready = poll(&answer, 1, 4 * PATIENCE_MS)) < 0)
+        expect(errno == EINTR);
+    if (ready == 0)
+        fail_at(HERE, "the peer hangs in a call");
+    if (recv(side->channel, &message, sizeof message, 0) != (ssize_t)MESSAGE_SIZE(size))
+        fail_at(HERE, "the peer died in a call, with wait status %#x", (unsigned)reap(side));
+    if (size != 0)
+        memcpy(args, message.args, size);
+    return message.result < 0 ? rp_fail(message.result, "%s", message.sentence) : message.result;
+}
+
+int side_call(struct side *side, side_function *function, void *args, size_t size)
+{
+    if (side == &here)
+        return function(args);
+    side_start(side, function, args, size);
+    return side_finish(side, args, size);
+}
+
+void side_kill(struct side *side)
+{
+    expect(side->pid > 0 && kill(side->pid, SIGKILL) == 0);
+    reap(side);
+}
+
+void side_stop(struct side *side)
+{
+    expect(side->pid > 0 && kill(side->pid, SIGSTOP) == 0);
+    const int status = await_change(side, WUNTRACED);
+    expect(WIFSTOPPED(status));
+}
+
+void side_continue(struct side *side)
+{
+    expect(side->pid > 0 && kill(side->pid, SIGCONT) == 0);
+}
+
+void side_exit(struct side *side)
+{
+    expect_ok(side_call(side, close_device, NULL, 0));
+    expect_equal(reap(side), 0);
+}
+
+void sides_clear(void)
+{
+    if (usual_peer.pid != 0)
+        side_start(&usual_peer, release_all, NULL, 0);
+    expect_ok(release_all(NULL));
+    if (usual_peer.pid != 0)
+        expect_ok(side_finish(&usual_peer, NULL, 0));
+    for (size_t i = 0; i < SPAWNED_MAX; i++)
+        if (spawned[i].pid != 0)
+            side_exit(&spawned[i]);
+}
+
+void sides_abandon(void)
+{
+    if (usual_peer.pid != 0)
+        side_kill(&usual_peer);
+    for (size_t i = 0; i < SPAWNED_MAX; i++)
+        if (spawned[i].pid != 0)
+            side_kill(&spawned[i]);
+    close_device(NULL);
+}
+
+void sides_close(void)
+{
+    if (usual_peer.pid != 0)
+        side_exit(&usual_peer);
+    expect_ok(close_device(NULL));
+}
+
+bool side_is_peer(int argc, char **argv)
+{
+    return argc == 2 && strcmp(argv[1], PEER_OPTION) == 0;
+}
+
+int side_serve(void)
+{
+    struct message message;
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    for (;;) {
+        const ssize_t size = recv(PEER_CHANNEL, &message, sizeof message, 0);
+        if (size < 0 && errno == EINTR)
+            continue;
+        if (size <= 0)
+            return 0;
+        side_function *function = (side_function *)((uintptr_t)side_serve + message.function);
+        message.result = function(message.args);
+        if (message.result < 0)
+            snprintf(message.sentence, sizeof message.sentence, "%s", rp_last_error());
+        while (send(PEER_CHANNEL, &message, (size_t)size, MSG_NOSIGNAL) < 0)
+            if (errno != EINTR)
+                return 1;
+    }
+}
