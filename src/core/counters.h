@@ -47,9 +47,6 @@ struct rp__device_counters {
     _Atomic uint64_t events;
 };
 
-/* Adds a dying QP's counts to its device's. Needs the device's mutex, and a QP that has stopped. */
-void rp__counters_retire(const rp_qp *qp);
-
 /* For a counter with one writer at a time: no locked instruction, yet readable from any thread. */
 RP__INLINE void rp__count(_Atomic uint64_t *counter, uint64_t amount)
 {

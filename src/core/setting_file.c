@@ -67,6 +67,12 @@ static bool starts_with_blank(struct rp__span text)
     return rp__span_trim(text).at != text.at;
 }
 
+static bool ends_with_blank(struct rp__span text)
+{
+    const struct rp__span trimmed = rp__span_trim(text);
+    return trimmed.at + trimmed.length != text.at + text.length;
+}
+
 /* The value in what follows the name and any '=': without quotes, comment and outer blanks. */
 static rp_status extract_value(struct rp__span text, struct rp__span *value)
 {
@@ -86,7 +92,7 @@ static rp_status extract_value(struct rp__span text, struct rp__span *value)
         return RP_OK;
     }
     for (size_t i = 0; i < text.length; i++) {
-        if (text.at[i] == '#' && (i == 0 || text.at[i - 1] == ' ' || text.at[i - 1] == '\t'))
+        if (text.at[i] == '#' && (i == 0 || ends_with_blank((struct rp__span){text.at, i})))
             text.length = i;
     }
     *value = rp__span_trim(text);
@@ -128,11 +134,14 @@ static rp_status assign_alias(struct reader *reader, const struct alias *alias,
 
 static void skip_unknown(struct reader *reader, struct rp__span name)
 {
-    if (!is_mpxyd_option(name))
+    if (!is_mpxyd_option(name)) {
         rp__warn(reader->warnings,
                  "%s:%" PRIu32 ": ignored the unknown setting \"%.*s\"; the nearest is %s",
                  reader->path, reader->line, RP__SPAN_SHOWN(name), rp__setting_nearest(name).word);
-    else if (reader->ignored_count++, reader->ignored.length + 32 < reader->ignored.size)
+        return;
+    }
+    reader->ignored_count++;
+    if (reader->ignored.length + 32 < reader->ignored.size)
         rp__write(&reader->ignored, " %.*s", RP__SPAN_SHOWN(name));
     else if (reader->ignored.buffer[reader->ignored.length - 1] != '.')
         rp__write(&reader->ignored, " ...");

@@ -1,0 +1,124 @@
+/* Injected removals do not pass through here: they are announced as they strike. */
+#include "core/hotplug.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/api.h"
+#include "core/backend.h"
+
+#define PERIOD_NS (500 * RP__NS_PER_MS)
+#define DEVICES_MAX 512
+
+struct census {
+    int count;
+    rp_device_entry entries[DEVICES_MAX];
+};
+
+struct scanner {
+    pthread_mutex_t mutex;
+    struct rp__loop *loop;
+    struct rp__timer timer;
+    struct census *known;
+    struct census censuses[2];
+};
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static struct scanner *running;
+static uint32_t watchers;
+
+/* False if the process is too short of something to tell: that must not pass for a removal. */
+static bool take_census(struct census *census)
+{
+    bool complete = true;
+    census->count = 0;
+    for (const struct rp__backend *const *backend = rp__backends; *backend != NULL; backend++) {
+        const int room = DEVICES_MAX - census->count;
+        const int found = (*backend)->list(census->entries + census->count, room);
+        complete &= found != RP_ERR_NO_MEMORY && found != RP_ERR_NO_RESOURCES;
+        census->count += found > 0 ? RP__MIN(found, room) : 0;
+    }
+    return complete;
+}
+
+static void announce_missing(const struct census *these, const struct census *from,
+                             rp_event_type type)
+{
+    for (const rp_device_entry *entry = these->entries; entry < these->entries + these->count;
+         entry++) {
+        int i = 0;
+        while (i < from->count && strcmp(from->entries[i].name, entry->name) != 0)
+            i++;
+        if (i == from->count)
+            rp__raise_presence_event(type, entry->name);
+    }
+}
+
+static void scan(struct rp__timer *timer)
+{
+    struct scanner *scanner = RP__CONTAINER(timer, struct scanner, timer);
+    struct census *fresh = &scanner->censuses[scanner->known == &scanner->censuses[0]];
+    if (take_census(fresh)) {
+        announce_missing(scanner->known, fresh, RP_EVENT_DEVICE_REMOVED);
+        announce_missing(fresh, scanner->known, RP_EVENT_DEVICE_ADDED);
+        scanner->known = fresh;
+    }
+    rp__timer_start(scanner->loop, timer, PERIOD_NS);
+}
+
+static rp_status start_scanner(void)
+{
+    struct scanner *scanner = calloc(1, sizeof(*scanner));
+    if (scanner == NULL)
+        return rp__fail_errno(ENOMEM, "cannot watch for devices");
+    pthread_mutex_init(&scanner->mutex, NULL);
+    scanner->timer.fire = scan;
+    scanner->known = &scanner->censuses[0];
+    take_census(scanner->known);
+    const rp_status status = rp__loop_start(&scanner->mutex, "rp-hotplug", &scanner->loop);
+    if (status != RP_OK) {
+        free(scanner);
+        return status;
+    }
+    pthread_mutex_lock(&scanner->mutex);
+    rp__timer_start(scanner->loop, &scanner->timer, PERIOD_NS);
+    pthread_mutex_unlock(&scanner->mutex);
+    running = scanner;
+    return RP_OK;
+}
+
+/* The child has no thread, and its first watcher starts a scanner of its own. */
+static void reset_in_child(void)
+{
+    pthread_mutex_init(&mutex, NULL);
+    watchers = 0;
+}
+
+static void set_up(void)
+{
+    pthread_atfork(NULL, NULL, reset_in_child);
+}
+
+rp_status rp__hotplug_retain(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, set_up);
+    pthread_mutex_lock(&mutex);
+    const rp_status status = watchers == 0 ? start_scanner() : RP_OK;
+    watchers += status == RP_OK;
+    pthread_mutex_unlock(&mutex);
+    return status;
+}
+
+void rp__hotplug_release(void)
+{
+    pthread_mutex_lock(&mutex);
+    if (watchers != 0 && --watchers == 0) {
+        rp__loop_stop(running->loop);
+        pthread_mutex_destroy(&running->mutex);
+        free(running);
+        running = NULL;
+    }
+    pthread_mutex_unlock(&mutex);
+}

@@ -1,0 +1,189 @@
+/* Counters by name, and the dump of a QP. */
+#include <rdmaproxy/counters.h>
+
+#include <arpa/inet.h>
+#include <inttypes.h>
+#include <string.h>
+
+#include "core/api.h"
+#include "core/backend.h"
+#include "core/device.h"
+#include "core/text.h"
+
+#define QP_COUNTERS_MAX (2 * RP__OPCODE_COUNT + 3 + RP__STALL_COUNT + RP__WC_STATUS_COUNT)
+
+struct listing {
+    rp_counter *counters;
+    int max;
+    int count;
+};
+
+/* Appends the counter GROUP.NAME, or adds to it when the listing is gone over again. */
+static void put(struct listing *listing, const char *group, const char *name, uint64_t value,
+                bool again)
+{
+    if (listing->count++ >= listing->max)
+        return;
+    rp_counter *counter = &listing->counters[listing->count - 1];
+    if (!again) {
+        *counter = (rp_counter){0};
+        struct rp__writer writer = rp__writer_on(counter->name, sizeof(counter->name));
+        rp__write_lower(&writer, group);
+        rp__write(&writer, ".");
+        rp__write_lower(&writer, name);
+    }
+    counter->value += value;
+}
+
+static void list_traffic(struct listing *listing, const struct rp__qp_counters *counters,
+                         bool again)
+{
+    static const char *const stalls[RP__STALL_COUNT] = {"queue_full", "no_receive", "transport"};
+    for (int opcode = 0; opcode < RP__OPCODE_COUNT; opcode++) {
+        const char *kind = rp_opcode_name((rp_opcode)opcode) + strlen("RP_OP_");
+        put(listing, kind, "requests", counters->posted[opcode].requests, again);
+        put(listing, kind, "bytes", counters->posted[opcode].bytes, again);
+    }
+    put(listing, "recv", "requests", counters->receives_posted, again);
+    put(listing, "recv", "messages", counters->received.requests, again);
+    put(listing, "recv", "bytes", counters->received.bytes, again);
+    for (int stall = 0; stall < RP__STALL_COUNT; stall++)
+        put(listing, "stalls", stalls[stall], counters->stalls[stall], again);
+    for (int status = RP_WC_SUCCESS + 1; status < RP__WC_STATUS_COUNT; status++) {
+        struct rp__span name = rp__span_of(rp_wc_status_name((rp_wc_status)status));
+        if (rp__span_take(&name, "RP_WC_"))
+            put(listing, "errors", name.at, counters->errors[status], again);
+    }
+}
+
+static rp_status check_room(const rp_counter *counters, int max)
+{
+    if (max < 0 || (counters == NULL && max != 0))
+        return rp_fail(RP_ERR_INVALID, "there is no room for %d counters at %p", max,
+                       (const void *)counters);
+    return RP_OK;
+}
+
+static int list_device(rp_device *device, rp_counter *counters, int max)
+{
+    static const char *const kinds[RP__KIND_COUNT] = {"pd",  "mr", "cq",       "qp",
+                                                      "srq", "ah", "listener", "request"};
+    static const char *const messages[RP__CM_MESSAGE_COUNT] = {"request", "accept", "reject",
+                                                               "disconnect"};
+    RP__REQUIRE(device);
+    RP__TRY(check_room(counters, max));
+    RP__TRY(rp__device_enter_any(device));
+    struct listing listing = {counters, max, 0};
+    list_traffic(&listing, &device->counters.retired, false);
+    RP__LIST_EACH (node, &device->objects[RP__KIND_QP]) {
+        listing.count = 0;
+        list_traffic(&listing, &RP__OBJECT_AT(node, rp_qp)->counters, true);
+    }
+    for (int kind = 0; kind < RP__KIND_COUNT; kind++)
+        put(&listing, "objects", kinds[kind], device->object_count[kind], false);
+    for (int message = 0; message < RP__CM_MESSAGE_COUNT; message++) {
+        put(&listing, "cm_sent", messages[message], device->counters.cm_sent[message], false);
+        put(&listing, "cm_received", messages[message], device->counters.cm_received[message],
+            false);
+    }
+    put(&listing, "events", "raised", device->counters.events, false);
+    return rp__device_leave(device, listing.count);
+}
+
+int rp_device_counters(rp_device *device, rp_counter *counters, int max)
+{
+    return RP__TRACED(list_device(device, counters, max));
+}
+
+static int list_qp(const rp_qp *qp, rp_counter *counters, int max)
+{
+    RP__REQUIRE(qp);
+    RP__TRY(check_room(counters, max));
+    struct listing listing = {counters, max, 0};
+    list_traffic(&listing, &qp->counters, false);
+    return listing.count;
+}
+
+int rp_qp_counters(const rp_qp *qp, rp_counter *counters, int max)
+{
+    return RP__TRACED(list_qp(qp, counters, max));
+}
+
+static void write_endpoint(struct rp__writer *writer, const char *label,
+                           const rp_endpoint *endpoint, const char *address)
+{
+    char gid[INET6_ADDRSTRLEN] = "";
+    inet_ntop(AF_INET6, endpoint->gid.bytes, gid, sizeof(gid));
+    if (endpoint->qp_num == 0)
+        rp__write(writer, "  %s: none", label);
+    else
+        rp__write(writer, "  %s: QP %" PRIu32 ", GID %s", label, endpoint->qp_num, gid);
+    rp__write(writer, "%s%s\n", address[0] != '\0' ? ", address " : "", address);
+}
+
+static void write_queues(struct rp__writer *writer, rp_qp *qp)
+{
+    struct rp__qp_backlog backlog = {0};
+    qp->object.device->ops->qp_backlog(qp, &backlog);
+    if (backlog.known)
+        rp__write(writer, "  send queue: %" PRIu32 " of", backlog.sends);
+    else
+        rp__write(writer, "  send queue: only the device knows how many of");
+    rp__write(writer, " %" PRIu32 " in use\n", qp->attr.send_depth);
+
+    if (qp->attr.srq != NULL)
+        rp__write(writer, "  receive queue: shared, %s\n",
+                  rp__object_name(&qp->attr.srq->object).text);
+    else if (backlog.known)
+        rp__write(writer, "  receive queue: %" PRIu32 " of %" PRIu32 " in use\n", backlog.receives,
+                  qp->attr.recv_depth);
+    else
+        rp__write(writer, "  receive queue: only the device knows how many of %" PRIu32 " in use\n",
+                  qp->attr.recv_depth);
+
+    for (struct rp__span rest = rp__span_of(backlog.detail); rest.length != 0;) {
+        const struct rp__span line = rp__span_trim(rp__span_cut(&rest, "\n"));
+        rp__write(writer, "  %.*s\n", (int)line.length, line.at);
+    }
+}
+
+static void write_counters(struct rp__writer *writer, const rp_qp *qp)
+{
+    rp_counter counters[QP_COUNTERS_MAX];
+    struct listing listing = {counters, QP_COUNTERS_MAX, 0};
+    list_traffic(&listing, &qp->counters, false);
+    for (int i = 0; i < listing.count; i++) {
+        if (counters[i].value != 0)
+            rp__write(writer, "  %s: %" PRIu64 "\n", counters[i].name, counters[i].value);
+    }
+}
+
+static int dump(rp_qp *qp, char *text, size_t size)
+{
+    RP__REQUIRE(qp);
+    if (size != 0)
+        RP__REQUIRE(text);
+    rp_device *device = qp->object.device;
+    RP__TRY(rp__device_enter_any(device));
+    const bool lost = atomic_load(&device->lost);
+    if (!lost)
+        device->ops->qp_refresh(qp); /* failing that, the last known state still helps */
+    struct rp__writer writer = rp__writer_on(text, size);
+    rp__write(&writer, "QP %" PRIu32 " on %s%s, port %" PRIu32 ": %s, %s\n", qp->local.qp_num,
+              device->info.name, lost ? " (lost)" : "", qp->attr.port,
+              rp_qp_type_name(qp->attr.type), rp_qp_state_name(atomic_load(&qp->state)));
+    if (qp->conn.state != RP_CONN_IDLE)
+        rp__write(&writer, "  connection: %s%s%s\n", rp_conn_state_name(qp->conn.state),
+                  qp->conn.status != RP_OK ? ", " : "",
+                  qp->conn.status != RP_OK ? rp_status_text(qp->conn.status) : "");
+    write_endpoint(&writer, "local", &qp->local, qp->conn.local_address);
+    write_endpoint(&writer, "peer", &qp->peer, qp->conn.peer_address);
+    write_queues(&writer, qp);
+    write_counters(&writer, qp);
+    return rp__device_leave(device, (int)writer.length);
+}
+
+int rp_qp_dump(rp_qp *qp, char *text, size_t size)
+{
+    return RP__TRACED(dump(qp, text, size));
+}
