@@ -91,7 +91,7 @@ static void import_shares_the_file(const struct variant *variant)
     struct pair pair = PAIR(variant, .responder_here = true);
     const int fd = sealed_memfd(2 * PAIR_SIZE);
     rp_mr *mr;
-    expect_ok(rp_mr_import(pair.responder.pd, fd, PAIR_SIZE, 0, RP_ACCESS_LOCAL_WRITE, &mr));
+    expect_ok(rp_mr_import(pair.responder.pd, fd, 0, PAIR_SIZE, 0, RP_ACCESS_LOCAL_WRITE, &mr));
     keep(KEPT_MR, mr);
     expect_equal(rp_mr_addr(mr), (uintptr_t)rp_mr_data(mr));
     post_receive(&pair.responder, 1, rp_mr_sge(mr, 0, 8));
@@ -111,9 +111,9 @@ static void import_needs_a_sealed_file(const struct variant *variant)
     const int unsealed = memfd_create("unsealed", MFD_CLOEXEC);
     rp_mr *mr;
     expect(unsealed >= 0 && ftruncate(unsealed, PAIR_SIZE) == 0);
-    expect_status(rp_mr_import(pd, unsealed, PAIR_SIZE, 0, 0, &mr), RP_ERR_BAD_MEMORY);
-    expect_status(rp_mr_import(pd, sealed, 8 * PAIR_SIZE, 0, 0, &mr), RP_ERR_BAD_MEMORY);
-    expect_status(rp_mr_import(pd, sealed, PAIR_SIZE, 8, 0, &mr), RP_ERR_INVALID);
+    expect_status(rp_mr_import(pd, unsealed, 0, PAIR_SIZE, 0, 0, &mr), RP_ERR_BAD_MEMORY);
+    expect_status(rp_mr_import(pd, sealed, 0, 8 * PAIR_SIZE, 0, 0, &mr), RP_ERR_BAD_MEMORY);
+    expect_status(rp_mr_import(pd, sealed, 0, PAIR_SIZE, 8, 0, &mr), RP_ERR_INVALID);
     close(sealed);
     close(unsealed);
 }
@@ -247,7 +247,7 @@ static void deregistered_under_a_flood(const struct variant *variant)
     view.data = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     expect(view.data != MAP_FAILED);
     const uint32_t access = RP_ACCESS_LOCAL_WRITE | RP_ACCESS_REMOTE_WRITE;
-    expect_ok(rp_mr_import(pair.responder.pd, fd, length, 0, access, &view.mr));
+    expect_ok(rp_mr_import(pair.responder.pd, fd, 0, length, 0, access, &view.mr));
     keep(KEPT_MR, view.mr);
     close(fd);
 

@@ -156,7 +156,7 @@ static rp_status make_region(const struct create_call *call, rp_mr **mr)
         return rp_mr_register(call->pd, obtain_memory(call->kind, length), length, call->access,
                               mr);
     const int fd = sealed_memfd(length);
-    const rp_status status = rp_mr_import(call->pd, fd, length, IMPORT_IOVA, call->access, mr);
+    const rp_status status = rp_mr_import(call->pd, fd, 0, length, IMPORT_IOVA, call->access, mr);
     close(fd);
     return status;
 }
