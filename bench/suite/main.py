@@ -31,12 +31,24 @@ def parse_arguments() -> argparse.Namespace:
     add("--only", metavar="PATTERN", default="", help="run the rows whose names match this regex")
     add("--list", action="store_true", help="print the names of the rows, and run nothing")
     add("--rounds", metavar="N", type=int, default=5, help="default: 5")
-    add("--time", metavar="SECONDS", type=float, default=0.2, help="of a measurement (default: 0.2)")
+    add(
+        "--time", metavar="SECONDS", type=float, default=0.2, help="of a measurement (default: 0.2)"
+    )
     add("--fine", action="store_true", help="sweep every power of two, not every second one")
     add("--cpus", metavar="A,B", help="default: the first two cores allowed")
-    add("--ucx", metavar="PREFIX", type=Path, default=os.environ.get("UCX_PREFIX"),
-        help="where UCX is installed (default: $UCX_PREFIX, else found on the PATH)")
-    add("--build", metavar="FOLDER", type=Path, help="use this build as it is (default: make build/)")
+    add(
+        "--ucx",
+        metavar="PREFIX",
+        type=Path,
+        default=os.environ.get("UCX_PREFIX"),
+        help="where UCX is installed (default: $UCX_PREFIX, else found on the PATH)",
+    )
+    add(
+        "--build",
+        metavar="FOLDER",
+        type=Path,
+        help="use this build as it is (default: make build/)",
+    )
     add("--out", metavar="FOLDER", type=Path, help="default: bench-results/ in the build folder")
     arguments = parser.parse_args()
 
@@ -132,7 +144,12 @@ def measure(probes: list[Probe], machine: Machine, rounds: int) -> tuple[Reading
             print(f"round {number} of {rounds}", file=sys.stderr)
         for probe in list(readings)[:: 1 if number % 2 else -1]:
             if clear:
-                print(f"{clear}round {number} of {rounds}: {probe.name[:55]}", end="", file=sys.stderr, flush=True)
+                print(
+                    f"{clear}round {number} of {rounds}: {probe.name[:55]}",
+                    end="",
+                    file=sys.stderr,
+                    flush=True,
+                )
             try:
                 readings[probe].append(probe.run(machine))
             except Absent as absence:
@@ -149,7 +166,11 @@ def measure(probes: list[Probe], machine: Machine, rounds: int) -> tuple[Reading
 
 
 def write_results(
-    out: Path, about: dict[str, Any], sections: dict[str, list[Row]], sweeps: list[Sweep], readings: Readings
+    out: Path,
+    about: dict[str, Any],
+    sections: dict[str, list[Row]],
+    sweeps: list[Sweep],
+    readings: Readings,
 ) -> str:
     """Writes the JSON, the plots and the Markdown, and returns the last."""
     pages = [introduction(about)]

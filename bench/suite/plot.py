@@ -53,7 +53,9 @@ def draw(sweep: Sweep, curves: dict[str, dict[int, Summary]]) -> str:
     for index, (label, curve) in enumerate(curves.items()):
         colour = COLOURS[list(sweep.curves).index(label) % len(COLOURS)]
         points = " ".join(f"{x_of(size):.1f},{y_of(at.median):.1f}" for size, at in curve.items())
-        parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>')
+        parts.append(
+            f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>'
+        )
         for size, at in curve.items():
             parts.append(line(x_of(size), y_of(at.low), x_of(size), y_of(at.high), colour))
         y = TOP + 10 + 22 * index

@@ -89,7 +89,19 @@ def ucx(test: str, sizes: Sequence[int], *options: str) -> Probe:
         with tempfile.NamedTemporaryFile("w") as batch:
             for size in sizes:
                 count = iterations(seconds_each(machine, sizes), overhead_ns, size)
-                print(size, "-t", test, "-s", size, "-n", count, "-w", count // 4, *options, file=batch)
+                print(
+                    size,
+                    "-t",
+                    test,
+                    "-s",
+                    size,
+                    "-n",
+                    count,
+                    "-w",
+                    count // 4,
+                    *options,
+                    file=batch,
+                )
             batch.flush()
             command = [machine.ucx_perftest, "-p", port, "-b", batch.name, "-f", "-v"]
             with process.started([*command, "-c", machine.cpus[1]], env) as server:

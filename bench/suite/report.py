@@ -60,7 +60,10 @@ def outcome_table(outcomes: Sequence[Outcome]) -> str:
 def sweep_table(curves: dict[str, dict[int, Summary]]) -> str:
     sizes = sorted({size for curve in curves.values() for size in curve})
     rows = [
-        [size_text(size), *(number(at[size].median) if size in at else "" for at in curves.values())]
+        [
+            size_text(size),
+            *(number(at[size].median) if size in at else "" for at in curves.values()),
+        ]
         for size in sizes
     ]
     return table(["Size", *curves], rows)

@@ -158,7 +158,13 @@ def scale_rows() -> list[Row]:
     return [
         small.row(", 1,000 QPs", small.ours("--qps", "1000"), 1.3, [small.ours(label="one QP")]),
         small.row(" --wait sleep, one core", asleep, 2, [small.socket(one_core=True)]),
-        Row("10,000 QPs: memory for each", "KiB", LOWER, reading(many_qps, "bytes_per_qp", 1 / KIB), 32),
+        Row(
+            "10,000 QPs: memory for each",
+            "KiB",
+            LOWER,
+            reading(many_qps, "bytes_per_qp", 1 / KIB),
+            32,
+        ),
         Row("10,000 QPs: connections", "/s", HIGHER, reading(many_qps, "connections_per_s"), 10000),
         Row("10,000 QPs: idle CPU", "%", LOWER, reading(many_qps, "idle_cpu_percent"), 0.1),
         *(
@@ -182,7 +188,15 @@ def proxy_rows() -> list[Row]:
     return [
         write.row("", write.ours(proxy=True), 0.9, direct),
         write.row(" --mem malloc", write.ours("--mem", "malloc", proxy=True), 0.5, direct),
-        Row(read.name, "µs", LOWER, read.ours(proxy=True), 0.7, [read.ours(label="direct")], excess=True),
+        Row(
+            read.name,
+            "µs",
+            LOWER,
+            read.ours(proxy=True),
+            0.7,
+            [read.ours(label="direct")],
+            excess=True,
+        ),
         Row("idle daemon: CPU", "%", LOWER, reading(idle, "cpu_percent"), 0.5),
         Row("idle client: memory", "KiB", LOWER, reading(idle, "bytes_per_client", 1 / KIB), 1024),
     ]

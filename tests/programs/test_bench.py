@@ -45,7 +45,9 @@ class Judging(unittest.TestCase):
         ours, rival = self.figure("ours", 5), self.figure("direct", 4)
         excess = Row("row", "µs", Better.LOWER, ours, 1, [rival], excess=True)
         self.assertEqual(judge(excess, self.readings).score, 1)
-        self.assertEqual(judge(Row("row", "µs", Better.LOWER, ours, 4), self.readings).verdict, "missed")
+        self.assertEqual(
+            judge(Row("row", "µs", Better.LOWER, ours, 4), self.readings).verdict, "missed"
+        )
 
     def test_a_rival_that_failed_never_makes_a_target_met(self) -> None:
         rivals = [self.figure("slow", 9), self.figure("failed")]
@@ -68,7 +70,16 @@ class Judging(unittest.TestCase):
 
 class Running(ProgramTest):
     def test_selected_rows_give_markdown_and_json(self) -> None:
-        options: list[Word] = ["--build", BUILD, "--out", self.folder, "--rounds", 2, "--time", "0.002"]
+        options: list[Word] = [
+            "--build",
+            BUILD,
+            "--out",
+            self.folder,
+            "--rounds",
+            2,
+            "--time",
+            "0.002",
+        ]
         process = self.start(RUN, "--only", "read-bw.*memcpy|one core", *options)
         output, errors = process.communicate()
         self.assertEqual(process.returncode, 0, errors)

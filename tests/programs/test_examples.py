@@ -49,7 +49,9 @@ class FileCopy(ProgramTest):
             with self.subTest(size=size):
                 data = random.Random(size).randbytes(size)
                 self.source.write_bytes(data)
-                self.assertEqual(self.copy_to(self.destination), f"received {size} bytes on {DEVICE}\n")
+                self.assertEqual(
+                    self.copy_to(self.destination), f"received {size} bytes on {DEVICE}\n"
+                )
                 self.assertTrue(self.destination.read_bytes() == data)
 
     def test_a_link_and_a_mode_survive(self) -> None:

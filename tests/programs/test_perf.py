@@ -47,7 +47,9 @@ class Transfers(PerfTest):
 
     def test_listener_serves_the_test_that_the_client_chooses(self) -> None:
         listener, address = self.listen(*PERF, "send-lat", "--listen", ANY_PORT)
-        results = self.results("write-bw", "-s", "1K:3K", "-n", 50, "--verify", "--connect", address)
+        results = self.results(
+            "write-bw", "-s", "1K:3K", "-n", 50, "--verify", "--connect", address
+        )
         self.assertEqual([each["size"] for each in results], [1024, 2048, 3072])
         self.succeeds(listener)
 
