@@ -88,7 +88,7 @@ def make_build() -> Path:
     ]
     print("Building...", file=sys.stderr)
     for command in commands:
-        if subprocess.run(command, stdout=subprocess.DEVNULL).returncode != 0:
+        if subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode != 0:
             sys.exit("bench/run: the build failed")
     return build
 

@@ -6,9 +6,9 @@ import statistics
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import Callable, Dict, List
+from typing import Callable
 
-Reading = Dict[str, float]
+Reading = dict[str, float]
 
 
 class Absent(Exception):
@@ -37,7 +37,7 @@ class Probe:
     run: Callable[[Machine], Reading] = field(compare=False)
 
 
-Readings = Dict[Probe, List[Reading]]
+Readings = dict[Probe, list[Reading]]
 
 
 @dataclass(frozen=True)

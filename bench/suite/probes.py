@@ -6,8 +6,8 @@ import contextlib
 import shutil
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Iterator, Sequence
 
 from . import process
 from .model import Absent, Failed, Machine, Probe, Reading
@@ -33,7 +33,13 @@ def daemon(machine: Machine) -> Iterator[tuple[int, dict[str, str]]]:
     """Serves `shm` with a worker on the second core. Gives the pid, and a client's environment."""
     with tempfile.TemporaryDirectory() as folder:
         socket = f"{folder}/socket"
-        command = [machine.build / "bin/rdmaproxyd", "--socket", socket, "--device", "shm"]
+        command: process.Command = [
+            machine.build / "bin/rdmaproxyd",
+            "--socket",
+            socket,
+            "--device",
+            "shm",
+        ]
         with process.started(command, {"RDMAPROXY_WORKER_CPUS": str(machine.cpus[1])}) as server:
             process.await_line(server)
             yield server.pid, {"RDMAPROXY_PROXY": socket}
@@ -48,11 +54,11 @@ def perf(
 
     def run(machine: Machine) -> Reading:
         cpus = [machine.cpus[0]] * 2 if one_core or proxy else machine.cpus
-        command = [machine.build / "bin/rdmaproxy", *arguments, "--json", "--cpus", listed(cpus)]
-        command += ["--time", str(seconds_each(machine, sizes))]
+        command: process.Command = [machine.build / "bin/rdmaproxy", *arguments, "--json"]
+        timing = ["--cpus", listed(cpus), "--time", str(seconds_each(machine, sizes))]
         with contextlib.ExitStack() as stack:
             env = stack.enter_context(daemon(machine))[1] if proxy else None
-            results = process.json_lines(command, env)
+            results = process.json_lines([*command, *timing], env)
         return {str(result["size"]): result["msgs_per_s"] for result in results}
 
     return Probe(" ".join(["rdmaproxy", *arguments]) + (" on one core" if one_core else ""), run)
@@ -62,7 +68,7 @@ def baseline(test: str, sizes: Sequence[int], one_core: bool = False) -> Probe:
     def run(machine: Machine) -> Reading:
         cpus = [machine.cpus[0]] * 2 if one_core else machine.cpus
         milliseconds = round(1000 * seconds_each(machine, sizes))
-        command = [machine.build / "bench/baseline", test, *cpus, milliseconds]
+        command: process.Command = [machine.build / "bench/baseline", test, *cpus, milliseconds]
         return {str(size): process.json_lines([*command, size])[0]["msgs_per_s"] for size in sizes}
 
     return Probe(f"baseline {test} {listed(sizes)}" + (" on one core" if one_core else ""), run)
@@ -103,7 +109,15 @@ def ucx(test: str, sizes: Sequence[int], *options: str) -> Probe:
                     file=batch,
                 )
             batch.flush()
-            command = [machine.ucx_perftest, "-p", port, "-b", batch.name, "-f", "-v"]
+            command: process.Command = [
+                machine.ucx_perftest,
+                "-p",
+                port,
+                "-b",
+                batch.name,
+                "-f",
+                "-v",
+            ]
             with process.started([*command, "-c", machine.cpus[1]], env) as server:
                 process.await_listener(server, port)
                 output = process.output_of([*command, "-c", machine.cpus[0], "127.0.0.1"], env)
@@ -117,7 +131,17 @@ def libfabric(sizes: Sequence[int]) -> Probe:
     def run_one(machine: Machine, size: int) -> float:
         # It has no warm-up, so a short run would be mostly its start.
         count = iterations(machine.seconds / 2, 1000, size)
-        command = ["fi_pingpong", "-p", "shm", "-e", "rdm", "-S", size, "-I", count]
+        command: process.Command = [
+            "fi_pingpong",
+            "-p",
+            "shm",
+            "-e",
+            "rdm",
+            "-S",
+            size,
+            "-I",
+            count,
+        ]
         port = process.free_port()
         with process.started([*command, "-B", port], cpu=machine.cpus[1]) as server:
             process.await_listener(server, port)
@@ -161,7 +185,7 @@ def idle_daemon(clients: int) -> Probe:
     def run(machine: Machine) -> Reading:
         with daemon(machine) as (pid, env):
             before = resident_bytes(pid)
-            command = [machine.build / "bench/idle_clients", "proxy:shm", clients]
+            command: process.Command = [machine.build / "bench/idle_clients", "proxy:shm", clients]
             with process.started(command, env) as holder:
                 process.await_line(holder)
                 time.sleep(0.2)  # its workers spin for a moment after the last request

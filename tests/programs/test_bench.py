@@ -12,8 +12,8 @@ from harness import BUILD, ROOT, ProgramTest, Word
 
 sys.path.append(str(ROOT / "bench"))
 
-from suite import plot, probes, report  # noqa: E402
-from suite.model import Better, Failed, Figure, Probe, Readings, Row, Sweep, judge  # noqa: E402
+from suite import plot, probes, report
+from suite.model import Better, Failed, Figure, Probe, Readings, Row, Sweep, judge
 
 RUN = ROOT / "bench/run"
 
