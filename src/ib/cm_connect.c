@@ -72,8 +72,8 @@ rp_status rp__ib_connect(rp_qp *qp, const struct rp__address *address, struct rp
     rp__address_format_ip((const struct sockaddr *)&dial->destination, qp->conn.peer_address);
     const rp_status status = start(exchange);
     if (status != RP_OK)
-        rp__ib_exchange_fail(exchange, status, no_data, NULL);
-    return RP_OK;
+        rp__ib_exchange_destroy(exchange);
+    return status;
 }
 
 /* With several adapters on one network, only a source address makes the kernel pick ours. */

@@ -140,26 +140,18 @@ static rp_status send_acceptance(struct ib_exchange *exchange, struct rp__privat
 rp_status rp__ib_accept(rp_request *request, rp_qp *qp, struct rp__private_data data)
 {
     struct ib_exchange *exchange = ib_request(request)->exchange;
-    const char *peer = request->conn.peer_address;
     if (exchange->stage == IB_WITHDRAWN)
-        return rp_fail(RP_ERR_DISCONNECTED, "cannot accept %s: the peer has given up", peer);
+        return rp_fail(RP_ERR_DISCONNECTED, "the peer has given up");
     const uint32_t mtu = rp__ib_cm_route_mtu(exchange->id);
-    if (rp__ib_mtu_within(mtu, qp->attr.tuning.mtu) < mtu)
+    if (mtu > qp->attr.tuning.mtu)
         return rp_fail(RP_ERR_LIMIT,
-                       "cannot accept %s: it asks for an MTU of %u and the QP allows %u; set the "
-                       "bound on the connecting side",
-                       peer, mtu, qp->attr.tuning.mtu);
+                       "it asks for an MTU of %u and the QP allows %u; set tuning.mtu on the "
+                       "connecting side, which chooses for both",
+                       mtu, qp->attr.tuning.mtu);
     exchange->qp = ib_qp(qp);
     exchange->qp->exchange = exchange;
     exchange->stage = IB_ACCEPTING;
-    rp__ib_cm_addresses(exchange->id, &qp->conn);
-    /* The QP may have left INIT by now, so a failure is the connection's and not the call's. */
-    const rp_status status = send_acceptance(exchange, data);
-    if (status != RP_OK) {
-        rdma_reject(exchange->id, NULL, 0);
-        rp__ib_exchange_fail(exchange, status, no_data, NULL);
-    }
-    return RP_OK;
+    return send_acceptance(exchange, data);
 }
 
 void rp__ib_accept_event(struct ib_exchange *exchange, const struct ib_cm_event *event)

@@ -45,12 +45,6 @@ static struct ib_qp *qp_at(struct rp__list *node)
 void rp__ib_lose(struct ib_device *device, rp_event_type type)
 {
     device->removed |= type == RP_EVENT_DEVICE_REMOVED;
-    if (atomic_load(&device->handle.lost))
-        return;
-    RP__LIST_EACH (node, &device->handle.objects[RP__KIND_QP]) {
-        rp__ib_qp_flush(qp_at(node));
-        rp__ib_qp_failed(qp_at(node));
-    }
     rp__device_lose(&device->handle, type,
                     device->removed ? "the kernel removed it" : "its driver reports a fatal error");
 }

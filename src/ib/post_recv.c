@@ -82,8 +82,6 @@ static rp_status post_srq_chain(struct ib_srq *srq, const rp_recv_wr *wrs, uint3
                                 uint32_t *done)
 {
     rp_srq *handle = &srq->handle;
-    if (atomic_load_explicit(&handle->object.device->lost, memory_order_relaxed))
-        return rp__ib_fail_post(&handle->object, ENODEV, *done);
     const uint32_t valid = build_chain(srq->chain, wrs, count, handle->max_sge);
     struct ibv_recv_wr *refused = NULL;
     const int result = valid != 0 ? ibv_post_srq_recv(srq->verbs, srq->chain, &refused) : 0;

@@ -1,5 +1,5 @@
-/* Posting. Requests are checked and converted in one pass into a chain that the queue owns, and the
- * whole chain goes to the provider in one call. */
+/* Posting to the send queue. Requests are checked and converted in one pass into a chain that the
+ * QP owns, and the whole chain goes to the provider in one call. */
 #include <endian.h>
 #include <errno.h>
 
@@ -26,31 +26,28 @@ static const enum ibv_wr_opcode verbs_opcodes[RP__OPCODE_COUNT] = {
     [RP_OP_FETCH_ADD] = IBV_WR_ATOMIC_FETCH_AND_ADD,
 };
 
-RP__INLINE void convert_common(const rp_send_wr *wr, struct ibv_send_wr *out)
+/* Checks a request and converts all of it but the link. `datagram` is a constant in each caller. */
+RP__INLINE bool convert(const rp_qp *qp, bool datagram, const rp_send_wr *restrict wr,
+                        struct ibv_send_wr *restrict out, uint32_t *length)
 {
+    if (RP__UNLIKELY(!rp__send_wr_valid(qp, wr, length)) ||
+        (datagram && RP__UNLIKELY(!rp__datagram_wr_valid(qp, wr))))
+        return false;
+    const rp_opcode opcode = wr->opcode;
     out->wr_id = wr->id;
     out->sg_list = (struct ibv_sge *)wr->sges;
-    out->opcode = verbs_opcodes[(uint32_t)wr->opcode];
+    out->num_sge = (int)wr->sge_count;
+    out->opcode = verbs_opcodes[opcode];
     out->send_flags = wr->flags;
     out->imm_data = htobe32(wr->imm);
-}
-
-static bool convert_send(const rp_qp *qp, const rp_send_wr *wr, struct ibv_send_wr *out,
-                         uint32_t *length)
-{
-    const bool datagram = qp->attr.type == RP_QP_UD;
-    if (!rp__send_wr_valid(qp, wr, length) || (datagram && !rp__datagram_wr_valid(qp, wr)))
-        return false;
-    convert_common(wr, out);
-    out->num_sge = (int)wr->sge_count;
     if (datagram) {
         out->wr.ud.ah = ib_ah(wr->ah)->verbs;
         out->wr.ud.remote_qpn = wr->remote_qp;
         out->wr.ud.remote_qkey = rp__datagram_qkey(qp, wr);
-    } else if (rp__opcode_is_atomic(wr->opcode)) {
+    } else if (RP__UNLIKELY(rp__opcode_is_atomic(opcode))) {
         out->wr.atomic.remote_addr = wr->remote_addr;
         out->wr.atomic.rkey = wr->rkey;
-        out->wr.atomic.compare_add = wr->opcode == RP_OP_FETCH_ADD ? wr->operand : wr->compare;
+        out->wr.atomic.compare_add = opcode == RP_OP_FETCH_ADD ? wr->operand : wr->compare;
         out->wr.atomic.swap = wr->operand;
     } else {
         out->wr.rdma.remote_addr = wr->remote_addr;
@@ -59,47 +56,58 @@ static bool convert_send(const rp_qp *qp, const rp_send_wr *wr, struct ibv_send_
     return true;
 }
 
-static void count_sends(rp_qp *qp, const rp_send_wr *wrs, uint32_t count)
+static void count_each(rp_qp *qp, const rp_send_wr *wrs, uint32_t count)
 {
     for (const rp_send_wr *wr = wrs; wr != wrs + count; wr++)
         rp__count_traffic(&qp->counters.posted[wr->opcode], rp__sge_bytes(wr->sges, wr->sge_count));
 }
 
-/* Posts up to one chain's worth, and adds what the provider took to `*done`. */
-static rp_status post_send_chain(struct ib_qp *qp, const rp_send_wr *wrs, uint32_t count,
-                                 uint32_t *done)
+static RP__COLD rp_status fail_send(rp_qp *qp, int result, uint32_t index)
 {
-    struct ibv_send_wr *chain = qp->send_chain;
-    uint32_t valid = 0;
-    uint32_t length = 0;
-    for (; valid < count && convert_send(&qp->handle, &wrs[valid], &chain[valid], &length); valid++)
-        chain[valid].next = &chain[valid + 1];
-    int error = 0;
-    uint32_t taken = valid;
-    if (valid != 0) {
-        struct ibv_send_wr *refused = NULL;
-        chain[valid - 1].next = NULL;
-        error = rp__ib_errno(ibv_post_send(qp->verbs, chain, &refused));
-        if (error != 0)
-            taken = refused != NULL ? (uint32_t)(refused - chain) : 0;
-    }
-    count_sends(&qp->handle, wrs, taken);
-    *done += taken;
-    if (error != 0)
-        return error == ENOMEM ? rp__send_queue_full(&qp->handle)
-                               : rp__ib_fail_post(&qp->handle.object, error, *done);
-    return valid == count ? RP_OK : rp__refuse_send(&qp->handle, &wrs[valid]);
+    const int error = rp__ib_errno(result);
+    return error == ENOMEM ? rp__send_queue_full(qp) : rp__ib_fail_post(&qp->object, error, index);
 }
 
-static rp_status post_send(rp_qp *handle, const rp_send_wr *wrs, uint32_t count, uint32_t *posted)
+/* Posts up to one chain's worth, and adds what the provider took to `*done`. */
+RP__INLINE rp_status post_chain(struct ib_qp *qp, bool datagram, const rp_send_wr *wrs,
+                                uint32_t count, uint32_t *done)
+{
+    struct ibv_send_wr *const chain = qp->send_chain;
+    struct ibv_send_wr *end = chain;
+    uint32_t length = 0;
+    for (const rp_send_wr *wr = wrs; wr != wrs + count; wr++, end++) {
+        if (!convert(&qp->handle, datagram, wr, end, &length))
+            break;
+        end->next = end + 1;
+    }
+    int result = 0;
+    if (end != chain) {
+        struct ibv_send_wr *refused = chain;
+        end[-1].next = NULL;
+        result = ibv_post_send(qp->verbs, chain, &refused);
+        if (result != 0)
+            end = refused != NULL ? refused : chain;
+    }
+    const uint32_t taken = (uint32_t)(end - chain);
+    count_each(&qp->handle, wrs, taken);
+    *done += taken;
+    if (result != 0)
+        return fail_send(&qp->handle, result, *done);
+    return taken == count ? RP_OK : rp__refuse_send(&qp->handle, &wrs[taken]);
+}
+
+static RP__NOINLINE rp_status post_batch(rp_qp *handle, const rp_send_wr *wrs, uint32_t count,
+                                         uint32_t *posted)
 {
     struct ib_qp *qp = ib_qp(handle);
-    rp__lock_hold hold = rp__lock(&qp->send_lock);
     uint32_t done = 0;
     rp_status status = RP_OK;
-    while (status == RP_OK && done < count)
-        status =
-            post_send_chain(qp, wrs + done, RP__MIN(count - done, handle->attr.send_depth), &done);
+    rp__lock_hold hold = rp__lock(&qp->send_lock);
+    while (status == RP_OK && done < count) {
+        const uint32_t part = RP__MIN(count - done, handle->attr.send_depth);
+        status = handle->attr.type == RP_QP_UD ? post_chain(qp, true, wrs + done, part, &done)
+                                               : post_chain(qp, false, wrs + done, part, &done);
+    }
     rp__unlock(&qp->send_lock, hold);
     if (posted != NULL)
         *posted = done;
@@ -108,5 +116,5 @@ static rp_status post_send(rp_qp *handle, const rp_send_wr *wrs, uint32_t count,
 
 void rp__ib_post_send_install(struct ib_qp *qp)
 {
-    qp->handle.post_send = post_send;
+    qp->handle.post_send = post_batch;
 }

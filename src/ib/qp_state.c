@@ -52,7 +52,7 @@ rp_status rp__ib_qp_refresh(rp_qp *handle)
 {
     struct ib_qp *qp = ib_qp(handle);
     const rp_qp_state known = atomic_load(&handle->state);
-    if (known == RP_QP_ERROR || atomic_load(&handle->object.device->lost))
+    if (known == RP_QP_ERROR)
         return RP_OK;
     if (known <= RP_QP_INIT)
         return rp__ib_qp_locate(qp);
