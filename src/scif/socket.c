@@ -58,6 +58,11 @@ rp_status rp__scif_fail(const struct rp__link_socket *socket, int error, const c
     if (error == ENODEV)
         return rp_fail(RP_ERR_DISCONNECTED, "SCIF node %u was lost; check it with `micctrl -s`",
                        socket->node);
+    if (error == ENXIO || error == EPERM || error == EACCES)
+        return rp_fail(
+            RP_ERR_PROTOCOL,
+            "cannot %s SCIF node %u: the peer has withdrawn that window, or never had it", step,
+            socket->node);
     return rp__fail_errno(error, "cannot %s SCIF node %u", step, socket->node);
 }
 

@@ -1,0 +1,104 @@
+/* A stand-in for libscif.so.0 that joins processes of one user, with no driver and no root.
+ *
+ * It has the calls that rdmaproxy binds, with the real ones' rules and errno values, and takes the
+ * least convenient behaviour that they allow. What it does not model (blocking modes, fixed window
+ * offsets, memory that is not a memfd's) fails with ENOTSUP. docs/scif.md lists its variables. */
+#ifndef TESTS_SCIF_STAND_IN_H
+#define TESTS_SCIF_STAND_IN_H
+
+#include <stdatomic.h>
+#include <stdbool.h>
+
+#include "scif/library.h"
+
+#define DECLARE_CALL(result, name, parameters) RP_API result scif_##name parameters;
+RP__SCIF_CALLS(DECLARE_CALL)
+
+#define NODE_COUNT 4
+#define STREAM_CAPACITY 4095
+#define WINDOWS_MAX 4096
+#define TRANSFERS_MAX 64
+#define PAGE 4096
+
+/* The peer reaches a window's pages through /proc/PID/fd, as the driver would without its help. */
+struct window {
+    _Atomic int64_t offset; /* 0 while the slot is free; never used twice */
+    uint64_t length;
+    uint64_t file_offset;
+    uint64_t inode;
+    int32_t fd;
+    int32_t prot;
+};
+
+struct side {
+    struct scif_port_id port;
+    pid_t pid;
+    _Atomic int32_t unread; /* bytes that this side has sent */
+    _Atomic uint32_t slots_used;
+    _Atomic uint32_t removals;
+    struct window windows[WINDOWS_MAX];
+};
+
+/* What the two kernels would know about a connection; both ends map it. */
+struct connection {
+    _Atomic bool accepted;
+    struct side sides[2];
+};
+
+/* One of the peer's windows, mapped here for DMA. */
+struct view {
+    struct view *next;
+    uint32_t slot;
+    int64_t offset;
+    size_t length;
+    uint8_t *base;
+};
+
+struct transfer {
+    uint8_t *to;
+    const uint8_t *from;
+    size_t length;
+    int mark;
+};
+
+enum endpoint_state { UNBOUND, BOUND, LISTENING, CONNECTING, CONNECTED };
+
+struct endpoint {
+    struct endpoint *next;
+    int fd; /* a Unix socket, so that poll and epoll work */
+    enum endpoint_state state;
+    struct scif_port_id port;
+    int connect_error;
+    struct connection *connection;
+    struct side *own;
+    struct side *peer;
+    bool closed;
+    unsigned mappings;
+    int64_t offsets_used;
+    uint32_t removals_seen;
+    struct view *views;
+    int next_mark;
+    unsigned transfer_count;
+    struct transfer transfers[TRANSFERS_MAX];
+};
+
+/* One lock guards everything. */
+void lock_library(void);
+/* Unlocks. A negative result is an errno value, and comes back as -1. */
+int64_t unlock_library(int64_t result);
+
+/* These return 0 or a negative errno value. */
+int find_endpoint(int fd, struct endpoint **endpoint);
+int find_connected(int fd, struct endpoint **endpoint);
+/* As find_connected(), but -ECONNRESET once the peer has closed. */
+int find_live(int fd, struct endpoint **endpoint);
+
+/* Frees a closed endpoint once it has no mappings. */
+void release_if_unused(struct endpoint *endpoint);
+void drop_windows(struct endpoint *endpoint);
+void finish_transfers(struct endpoint *endpoint, int up_to_mark);
+
+/* Checks a range of the peer's windows, and says where DMA finds it. */
+int reach_remote(struct endpoint *endpoint, off_t offset, size_t length, int prot, uint8_t **at);
+
+#endif
