@@ -2,6 +2,7 @@
 #include "core/backend.h"
 
 #include "ib/backend.h"
+#include "soft/backend.h"
 
 #ifndef RP_WITH_IB
 static int list_no_adapters(rp_device_entry *entries, int max)
@@ -25,5 +26,7 @@ const struct rp__backend rp__ib_backend = {
 
 const struct rp__backend *const rp__backends[] = {
     &rp__ib_backend,
+    &rp__shm_backend,
+    &rp__scif_backend,
     NULL,
 };

@@ -50,4 +50,15 @@ static inline void rp__list_remove(struct rp__list *node)
     node->prev = NULL;
 }
 
+static inline void rp__list_move_all(struct rp__list *from, struct rp__list *to)
+{
+    if (rp__list_empty(from))
+        return;
+    from->next->prev = to->prev;
+    to->prev->next = from->next;
+    from->prev->next = to;
+    to->prev = from->prev;
+    rp__list_init(from);
+}
+
 #endif

@@ -1,0 +1,34 @@
+/* Connections by port: a request, an acceptance and a confirmation, over the peer's stream.
+ * Everything here needs the device's mutex. */
+#ifndef RP_SOFT_CM_H
+#define RP_SOFT_CM_H
+
+#include "soft/peer.h"
+
+struct soft_listener {
+    rp_listener base;
+    struct soft_acceptor acceptor;
+};
+
+struct soft_request {
+    rp_request base;
+    struct soft_peer *peer; /* null once it is lost */
+    uint32_t token;
+    uint32_t qp_num;
+};
+
+rp_status rp__soft_resolve(rp_device *base, struct rp__address *address);
+rp_status rp__soft_listen(rp_listener *base, const struct rp__address *address);
+void rp__soft_unlisten(rp_listener *base);
+rp_status rp__soft_connect(rp_qp *base, const struct rp__address *address,
+                           struct rp__private_data data);
+rp_status rp__soft_accept(rp_request *base, rp_qp *qp_base, struct rp__private_data data);
+void rp__soft_reject(rp_request *base, struct rp__private_data data);
+void rp__soft_disconnect(rp_qp *base);
+
+bool rp__soft_on_cm_note(struct soft_peer *peer, const struct rp__wire_message *message);
+/* Sends the requests that waited for `dialled`, over `ready`. */
+void rp__soft_cm_meet_peer(struct soft_peer *dialled, struct soft_peer *ready);
+void rp__soft_cm_lose_peer(struct soft_peer *peer, rp_status status, const char *cause);
+
+#endif

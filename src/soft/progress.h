@@ -1,0 +1,128 @@
+/* Who does a domain's work, and when. The application does it while it polls, and the service
+ * thread when the application is away. Everything here needs the domain's lock, unless it says
+ * otherwise. */
+#ifndef RP_SOFT_PROGRESS_H
+#define RP_SOFT_PROGRESS_H
+
+#include "soft/qp.h"
+
+/* ---- responder.c: what arrives ---- */
+
+void rp__soft_receive(struct soft_qp *qp);
+void rp__soft_flush_receives(struct soft_qp *qp);
+
+RP__INLINE bool soft_has_mail(const struct soft_qp *qp)
+{
+    const uint32_t position = qp->rx.position;
+    return atomic_load_explicit(&qp->rx.ring[position % SOFT_RING_SLOTS].marker,
+                                memory_order_acquire) == position + 1;
+}
+
+/* ---- requester.c: starting requests ---- */
+
+rp_status rp__soft_post_send(rp_qp *base, const rp_send_wr *wrs, uint32_t count, uint32_t *posted);
+/* Starts deferred requests, until one has to wait. */
+void rp__soft_start_requests(struct soft_qp *qp);
+
+/* ---- retire.c: finishing them ---- */
+
+/* Completes what the acknowledgements seen so far cover. */
+void rp__soft_retire(struct soft_qp *qp);
+/* Reads the peer's progress, then retires. */
+void rp__soft_fetch_acks(struct soft_qp *qp);
+/* One poll's worth of work on a QP with requests outstanding. */
+void rp__soft_advance(struct soft_qp *qp);
+/* Kicks a peer that is not looking, and fails a request whose time is up. True if one may soon be.
+ */
+bool rp__soft_check_stall(struct soft_qp *qp, uint64_t now_ns);
+void rp__soft_flush_sends(struct soft_qp *qp, rp_wc_status first);
+
+RP__INLINE bool soft_has_outstanding(const struct soft_qp *qp)
+{
+    return qp->sq.completed != qp->sq.tail;
+}
+
+/* ---- bells.c: getting a peer's attention ---- */
+
+enum soft_news { SOFT_NEWS_MESSAGE, SOFT_NEWS_ACK };
+
+void rp__soft_notify(struct soft_qp *qp, enum soft_news news);
+void rp__soft_kick(struct soft_qp *qp);
+/* Without any lock. */
+void rp__soft_wake_sleepers(struct soft_domain_slot *slot);
+/* Hands every rung QP of the device to its domain, and activates those of this one. */
+void rp__soft_answer_bells(struct soft_domain *domain);
+
+/* After publishing something that a bound QP's peer may be asleep for. */
+RP__INLINE void soft_notify(struct soft_qp *qp, enum soft_news news)
+{
+    atomic_signal_fence(memory_order_seq_cst);
+    if (RP__UNLIKELY(atomic_load_explicit(&qp->mailbox->wake, memory_order_relaxed) !=
+                     SOFT_WAKE_NEVER))
+        rp__soft_notify(qp, news);
+}
+
+/* ---- tick.c: the service thread's check on domains with work outstanding ---- */
+
+/* These two with the device's mutex instead. */
+rp_status rp__soft_tick_open(struct soft_device *device);
+void rp__soft_tick_close(struct soft_device *device);
+void rp__soft_start_ticking(struct soft_domain *domain);
+/* With the bell mutex instead. */
+void rp__soft_tick_soon(struct soft_domain *domain, uint64_t delay_ns);
+
+RP__INLINE void soft_keep_ticking(struct soft_domain *domain)
+{
+    if (RP__UNLIKELY(!domain->ticking))
+        rp__soft_start_ticking(domain);
+}
+
+/* ---- progress.c ---- */
+
+/* Makes polls look at the QP. */
+void rp__soft_activate(struct soft_qp *qp);
+/* After a post that left work outstanding, if the domain is not simply being polled. */
+void rp__soft_follow_up(struct soft_qp *qp);
+/* Takes what has arrived and what has been acknowledged, before the QP stops listening. */
+void rp__soft_catch_up(struct soft_qp *qp);
+void rp__soft_attend_fully(struct soft_domain *domain);
+/* Does all work there is, and asks peers to ring for more. */
+void rp__soft_settle(struct soft_domain *domain);
+/* Stands in for an application that is away. True if a request may soon time out. */
+bool rp__soft_serve(struct soft_domain *domain);
+/* After the service thread has changed something about one QP. */
+void rp__soft_serve_qp(struct soft_qp *qp);
+
+static inline void soft_set_attention(struct soft_domain *domain, enum soft_attention attention)
+{
+    if (domain->attention == attention)
+        return;
+    domain->attention = attention;
+    atomic_store_explicit(&domain->slot->attention, attention, memory_order_relaxed);
+}
+
+RP__INLINE void soft_walk(struct soft_domain *domain)
+{
+    for (struct rp__list *node = domain->active.next; node != &domain->active; node = node->next) {
+        struct soft_qp *qp = RP__CONTAINER(node, struct soft_qp, active_node);
+        if (soft_has_mail(qp))
+            rp__soft_receive(qp);
+        else if (soft_has_outstanding(qp))
+            rp__soft_advance(qp);
+    }
+}
+
+/* One poll by the application. */
+RP__INLINE void soft_attend(struct soft_domain *domain)
+{
+    const uint32_t polls = atomic_load_explicit(&domain->polls, memory_order_relaxed) + 1;
+    atomic_store_explicit(&domain->polls, polls, memory_order_relaxed);
+    const uint32_t news = atomic_load_explicit(&domain->device->board->bell, memory_order_relaxed) |
+                          atomic_load_explicit(&domain->chores, memory_order_relaxed);
+    if (RP__UNLIKELY(news != 0 || domain->attention != SOFT_POLLING || polls == domain->next_sweep))
+        rp__soft_attend_fully(domain);
+    else
+        soft_walk(domain);
+}
+
+#endif

@@ -1,0 +1,82 @@
+#include "soft/reach.h"
+
+#include <unistd.h>
+
+/* Enough for the largest copy on a busy machine; a peer that takes longer has been stopped. */
+#define LANE_WAIT_NS (3 * RP__NS_PER_S)
+#define LANE_PAUSE_US 20
+
+const struct soft_window *rp__soft_want_window(struct soft_qp *qp, uint32_t segment)
+{
+    if (atomic_exchange(&qp->wanted_segment, segment) != segment) {
+        const struct soft_segment_note note = {.id = segment};
+        rp__soft_peer_send(qp->binding.peer, SOFT_WANT_SEGMENT, &note, sizeof note, -1);
+    }
+    /* It may have come just before the service thread could see that this QP waits. */
+    return soft_window_find(qp->binding.peer, segment);
+}
+
+static rp_status copy_span(struct soft_qp *qp, struct soft_remote remote, struct soft_span span,
+                           enum soft_direction direction)
+{
+    const struct rp__link *link = qp->device->link;
+    if (remote.window != NULL)
+        return direction == SOFT_TO_PEER
+                   ? link->write(remote.window, remote.offset, span.data, span.length)
+                   : link->read(remote.window, remote.offset, span.data, span.length);
+    struct rp__link_socket *socket = qp->binding.peer->socket;
+    return direction == SOFT_TO_PEER
+               ? link->write_process(socket, remote.offset, span.data, span.length)
+               : link->read_process(socket, remote.offset, span.data, span.length);
+}
+
+bool rp__soft_copy(struct soft_qp *qp, struct soft_remote remote, struct soft_spans *local,
+                   size_t length, enum soft_direction direction)
+{
+    while (length != 0) {
+        const struct soft_span span = soft_spans_take(local, length);
+        if (copy_span(qp, remote, span, direction) != RP_OK)
+            return false;
+        remote.offset += span.length;
+        length -= span.length;
+    }
+    return true;
+}
+
+static bool peer_is_in(const struct soft_peer *peer, struct soft_lane_match match)
+{
+    const uint32_t count = atomic_load(&peer->board->domain_count);
+    for (uint32_t i = 0; i < RP__MIN(count, SOFT_MAX_DOMAINS); i++)
+        if ((atomic_load(&peer->board->domains[i].lane) & match.mask) == match.value)
+            return !rp__soft_peer_has_exited(peer);
+    return false;
+}
+
+bool rp__soft_lane_busy(struct soft_device *device, struct soft_lane_match match)
+{
+    RP__LIST_EACH (node, &device->peers) {
+        const struct soft_peer *peer = RP__CONTAINER(node, struct soft_peer, node);
+        if (peer->state == SOFT_PEER_READY && peer_is_in(peer, match))
+            return true;
+    }
+    return false;
+}
+
+void rp__soft_lane_pause(void)
+{
+    usleep(LANE_PAUSE_US);
+}
+
+bool rp__soft_await_lanes(struct soft_device *device, struct soft_lane_match match)
+{
+    uint64_t deadline_ns = 0;
+    while (rp__soft_lane_busy(device, match)) {
+        const uint64_t now_ns = rp__now_ns();
+        if (deadline_ns == 0)
+            deadline_ns = now_ns + RP__MIN(LANE_WAIT_NS, device->stall_timeout_ns);
+        if (now_ns >= deadline_ns)
+            return false;
+        rp__soft_lane_pause();
+    }
+    return true;
+}

@@ -1,0 +1,53 @@
+/* What the two halves of the responder, and datagrams, share. Needs the domain's lock. */
+#ifndef RP_SOFT_RESPONDER_H
+#define RP_SOFT_RESPONDER_H
+
+#include "soft/ring.h"
+
+/* A private copy of one message. */
+struct soft_message {
+    struct soft_header header;
+    enum soft_carriage carriage;
+    struct soft_body body;
+};
+
+enum soft_verdict {
+    SOFT_TAKEN,
+    SOFT_WAITS,   /* for a receive or a segment; it stays in the ring */
+    SOFT_STOPPED, /* the QP has failed, or its peer has */
+};
+
+/* Carries out a message whose shape has been checked. */
+enum soft_verdict rp__soft_execute(struct soft_qp *qp, const struct soft_message *message);
+
+/* Fill in the rest, then call soft_cq_commit(). */
+RP__INLINE rp_wc *soft_begin_receive_completion(struct soft_qp *qp, uint64_t id,
+                                                struct soft_header header, uint32_t length)
+{
+    rp_wc *wc = soft_cq_reserve((struct soft_cq *)qp->base.attr.recv_cq, qp->rx.released,
+                                qp->rx.queue->head);
+    const bool has_imm = header.opcode != RP_OP_SEND;
+    wc->id = id;
+    wc->opcode = header.opcode == RP_OP_WRITE_IMM ? RP_WC_RECV_WRITE_IMM : RP_WC_RECV;
+    wc->length = length;
+    wc->imm = has_imm ? header.imm : 0;
+    wc->qp_num = qp->base.local.qp_num;
+    wc->flags = has_imm ? RP_WC_HAS_IMM : 0;
+    rp__count_traffic(&qp->base.counters.received, length);
+    return wc;
+}
+
+RP__INLINE void soft_commit_receive(struct soft_qp *qp, struct soft_header header)
+{
+    soft_cq_commit((struct soft_cq *)qp->base.attr.recv_cq,
+                   (header.form & SOFT_FORM_SOLICITED) != 0);
+}
+
+/* Moves the next receive to `rx.claimed`, unless one is there. False if there is none. */
+bool rp__soft_claim_receive(struct soft_qp *qp);
+void rp__soft_fail_claimed(struct soft_qp *qp, rp_wc_status status);
+/* Why the claimed receive cannot take `length` bytes, or RP_WC_SUCCESS and its buffers. */
+rp_wc_status rp__soft_check_claimed(const struct soft_qp *qp, uint64_t length,
+                                    struct soft_spans *spans);
+
+#endif

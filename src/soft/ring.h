@@ -1,0 +1,119 @@
+/* Writing messages into a peer's ring. The QP is bound, and the caller holds its domain's lock. */
+#ifndef RP_SOFT_RING_H
+#define RP_SOFT_RING_H
+
+#include "soft/reach.h"
+
+/* How far a step got. Failures are returned beside it, as a completion status. */
+enum soft_step {
+    SOFT_STEP_DONE,    /* complete: nothing to wait for */
+    SOFT_STEP_SENT,    /* in the ring */
+    SOFT_STEP_BLOCKED, /* try again later */
+    SOFT_STEP_BY_RING, /* it cannot be done from this side */
+    SOFT_STEP_FAILED,  /* for the reason in `sq.doom` */
+};
+
+RP__INLINE uint64_t soft_header_pack(struct soft_header header)
+{
+    return header.imm | (uint64_t)header.body_length << 32 | (uint64_t)header.opcode << 48 |
+           (uint64_t)header.form << 56;
+}
+
+RP__INLINE struct soft_header soft_header_unpack(uint64_t word)
+{
+    return (struct soft_header){(uint32_t)word, (uint16_t)(word >> 32), (uint8_t)(word >> 48),
+                                (uint8_t)(word >> 56)};
+}
+
+RP__INLINE struct soft_header soft_header_of(const rp_send_wr *wr, enum soft_carriage carriage,
+                                             size_t body_length)
+{
+    const uint32_t solicited = (wr->flags & RP_SEND_SOLICITED) != 0 ? SOFT_FORM_SOLICITED : 0;
+    return (struct soft_header){wr->imm, (uint16_t)body_length, (uint8_t)wr->opcode,
+                                (uint8_t)(carriage | solicited)};
+}
+
+RP__INLINE uint32_t soft_slots_for(uint32_t body_length)
+{
+    return (body_length + 2 * SOFT_SLOT_OVERFLOW - SOFT_SLOT_BODY - 1) / SOFT_SLOT_OVERFLOW;
+}
+
+RP__INLINE uint32_t soft_ring_room(const struct soft_qp *qp)
+{
+    return SOFT_RING_SLOTS - (qp->tx.position - qp->tx.acked);
+}
+
+RP__INLINE struct soft_slot *soft_ring_slot(const struct soft_qp *qp, uint32_t ahead)
+{
+    return &qp->tx.mailbox->ring[(qp->tx.position + ahead) % SOFT_RING_SLOTS];
+}
+
+RP__INLINE void soft_prefetch_for_write(const struct soft_slot *slot)
+{
+#if defined(__x86_64__)
+    __asm__ volatile("prefetchw %0" : : "m"(*(const char *)slot));
+#else
+    __builtin_prefetch(slot, 1);
+#endif
+}
+
+RP__INLINE void soft_slot_label(const struct soft_qp *qp, struct soft_slot *slot,
+                                struct soft_header header)
+{
+    atomic_store_explicit(&slot->first.header, soft_header_pack(header), memory_order_relaxed);
+    atomic_store_explicit(&slot->ack, qp->rx.position, memory_order_relaxed);
+}
+
+RP__INLINE void soft_slot_publish(struct soft_qp *qp, struct soft_slot *slot, uint32_t slots)
+{
+    atomic_store_explicit(&slot->marker, qp->tx.position + 1, memory_order_release);
+    qp->tx.position += slots;
+}
+
+/* Sends the request at `sq.sent`, or as much of it as there is room for. */
+enum soft_step rp__soft_transmit(struct soft_qp *qp, const rp_send_wr *wr, uint32_t length);
+/* Does a write, a read or an atomic without the peer's help. Nothing earlier is outstanding. */
+enum soft_step rp__soft_do_directly(struct soft_qp *qp, const rp_send_wr *wr, uint32_t length);
+
+static inline enum soft_step soft_step_fail(struct soft_qp *qp, rp_wc_status status)
+{
+    qp->sq.doom = status;
+    return SOFT_STEP_FAILED;
+}
+
+/* A place in the staging area of the peer's mailbox. */
+static inline struct soft_remote soft_staging_at(const struct soft_qp *qp, uint32_t staged_at)
+{
+    return (struct soft_remote){&qp->binding.window->mapping,
+                                qp->binding.offset + SOFT_STAGING_OFFSET + staged_at};
+}
+
+RP__INLINE struct soft_deferred *soft_deferred_at(const struct soft_send_queue *sq,
+                                                  uint32_t position)
+{
+    return (struct soft_deferred *)(void *)(sq->deferred +
+                                            (size_t)(position & sq->mask) * sq->deferred_stride);
+}
+
+RP__INLINE void soft_complete_send(struct soft_qp *qp, uint64_t id, rp_opcode opcode,
+                                   uint32_t length, rp_wc_status status)
+{
+    static const uint8_t completion_opcodes[] = {RP_WC_SEND,     RP_WC_SEND, RP_WC_WRITE,
+                                                 RP_WC_WRITE,    RP_WC_READ, RP_WC_COMPARE_SWAP,
+                                                 RP_WC_FETCH_ADD};
+    struct soft_cq *cq = (struct soft_cq *)qp->base.attr.send_cq;
+    rp_wc *wc = soft_cq_reserve(cq, &qp->sq.released, qp->sq.completed);
+    wc->id = id;
+    wc->status = status;
+    wc->qp_num = qp->base.local.qp_num;
+    /* An adapter leaves the rest undefined after a failure, so nothing may rely on it here. */
+    if (RP__LIKELY(status == RP_WC_SUCCESS)) {
+        wc->opcode = (rp_wc_opcode)completion_opcodes[opcode];
+        wc->length = opcode >= RP_OP_READ ? length : 0;
+    } else {
+        rp__count(&qp->base.counters.errors[status], 1);
+    }
+    soft_cq_commit(cq, status != RP_WC_SUCCESS);
+}
+
+#endif
