@@ -84,12 +84,8 @@ static rp_status bind_listener(struct shm_socket *socket, struct rp__link_addres
         pick ? bind_picked_port(socket, address) : bind_address(socket, address);
     if (status != RP_ERR_ADDRESS_IN_USE)
         return status;
-    if (address->path != NULL)
-        return rp_fail(status, "cannot listen on \"%s\": it is in use", address->path);
-    return rp_fail(status,
-                   "cannot listen on port %" PRIu64 " of %s: the port is in use; choose another, "
-                   "or 0 to have one picked",
-                   address->port, address->fabric);
+    const char *name = socket->name.address.sun_path;
+    return rp_fail(status, "cannot listen on \"%s\": it is in use", name + (name[0] == '\0'));
 }
 
 rp_status rp__shm_listen(struct rp__link_address *address, struct rp__link_socket **listener)

@@ -51,10 +51,13 @@ rp_status rp__soft_listen(rp_listener *base, const struct rp__address *address)
         .fabric = device->base.info.name, .node = address->node, .port = address->port};
     const rp_status status =
         rp__soft_acceptor_open(device, &bound, &((struct soft_listener *)base)->acceptor);
-    if (status == RP_OK) {
-        base->port = (uint16_t)bound.port;
-        device->link->format(device->node, base->port, base->address);
-    }
+    base->port = (uint16_t)bound.port;
+    device->link->format(device->node, base->port, base->address);
+    if (status == RP_ERR_ADDRESS_IN_USE)
+        return rp_fail(status,
+                       "cannot listen at %s on %s: the port is in use; choose another, or 0 to "
+                       "have one picked",
+                       base->address, device->base.info.name);
     return status;
 }
 
