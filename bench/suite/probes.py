@@ -74,18 +74,28 @@ def baseline(test: str, sizes: Sequence[int], one_core: bool = False) -> Probe:
     return Probe(f"baseline {test} {listed(sizes)}" + (" on one core" if one_core else ""), run)
 
 
-def parse_ucx(output: str, sizes: Sequence[int]) -> Reading:
+def parse_ucx(output: str, count: int) -> list[float]:
     """Each test of a batch gives a line of CSV, from its name to its overall message rate."""
     lines = [line.split(",") for line in output.splitlines()]
     rates = {fields[0]: fields[-1] for fields in lines}
     try:
-        return {str(size): float(rates[str(size)]) for size in sizes}
+        return [float(rates[str(index)]) for index in range(count)]
     except (KeyError, ValueError) as error:
         raise Failed(f"unexpected output: {output.strip()[-400:]}") from error
 
 
-def ucx(test: str, sizes: Sequence[int], *options: str) -> Probe:
-    overhead_ns = 1500 if "sleep" in options else 400 if test.endswith("_lat") else 50
+def ucx_key(test: str, size: int) -> str:
+    return f"-t {test} -s {size}"
+
+
+def ucx(tests: Sequence[str], sizes: Sequence[int]) -> Probe:
+    """Each test is a name and its options. They share one run, as ucx_perftest starts slowly."""
+    runs = [(test, size) for test in tests for size in sizes]
+
+    def batch_line(machine: Machine, test: str, size: int) -> str:
+        overhead_ns = 1500 if "sleep" in test else 400 if "_lat" in test else 50
+        count = iterations(seconds_each(machine, sizes), overhead_ns, size)
+        return f"{ucx_key(test, size)} -n {count} -w {count // 4}"
 
     def run(machine: Machine) -> Reading:
         if not machine.ucx_perftest:
@@ -93,38 +103,16 @@ def ucx(test: str, sizes: Sequence[int], *options: str) -> Probe:
         env = {"UCX_TLS": "sm,self"}
         port = process.free_port()
         with tempfile.NamedTemporaryFile("w") as batch:
-            for size in sizes:
-                count = iterations(seconds_each(machine, sizes), overhead_ns, size)
-                print(
-                    size,
-                    "-t",
-                    test,
-                    "-s",
-                    size,
-                    "-n",
-                    count,
-                    "-w",
-                    count // 4,
-                    *options,
-                    file=batch,
-                )
-            batch.flush()
-            command: process.Command = [
-                machine.ucx_perftest,
-                "-p",
-                port,
-                "-b",
-                batch.name,
-                "-f",
-                "-v",
-            ]
+            for index, each in enumerate(runs):
+                print(index, batch_line(machine, *each), file=batch, flush=True)
+            command: process.Command = [machine.ucx_perftest, "-p", port, "-b", batch.name, "-fv"]
             with process.started([*command, "-c", machine.cpus[1]], env) as server:
                 process.await_listener(server, port)
                 output = process.output_of([*command, "-c", machine.cpus[0], "127.0.0.1"], env)
                 process.finish(server)
-        return parse_ucx(output, sizes)
+        return {ucx_key(*each): rate for each, rate in zip(runs, parse_ucx(output, len(runs)))}
 
-    return Probe(" ".join(["ucx_perftest -t", test, "-s", listed(sizes), *options]), run)
+    return Probe(f"ucx_perftest -s {listed(sizes)}: {'; '.join(tests)}", run)
 
 
 def libfabric(sizes: Sequence[int]) -> Probe:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Callable
 
 from . import probes
@@ -23,11 +23,6 @@ UCX_TESTS = {
     "read-bw": ["ucp_get"],
     "atomic-lat": ["ucp_fadd"],
     "stream-bw": ["stream_bw"],
-}
-# Our option, and UCX's, for each thread mode.
-THREAD_MODES = {
-    "single-thread": (["--threads", "single"], []),
-    "thread-safe": ([], ["-M", "multi"]),
 }
 
 
@@ -57,24 +52,26 @@ class Case:
             return "µs"
         return "M/s" if self.size < KIB and not self.sweep else "MiB/s"
 
-    def figure(self, label: str, probe: Probe) -> Figure:
+    def figure(self, label: str, probe: Probe, key: str = "") -> Figure:
         from_rate: dict[str, Callable[[float], float]] = {
             "µs": lambda rate: 1e6 / rate,
             "M/s": lambda rate: rate / 1e6,
             "MiB/s": lambda rate: rate * self.size / MIB,
         }
-        return Figure(label, probe, str(self.size), from_rate[self.unit])
+        return Figure(label, probe, key or str(self.size), from_rate[self.unit])
 
     def ours(self, *options: str, label: str = "rdmaproxy", **where: bool) -> Figure:
         return self.figure(label, probes.perf(self.test, self.sizes, *options, **where))
 
-    def ucx(self, *options: str, prefix: str = "UCX") -> list[Figure]:
-        tests = [test.split() for test in UCX_TESTS[self.test]]
+    def ucx(self, *options: str, multi: bool = False, prefix: str = "UCX") -> list[Figure]:
+        tests = [" ".join([test, *options]) for test in UCX_TESTS[self.test]]
         if (self.test, self.size, self.sweep) == ("send-lat", 8, ()):
-            tests[1].remove("-y")  # as it is usually quoted, which favours UCX
+            tests = [test.replace(" -y", "") for test in tests]  # as usually quoted; it favours UCX
+        locked = [] if self.sweep else [f"{test} -M multi" for test in tests]
+        probe = probes.ucx(tests + locked, self.sizes)
         return [
-            self.figure(f"{prefix} {test}", probes.ucx(test, self.sizes, *own, *options))
-            for test, *own in tests
+            self.figure(f"{prefix} {test.split()[0]}", probe, probes.ucx_key(test, self.size))
+            for test in (locked if multi else tests)
         ]
 
     def socket(self, one_core: bool = False) -> Figure:
@@ -101,24 +98,24 @@ def against_ucx(
     ucx_options: Sequence[str] = (),
     beside: Sequence[Figure] = (),
 ) -> list[Row]:
-    """A row for each thread mode. Each side's default mode meets the other's in the second."""
-    rows = []
-    for mode, (our_mode, ucx_mode) in THREAD_MODES.items():
-        others = [[figure] for figure in beside]
-        if ucx_mode:
-            others = [case.ucx(*ucx_options, prefix="single-thread UCX")]
-        rows.append(
-            Row(
-                ", ".join([" ".join([case.name, *options]), mode]),
-                case.unit,
-                case.better,
-                case.ours(*options, *our_mode),
+    """A row for each thread mode. Beside our default, the second, stands UCX's default."""
+    single = case.ours(*options, "--threads", "single")
+    detail = "".join(f" {option}" for option in options)
+    return [
+        replace(
+            case.row(f"{detail}, single-thread", single, target, case.ucx(*ucx_options)),
+            beside=[[figure] for figure in beside],
+        ),
+        replace(
+            case.row(
+                f"{detail}, thread-safe",
+                case.ours(*options),
                 target,
-                case.ucx(*ucx_options, *ucx_mode),
-                others,
-            )
-        )
-    return rows
+                case.ucx(*ucx_options, multi=True),
+            ),
+            beside=[case.ucx(*ucx_options, prefix="single-thread UCX")],
+        ),
+    ]
 
 
 def speed_rows() -> list[Row]:

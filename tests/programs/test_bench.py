@@ -55,9 +55,9 @@ class Judging(unittest.TestCase):
         self.assertEqual(judge(row, self.readings).verdict, "not measured")
 
     def test_ucx_output(self) -> None:
-        output = "batch,iterations,overall_lat,overall_mr\n8, 100,0.250,4000000\n"
-        self.assertEqual(probes.parse_ucx(output, [8]), {"8": 4e6})
-        self.assertRaises(Failed, probes.parse_ucx, output, [8, 64])
+        output = "batch,iterations,overall_lat,overall_mr\n0, 100,0.250,4000000\n"
+        self.assertEqual(probes.parse_ucx(output, 1), [4e6])
+        self.assertRaises(Failed, probes.parse_ucx, output, 2)
 
     def test_a_plot_is_xml_and_rises_with_its_values(self) -> None:
         curve = {1: [self.figure("a", 0.2)], 1024: [self.figure("b", 30)]}
