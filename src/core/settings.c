@@ -26,6 +26,7 @@
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct rp__setting_layer layers[RP_ORIGIN_API + 1];
 static char file_path[PATH_MAX];
+static char file_label[RP_TEXT_MAX - sizeof(":4294967295")];
 static bool file_named_by_api;
 static bool environment_checked;
 
@@ -137,6 +138,7 @@ static rp_status load_locked(const char *path, struct rp__warnings *warnings)
             RP__TRY(rp__setting_file_read(path, &file, warnings));
         layers[RP_ORIGIN_FILE] = file;
         snprintf(file_path, sizeof(file_path), "%s", path);
+        rp__copy_printable(file_label, sizeof(file_label), path);
     }
     layers[RP_ORIGIN_ENVIRONMENT] = environment;
     if (!environment_checked)
@@ -253,6 +255,7 @@ rp_status rp_setting_set(const char *name, const char *value)
 
 static rp_status query_setting(const char *name, rp_setting_info *info)
 {
+    RP__REQUIRE(info);
     enum rp__setting setting = 0;
     RP__TRY(find_setting(name, &setting));
     const struct rp__setting_declaration *declared = rp__setting_declaration(setting);
@@ -273,7 +276,7 @@ static rp_status query_setting(const char *name, rp_setting_info *info)
     found.number = value->number;
     memcpy(found.value, value->text, sizeof(found.value));
     if (found.origin == RP_ORIGIN_FILE)
-        rp__write(&source, "%.480s:%" PRIu32, file_path, value->line);
+        rp__write(&source, "%s:%" PRIu32, file_label, value->line);
     else if (found.origin == RP_ORIGIN_ENVIRONMENT)
         write_variable(&source, declared->name);
     unlock();

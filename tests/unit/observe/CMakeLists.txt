@@ -1,0 +1,11 @@
+add_library(observe_scratch OBJECT scratch.c)
+target_link_libraries(observe_scratch PUBLIC rdmaproxy PkgConfig::CMOCKA)
+
+foreach(name settings setting_file log fault_spec)
+  rp_add_test(test_${name} test_${name}.c LIBRARIES observe_scratch)
+endforeach()
+rp_add_test(test_hotplug test_hotplug.c)
+if(TARGET rdmaproxy_tools_common)
+  rp_add_test(test_tools_common test_tools_common.c LIBRARIES observe_scratch rdmaproxy_tools_common)
+endif()
+target_link_options(test_log PRIVATE LINKER:--wrap=syslog,--wrap=__syslog_chk)
