@@ -47,8 +47,14 @@ class ProgramTest(unittest.TestCase):
         self.assertEqual((process.returncode, errors), (0, ""), process.args)
         return output
 
-    def fails(self, process: subprocess.Popen[str], complaint: str, status: int = 1) -> None:
-        errors = process.communicate(timeout=DEADLINE)[1]
+    def fails(
+        self,
+        process: subprocess.Popen[str],
+        complaint: str,
+        status: int = 1,
+        given: str | None = None,
+    ) -> None:
+        errors = process.communicate(given, timeout=DEADLINE)[1]
         self.assertRegex(errors, complaint, process.args)
         self.assertEqual(process.returncode, status, errors)
 

@@ -71,12 +71,17 @@ class FileCopy(ProgramTest):
         self.copy_to(pipe)
         self.assertEqual(os.read(reader, 10), b"new")
 
-    def test_a_sender_that_dies_leaves_the_destination(self) -> None:
+    def copy_under_way(self) -> tuple[subprocess.Popen[str], subprocess.Popen[str]]:
+        """A receiver that has stored something, and a sender that waits for more input."""
         receiver, address = self.receive(self.destination)
         sender = self.start("bin/filecopy", "send", address, "/dev/stdin")
         assert sender.stdin
         print("part", file=sender.stdin, flush=True)
         self.wait_until(lambda: any(path.stat().st_size for path in self.folder.glob(".filecopy*")))
+        return receiver, sender
+
+    def test_a_sender_that_dies_leaves_the_destination(self) -> None:
+        receiver, sender = self.copy_under_way()
         sender.kill()
         self.fails(receiver, "the peer has gone")
         self.assert_untouched()
@@ -95,10 +100,9 @@ class FileCopy(ProgramTest):
         self.assert_untouched()
 
     def test_both_sides_hear_of_a_failed_write(self) -> None:
-        os.truncate(self.source, 40 * SLOT)
-        receiver, address = self.receive(self.destination)
-        resource.prlimit(receiver.pid, resource.RLIMIT_FSIZE, (20 * SLOT, 20 * SLOT))
-        self.fails(self.start("bin/filecopy", "send", address, self.source), "File too large")
+        receiver, sender = self.copy_under_way()
+        resource.prlimit(receiver.pid, resource.RLIMIT_FSIZE, (SLOT, SLOT))
+        self.fails(sender, "File too large", given="x" * (SLOT + 1))
         self.fails(receiver, "File too large")
         self.assert_untouched()
 
