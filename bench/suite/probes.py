@@ -46,7 +46,12 @@ def daemon(machine: Machine) -> Iterator[tuple[int, dict[str, str]]]:
 
 
 def perf(
-    test: str, sizes: Sequence[int], *options: str, one_core: bool = False, proxy: bool = False
+    test: str,
+    sizes: Sequence[int],
+    *options: str,
+    one_core: bool = False,
+    proxy: bool = False,
+    spin: bool = True,
 ) -> Probe:
     """Through the proxy, the client and its sleeping target leave the second core to the daemon."""
     device = "proxy:shm" if proxy else "shm"
@@ -57,11 +62,14 @@ def perf(
         command: process.Command = [machine.build / "bin/rdmaproxy", *arguments, "--json"]
         timing = ["--cpus", listed(cpus), "--time", str(seconds_each(machine, sizes))]
         with contextlib.ExitStack() as stack:
-            env = stack.enter_context(daemon(machine))[1] if proxy else None
+            env = stack.enter_context(daemon(machine))[1] if proxy else {}
+            if not spin:
+                env["RDMAPROXY_WAIT_SPIN"] = "0"
             results = process.json_lines([*command, *timing], env)
         return {str(result["size"]): result["msgs_per_s"] for result in results}
 
-    return Probe(" ".join(["rdmaproxy", *arguments]) + (" on one core" if one_core else ""), run)
+    notes = (" on one core" if one_core else "") + ("" if spin else " with no spinning")
+    return Probe(" ".join(["rdmaproxy", *arguments]) + notes, run)
 
 
 def baseline(test: str, sizes: Sequence[int], one_core: bool = False) -> Probe:

@@ -139,7 +139,11 @@ def speed_rows() -> list[Row]:
         rows += against_ucx(case, 1.0)
         rows.append(case.row(" against memcpy", case.ours(), 0.95, [case.memcpy()]))
     rows += against_ucx(Case("atomic-lat", 8), 0.8)
-    rows += against_ucx(small, 0.8, ["--wait", "sleep"], ["-I", "-E", "sleep"], [small.socket()])
+    # rp_cq_wait spins before it sleeps, so in a ping-pong it seldom sleeps at all.
+    woken = small.ours("--wait", "sleep", label="ours with no spinning", spin=False)
+    rows += against_ucx(
+        small, 0.8, ["--wait", "sleep"], ["-I", "-E", "sleep"], [woken, small.socket()]
+    )
     return rows
 
 
