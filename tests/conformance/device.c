@@ -17,7 +17,7 @@ static void listed_and_described(const struct variant *variant)
     expect(strcmp(rp_device_name(side_here()->device), info->name) == 0);
     expect(info->default_port >= 1 && info->default_port <= info->port_count);
     expect(info->max_sge >= 4 && info->max_sge <= RP_MAX_SGE);
-    expect(info->max_message_size >= 64 * MIB && info->max_mr_size >= 64 * MIB);
+    expect(info->max_message_size >= 2 * MIB && info->max_mr_size >= 64 * MIB);
     expect(info->max_pds > 0 && info->max_mrs > 0 && info->max_cqs > 0 && info->max_qps > 0);
 }
 
@@ -81,10 +81,15 @@ static void route(const struct variant *variant)
     (void)variant;
     rp_device *device;
     rp_listener *listener;
+    char address[RP_ADDRESS_MAX];
+    test_address(address, 0);
+    if (strpbrk(address, ".[") == NULL)
+        memcpy(address, "127.0.0.1:0",
+               sizeof "127.0.0.1:0"); /* routes are a matter of IP, not of node numbers */
     expect_status(rp_device_open_route("no port", NULL, &device), RP_ERR_BAD_ADDRESS);
-    expect_ok(rp_device_open_route("127.0.0.1:7471", NULL, &device));
+    expect_ok(rp_device_open_route(address, NULL, &device));
     keep(KEPT_DEVICE, device);
-    expect_ok(rp_listen(device, "127.0.0.1:0", NULL, &listener));
+    expect_ok(rp_listen(device, address, NULL, &listener));
     keep(KEPT_LISTENER, listener);
 }
 

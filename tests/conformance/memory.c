@@ -45,7 +45,7 @@ static void impossible_sizes(const struct variant *variant)
     expect_status(rp_mr_alloc(pd, 0, 0, &mr), RP_ERR_INVALID);
     expect_status(rp_mr_register(pd, bytes, 0, 0, &mr), RP_ERR_INVALID);
     expect_status(rp_mr_alloc(pd, SIZE_MAX, 0, &mr), RP_ERR_LIMIT);
-    expect_status(rp_mr_alloc(pd, (size_t)1 << 62, 0, &mr), RP_ERR_LIMIT);
+    expect_status(rp_mr_register(pd, bytes, SIZE_MAX, 0, &mr), RP_ERR_LIMIT);
 }
 
 static void mapping_must_allow_the_rights(const struct variant *variant)

@@ -69,7 +69,9 @@ static void large(const struct variant *variant)
 /* Larger than any ring or staging pool, and so slow under emulation that it shrinks there. */
 static void huge(const struct variant *variant)
 {
-    const uint32_t size = (uint32_t)(48 * MIB * 1000ULL / (unsigned)scaled_ms(1000)) + 4097;
+    uint32_t size = (uint32_t)(48 * MIB * 1000ULL / (unsigned)scaled_ms(1000)) + 4097;
+    if (size > side_here()->info.max_message_size)
+        size = side_here()->info.max_message_size;
     each_size(variant, &size, 1);
 }
 

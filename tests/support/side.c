@@ -1,6 +1,7 @@
 #include "support/side.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <poll.h>
 #include <signal.h>
 #include <spawn.h>
@@ -138,21 +139,29 @@ rp_status side_open(struct side *side)
 }
 
 /* A new program rather than a fork, because the sanitizers cannot follow a fork with threads. */
-static void start_peer(struct side *side)
+static void start_peer(struct side *side, const char *unshare_options)
 {
-    char program[] = "/proc/self/exe";
-    char option[] = PEER_OPTION;
-    char *argv[] = {program_invocation_name, option, NULL};
+    char program[PATH_MAX] = "";
+    expect(readlink("/proc/self/exe", program, sizeof program - 1) > 0);
+    const char *words[] = {
+        "unshare", unshare_options, "--kill-child", "--mount-proc", program, PEER_OPTION, NULL};
+    char *const *argv = (char *const *)words + (unshare_options != NULL ? 0 : 4);
     int channel[2];
     expect(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, channel) == 0);
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_adddup2(&actions, channel[1], PEER_CHANNEL);
     *side = (struct side){.channel = channel[0]};
-    const int error = posix_spawn(&side->pid, program, &actions, NULL, argv, environ);
+    const int error = posix_spawnp(&side->pid, argv[0], &actions, NULL, argv, environ);
     posix_spawn_file_actions_destroy(&actions);
     close(channel[1]);
-    expect_equal(error, 0);
+    if (error == 0)
+        return;
+    close(channel[0]);
+    *side = (struct side){0};
+    if (unshare_options != NULL)
+        skip_because("cannot run unshare: %s", strerror(error));
+    fail_at(HERE, "cannot start a peer: %s", strerror(error));
 }
 
 struct side *side_here(void)
@@ -165,18 +174,24 @@ struct side *side_here(void)
 struct side *side_peer(void)
 {
     if (usual_peer.pid == 0) {
-        start_peer(&usual_peer);
+        start_peer(&usual_peer, NULL);
         expect_ok(side_open(&usual_peer));
     }
     return &usual_peer;
 }
 
-struct side *side_spawn(void)
+static struct side *vacant_side(void)
 {
     struct side *side = spawned;
     while (side->pid != 0)
         expect(++side < spawned + SPAWNED_MAX);
-    start_peer(side);
+    return side;
+}
+
+struct side *side_spawn(void)
+{
+    struct side *side = vacant_side();
+    start_peer(side, NULL);
     return side;
 }
 
@@ -194,6 +209,19 @@ static int reap(struct side *side)
     const int status = await_change(side, 0);
     *side = (struct side){0};
     return status;
+}
+
+struct side *side_spawn_unshared(const char *options)
+{
+    struct side *side = vacant_side();
+    start_peer(side, options);
+    struct message message = {.function = (uintptr_t)release_all - (uintptr_t)side_serve};
+    if (send(side->channel, &message, MESSAGE_SIZE(0), MSG_NOSIGNAL) < 0 ||
+        recv(side->channel, &message, sizeof message, 0) <= 0) {
+        reap(side);
+        skip_because("this host does not allow unshare %s", options);
+    }
+    return side;
 }
 
 void side_start(struct side *side, side_function *function, const void *args, size_t size)
@@ -251,9 +279,14 @@ void side_continue(struct side *side)
     expect(side->pid > 0 && kill(side->pid, SIGCONT) == 0);
 }
 
+rp_status side_close(struct side *side)
+{
+    return side_call(side, close_device, NULL, 0);
+}
+
 void side_exit(struct side *side)
 {
-    expect_ok(side_call(side, close_device, NULL, 0));
+    expect_ok(side_close(side));
     expect_equal(reap(side), 0);
 }
 

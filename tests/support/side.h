@@ -25,6 +25,8 @@ struct side *side_peer(void);
 
 /* A further peer, for this case only, that has not opened the device yet. */
 struct side *side_spawn(void);
+/* The same under unshare(1), with these options. Skips the case where that is not allowed. */
+struct side *side_spawn_unshared(const char *options);
 rp_status side_open(struct side *side);
 
 int side_call(struct side *side, side_function *function, void *args, size_t size);
@@ -38,7 +40,9 @@ int side_finish(struct side *side, void *args, size_t size);
 void side_kill(struct side *side);
 void side_stop(struct side *side);
 void side_continue(struct side *side);
-/* The peer releases its objects, closes its device and must exit cleanly. */
+/* Releases the side's objects and closes its device. */
+rp_status side_close(struct side *side);
+/* side_close(), after which the peer must exit cleanly. */
 void side_exit(struct side *side);
 
 /* In the order of release. */

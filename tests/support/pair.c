@@ -1,6 +1,6 @@
-#include <poll.h>
+#include "support/pair.h"
 
-#include "conformance.h"
+#include <poll.h>
 
 bool opcode_is_atomic(rp_opcode opcode)
 {

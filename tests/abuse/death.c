@@ -1,0 +1,220 @@
+/* A peer is killed or stopped at a random moment of set-up, transfer or teardown. */
+#include <inttypes.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mount.h>
+#include <unistd.h>
+
+#include "session.h"
+
+#define SESSION_ROUNDS 3
+#define STOPPED_PEER_TIMEOUT_MS 20
+
+struct round {
+    uint64_t random;
+    int signal;
+    bool victim_listens;
+    rp_listener *listener;
+    char address[RP_ADDRESS_MAX];
+};
+
+struct blow {
+    pid_t victim;
+    int signal;
+    int64_t delay_us;
+    atomic_bool dealt;
+};
+
+/* The victim's whole life. As a client it opens and closes its device each time. */
+static int live_until_struck(void *args)
+{
+    const struct round *round = args;
+    struct session session = {0};
+    for (uint64_t random = round->random; getppid() != 1; random++) {
+        rp_request *request;
+        session = (struct session){.random = random};
+        if (!round->victim_listens) {
+            session_call(&session, round->address, SESSION_ROUNDS);
+        } else if (rp_listener_wait(round->listener, &request, PATIENCE_MS) == RP_OK) {
+            session.device = side_here()->device;
+            session_answer(&session, request, SESSION_ROUNDS);
+        }
+        while (session_close(&session) == RP_ERR_BUSY)
+            continue;
+    }
+    return 0;
+}
+
+static void *deal_blow(void *argument)
+{
+    struct blow *blow = argument;
+    sleep_us(blow->delay_us);
+    kill(blow->victim, blow->signal);
+    atomic_store(&blow->dealt, true);
+    return NULL;
+}
+
+/* A dead peer must be noticed. A stopped one may leave the survivor waiting until it gives up. */
+static rp_status survive_session(struct session *session, const struct round *round,
+                                 struct blow *blow)
+{
+    *session = (struct session){.device = side_here()->device, .random = round->random};
+    if (round->signal == SIGSTOP) {
+        session->give_up = &blow->dealt;
+        session->timeout_ms = STOPPED_PEER_TIMEOUT_MS;
+    }
+    rp_request *request;
+    if (round->victim_listens)
+        return session_call(session, round->address, SESSION_ROUNDS);
+    if (rp_listener_wait(round->listener, &request, 1) != RP_OK)
+        return RP_ERR_AGAIN;
+    return session_answer(session, request, SESSION_ROUNDS);
+}
+
+/* Returns how many sessions were completed before the blow. */
+static int play_round(void *args)
+{
+    struct round *round = args;
+    struct side *victim = side_spawn();
+    struct side *server = round->victim_listens ? victim : side_here();
+    if (round->victim_listens)
+        expect_ok(side_open(victim));
+    else
+        set_setting(victim, "device", "shm"); /* it has started once it answers */
+    round->listener = side_listen(server, round->address);
+    side_start(victim, live_until_struck, round, sizeof *round);
+
+    static struct blow blow;
+    const uint32_t span_us = (SANITIZED ? 8000U : 2000U) << random_below(&round->random, 4);
+    blow = (struct blow){victim->pid, round->signal, random_below(&round->random, span_us), false};
+    pthread_t thread;
+    expect(pthread_create(&thread, NULL, deal_blow, &blow) == 0);
+    struct session session;
+    rp_status closed = RP_OK;
+    int completed = 0;
+    for (bool last = false; !last && closed == RP_OK;) {
+        last = atomic_load(&blow.dealt);
+        const rp_status status = survive_session(&session, round, &blow);
+        if (status == RP_ERR_TIMEOUT && round->signal == SIGKILL)
+            expect_ok(status);
+        completed += status == RP_OK;
+        closed = session_close(&session);
+    }
+    pthread_join(thread, NULL);
+    if (round->signal == SIGKILL)
+        expect_ok(closed);
+
+    /* A peer that wakes up finds its partner's memory gone, and must do no harm. */
+    if (round->signal == SIGSTOP && random_below(&round->random, 2) == 0) {
+        side_continue(victim);
+        sleep_us(2000);
+    }
+    side_kill(victim);
+    expect_ok(session_close(&session));
+    if (!round->victim_listens)
+        expect_ok(side_release(server, round->listener));
+    return completed;
+}
+
+static void play(struct side *survivor, int signal, uint32_t quick)
+{
+    uint64_t random = suite_options.seed;
+    if (signal == SIGSTOP)
+        set_setting(survivor, "stall_timeout", "50ms");
+    expect_ok(side_open(survivor));
+    expect_ok(converse(side_peer(), survivor, 1));
+    const struct footprint before = footprint_of(survivor);
+    const uint32_t rounds = suite_rounds(quick);
+    int completed = 0;
+    for (uint32_t i = 0; i < rounds; i++) {
+        suite_step("--seed %" PRIu64 ", round %u", suite_options.seed, i);
+        struct round round = {random_next(&random), signal, i % 2 == 1, NULL, ""};
+        completed += SIDE_CALL(survivor, play_round, &round);
+    }
+    printf("%u peers were struck, after %d whole sessions\n", rounds, completed);
+    expect_no_growth(survivor, before);
+    expect_ok(converse(side_peer(), survivor, 3));
+}
+
+static void killed(void)
+{
+    play(side_spawn(), SIGKILL, 60);
+}
+
+static void stopped(void)
+{
+    play(side_spawn(), SIGSTOP, 30);
+}
+
+static int use_private_folders(void *args)
+{
+    (void)args;
+    if (mount("tmpfs", "/dev/shm", "tmpfs", 0, NULL) != 0)
+        return rp_fail(RP_ERR_PERMISSION, "cannot mount a private /dev/shm");
+    expect(chdir("/dev/shm") == 0);
+    expect(setenv("TMPDIR", "/dev/shm", 1) == 0 && setenv("XDG_RUNTIME_DIR", "/dev/shm", 1) == 0);
+    return 0;
+}
+
+static int count_litter(void *args)
+{
+    (void)args;
+    return count_entries("/dev/shm");
+}
+
+/* In a /dev/shm of its own, which is also its current and its temporary folder. */
+static void killed_leaves_no_files(void)
+{
+    struct side *survivor = side_spawn_unshared("-Urm");
+    if (side_call(survivor, use_private_folders, NULL, 0) < 0)
+        skip_because("%s", rp_last_error());
+    play(survivor, SIGKILL, 20);
+    expect_equal(side_call(survivor, count_litter, NULL, 0), 0);
+}
+
+/* A socket in a meeting folder outlives a killed process, until the next one opens the device. */
+static void meeting_folder_is_swept(void)
+{
+    char folder[] = "/tmp/rdmaproxy-abuse.XXXXXX";
+    char address[RP_ADDRESS_MAX];
+    expect(mkdtemp(folder) != NULL);
+    for (int life = 0; life < 2; life++) {
+        struct side *side = side_spawn();
+        set_setting(side, "shm_dir", folder);
+        expect_ok(side_open(side));
+        side_listen(side, address);
+        expect(count_entries(folder) > 0);
+        if (life == 0)
+            side_kill(side);
+        else
+            side_exit(side);
+    }
+    expect(rmdir(folder) == 0);
+}
+
+/* Stopping is not dying: the work waits, and finishes when the peer goes on. */
+static void stopped_peer_resumes(void)
+{
+    struct side *peer = side_spawn();
+    expect_ok(side_open(peer));
+    const struct variant variant = {RP_OP_SEND, MEMORY_HEAP, MEMORY_HEAP};
+    const struct pair pair = PAIR(&variant, .size = MIB, .peer = peer, .managed = true,
+                                  .requester.tuning.ack_timeout_us = 4000);
+    const struct work work = pair_prepare(&pair, 1, 0, MIB);
+    side_stop(peer);
+    post_send(&pair.requester, work);
+    sleep_us(100000);
+    side_continue(peer);
+    expect_done(&pair, 1, 0, MIB);
+}
+
+const struct abuse_case death_cases[] = {
+    CASE(killed),
+    CASE(stopped),
+    CASE(killed_leaves_no_files),
+    CASE(meeting_folder_is_swept),
+    CASE(stopped_peer_resumes),
+    {0},
+};
