@@ -82,14 +82,13 @@ static void route(const struct variant *variant)
     rp_device *device;
     rp_listener *listener;
     char address[RP_ADDRESS_MAX];
-    test_address(address, 0);
-    if (strpbrk(address, ".[") == NULL)
-        memcpy(address, "127.0.0.1:0",
-               sizeof "127.0.0.1:0"); /* routes are a matter of IP, not of node numbers */
+    test_address(address, 7471);
+    const bool is_ip = strpbrk(address, ".[") != NULL;
     expect_status(rp_device_open_route("no port", NULL, &device), RP_ERR_BAD_ADDRESS);
-    expect_ok(rp_device_open_route(address, NULL, &device));
+    expect_ok(rp_device_open_route(is_ip ? address : "127.0.0.1:7471", NULL, &device));
     keep(KEPT_DEVICE, device);
-    expect_ok(rp_listen(device, address, NULL, &listener));
+    test_address(address, 0);
+    expect_ok(rp_listen(device, is_ip ? address : "127.0.0.1:0", NULL, &listener));
     keep(KEPT_LISTENER, listener);
 }
 

@@ -146,7 +146,8 @@ static void await_bytes(const struct buffer *to, const struct buffer *from, size
 static void nobody_makes_calls(const struct variant *variant)
 {
     const struct pair pair = PAIR(variant, .size = 4 * BULK);
-    post_both(&pair, pair_prepare(&pair, 1, 0, 3 * BULK), pair_prepare(&pair, 2, 3 * BULK, BULK));
+    const struct work first = pair_prepare(&pair, 1, 0, 3 * BULK);
+    post_both(&pair, first, pair_prepare(&pair, 2, 3 * BULK, BULK));
     if (variant->opcode == RP_OP_READ)
         await_bytes(&pair.local, &pair.remote, 4 * BULK);
     else

@@ -135,7 +135,9 @@ static void send_queue_full(const struct variant *variant)
     const struct pair pair = short_queue_pair(variant, works);
     const uint32_t depth = pair.requester.info.send_depth;
     uint32_t posted;
-    expect_status(end_post_sends(&pair.requester, works, depth + 1, &posted), RP_ERR_QUEUE_FULL);
+    if (!expect_status(end_post_sends(&pair.requester, works, depth + 1, &posted),
+                       RP_ERR_QUEUE_FULL))
+        return;
     expect_equal(posted, depth);
     sleep_us(QUIET_MS * 1000);
     if (!expect_status(end_post_sends(&pair.requester, &works[depth], 1, NULL), RP_ERR_QUEUE_FULL))

@@ -129,7 +129,7 @@ static void expect_peer_found_gone(const struct pair *pair)
 /* Tuning under which a loaded peer still answers in time, and a missing one is noticed soon. */
 static rp_qp_attr watchful(void)
 {
-    return (rp_qp_attr){.tuning = {.ack_timeout_us = 16000, .retries = 7}};
+    return (rp_qp_attr){.tuning = {.ack_timeout_us = 16000, .retries = 6}};
 }
 
 static void bare_peer_destroyed(const struct variant *variant)
@@ -139,6 +139,14 @@ static void bare_peer_destroyed(const struct variant *variant)
     expect_ok(side_release(side_peer(), pair.responder.qp));
     expect_peer_found_gone(&pair);
     expect_intact_around(&pair.remote, KIB, SMALL);
+}
+
+static void default_retries_run_out(const struct variant *variant)
+{
+    const struct pair pair = PAIR(variant, .requester.tuning.ack_timeout_us = 500);
+    expect_ok(side_release(side_peer(), pair.responder.qp));
+    post_send(&pair.requester, pair_work(&pair, 1, 0, SMALL));
+    expect_sent(&pair.requester, 1, RP_WC_RETRY_EXC_ERR);
 }
 
 static struct side *mortal_peer(void)
@@ -261,6 +269,7 @@ const struct conformance_case teardown_cases[] = {
     CASE(destroy_drops_pending_work, 0, IN_BOTH),
     PLAIN_CASE(destroy_drops_undelivered_events),
     CASE(bare_peer_destroyed, ON_TRANSFERS),
+    PLAIN_CASE(default_retries_run_out),
     CASE(bare_peer_killed, ON_TRANSFERS),
     CASE(connected_peer_killed, 0, IN_BOTH),
     PLAIN_CASE(killed_peer_wakes_an_idle_server),
