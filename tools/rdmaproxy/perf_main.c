@@ -159,6 +159,25 @@ static int run_against_own_peer(const struct perf_options *options, uint64_t tok
     return code;
 }
 
+/* Left alone, the scheduler wakes one side on the other's CPU, where they take turns to spin. */
+static void choose_cpus(struct perf_options *options)
+{
+    const int here = sched_getcpu();
+    cpu_set_t allowed;
+
+    if (here < 0 || sched_getaffinity(0, sizeof(allowed), &allowed) != 0)
+        return;
+    for (int distance = 1; distance < CPU_SETSIZE; distance++) {
+        const int other = (here + distance) % CPU_SETSIZE;
+
+        if (CPU_ISSET((size_t)other, &allowed)) {
+            options->client_cpu = here;
+            options->listener_cpu = other;
+            return;
+        }
+    }
+}
+
 static int run_both(const struct perf_options *options)
 {
     const uint64_t token = new_token();
@@ -199,5 +218,7 @@ int perf_main(int argc, char **argv)
         return run_listener(&options);
     if (options.connect != NULL)
         return run_client(&options, options.connect, new_token());
+    if (options.client_cpu == PERF_ANY_CPU)
+        choose_cpus(&options);
     return run_both(&options);
 }

@@ -33,6 +33,7 @@ void perf_options_print_help(void)
         "      --depth N           bandwidth: requests in flight on each QP (default: up to 512)\n"
         "      --batch N           bandwidth: requests in each post (default: 1)\n"
         "      --cpus A,B          run the client on CPU A and the listener on CPU B\n"
+        "                          (default: a CPU each if it starts the peer, else not pinned)\n"
         "      --verify            check every byte; the figures then include the checking\n"
         "      --json              print one JSON object for each size\n"
         "      --timeout SECONDS   give up on a silent peer (default: 30)\n"
