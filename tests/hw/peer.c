@@ -1,6 +1,9 @@
 /* One end of a connection between two nodes, for the scenarios that disturb the wire between them.
  *
  * Usage: hw_peer traffic|crossed|orphan listen|connect ADDRESS ROUNDS
+ *
+ * It keeps the device open until its input ends, because a lost disconnect request is sent again
+ * only while the device is open.
  */
 #include <rdmaproxy/rdmaproxy.h>
 
@@ -277,6 +280,8 @@ int main(int argc, char **argv)
         for (; peer.round < rounds; peer.round++) {
             establish(&peer);
             tests[i].run(&peer);
+        }
+        while (getchar() != EOF) {
         }
         close_peer(&peer);
         printf("%s: %" PRIu32 " connections came and went\n", argv[1], peer.round);

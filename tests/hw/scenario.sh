@@ -70,8 +70,18 @@ serve_and_connect() {
 
 # with_peer NODE TEST ROUNDS: a test of peer.c, with NODE listening.
 with_peer() {
-    local program=$RP_BUILD/tests/bin/hw_peer port=$((7500 + meetings)) address
+    local port=$((7500 + meetings)) address
     address=$(address_of "$1"):$port
-    serve_and_connect "$1" "$port" "$program" "$2" listen "$address" "$3" -- \
-        "$program" "$2" connect "$address" "$3"
+    serve_and_connect "$1" "$port" peer_listens "$2" "$address" "$3" -- \
+        peer_connects "$2" "$address" "$3"
+}
+
+peer_listens() {
+    local status=0
+    "$RP_BUILD/tests/bin/hw_peer" "$1" listen "$2" "$3" </dev/null || status=$?
+    barrier "served.$meetings" "$status"
+}
+
+peer_connects() {
+    barrier "served.$meetings" | "$RP_BUILD/tests/bin/hw_peer" "$1" connect "$2" "$3"
 }
