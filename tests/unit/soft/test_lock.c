@@ -1,0 +1,91 @@
+#include "core/lock.h"
+
+#include <sched.h>
+
+#include "unit.h"
+
+#define THREADS (RP__LOCK_SEATS + 2)
+#define BURSTS 20
+#define BURST 1000
+
+struct guarded {
+    struct rp__lock lock;
+    volatile uint64_t count;
+};
+
+/* Bursts long enough to earn the bias, so that it keeps being granted and revoked. */
+static void *count_in_bursts(void *argument)
+{
+    struct guarded *guarded = argument;
+    for (int burst = 0; burst < BURSTS; burst++) {
+        for (int i = 0; i < BURST; i++) {
+            rp__lock_hold hold = rp__lock(&guarded->lock);
+            const uint64_t seen = guarded->count;
+            if (i == BURST - 1)
+                sched_yield();
+            guarded->count = seen + 1;
+            rp__unlock(&guarded->lock, hold);
+        }
+    }
+    return NULL;
+}
+
+static void excludes_more_threads_than_it_has_seats(void **state)
+{
+    (void)state;
+    struct guarded guarded = {.count = 0};
+    rp__lock_init(&guarded.lock, false);
+    pthread_t threads[THREADS];
+    for (int i = 0; i < THREADS; i++)
+        assert_int_equal(pthread_create(&threads[i], NULL, count_in_bursts, &guarded), 0);
+    for (int i = 0; i < THREADS; i++)
+        pthread_join(threads[i], NULL);
+    assert_int_equal(guarded.count, THREADS * BURSTS * BURST);
+    rp__lock_destroy(&guarded.lock);
+}
+
+static void *visit(void *lock)
+{
+    rp__lock_visit(lock);
+    rp__unlock(lock, NULL);
+    return NULL;
+}
+
+static bool is_favoured(struct rp__lock *lock)
+{
+    rp__lock_hold hold = rp__lock_try_biased(lock);
+    if (hold != NULL)
+        rp__unlock(lock, hold);
+    return hold != NULL;
+}
+
+static void only_another_thread_revokes_the_bias(void **state)
+{
+    (void)state;
+    struct rp__lock lock;
+    rp__lock_init(&lock, true);
+    if (lock.streak_needed == UINT32_MAX) {
+        print_message("skipped: membarrier is not available\n");
+        skip();
+    }
+    assert_false(is_favoured(&lock));
+    for (uint32_t i = 0; i < lock.streak_needed; i++)
+        rp__unlock(&lock, rp__lock(&lock));
+    assert_true(is_favoured(&lock));
+    visit(&lock);
+    assert_true(is_favoured(&lock));
+    pthread_t thread;
+    assert_int_equal(pthread_create(&thread, NULL, visit, &lock), 0);
+    pthread_join(thread, NULL);
+    assert_false(is_favoured(&lock));
+    rp__lock_destroy(&lock);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(excludes_more_threads_than_it_has_seats),
+        cmocka_unit_test(only_another_thread_revokes_the_bias),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,89 @@
+/* Peers that are not what they should be. */
+#include "stranger.h"
+#include "unit.h"
+
+static void connect_to_impostor(uint32_t type, uint32_t version, rp_status expected,
+                                const char *words)
+{
+    struct loopback loop;
+    loopback_open(&loop);
+    loopback_connect(&loop);
+    assert_ok(rp_qp_modify(loop.qps[0], RP_QP_RESET, NULL));
+    assert_ok(rp_qp_modify(loop.qps[0], RP_QP_INIT, NULL));
+    struct rp__link_address address = {.fabric = "shm"};
+    struct rp__link_socket *listener = NULL;
+    struct rp__link_socket *socket = NULL;
+    assert_ok(rp__shm_link.listen(&address, &listener));
+    char text[RP_ADDRESS_MAX];
+    rp__shm_link.format(0, (uint16_t)address.port, text);
+    const rp_conn_attr attr = {.size = sizeof attr, .flags = RP_CONN_NONBLOCK};
+    assert_ok(rp_connect(loop.qps[0], text, &attr));
+
+    struct stranger stranger;
+    assert_ok(rp__shm_link.accept(listener, &socket));
+    stranger_open(&stranger, socket);
+    const struct soft_hello hello = {.magic = SOFT_MAGIC, .version = version};
+    assert_ok(rp__wire_send(&stranger.wire, type, &hello, sizeof hello, -1));
+    stranger_await_hang_up(&stranger);
+    rp_event event;
+    assert_ok(rp_event_wait(rp_device_events(loop.device), &event, LOOPBACK_PATIENCE_MS));
+    assert_int_equal(event.type, RP_EVENT_CONNECT_FAILED);
+    assert_int_equal(event.status, expected);
+    assert_non_null(strstr(event.text, words));
+    rp__shm_link.close(listener);
+    loopback_disconnect(&loop);
+    loopback_close(&loop);
+}
+
+static void a_bad_greeting_fails_the_connection_and_says_why(void **state)
+{
+    (void)state;
+    connect_to_impostor(SOFT_HELLO, SOFT_VERSION + 1, RP_ERR_PROTOCOL, "same release");
+    connect_to_impostor(SOFT_DATAGRAM, SOFT_VERSION, RP_ERR_PROTOCOL, "not a software device");
+    connect_to_impostor(SOFT_UNWELCOME, SOFT_VERSION, RP_ERR_PERMISSION, "shm_any_user");
+}
+
+static void a_malformed_message_costs_only_its_sender(void **state)
+{
+    (void)state;
+    struct loopback loop;
+    loopback_open(&loop);
+    loopback_connect(&loop);
+    for (uint32_t type = SOFT_SEGMENT; type <= SOFT_DATAGRAM + 1; type++) {
+        struct stranger stranger;
+        stranger_dial(&stranger, loop.device);
+        stranger_greet(&stranger, SOFT_VERSION);
+        assert_ok(rp__wire_send(&stranger.wire, type, "abc", 3, -1));
+        stranger_await_hang_up(&stranger);
+    }
+    rp_wc wc;
+    assert_ok(loopback_post(&loop, 0, RP_OP_WRITE, rp_mr_sge(loop.mr, 0, 8)));
+    assert_int_equal(rp_cq_wait(loop.cqs[0], &wc, 1, LOOPBACK_PATIENCE_MS), 1);
+    assert_int_equal(wc.status, RP_WC_SUCCESS);
+    loopback_disconnect(&loop);
+    loopback_close(&loop);
+}
+
+static void a_peer_cannot_take_back_its_board(void **state)
+{
+    (void)state;
+    struct loopback loop;
+    struct stranger stranger;
+    loopback_open(&loop);
+    stranger_dial(&stranger, loop.device);
+    stranger_greet(&stranger, SOFT_VERSION);
+    const struct soft_segment_note board = {.id = 1};
+    assert_ok(rp__wire_send(&stranger.wire, SOFT_DROP_SEGMENT, &board, sizeof board, -1));
+    stranger_await_hang_up(&stranger);
+    loopback_close(&loop);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_bad_greeting_fails_the_connection_and_says_why),
+        cmocka_unit_test(a_malformed_message_costs_only_its_sender),
+        cmocka_unit_test(a_peer_cannot_take_back_its_board),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

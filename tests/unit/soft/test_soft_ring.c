@@ -1,0 +1,186 @@
+/* Rings and the active set, seen from inside. */
+#include <poll.h>
+#include <sys/mman.h>
+
+#include "loopback.h"
+#include "soft/ring.h"
+#include "unit.h"
+
+static struct loopback loop;
+
+static int set_up(void **state)
+{
+    (void)state;
+    must(rp_setting_set("shm_cross_process_copy", "off"));
+    loopback_open(&loop);
+    loopback_connect(&loop);
+    return 0;
+}
+
+static int tear_down(void **state)
+{
+    (void)state;
+    loopback_disconnect(&loop);
+    loopback_close(&loop);
+    return 0;
+}
+
+static rp_wc next_completion(int side, rp_wc_status expected)
+{
+    rp_wc wc;
+    assert_int_equal(rp_cq_wait(loop.cqs[side], &wc, 1, LOOPBACK_PATIENCE_MS), 1);
+    assert_int_equal(wc.status, expected);
+    return wc;
+}
+
+static void send_and_check(rp_sge source, const uint8_t *data)
+{
+    assert_ok(loopback_post_recv(&loop, 1, LOOPBACK_BYTES / 2, LOOPBACK_BYTES / 2));
+    assert_ok(loopback_post(&loop, 0, RP_OP_SEND, source));
+    assert_int_equal(next_completion(1, RP_WC_SUCCESS).length, source.length);
+    next_completion(0, RP_WC_SUCCESS);
+    assert_memory_equal((uint8_t *)rp_mr_data(loop.mr) + LOOPBACK_BYTES / 2, data, source.length);
+}
+
+static void every_index_passes_its_wrap(void **state)
+{
+    (void)state;
+    struct soft_qp *sender = loopback_qp(&loop, 0);
+    struct soft_qp *receiver = loopback_qp(&loop, 1);
+    const uint32_t *indices[] = {
+        &sender->tx.position,
+        &sender->tx.acked,
+        &sender->sq.released,
+        &receiver->rx.position,
+        &receiver->own_receives.released,
+        &((struct soft_cq *)loop.cqs[0])->head,
+    };
+    for (size_t i = 0; i < RP__COUNT(indices); i++)
+        assert_true(*indices[i] > UINT32_MAX - 8 * SOFT_RING_SLOTS);
+    uint8_t *data = rp_mr_data(loop.mr);
+    for (uint32_t i = 0; i < 8 * SOFT_RING_SLOTS; i++) {
+        for (uint32_t at = 0; at < SOFT_MAX_INLINE + 20; at++)
+            data[at] = (uint8_t)(i + at);
+        send_and_check(rp_mr_sge(loop.mr, 0, i % (SOFT_MAX_INLINE + 20)), data);
+    }
+    const struct soft_hold held[] = {soft_lock(&sender->member), soft_lock(&receiver->member)};
+    uint32_t highest = 0;
+    for (size_t i = 0; i < RP__COUNT(indices); i++)
+        highest = RP__MAX(highest, *indices[i]);
+    soft_unlock(held[1]);
+    soft_unlock(held[0]);
+    assert_in_range(highest, 1, 64 * SOFT_RING_SLOTS);
+}
+
+static void a_malformed_message_fails_the_qp(void **state)
+{
+    (void)state;
+    struct soft_qp *qp = loopback_qp(&loop, 1);
+    assert_ok(loopback_post_recv(&loop, 1, 0, 8));
+    rp_wc wc;
+    struct soft_slot *slot = &qp->mailbox->ring[SOFT_FIRST_POSITION % SOFT_RING_SLOTS];
+    slot->first.header = soft_header_pack((struct soft_header){.body_length = UINT16_MAX});
+    slot->marker = SOFT_FIRST_POSITION + 1;
+    const uint32_t index = SOFT_QP_INDEX(rp_qp_num(loop.qps[1]));
+    qp->device->board->qp_bells[index] = 1;
+    qp->device->board->group_bells[index / SOFT_BELL_GROUP] = 1;
+    qp->device->board->bell = 1;
+    next_completion(1, RP_WC_FLUSH_ERR);
+    assert_int_equal(rp_cq_poll(loop.cqs[1], &wc, 1), 0);
+    rp_event event;
+    assert_ok(rp_event_wait(rp_device_events(loop.device), &event, LOOPBACK_PATIENCE_MS));
+    assert_int_equal(event.type, RP_EVENT_QP_REQ_ERR);
+}
+
+/* The sender publishes without seeing the request for a bell, as it can when it is not fencing. */
+static void a_missed_bell_is_made_up_for(void **state)
+{
+    (void)state;
+    const int fd = rp_cq_fd(loop.cqs[1]);
+    assert_ok(loopback_post_recv(&loop, 1, 0, 8));
+    assert_ok(rp_cq_arm(loop.cqs[1], RP_ARM_ANY));
+    loopback_qp(&loop, 0)->mailbox->wake = SOFT_WAKE_NEVER;
+    assert_ok(loopback_post(&loop, 0, RP_OP_SEND, rp_mr_sge(loop.mr, 64, 8)));
+    struct pollfd readable = {.fd = fd, .events = POLLIN};
+    assert_int_equal(poll(&readable, 1, LOOPBACK_PATIENCE_MS), 1);
+    next_completion(1, RP_WC_SUCCESS);
+}
+
+static bool staging_is_resident(void)
+{
+    unsigned char resident = 0;
+    uint8_t *last = (uint8_t *)loopback_qp(&loop, 1)->mailbox + SOFT_MAILBOX_SIZE / 2;
+    assert_int_equal(mincore(last, 1, &resident), 0);
+    return (resident & 1) != 0;
+}
+
+static void an_idle_qp_gives_back_its_staging_pages(void **state)
+{
+    (void)state;
+    static uint8_t heap[LOOPBACK_BYTES / 2];
+    rp_mr *mr = NULL;
+    memset(heap, 0x5a, sizeof heap);
+    assert_ok(rp_mr_register(loop.pd, heap, sizeof heap, 0, &mr));
+    assert_false(staging_is_resident());
+    assert_ok(loopback_post(&loop, 0, RP_OP_SEND, rp_mr_sge(mr, 0, sizeof heap)));
+    assert_true(staging_is_resident());
+    assert_ok(loopback_post_recv(&loop, 1, 0, sizeof heap));
+    next_completion(1, RP_WC_SUCCESS);
+    next_completion(0, RP_WC_SUCCESS);
+    for (int waited = 0; staging_is_resident(); waited += 10) {
+        assert_true(waited < LOOPBACK_PATIENCE_MS);
+        usleep(10000);
+    }
+    send_and_check(rp_mr_sge(mr, 0, sizeof heap), heap);
+    assert_ok(rp_mr_destroy(mr));
+}
+
+static void an_idle_device_stops_its_tick(void **state)
+{
+    (void)state;
+    struct soft_device *device = (struct soft_device *)loop.device;
+    send_and_check(rp_mr_sge(loop.mr, 0, 8), rp_mr_data(loop.mr));
+    for (int waited = 0;; waited++) {
+        pthread_mutex_lock(&device->base.mutex);
+        const bool ticking = device->tick_period_ns != 0;
+        pthread_mutex_unlock(&device->base.mutex);
+        if (!ticking)
+            return;
+        assert_true(waited < LOOPBACK_PATIENCE_MS);
+        usleep(1000);
+    }
+}
+
+static void a_copy_in_progress_holds_up_deregistration(void **state)
+{
+    (void)state;
+    struct soft_device *device = (struct soft_device *)loop.device;
+    static uint8_t heap[64];
+    rp_mr *mr = NULL;
+    assert_ok(rp_mr_register(loop.pd, heap, sizeof heap, LOOPBACK_RIGHTS, &mr));
+    pthread_mutex_lock(&device->base.mutex);
+    device->stall_timeout_ns = RP__NS_PER_MS;
+    pthread_mutex_unlock(&device->base.mutex);
+    _Atomic uint64_t *lane = &soft_domain_of(&loopback_qp(&loop, 0)->member)->slot->lane;
+    *lane = soft_lane(soft_lane_tag(&device->gid), rp_qp_num(loop.qps[1]), rp_mr_rkey(mr));
+    assert_int_equal(rp_mr_destroy(mr), RP_ERR_BUSY);
+    assert_mentions("stopped in the middle of a copy");
+    assert_int_equal(rp_qp_drain(loop.qps[1], 1), RP_ERR_TIMEOUT);
+    *lane = 0;
+    assert_ok(rp_mr_destroy(mr));
+    assert_ok(rp_qp_drain(loop.qps[1], 0));
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_setup_teardown(every_index_passes_its_wrap, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_malformed_message_fails_the_qp, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_missed_bell_is_made_up_for, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(an_idle_qp_gives_back_its_staging_pages, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(an_idle_device_stops_its_tick, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_copy_in_progress_holds_up_deregistration, set_up,
+                                        tear_down),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
