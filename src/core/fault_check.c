@@ -132,12 +132,15 @@ rp_status rp__fault_check(const rp_fault *fault)
     return problem == NULL ? RP_OK : rp_fail(RP_ERR_INVALID, "the fault is not valid: %s", problem);
 }
 
+/* This runs while settings are being read, so it must not have an adapter's backend look around. */
 rp_status rp__fault_check_device(const char *name)
 {
-    const struct rp__backend *backend = strlen(name) < RP_NAME_MAX ? rp__backend_for(name) : NULL;
-    if (backend == NULL || backend->ops->impair == NULL)
-        return rp_fail(RP_ERR_UNSUPPORTED,
-                       "\"%.80s\" is not a software device, such as shm, shm1 or scif%s", name,
-                       strncmp(name, "proxy:", 6) == 0 ? "; set the fault in the daemon" : "");
-    return RP_OK;
+    for (const struct rp__backend *const *backend = rp__backends; *backend != NULL; backend++) {
+        const struct rp__device_ops *ops = (*backend)->ops;
+        if (ops != NULL && ops->impair != NULL && (*backend)->claims(name))
+            return RP_OK;
+    }
+    return rp_fail(
+        RP_ERR_UNSUPPORTED, "\"%.80s\" is not a software device, such as shm, shm1 or scif%s", name,
+        strncmp(name, "proxy:", strlen("proxy:")) == 0 ? "; set the fault in the daemon" : "");
 }

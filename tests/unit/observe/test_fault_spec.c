@@ -125,7 +125,7 @@ static void mistakes_in_structs_are_refused(void **state)
         {.kind = RP_FAULT_REMOVE, .work_status = RP_WC_FLUSH_ERR},
         {.kind = RP_FAULT_REMOVE, .cq = &cq},
         {.kind = RP_FAULT_EVENT, .code = 1},
-        {.kind = RP_FAULT_EVENT, .event = -1},
+        {.kind = RP_FAULT_EVENT, .event = (rp_event_type)-1},
     };
     for (size_t i = 0; i < RP__COUNT(cases); i++) {
         cases[i].size = sizeof(rp_fault);
