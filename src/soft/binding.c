@@ -144,10 +144,10 @@ void rp__soft_offer(struct soft_qp *qp)
 static void retire_mailbox(struct soft_qp *qp)
 {
     struct soft_peer *peer = qp->binding.offered_to;
-    if (peer == NULL || !qp->binding.offer_sent) {
+    if (!qp->binding.offer_sent)
         rp__soft_heap_free(qp->device, qp->binding.block);
+    if (!qp->binding.offer_sent || peer == NULL)
         return;
-    }
     const struct soft_mailbox_note note = describe_mailbox(qp);
     rp__soft_peer_send(peer, SOFT_WITHDRAW, &note, sizeof note, -1);
     /* With no memory for this, the block stays taken until the device closes. */
@@ -171,9 +171,10 @@ void rp__soft_withdraw(struct soft_qp *qp)
     qp->binding.spent = false;
 }
 
-static void release_mailbox(struct soft_peer *peer, struct retired_mailbox *retired)
+static void forget_mailbox(struct soft_peer *peer, struct retired_mailbox *retired, bool released)
 {
-    rp__soft_heap_free(peer->device, retired->block);
+    if (released)
+        rp__soft_heap_free(peer->device, retired->block);
     rp__list_remove(&retired->node);
     free(retired);
 }
@@ -183,7 +184,7 @@ static void on_released(struct soft_peer *peer, uint32_t serial)
     RP__LIST_EACH (node, &peer->retired_mailboxes) {
         struct retired_mailbox *retired = RP__CONTAINER(node, struct retired_mailbox, node);
         if (retired->serial == serial) {
-            release_mailbox(peer, retired);
+            forget_mailbox(peer, retired, true);
             return;
         }
     }
@@ -276,7 +277,7 @@ void rp__soft_binding_meet_peer(struct soft_peer *peer)
     }
 }
 
-void rp__soft_binding_lose_peer(struct soft_peer *peer)
+void rp__soft_binding_lose_peer(struct soft_peer *peer, bool let_go)
 {
     RP__LIST_EACH (node, all_qps(peer)) {
         struct soft_qp *qp = soft_qp_of_object(node);
@@ -285,8 +286,10 @@ void rp__soft_binding_lose_peer(struct soft_peer *peer)
             continue;
         const struct soft_hold held = soft_visit(qp->member.domain);
         forget_offers(qp, peer, 0, true);
-        if (qp->binding.offered_to == peer)
+        if (qp->binding.offered_to == peer) {
             qp->binding.offered_to = NULL;
+            qp->binding.offer_sent &= !let_go;
+        }
         if (involved) {
             qp->tx.gone = true;
             rp__soft_serve_qp(qp);
@@ -294,7 +297,7 @@ void rp__soft_binding_lose_peer(struct soft_peer *peer)
         soft_unlock(held);
     }
     RP__LIST_EACH (node, &peer->retired_mailboxes)
-        release_mailbox(peer, RP__CONTAINER(node, struct retired_mailbox, node));
+        forget_mailbox(peer, RP__CONTAINER(node, struct retired_mailbox, node), let_go);
 }
 
 void rp__soft_binding_resume_waiters(struct soft_peer *peer)

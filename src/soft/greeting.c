@@ -87,8 +87,9 @@ rp_status rp__soft_on_hello(struct soft_peer *peer, const struct rp__wire_messag
         peer->we_reach_process = true;
         rp__soft_peer_send(peer, SOFT_CAN_READ, NULL, 0, -1);
     }
-    RP_LOG(RP_LOG_INFO, "%s: met process %d; its registered memory is %s",
-           peer->device->base.info.name, peer->socket->pid,
+    RP_LOG(peer->we_reach_process ? RP_LOG_INFO : RP_LOG_PERF,
+           "%s: met process %d; its registered memory is %s", peer->device->base.info.name,
+           peer->socket->pid,
            peer->we_reach_process ? "copied directly" : "staged through shared memory");
     return RP_OK;
 }

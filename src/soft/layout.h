@@ -71,11 +71,11 @@ struct soft_board {
 
 /* ---- The mailbox: one for each connected QP, in its owner's memory, mapped by its peer ---- */
 
-#define SOFT_RING_SLOTS 128U
+#define SOFT_RING_SLOTS 512U
 #define SOFT_MAILBOX_SIZE (256U << 10)
-#define SOFT_STAGING_SIZE (SOFT_MAILBOX_SIZE - (16U << 10))
+#define SOFT_STAGING_SIZE (SOFT_MAILBOX_SIZE - (36U << 10))
 /* Positions start just short of wrapping, so that every busy connection exercises the wrap. */
-#define SOFT_FIRST_POSITION (0U - 4 * SOFT_RING_SLOTS)
+#define SOFT_FIRST_POSITION (0U - SOFT_RING_SLOTS)
 
 /* Where a message's data is. */
 enum soft_carriage {
@@ -98,7 +98,7 @@ struct soft_header {
 /* A message is one slot and as many more as its body needs. The first one's marker is stored last.
  * Every slot has a marker, so that stale data is never taken for one. */
 struct soft_slot {
-    alignas(RP__CACHE_LINE) _Atomic uint32_t marker; /* its position plus one */
+    alignas(RP__CACHE_LINE) _Atomic uint32_t marker; /* soft_marker() of its position */
     _Atomic uint32_t ack; /* how far the sender has consumed its own ring */
     union {
         struct {
@@ -108,6 +108,12 @@ struct soft_slot {
         uint8_t overflow[SOFT_SLOT_OVERFLOW];
     };
 };
+
+/* Never zero, so that a ring's pages can be given back while it is empty. */
+RP__INLINE uint32_t soft_marker(uint32_t position)
+{
+    return position << 1 | 1;
+}
 
 struct soft_piece {
     uint32_t offset; /* in the whole request */

@@ -61,7 +61,7 @@ void rp__soft_peer_drop(struct soft_peer *peer, rp_status status, const char *ca
     if (status == RP_ERR_PROTOCOL || status == RP_ERR_PERMISSION)
         RP_LOG(RP_LOG_WARN, "%s: dropping a peer: %s", peer->device->base.info.name, kept);
     rp__soft_cm_lose_peer(peer, status, kept);
-    rp__soft_binding_lose_peer(peer);
+    rp__soft_binding_lose_peer(peer, status == RP_ERR_DISCONNECTED);
     rp__soft_datagram_lose_peer(peer);
     peer_free(peer);
 }

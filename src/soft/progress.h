@@ -15,7 +15,7 @@ RP__INLINE bool soft_has_mail(const struct soft_qp *qp)
 {
     const uint32_t position = qp->rx.position;
     return atomic_load_explicit(&qp->rx.ring[position % SOFT_RING_SLOTS].marker,
-                                memory_order_acquire) == position + 1;
+                                memory_order_acquire) == soft_marker(position);
 }
 
 /* ---- requester.c: starting requests ---- */

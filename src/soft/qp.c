@@ -26,8 +26,7 @@ void rp__soft_qp_publish(struct soft_qp *qp)
     qp->quick = talking && state == RP_QP_RTS && !qp->screened && qp->read_delay_ns == 0 &&
                 qp->device->link->coherent;
     qp->rx.quick = talking && state == RP_QP_RTS && !qp->rx.was_stalled && !qp->rx.has_claim;
-    qp->rx.open = talking && !qp->rx.deaf;
-    qp->rx.ring = qp->rx.open ? qp->mailbox->ring : no_ring;
+    qp->rx.ring = talking && !qp->rx.deaf ? qp->mailbox->ring : no_ring;
     if (qp->mailbox == NULL)
         return;
     /* In RTR everything goes through the ring, so that the first arrival raises its event. */

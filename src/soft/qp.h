@@ -89,7 +89,6 @@ struct soft_receiver {
     struct soft_recv_queue *queue;
     uint32_t *released;
     uint32_t position;
-    bool open;
     bool deaf;  /* a message could not be had, so none after it may be */
     bool quick; /* small sends need no more than their own checks */
     bool starved;

@@ -192,7 +192,7 @@ void rp__soft_receive(struct soft_qp *qp)
     const uint32_t start = rx->position;
     uint32_t ack = tx->acked;
     /* One ring's worth, so that a fast sender cannot keep this thread for ever. */
-    while (rx->open && rx->position - start < SOFT_RING_SLOTS && soft_has_mail(qp)) {
+    while (rx->position - start < SOFT_RING_SLOTS && soft_has_mail(qp)) {
         const struct soft_slot *slot = &rx->ring[rx->position % SOFT_RING_SLOTS];
         const struct soft_header header =
             soft_header_unpack(atomic_load_explicit(&slot->first.header, memory_order_relaxed));

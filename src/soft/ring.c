@@ -19,7 +19,8 @@ static void put(struct soft_qp *qp, struct soft_header header, const uint8_t *bo
         const uint32_t at = SOFT_SLOT_BODY + (i - 1) * SOFT_SLOT_OVERFLOW;
         soft_copy_small(slot->overflow, body + at,
                         RP__MIN(SOFT_SLOT_OVERFLOW, header.body_length - at));
-        atomic_store_explicit(&slot->marker, qp->tx.position + i + 1, memory_order_relaxed);
+        atomic_store_explicit(&slot->marker, soft_marker(qp->tx.position + i),
+                              memory_order_relaxed);
     }
     struct soft_slot *first = soft_ring_slot(qp, 0);
     soft_copy_small(first->first.body, body, RP__MIN(SOFT_SLOT_BODY, header.body_length));

@@ -66,7 +66,7 @@ RP__INLINE void soft_slot_label(const struct soft_qp *qp, struct soft_slot *slot
 
 RP__INLINE void soft_slot_publish(struct soft_qp *qp, struct soft_slot *slot, uint32_t slots)
 {
-    atomic_store_explicit(&slot->marker, qp->tx.position + 1, memory_order_release);
+    atomic_store_explicit(&slot->marker, soft_marker(qp->tx.position), memory_order_release);
     qp->tx.position += slots;
 }
 

@@ -49,7 +49,7 @@ static void forge(const struct loopback *loop, struct soft_qp *qp, struct input 
     memcpy(slot->first.body, &body, SOFT_SLOT_BODY);
     slot->first.header = soft_header_pack(header);
     slot->ack = SOFT_FIRST_POSITION + header.imm;
-    slot->marker = qp->rx.position + 1;
+    slot->marker = soft_marker(qp->rx.position);
     rp__soft_activate(qp);
     soft_unlock(held);
 }

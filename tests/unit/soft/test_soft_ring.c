@@ -58,7 +58,7 @@ static void every_index_passes_its_wrap(void **state)
     for (size_t i = 0; i < RP__COUNT(indices); i++)
         assert_true(*indices[i] > UINT32_MAX - 8 * SOFT_RING_SLOTS);
     uint8_t *data = rp_mr_data(loop.mr);
-    for (uint32_t i = 0; i < 8 * SOFT_RING_SLOTS; i++) {
+    for (uint32_t i = 0; i < 2 * SOFT_RING_SLOTS; i++) {
         for (uint32_t at = 0; at < SOFT_MAX_INLINE + 20; at++)
             data[at] = (uint8_t)(i + at);
         send_and_check(rp_mr_sge(loop.mr, 0, i % (SOFT_MAX_INLINE + 20)), data);
@@ -80,7 +80,7 @@ static void a_malformed_message_fails_the_qp(void **state)
     rp_wc wc;
     struct soft_slot *slot = &qp->mailbox->ring[SOFT_FIRST_POSITION % SOFT_RING_SLOTS];
     slot->first.header = soft_header_pack((struct soft_header){.body_length = UINT16_MAX});
-    slot->marker = SOFT_FIRST_POSITION + 1;
+    slot->marker = soft_marker(SOFT_FIRST_POSITION);
     const uint32_t index = SOFT_QP_INDEX(rp_qp_num(loop.qps[1]));
     qp->device->board->qp_bells[index] = 1;
     qp->device->board->group_bells[index / SOFT_BELL_GROUP] = 1;
