@@ -18,6 +18,7 @@
 #include <rdmaproxy/memory.h>
 #include <rdmaproxy/mr_cache.h>
 #include <rdmaproxy/pool.h>
+#include <rdmaproxy/proxy.h>
 #include <rdmaproxy/qp.h>
 #include <rdmaproxy/settings.h>
 #include <rdmaproxy/srq.h>

@@ -2,6 +2,7 @@
 #include "core/backend.h"
 
 #include "ib/backend.h"
+#include "proxy/backend.h"
 #include "soft/backend.h"
 
 #ifndef RP_WITH_IB
@@ -28,5 +29,6 @@ const struct rp__backend *const rp__backends[] = {
     &rp__ib_backend,
     &rp__shm_backend,
     &rp__scif_backend,
+    &rp__proxy_backend,
     NULL,
 };

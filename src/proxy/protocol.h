@@ -12,6 +12,7 @@
 #define RP__PROXY_VERSION 1U
 #define RP__PROXY_DEFAULT_SOCKET "/run/rdmaproxy/rdmaproxyd.sock"
 #define RP__PROXY_PREFIX "proxy:"
+#define RP__PROXY_SCIF_PREFIX "scif:"
 
 /* The id of a request on the real device is its queue's handle, then a tag that the client picks.
  */
@@ -63,7 +64,7 @@ enum rp__proxy_op {
     RP__PROXY_QP_CREATE,  /* PD */
     RP__PROXY_QP_MODIFY,  /* QP */
     RP__PROXY_QP_QUERY,   /* QP */
-    RP__PROXY_QP_DRAIN,   /* QP: `more` until the device has let go */
+    RP__PROXY_QP_DRAIN,   /* QP: `number` once the device has let go, and `more` likewise */
     RP__PROXY_SRQ_CREATE, /* PD */
     RP__PROXY_SRQ_ARM,    /* SRQ */
     RP__PROXY_SRQ_QUERY,  /* SRQ */
@@ -84,6 +85,7 @@ struct rp__proxy_greeting {
     uint32_t version;
 };
 
+/* In a farewell to a client with a device, RP_ERR_NO_DEVICE means that the device was removed. */
 struct rp__proxy_failure {
     int32_t status;
     char text[RP_TEXT_MAX];

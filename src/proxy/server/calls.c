@@ -1,0 +1,221 @@
+/* Dispatching calls, and those that concern the device as a whole. */
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "proxy/server/session.h"
+
+#define DEVICES_MAX 128
+#define NO_OBJECT RP__PROXY_KIND_COUNT
+
+rp_status rp__own_pd(struct rp__session *session, rp_pd **pd)
+{
+    const rp_status status =
+        session->own_pd != NULL ? RP_OK : rp_pd_create(session->device, &session->own_pd);
+    *pd = session->own_pd;
+    return status;
+}
+
+rp_status rp__require_root(const struct rp__session *session, const char *what)
+{
+    if (session->socket->has_credentials && session->socket->uid == 0)
+        return RP_OK;
+    return rp_fail(RP_ERR_PERMISSION, "the proxy daemon keeps %s for clients that are root", what);
+}
+
+static rp_status serve_list(struct rp__session *session, struct rp__held *object,
+                            const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    (void)object;
+    rp_device_entry entries[DEVICES_MAX] = {0};
+    const int count = rp_device_list(entries, DEVICES_MAX);
+    for (int i = 0; i < RP__MIN(count, DEVICES_MAX); i++) {
+        if (rp__server_config_serves(&session->server->config, entries[i].name) &&
+            reply->number++ == call->number)
+            reply->entry = entries[i];
+    }
+    return count < 0 ? (rp_status)count : RP_OK;
+}
+
+static uint32_t at_most(uint32_t limit, uint64_t quota)
+{
+    return (uint32_t)RP__MIN(limit, quota);
+}
+
+static rp_status describe_device(struct rp__session *session, rp_device *device,
+                                 rp_device_info *info)
+{
+    const struct rp__server_config *config = &session->server->config;
+    const uint64_t objects = config->quota[RP__PROXY_OBJECTS];
+    info->size = sizeof(*info);
+    const rp_status status = rp_device_query(device, info);
+    if (status == RP_OK && (info->caps & RP_CAP_MR_IMPORT) == 0)
+        return rp_fail(RP_ERR_UNSUPPORTED, "%s cannot work on another process's memory",
+                       info->name);
+    info->max_message_size = at_most(info->max_message_size, config->max_message);
+    info->max_pds = at_most(info->max_pds, objects);
+    info->max_cqs = at_most(info->max_cqs, RP__MIN(objects, RP__PROXY_CQS_MAX));
+    info->max_qps = at_most(info->max_qps, objects);
+    info->max_srqs = at_most(info->max_srqs, objects);
+    info->max_ahs = at_most(info->max_ahs, objects);
+    session->max_message = info->max_message_size;
+    return status;
+}
+
+static rp_status set_up(struct rp__session *session, rp_device *device,
+                        struct rp__proxy_reply *reply)
+{
+    rp_status status = describe_device(session, device, &reply->device.info);
+    if (status == RP_OK)
+        status = rp__memory_share(session, &session->rings, sizeof(struct rp__proxy_shared), reply);
+    if (status == RP_OK)
+        status = rp__session_watch(session, rp_event_queue_fd(rp_device_events(device)),
+                                   RP__SOURCE_EVENTS, 0);
+    if (status != RP_OK)
+        return status;
+    const struct rp__link *link = session->socket->link;
+    session->shared = (struct rp__proxy_shared *)(void *)session->rings.segment.base;
+    session->posts = rp__ring_reader(&session->shared->posts);
+    session->completions = rp__ring_writer(&session->shared->completions, NULL);
+    if (!link->coherent)
+        session->completions.flush = link->flush;
+    reply->device.staging = session->server->config.staging;
+    return RP_OK;
+}
+
+static rp_status serve_open(struct rp__session *session, struct rp__held *object,
+                            const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    (void)object;
+    const struct rp__server_config *config = &session->server->config;
+    char name[RP_NAME_MAX];
+    snprintf(name, sizeof(name), "%.*s", RP_NAME_MAX - 1, call->device);
+    if (session->device != NULL)
+        return rp_fail(RP_ERR_STATE, "this client has a device already");
+    if (!rp__server_config_serves(config, name))
+        return rp_fail(RP_ERR_NO_DEVICE, "the daemon does not serve \"%s\"; it serves %s", name,
+                       config->devices[0] != '\0' ? config->devices : "its host's own devices");
+    rp_device *device = NULL;
+    rp_status status = rp_device_open(name, NULL, &device);
+    if (status != RP_OK)
+        return status;
+    status = set_up(session, device, reply);
+    if (status != RP_OK) {
+        rp__memory_free(session, &session->rings);
+        rp_device_close(device);
+        return status;
+    }
+    session->device = device;
+    rp__server_enrol(session, name);
+    RP_LOG(RP_LOG_INFO, "client %u (uid %u, pid %d, node %u) opened %s", session->id,
+           session->socket->uid, session->socket->pid, session->socket->node, name);
+    return RP_OK;
+}
+
+static rp_status serve_port(struct rp__session *session, struct rp__held *object,
+                            const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    (void)object;
+    rp_gid_type type = RP_GID_SOFTWARE;
+    uint16_t pkey = 0;
+    rp_status status;
+    if (call->op == RP__PROXY_PORT_GID) {
+        status = rp_port_gid(session->device, call->port, call->number, &reply->gid, &type);
+        reply->number = type;
+    } else if (call->op == RP__PROXY_PORT_PKEY) {
+        status = rp_port_pkey(session->device, call->port, call->number, &pkey);
+        reply->number = pkey;
+    } else {
+        reply->port.size = sizeof(reply->port);
+        status = rp_port_query(session->device, call->port, &reply->port);
+    }
+    return status;
+}
+
+static rp_status serve_destroy(struct rp__session *session, struct rp__held *object,
+                               const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    (void)reply;
+    if (call->number >= RP__PROXY_KIND_COUNT)
+        return rp_fail(RP_ERR_INVALID, "%u is not a kind of object", call->number);
+    object = rp__find(session, (enum rp__proxy_kind)call->number, call->handle);
+    return object != NULL ? rp__release(session, object) : RP_ERR_INVALID;
+}
+
+static const struct {
+    rp__handler *serve;
+    enum rp__proxy_kind kind;
+} calls[RP__PROXY_OP_COUNT] = {
+    [RP__PROXY_LIST] = {serve_list, NO_OBJECT},
+    [RP__PROXY_STAT] = {rp__serve_stat, NO_OBJECT},
+    [RP__PROXY_OPEN] = {serve_open, NO_OBJECT},
+    [RP__PROXY_PORT_QUERY] = {serve_port, NO_OBJECT},
+    [RP__PROXY_PORT_GID] = {serve_port, NO_OBJECT},
+    [RP__PROXY_PORT_PKEY] = {serve_port, NO_OBJECT},
+    [RP__PROXY_DESTROY] = {serve_destroy, NO_OBJECT},
+    [RP__PROXY_PD_CREATE] = {rp__serve_pd_create, NO_OBJECT},
+    [RP__PROXY_MEMORY_CREATE] = {rp__serve_memory_create, NO_OBJECT},
+    [RP__PROXY_MEMORY_ADOPT] = {rp__serve_memory_adopt, NO_OBJECT},
+    [RP__PROXY_MR_CREATE] = {rp__serve_mr_create, RP__PROXY_PD},
+    [RP__PROXY_CQ_CREATE] = {rp__serve_cq_create, NO_OBJECT},
+    [RP__PROXY_CQ_RESIZE] = {rp__serve_cq_resize, RP__PROXY_CQ},
+    [RP__PROXY_CQ_SOLICIT] = {rp__serve_cq_solicit, RP__PROXY_CQ},
+    [RP__PROXY_CQ_COLLECT] = {rp__serve_cq_collect, NO_OBJECT},
+    [RP__PROXY_QP_CREATE] = {rp__serve_qp_create, RP__PROXY_PD},
+    [RP__PROXY_QP_MODIFY] = {rp__serve_qp_modify, RP__PROXY_QP},
+    [RP__PROXY_QP_QUERY] = {rp__serve_qp_query, RP__PROXY_QP},
+    [RP__PROXY_QP_DRAIN] = {rp__serve_qp_drain, RP__PROXY_QP},
+    [RP__PROXY_SRQ_CREATE] = {rp__serve_srq_create, RP__PROXY_PD},
+    [RP__PROXY_SRQ_ARM] = {rp__serve_srq_arm, RP__PROXY_SRQ},
+    [RP__PROXY_SRQ_QUERY] = {rp__serve_srq_query, RP__PROXY_SRQ},
+    [RP__PROXY_AH_CREATE] = {rp__serve_ah_create, RP__PROXY_PD},
+    [RP__PROXY_AH_REPLY] = {rp__serve_ah_reply, NO_OBJECT},
+    [RP__PROXY_MULTICAST_ATTACH] = {rp__serve_multicast_attach, RP__PROXY_QP},
+    [RP__PROXY_MULTICAST_DETACH] = {rp__serve_multicast_detach, RP__PROXY_QP},
+    [RP__PROXY_LISTEN] = {rp__serve_listen, NO_OBJECT},
+    [RP__PROXY_CONNECT] = {rp__serve_connect, RP__PROXY_QP},
+    [RP__PROXY_ACCEPT] = {rp__serve_accept, RP__PROXY_QP},
+    [RP__PROXY_REJECT] = {rp__serve_reject, RP__PROXY_REQUEST},
+    [RP__PROXY_DISCONNECT] = {rp__serve_disconnect, RP__PROXY_QP},
+};
+
+static rp_status dispatch(struct rp__session *session, const struct rp__proxy_call *call,
+                          struct rp__proxy_reply *reply)
+{
+    const enum rp__proxy_kind kind = calls[call->op].kind;
+    struct rp__held *object = NULL;
+    if (kind != NO_OBJECT) {
+        object = rp__find(session, kind, call->handle);
+        if (object == NULL)
+            return RP_ERR_INVALID;
+        if (kind == RP__PROXY_QP)
+            rp__forward_all_events(session); /* under the serial that they belong to */
+        object->serial = call->serial;
+    }
+    return calls[call->op].serve(session, object, call, reply);
+}
+
+void rp__serve_call(struct rp__session *session, const struct rp__proxy_call *call)
+{
+    if (call->op >= RP__PROXY_OP_COUNT || (call->op > RP__PROXY_OPEN && session->device == NULL)) {
+        rp__session_drop(session, "the client made call %u, which is unknown or too early",
+                         call->op);
+        return;
+    }
+    rp__count(&session->counters[RP__PROXY_COUNT_CALLS], 1);
+    if (session->device != NULL)
+        rp__pump_all_posts(session);
+    if (session->ended)
+        return;
+    /* Padding too, since it would show the client this thread's stack. */
+    struct rp__proxy_reply reply;
+    memset(&reply, 0, sizeof(reply));
+    session->reply_fd = -1;
+    const rp_status status = dispatch(session, call, &reply);
+    if (status == RP_OK) {
+        rp__session_send(session, RP__PROXY_REPLY, &reply, sizeof(reply), session->reply_fd);
+    } else {
+        const struct rp__proxy_failure failure = rp__failure_of(status);
+        rp__session_send(session, RP__PROXY_FAILURE, &failure, sizeof(failure), -1);
+    }
+}

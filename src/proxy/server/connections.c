@@ -1,0 +1,145 @@
+/* Listeners and connections. The client keeps the timeouts, and cancels what it gives up on. */
+#include <stdio.h>
+#include <string.h>
+
+#include "core/address.h"
+#include "proxy/server/session.h"
+
+#define FIRST_OPEN_PORT 1024
+#define REQUESTS_PER_TURN 32
+#define BACKLOG_MIN 1024
+#define BACKLOG_MAX 4096
+
+static rp_status read_address(const struct rp__proxy_call *call, char text[RP_ADDRESS_MAX],
+                              struct rp__address *address)
+{
+    snprintf(text, RP_ADDRESS_MAX, "%.*s", RP_ADDRESS_MAX - 1, call->conn.address);
+    const rp_status status = rp__address_parse(text, call->op == RP__PROXY_LISTEN, address);
+    if (status != RP_OK)
+        return status;
+    if (text[0] != '[' && address->host[strspn(address->host, "0123456789.")] != '\0')
+        return rp_fail(RP_ERR_BAD_ADDRESS,
+                       "cannot use address \"%s\": the daemon looks up no names; give a number",
+                       text);
+    return RP_OK;
+}
+
+rp_status rp__serve_listen(struct rp__session *session, struct rp__held *object,
+                           const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    char text[RP_ADDRESS_MAX];
+    struct rp__address address;
+    rp_status status = read_address(call, text, &address);
+    if (status == RP_OK && address.port != 0 && address.port < FIRST_OPEN_PORT)
+        status = rp__require_root(session, "ports below 1024");
+    if (status == RP_OK)
+        status = rp__hold(session, RP__PROXY_LISTENER, 0, &object);
+    if (status != RP_OK)
+        return status;
+    /* Requests are passed on as they come, so the client's own backlog is the one that fills. */
+    const rp_listen_attr attr = {
+        .size = sizeof(attr), .backlog = RP__MIN(RP__MAX(call->number, BACKLOG_MIN), BACKLOG_MAX)};
+    status = rp_listen(session->device, text, &attr, &object->listener);
+    if (status == RP_OK) {
+        snprintf(reply->address, sizeof(reply->address), "%s",
+                 rp_listener_address(object->listener));
+        reply->number = rp_listener_port(object->listener);
+        status = rp__session_watch(session, rp_listener_fd(object->listener), RP__SOURCE_LISTENER,
+                                   object->handle);
+    }
+    return rp__conclude(session, object, status, reply);
+}
+
+void rp__forward_requests(struct rp__session *session, struct rp__held *listener)
+{
+    for (int turn = 0; turn < REQUESTS_PER_TURN && !session->congested; turn++) {
+        rp_request *request = NULL;
+        struct rp__held *object = NULL;
+        const rp_status status = rp_listener_wait(listener->listener, &request, 0);
+        if (status != RP_OK)
+            return;
+        if (rp__hold(session, RP__PROXY_REQUEST, 0, &object) != RP_OK) {
+            RP_LOG(RP_LOG_WARN, "rejected a peer of client %u: %s", session->id, rp_last_error());
+            rp_reject(request, NULL, 0);
+            continue;
+        }
+        object->request = request;
+        struct rp__proxy_notice notice;
+        rp__notice_init(&notice, RP__PROXY_ARRIVAL, listener);
+        notice.code = object->handle;
+        notice.qp.conn.size = sizeof(notice.qp.conn);
+        rp_request_query(request, &notice.qp.conn);
+        rp__session_send(session, RP__PROXY_NOTICE, &notice, sizeof(notice), -1);
+    }
+}
+
+static uint32_t data_length(const struct rp__proxy_call *call)
+{
+    return RP__MIN(call->conn.length, sizeof(call->conn.data));
+}
+
+static rp_conn_attr conn_attr(const struct rp__proxy_call *call)
+{
+    return (rp_conn_attr){.size = sizeof(rp_conn_attr),
+                          .flags = RP_CONN_NONBLOCK,
+                          .private_data = call->conn.data,
+                          .private_data_length = data_length(call),
+                          .timeout_ms = RP_FOREVER};
+}
+
+/* The view also gives back the charge for a connection that did not start. */
+static rp_status report(struct rp__session *session, struct rp__held *qp, rp_status status,
+                        struct rp__proxy_reply *reply)
+{
+    const struct rp__proxy_failure failure = rp__failure_of(status);
+    const rp_status viewed = rp__qp_view(session, qp, &reply->qp);
+    return status == RP_OK ? viewed : rp_fail(status, "%s", failure.text);
+}
+
+rp_status rp__serve_connect(struct rp__session *session, struct rp__held *qp,
+                            const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    char text[RP_ADDRESS_MAX];
+    struct rp__address address;
+    const rp_conn_attr attr = conn_attr(call);
+    rp_status status = read_address(call, text, &address);
+    if (status == RP_OK)
+        status = rp__recharge(session, qp, RP__PROXY_CONNECTIONS, 1);
+    if (status == RP_OK)
+        status = rp_connect(qp->qp.real, text, &attr);
+    return report(session, qp, status, reply);
+}
+
+rp_status rp__serve_accept(struct rp__session *session, struct rp__held *qp,
+                           const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    struct rp__held *object = rp__find(session, RP__PROXY_REQUEST, call->conn.request);
+    if (object == NULL)
+        return RP_ERR_INVALID;
+    /* The request's charge passes to the QP, so there is room for it. */
+    rp_request *request = object->request;
+    object->request = NULL;
+    rp__release(session, object);
+    rp__recharge(session, qp, RP__PROXY_CONNECTIONS, 1);
+    const rp_conn_attr attr = conn_attr(call);
+    return report(session, qp, rp_accept(request, qp->qp.real, &attr), reply);
+}
+
+rp_status rp__serve_reject(struct rp__session *session, struct rp__held *object,
+                           const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    (void)reply;
+    const rp_status status = rp_reject(object->request, call->conn.data, data_length(call));
+    object->request = NULL;
+    rp__release(session, object);
+    return status;
+}
+
+rp_status rp__serve_disconnect(struct rp__session *session, struct rp__held *qp,
+                               const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    (void)call;
+    /* It fails only if the attempt has just failed, which the view shows as well. */
+    rp_disconnect(qp->qp.real);
+    return rp__qp_view(session, qp, &reply->qp);
+}

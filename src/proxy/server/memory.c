@@ -1,0 +1,129 @@
+/* PDs, memory that the daemon shares with a client, and the regions bound to it. */
+#include <inttypes.h>
+#include <linux/magic.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#include "core/error.h"
+#include "core/settings.h"
+#include "proxy/server/session.h"
+
+/* Keeps rounding to pages from overflowing; quotas refuse far less. */
+#define MEMORY_SIZE_MAX (UINT64_C(1) << 60)
+
+rp_status rp__serve_pd_create(struct rp__session *session, struct rp__held *object,
+                              const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    (void)call;
+    const rp_status status = rp__hold(session, RP__PROXY_PD, 0, &object);
+    if (status != RP_OK)
+        return status;
+    return rp__conclude(session, object, rp_pd_create(session->device, &object->pd), reply);
+}
+
+rp_status rp__memory_share(struct rp__session *session, struct rp__held_memory *memory, size_t size,
+                           struct rp__proxy_reply *reply)
+{
+    struct rp__link_ticket ticket;
+    rp_status status = rp__segment_create("rdmaproxy", size, &memory->segment);
+    if (status == RP_OK)
+        status = session->socket->link->share(session->socket, &memory->segment, &ticket);
+    if (status != RP_OK)
+        return status;
+    memory->shared = true;
+    memory->token = ticket.token;
+    reply->token = ticket.token;
+    reply->has_descriptor = ticket.fd >= 0;
+    session->reply_fd = ticket.fd;
+    return RP_OK;
+}
+
+void rp__memory_free(struct rp__session *session, struct rp__held_memory *memory)
+{
+    if (memory->shared)
+        session->socket->link->unshare(session->socket, memory->token, memory->segment.size);
+    if (memory->segment.base != NULL)
+        rp__segment_destroy(&memory->segment);
+    else if (memory->segment.fd >= 0)
+        close(memory->segment.fd);
+    *memory = (struct rp__held_memory){.segment.fd = -1};
+}
+
+static rp_status hold_memory(struct rp__session *session, uint64_t size, struct rp__held **memory)
+{
+    if (size == 0 || size > MEMORY_SIZE_MAX) {
+        rp_fail(RP_ERR_LIMIT, "cannot share %" PRIu64 " bytes of memory", size);
+        return RP_ERR_LIMIT;
+    }
+    const uint64_t pages = rp__align_up(size, (uint64_t)sysconf(_SC_PAGESIZE));
+    const rp_status status = rp__hold(session, RP__PROXY_MEMORY, pages, memory);
+    if (status == RP_OK)
+        (*memory)->memory.segment.fd = -1;
+    return status;
+}
+
+rp_status rp__serve_memory_create(struct rp__session *session, struct rp__held *object,
+                                  const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    const rp_status status = hold_memory(session, call->memory_size, &object);
+    if (status != RP_OK)
+        return status;
+    return rp__conclude(session, object,
+                        rp__memory_share(session, &object->memory, call->memory_size, reply),
+                        reply);
+}
+
+/* `size` is how much of the file regions may cover. rp_mr_import() checks its seals and length. */
+static rp_status adopt(struct rp__session *session, int fd, uint64_t size, struct rp__held **memory)
+{
+    /* Touching a hole in a huge-page file raises SIGBUS once the system has no such pages left. */
+    struct statfs filesystem;
+    if (fstatfs(fd, &filesystem) != 0 || filesystem.f_type != TMPFS_MAGIC) {
+        rp_fail(RP_ERR_BAD_MEMORY, "the proxy imports only ordinary memfds, not MFD_HUGETLB");
+        return RP_ERR_BAD_MEMORY;
+    }
+    const rp_status status = hold_memory(session, size, memory);
+    if (status == RP_OK)
+        (*memory)->memory.segment = (struct rp__segment){.size = size, .fd = fd};
+    return status;
+}
+
+rp_status rp__serve_memory_adopt(struct rp__session *session, struct rp__held *object,
+                                 const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    const int fd = rp__wire_take_fd(&session->wire);
+    if (fd < 0)
+        return rp_fail(RP_ERR_INVALID, "the memory's descriptor did not arrive");
+    const rp_status status = adopt(session, fd, call->memory_size, &object);
+    if (status == RP_OK)
+        reply->handle = object->handle;
+    else
+        close(fd);
+    return status;
+}
+
+rp_status rp__serve_mr_create(struct rp__session *session, struct rp__held *pd,
+                              const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    struct rp__held *memory = rp__find(session, RP__PROXY_MEMORY, call->mr.memory);
+    if (memory == NULL)
+        return RP_ERR_INVALID;
+    const struct rp__segment *segment = &memory->memory.segment;
+    /* An iova of 0 would make the daemon's own address the region's. */
+    if (call->mr.iova == 0 || call->mr.offset > segment->size ||
+        call->mr.length > segment->size - call->mr.offset)
+        return rp_fail(RP_ERR_INVALID, "a region has no address, or lies outside its memory");
+    struct rp__held *region = NULL;
+    rp_status status = rp__hold(session, RP__PROXY_MR, 0, &region);
+    if (status != RP_OK)
+        return status;
+    status = rp_mr_import(pd->pd, segment->fd, call->mr.offset, call->mr.length, call->mr.iova,
+                          call->mr.access, &region->mr.real);
+    if (status == RP_OK) {
+        region->mr.memory = memory;
+        memory->memory.regions++;
+        reply->mr.lkey = rp_mr_lkey(region->mr.real);
+        reply->mr.rkey = rp_mr_rkey(region->mr.real);
+    }
+    return rp__conclude(session, region, status, reply);
+}

@@ -1,0 +1,365 @@
+/* The data path: posts from a client's ring to its device, and completions back. Nothing here
+ * blocks, and nothing is used before it has been copied out of the ring and checked. */
+#include <limits.h>
+#include <linux/futex.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "proxy/server/session.h"
+
+#define BATCH 16
+/* A software device copies while it posts, and other clients wait meanwhile. */
+#define BYTES_PER_TURN (UINT64_C(1) << 20)
+/* A device that has more than this many completions to give has a live peer feeding it. */
+#define COLLECT_ROUNDS_MAX (RP__RING_CELLS / BATCH)
+
+/* Neighbouring requests for one queue, which the device gets in one call. */
+struct batch {
+    enum rp__entry_type type;
+    struct rp__held *queue;
+    uint32_t count;
+    uint64_t bytes; /* of the whole turn */
+    union {
+        rp_send_wr sends[BATCH];
+        rp_recv_wr recvs[BATCH];
+    };
+    rp_sge inline_sges[BATCH];
+    union rp__entry entries[BATCH];
+};
+
+RP__INLINE void count(struct rp__session *session, enum rp__proxy_counter counter, uint64_t amount)
+{
+    rp__count(&session->counters[counter], amount);
+}
+
+void rp__pump_heat(struct rp__session *session, struct rp__held *object)
+{
+    object->cq.stirred = true;
+    if (!rp__list_linked(&object->cq.hot_node) && !object->cq.broken)
+        rp__list_append(&session->hot_cqs, &object->cq.hot_node);
+}
+
+static void submit(struct rp__session *session, struct batch *batch)
+{
+    if (batch->count == 0)
+        return;
+    struct rp__held *queue = batch->queue;
+    const bool sends = batch->type == RP__ENTRY_SEND;
+    rp_status status;
+    if (sends) {
+        status = rp_post_send(queue->qp.real, batch->sends, batch->count, NULL);
+        rp__pump_heat(session, queue->qp.send_cq);
+    } else if (batch->type == RP__ENTRY_RECV) {
+        status = rp_post_recv(queue->qp.real, batch->recvs, batch->count, NULL);
+    } else {
+        status = rp_post_srq_recv(queue->srq, batch->recvs, batch->count, NULL);
+    }
+    count(session, sends ? RP__PROXY_COUNT_SENDS : RP__PROXY_COUNT_RECEIVES, batch->count);
+    batch->count = 0;
+    /* The library makes the device's checks before it posts, so it never draws a refusal. */
+    if (RP__UNLIKELY(status != RP_OK) && status != RP_ERR_DEVICE_LOST)
+        rp__session_drop(session, "the device refused what the client posted: %s", rp_last_error());
+}
+
+RP__INLINE uint64_t work_id(const struct rp__proxy_post *post)
+{
+    return (uint64_t)post->queue << RP__PROXY_TAG_BITS | post->tag;
+}
+
+RP__INLINE bool decode_sges(const struct rp__proxy_post *post, size_t payload, const rp_sge **sges,
+                            uint32_t *sge_count)
+{
+    *sges = post->sges;
+    *sge_count = (uint32_t)(payload / sizeof(rp_sge));
+    return payload % sizeof(rp_sge) == 0 && *sge_count <= RP_MAX_SGE;
+}
+
+/* The only pointers that reach the device are those made here. */
+static bool decode_send(struct rp__session *session, struct batch *batch,
+                        const struct rp__proxy_post *post, size_t payload)
+{
+    rp_send_wr *wr = &batch->sends[batch->count];
+    *wr = (rp_send_wr){
+        .id = work_id(post), .opcode = post->opcode, .flags = post->flags, .imm = post->imm};
+    if (RP__UNLIKELY(batch->queue->qp.datagram)) {
+        const struct rp__held *ah = rp__handles_find(&session->tables[RP__PROXY_AH], post->ah);
+        if (ah == NULL)
+            return false;
+        wr->ah = ah->ah;
+        wr->remote_qp = post->remote_qp;
+        wr->qkey = post->qkey;
+    } else {
+        wr->remote_addr = post->remote_addr;
+        wr->rkey = post->rkey;
+    }
+    if ((post->flags & RP_SEND_INLINE) != 0) {
+        rp_sge *sge = &batch->inline_sges[batch->count];
+        *sge = (rp_sge){.addr = (uintptr_t)post->bytes, .length = (uint32_t)payload};
+        wr->sges = sge;
+        wr->sge_count = 1;
+    } else if (wr->opcode == RP_OP_COMPARE_SWAP || wr->opcode == RP_OP_FETCH_ADD) {
+        if (payload != sizeof(post->atomic))
+            return false;
+        wr->sges = &post->atomic.sge;
+        wr->sge_count = 1;
+        wr->operand = post->atomic.operand;
+        wr->compare = post->atomic.compare;
+    } else if (!decode_sges(post, payload, &wr->sges, &wr->sge_count)) {
+        return false;
+    }
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < wr->sge_count; i++)
+        bytes += wr->sges[i].length;
+    batch->bytes += bytes;
+    count(session, RP__PROXY_COUNT_SEND_BYTES, bytes);
+    return bytes <= session->max_message;
+}
+
+static bool decode_recv(struct batch *batch, const struct rp__proxy_post *post, size_t payload)
+{
+    rp_recv_wr *wr = &batch->recvs[batch->count];
+    *wr = (rp_recv_wr){.id = work_id(post)};
+    return decode_sges(post, payload, &wr->sges, &wr->sge_count);
+}
+
+static struct rp__held *find_queue(const struct rp__session *session, uint32_t type,
+                                   uint32_t handle)
+{
+    if (type == RP__ENTRY_SEND || type == RP__ENTRY_RECV)
+        return rp__handles_find(&session->tables[RP__PROXY_QP], handle);
+    if (type == RP__ENTRY_SRQ_RECV)
+        return rp__handles_find(&session->tables[RP__PROXY_SRQ], handle);
+    return type == RP__ENTRY_UNSOLICIT ? rp__handles_find(&session->tables[RP__PROXY_CQ], handle)
+                                       : NULL;
+}
+
+static bool take_entry(struct rp__session *session, struct batch *batch, struct rp__entry_head head,
+                       const struct rp__proxy_post *post)
+{
+    struct rp__held *queue = find_queue(session, head.type, post->queue);
+    if (RP__UNLIKELY(queue == NULL || head.length < RP__POST_HEAD))
+        return false;
+    if (RP__UNLIKELY(head.type == RP__ENTRY_UNSOLICIT)) {
+        rp__cq_unsolicit(session, queue);
+        return true;
+    }
+    if (queue != batch->queue || head.type != batch->type)
+        submit(session, batch);
+    batch->queue = queue;
+    batch->type = (enum rp__entry_type)head.type;
+    const size_t payload = head.length - RP__POST_HEAD;
+    if (!(head.type == RP__ENTRY_SEND ? decode_send(session, batch, post, payload)
+                                      : decode_recv(batch, post, payload)))
+        return false;
+    batch->count++;
+    return true;
+}
+
+/* Returns how many entries it took. */
+static uint32_t take_batch(struct rp__session *session, uint32_t most, uint64_t *bytes)
+{
+    struct batch batch;
+    batch.type = RP__ENTRY_SEND;
+    batch.queue = NULL;
+    batch.count = 0;
+    batch.bytes = *bytes;
+    uint32_t taken = 0;
+    for (; taken < RP__MIN(most, BATCH) && batch.bytes < BYTES_PER_TURN && !session->ended;
+         taken++) {
+        struct rp__entry_head head;
+        const enum rp__ring_result result =
+            rp__ring_read(&session->posts, &head, &batch.entries[taken]);
+        if (result == RP__RING_EMPTY)
+            break;
+        if (result == RP__RING_CORRUPT ||
+            !take_entry(session, &batch, head, &batch.entries[taken].post))
+            rp__session_drop(session, "the client's ring holds something that is not a request");
+    }
+    if (taken != 0) {
+        submit(session, &batch);
+        rp__ring_release(&session->posts);
+        session->stirred = true;
+    }
+    *bytes = batch.bytes;
+    return taken;
+}
+
+void rp__pump_all_posts(struct rp__session *session)
+{
+    for (uint32_t total = 0, taken = 1; total < RP__RING_CELLS && taken != 0; total += taken) {
+        uint64_t bytes = 0;
+        taken = take_batch(session, BATCH, &bytes);
+    }
+}
+
+/* The caller has made the fence. */
+static void nudge(struct rp__session *session)
+{
+    if (session->nudges !=
+        atomic_load_explicit(&session->shared->nudges_seen, memory_order_relaxed))
+        return;
+    session->nudges++;
+    rp__session_send(session, RP__PROXY_NUDGE, NULL, 0, -1);
+}
+
+static bool changed(const _Atomic uint32_t *alarm, uint32_t *last)
+{
+    const uint32_t before = *last;
+    *last = atomic_load_explicit(alarm, memory_order_relaxed);
+    return *last != before;
+}
+
+static void sound_alarms(struct rp__session *session, struct rp__held *object)
+{
+    struct rp__proxy_alarms *alarms = &session->shared->alarms[rp__handle_index(object->handle)];
+    rp__ring_fence(&session->completions);
+    if (changed(&alarms->by_futex, &object->cq.futex_alarm)) {
+        atomic_fetch_add(&alarms->wakes, 1);
+        syscall(SYS_futex, &alarms->wakes, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+    }
+    if (changed(&alarms->by_nudge, &object->cq.nudge_alarm))
+        nudge(session);
+}
+
+/* Field by field: what a device leaves undefined may hold anything. */
+static void write_completion(struct rp__session *session, uint32_t cq, const rp_wc *wc)
+{
+    union rp__entry entry;
+    entry.wc = (rp_wc){
+        .id = wc->id, .status = wc->status, .vendor_error = wc->vendor_error, .qp_num = wc->qp_num};
+    if (RP__LIKELY(wc->status == RP_WC_SUCCESS)) {
+        entry.wc.opcode = wc->opcode;
+        entry.wc.length = wc->length;
+        entry.wc.flags = wc->flags;
+        entry.wc.imm = (wc->flags & RP_WC_HAS_IMM) != 0 ? wc->imm : 0;
+    } else {
+        count(session, RP__PROXY_COUNT_ERRORS, 1);
+    }
+    if (entry.wc.opcode >= RP_WC_RECV) {
+        entry.wc.source_qp = wc->source_qp;
+        entry.wc.pkey_index = wc->pkey_index;
+        entry.wc.source_lid = wc->source_lid;
+        entry.wc.service_level = wc->service_level;
+        entry.wc.path_bits = wc->path_bits;
+        count(session, RP__PROXY_COUNT_RECEIVED_BYTES, wc->length);
+    }
+    entry.words[RP__COMPLETION_CQ_WORD] = cq;
+    rp__ring_write(&session->completions, RP__ENTRY_COMPLETION, &entry, RP__CELL_BYTES);
+}
+
+/* Returns how many completions it took from the CQ. */
+static uint32_t collect_batch(struct rp__session *session, struct rp__held *object, uint32_t most)
+{
+    struct rp__ring_writer *ring = &session->completions;
+    if (RP__UNLIKELY(!rp__ring_has_room(ring, 1)))
+        return 0;
+    rp_wc wcs[BATCH];
+    const int got =
+        rp_cq_poll(object->cq.real, wcs, (int)RP__MIN(RP__MIN(most, BATCH), ring->room));
+    if (got == 0)
+        return 0;
+    if (RP__UNLIKELY(got < 0)) {
+        object->cq.broken = true; /* its event tells the client */
+        rp__list_remove(&object->cq.hot_node);
+        return 0;
+    }
+    for (int i = 0; i < got; i++)
+        write_completion(session, object->handle, &wcs[i]);
+    sound_alarms(session, object);
+    count(session, RP__PROXY_COUNT_COMPLETIONS, (uint64_t)got);
+    object->cq.stirred = true;
+    session->stirred = true;
+    return (uint32_t)got;
+}
+
+bool rp__pump_all_completions(struct rp__session *session, struct rp__held *object)
+{
+    /* Its arming may be spent, and it may be left with more than the ring took. */
+    rp__pump_heat(session, object);
+    for (uint32_t round = 0; round < COLLECT_ROUNDS_MAX; round++) {
+        if (object->cq.broken)
+            return true;
+        if (!rp__ring_has_room(&session->completions, 1))
+            return false;
+        if (collect_batch(session, object, BATCH) == 0)
+            return true;
+    }
+    return false;
+}
+
+void rp__pump(struct rp__session *session)
+{
+    const struct rp__server_config *config = &session->server->config;
+    uint64_t bytes = 0;
+    uint32_t taken = BATCH;
+    if (rp__ring_has_entry(&session->posts)) {
+        for (uint32_t left = config->post_batch; left != 0 && taken == BATCH; left -= taken)
+            taken = take_batch(session, left, &bytes);
+    }
+    RP__LIST_EACH (node, &session->hot_cqs) {
+        struct rp__held *object = RP__CONTAINER(node, struct rp__held, cq.hot_node);
+        taken = BATCH;
+        for (uint32_t left = config->completion_batch; left != 0 && taken == BATCH; left -= taken)
+            taken = collect_batch(session, object, left);
+    }
+}
+
+/* Arms a CQ and stops polling it; false if it was not empty. The ring has room. */
+static bool cool(struct rp__session *session, struct rp__held *object)
+{
+    struct rp__held_cq *cq = &object->cq;
+    if (!cq->solicited) {
+        rp_cq_arm(cq->real, RP_ARM_ANY);
+        cq->armed_any = true;
+    }
+    if (collect_batch(session, object, BATCH) != 0)
+        return false;
+    if (!cq->solicited)
+        rp__list_remove(&cq->hot_node);
+    return true;
+}
+
+void rp__pump_sweep(struct rp__session *session)
+{
+    RP__LIST_EACH (node, &session->hot_cqs) {
+        struct rp__held *object = RP__CONTAINER(node, struct rp__held, cq.hot_node);
+        const bool stirred = object->cq.stirred;
+        object->cq.stirred = false;
+        if (!stirred && rp__ring_has_room(&session->completions, 1))
+            cool(session, object);
+    }
+}
+
+void rp__pump_rouse(struct rp__session *session)
+{
+    session->naps += session->naps & 1;
+    atomic_store_explicit(&session->shared->naps, session->naps, memory_order_relaxed);
+}
+
+bool rp__pump_rest(struct rp__session *session)
+{
+    struct rp__proxy_shared *shared = session->shared;
+    const bool full = !rp__ring_has_room(&session->completions, 1);
+    RP__LIST_EACH (node, &session->hot_cqs) {
+        if (!full && !cool(session, RP__CONTAINER(node, struct rp__held, cq.hot_node)))
+            return false;
+    }
+    atomic_store_explicit(&shared->daemon_needs_room, full, memory_order_relaxed);
+    atomic_store_explicit(&shared->naps, ++session->naps, memory_order_release);
+    rp__ring_fence(&session->completions);
+    /* A read, unlike a glance, also finds a ring that has been scribbled over. */
+    uint64_t bytes = 0;
+    if (take_batch(session, 1, &bytes) != 0 ||
+        (full && rp__ring_has_room(&session->completions, 1))) {
+        rp__pump_rouse(session);
+        return false;
+    }
+    /* A client that is not polling still has data to copy, work to post and overruns to find. */
+    const uint32_t unread = rp__ring_unread(&session->completions);
+    if (unread > RP__RING_CELLS)
+        rp__session_drop(session, "the client claims completions that it was never given");
+    else if (unread != 0 || atomic_load(&shared->client_needs_room) != 0)
+        nudge(session);
+    return true;
+}

@@ -1,0 +1,331 @@
+/* CQs, QPs and SRQs. Each of a client's has a real one behind it. */
+#include <poll.h>
+
+#include "proxy/server/session.h"
+
+/* Generous guesses at what queues take inside a device, for the memory quota. */
+#define QP_BYTES 4096
+#define SLOT_BYTES 64
+/* Room for completions that a client asks for on its own account, where CQs cannot grow. */
+#define CQ_SLACK 1024
+#define FLUSH_WAIT_MS 5000
+#define DRAIN_WAIT_MAX_MS 1000
+#define CONTROLLED_QKEY 0x80000000U
+
+static uint64_t queue_bytes(uint64_t depth, uint64_t sges, uint64_t inline_bytes)
+{
+    /* Devices refuse more entries or inline bytes than these, and the product cannot overflow. */
+    return depth * (SLOT_BYTES + RP__MIN(sges, RP_MAX_SGE) * sizeof(rp_sge) +
+                    RP__MIN(inline_bytes, RP__PROXY_INLINE_MAX));
+}
+
+static uint32_t real_depth(const struct rp__session *session, uint64_t wanted)
+{
+    rp_device_info info = {.size = sizeof(info)};
+    rp_device_query(session->device, &info);
+    return (uint32_t)RP__MIN(wanted + CQ_SLACK, info.max_cq_depth);
+}
+
+/* A client that keeps within its own depth must not overrun the real CQ. */
+static rp_status fit_cq(const struct rp__session *session, struct rp__held_cq *cq)
+{
+    const uint32_t depth = rp_cq_depth(cq->real);
+    const uint64_t needed = cq->client_depth + cq->send_slots;
+    const uint32_t grown = needed < depth ? 0 : real_depth(session, needed + cq->send_slots);
+    return grown > depth ? rp_cq_resize(cq->real, grown) : RP_OK;
+}
+
+rp_status rp__serve_cq_create(struct rp__session *session, struct rp__held *object,
+                              const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    const uint32_t depth = real_depth(session, call->number);
+    rp_status status = rp__hold(session, RP__PROXY_CQ, queue_bytes(depth, 0, 0), &object);
+    if (status != RP_OK)
+        return status;
+    struct rp__held_cq *cq = &object->cq;
+    const rp_cq_attr attr = {
+        .size = sizeof(attr), .depth = depth, .vector = call->cq_vector, .context = object};
+    const uint32_t index = rp__handle_index(object->handle);
+    cq->fd = -1;
+    cq->client_depth = RP__MIN(call->number, depth);
+    status = index < RP__PROXY_CQS_MAX
+                 ? rp_cq_create(session->device, &attr, &cq->real)
+                 : rp_fail(RP_ERR_LIMIT, "a client has at most %u CQs", RP__PROXY_CQS_MAX);
+    if (status == RP_OK) {
+        cq->nudge_alarm = atomic_load(&session->shared->alarms[index].by_nudge);
+        cq->futex_alarm = atomic_load(&session->shared->alarms[index].by_futex);
+        cq->fd = rp_cq_fd(cq->real);
+        status = cq->fd < 0 ? (rp_status)cq->fd
+                            : rp__session_watch(session, cq->fd, RP__SOURCE_CQ, object->handle);
+        rp__pump_heat(session, object);
+    }
+    return rp__conclude(session, object, status, reply);
+}
+
+rp_status rp__cq_release(struct rp__session *session, struct rp__held *object)
+{
+    /* Closing its descriptor takes it out of the session's epoll set. */
+    const rp_status status = rp_cq_destroy(object->cq.real);
+    if (status == RP_OK) {
+        rp__cq_unsolicit(session, object);
+        rp__list_remove(&object->cq.hot_node);
+    }
+    return status;
+}
+
+rp_status rp__serve_cq_resize(struct rp__session *session, struct rp__held *object,
+                              const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    (void)reply;
+    const uint32_t depth = real_depth(session, call->number);
+    if (call->number <= object->cq.client_depth)
+        return RP_OK;
+    const rp_status status =
+        rp__recharge(session, object, RP__PROXY_BYTES, queue_bytes(depth, 0, 0));
+    if (status != RP_OK)
+        return status;
+    object->cq.client_depth = RP__MIN(call->number, depth);
+    return fit_cq(session, &object->cq);
+}
+
+static bool readable(int fd, int timeout_ms)
+{
+    return poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, timeout_ms) > 0;
+}
+
+/* An arming for any completion outranks a solicited one and cannot be withdrawn, so it is used up
+ * on a flushed receive. That one's id names no queue, and so no client ever sees it. */
+static rp_status spend_arming(struct rp__session *session, struct rp__held_cq *cq)
+{
+    const rp_qp_attr attr = {
+        .size = sizeof(attr), .send_cq = cq->real, .send_depth = 1, .recv_depth = 1};
+    rp_pd *pd = NULL;
+    rp_qp *qp = NULL;
+    rp_status status = rp__own_pd(session, &pd);
+    if (status == RP_OK)
+        status = rp_qp_create(pd, &attr, &qp);
+    if (status == RP_OK)
+        status = rp_cq_arm(cq->real, RP_ARM_ANY);
+    if (status == RP_OK)
+        status = rp_post_recv(qp, &(rp_recv_wr){0}, 1, NULL);
+    if (status == RP_OK)
+        status = rp_qp_modify(qp, RP_QP_ERROR, NULL);
+    if (status == RP_OK)
+        cq->armed_any = !readable(cq->fd, FLUSH_WAIT_MS);
+    rp_qp_destroy(qp);
+    return status;
+}
+
+/* A completion does not say whether it was solicited. Only the real CQ's descriptor does. */
+rp_status rp__serve_cq_solicit(struct rp__session *session, struct rp__held *object,
+                               const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    (void)call;
+    (void)reply;
+    struct rp__held_cq *cq = &object->cq;
+    rp__pump_heat(session, object);
+    rp_status status = cq->armed_any ? spend_arming(session, cq) : RP_OK;
+    if (status == RP_OK)
+        status = rp_cq_arm(cq->real, RP_ARM_SOLICITED);
+    if (status != RP_OK)
+        return status;
+    session->solicited_cqs += !cq->solicited;
+    cq->solicited = true;
+    reply->more = !rp__pump_all_completions(session, object);
+    return RP_OK;
+}
+
+void rp__cq_unsolicit(struct rp__session *session, struct rp__held *object)
+{
+    session->solicited_cqs -= object->cq.solicited;
+    object->cq.solicited = false;
+}
+
+void rp__cq_fired(struct rp__session *session, struct rp__held *object)
+{
+    rp__pump_heat(session, object);
+    if (!object->cq.solicited || !readable(object->cq.fd, 0))
+        return;
+    rp__cq_unsolicit(session, object);
+    rp__pump_all_completions(session, object);
+    struct rp__proxy_notice notice;
+    rp__notice_init(&notice, RP__PROXY_SOLICITED, object);
+    rp__session_send(session, RP__PROXY_NOTICE, &notice, sizeof(notice), -1);
+}
+
+rp_status rp__serve_cq_collect(struct rp__session *session, struct rp__held *object,
+                               const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    (void)object;
+    const struct rp__handles *cqs = &session->tables[RP__PROXY_CQ];
+    for (uint32_t i = 0; i < cqs->used && !reply->more; i++) {
+        if (cqs->slots[i].item != NULL &&
+            (call->handle == 0 || call->handle == cqs->slots[i].handle))
+            reply->more = !rp__pump_all_completions(session, cqs->slots[i].item);
+    }
+    return RP_OK;
+}
+
+static bool collect_qp(struct rp__session *session, const struct rp__held_qp *qp)
+{
+    return rp__pump_all_completions(session, qp->send_cq) &&
+           rp__pump_all_completions(session, qp->recv_cq);
+}
+
+rp_status rp__qp_view(struct rp__session *session, struct rp__held *object,
+                      struct rp__proxy_qp_view *view)
+{
+    view->info.size = sizeof(view->info);
+    view->conn.size = sizeof(view->conn);
+    if (!object->qp.datagram)
+        rp_conn_query(object->qp.real, &view->conn);
+    const rp_status status = rp_qp_query(object->qp.real, &view->info);
+    if (view->conn.state != RP_CONN_CONNECTING && view->conn.state != RP_CONN_CONNECTED)
+        rp__recharge(session, object, RP__PROXY_CONNECTIONS, 0);
+    collect_qp(session, &object->qp);
+    return status;
+}
+
+static rp_status check_qkey(const struct rp__session *session, uint32_t qkey)
+{
+    return (qkey & CONTROLLED_QKEY) != 0 ? rp__require_root(session, "Q_Keys with the top bit set")
+                                         : RP_OK;
+}
+
+static rp_status create_qp(struct rp__session *session, rp_pd *pd,
+                           const struct rp__proxy_call *call, struct rp__held *object)
+{
+    struct rp__held_qp *qp = &object->qp;
+    const struct rp__held *srq =
+        call->qp.srq != 0 ? rp__find(session, RP__PROXY_SRQ, call->qp.srq) : NULL;
+    qp->send_cq = rp__find(session, RP__PROXY_CQ, call->qp.send_cq);
+    qp->recv_cq = rp__find(session, RP__PROXY_CQ, call->qp.recv_cq);
+    if (qp->send_cq == NULL || qp->recv_cq == NULL || (call->qp.srq != 0 && srq == NULL))
+        return RP_ERR_INVALID;
+    const rp_qp_attr attr = {
+        .size = sizeof(attr),
+        .flags = RP_QP_START_RESET,
+        .send_cq = qp->send_cq->cq.real,
+        .recv_cq = qp->recv_cq->cq.real,
+        .srq = srq != NULL ? srq->srq : NULL,
+        .context = object,
+        .type = (rp_qp_type)call->qp.type,
+        .send_depth = RP__MAX(call->qp.send_depth, 1),
+        .recv_depth = call->qp.recv_depth,
+        .max_send_sge = call->qp.max_send_sge,
+        .max_recv_sge = call->qp.max_recv_sge,
+        .max_inline = RP__MIN(call->qp.max_inline, RP__PROXY_INLINE_MAX),
+        .port = call->qp.port,
+        .qkey = call->qp.qkey,
+        .tuning = call->qp.tuning,
+    };
+    const rp_status status = rp_qp_create(pd, &attr, &qp->real);
+    if (status != RP_OK)
+        return status;
+    qp->datagram = attr.type == RP_QP_UD;
+    qp->send_depth = attr.send_depth;
+    qp->send_cq->cq.send_slots += qp->send_depth;
+    fit_cq(session, &qp->send_cq->cq);
+    return RP_OK;
+}
+
+rp_status rp__serve_qp_create(struct rp__session *session, struct rp__held *pd,
+                              const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    const uint64_t bytes =
+        QP_BYTES + queue_bytes(call->qp.send_depth, call->qp.max_send_sge, call->qp.max_inline) +
+        queue_bytes(call->qp.recv_depth, call->qp.max_recv_sge, 0);
+    struct rp__held *object = NULL;
+    rp_status status = check_qkey(session, call->qp.qkey);
+    if (status == RP_OK)
+        status = rp__hold(session, RP__PROXY_QP, bytes, &object);
+    if (status != RP_OK)
+        return status;
+    rp__list_init(&object->qp.groups);
+    status = create_qp(session, pd->pd, call, object);
+    if (status == RP_OK)
+        status = rp__qp_view(session, object, &reply->qp);
+    return rp__conclude(session, object, status, reply);
+}
+
+rp_status rp__qp_release(struct rp__session *session, struct rp__held *object)
+{
+    struct rp__held_qp *qp = &object->qp;
+    if (qp->real == NULL)
+        return RP_OK;
+    rp__leave_groups(object);
+    /* The client must learn which of an SRQ's buffers the QP has used up. */
+    rp__pump_all_completions(session, qp->recv_cq);
+    const rp_status status = rp_qp_destroy(qp->real);
+    if (status == RP_OK)
+        qp->send_cq->cq.send_slots -= qp->send_depth;
+    return status;
+}
+
+rp_status rp__serve_qp_modify(struct rp__session *session, struct rp__held *object,
+                              const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    const rp_qp_change change = {
+        .size = sizeof(change),
+        .qkey = call->change.qkey,
+        .peer = call->change.has_peer ? &call->change.peer : NULL,
+        .tuning = call->change.tuning,
+    };
+    rp__pump_all_completions(session, object->qp.recv_cq);
+    rp_status status = check_qkey(session, change.qkey);
+    if (status == RP_OK)
+        status = rp_qp_modify(object->qp.real, (rp_qp_state)call->change.state, &change);
+    return status == RP_OK ? rp__qp_view(session, object, &reply->qp) : status;
+}
+
+rp_status rp__serve_qp_query(struct rp__session *session, struct rp__held *object,
+                             const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    (void)call;
+    return rp__qp_view(session, object, &reply->qp);
+}
+
+rp_status rp__serve_qp_drain(struct rp__session *session, struct rp__held *object,
+                             const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    const int timeout_ms = (int)RP__MIN(call->number, DRAIN_WAIT_MAX_MS);
+    const rp_status status = rp_qp_drain(object->qp.real, timeout_ms);
+    reply->number = status == RP_OK;
+    reply->more = !collect_qp(session, &object->qp);
+    return status == RP_ERR_TIMEOUT ? RP_OK : status;
+}
+
+rp_status rp__serve_srq_create(struct rp__session *session, struct rp__held *pd,
+                               const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    struct rp__held *object = NULL;
+    rp_status status =
+        rp__hold(session, RP__PROXY_SRQ, queue_bytes(call->number, call->srq_max_sge, 0), &object);
+    if (status != RP_OK)
+        return status;
+    const rp_srq_attr attr = {.size = sizeof(attr),
+                              .depth = RP__MAX(call->number, 1),
+                              .max_sge = call->srq_max_sge,
+                              .context = object};
+    status = rp_srq_create(pd->pd, &attr, &object->srq);
+    if (status == RP_OK)
+        status = rp__serve_srq_query(session, object, call, reply);
+    return rp__conclude(session, object, status, reply);
+}
+
+rp_status rp__serve_srq_arm(struct rp__session *session, struct rp__held *object,
+                            const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    (void)session;
+    (void)reply;
+    return rp_srq_arm(object->srq, call->number);
+}
+
+rp_status rp__serve_srq_query(struct rp__session *session, struct rp__held *object,
+                              const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    (void)session;
+    (void)call;
+    reply->srq.size = sizeof(reply->srq);
+    return rp_srq_query(object->srq, &reply->srq);
+}

@@ -1,0 +1,18 @@
+/* The proxy's server. It drives real devices through the public API alone, and opens one afresh
+ * for each client, so that clients share no device state. */
+#ifndef RP_PROXY_SERVER_SERVER_H
+#define RP_PROXY_SERVER_SERVER_H
+
+#include "proxy/protocol.h"
+
+struct rp__server;
+
+/* Serves as the settings say, on threads of its own. Devices of other daemons are hidden from this
+ * process from then on: one would otherwise ask itself for its list. */
+rp_status rp__server_start(struct rp__server **server);
+/* Where it listens, in words. */
+const char *rp__server_describe(const struct rp__server *server);
+/* Bids every client farewell, releases what they held and frees the server. */
+void rp__server_stop(struct rp__server *server);
+
+#endif
