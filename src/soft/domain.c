@@ -127,8 +127,8 @@ void rp__soft_domain_merge(struct soft_member *a, struct soft_member *b)
     struct soft_domain *to = a_is_larger ? a->domain : b->domain;
     struct soft_domain *from = a_is_larger ? b->domain : a->domain;
 
-    const struct soft_hold held_to = soft_visit(to);
-    const struct soft_hold held_from = soft_visit(from);
+    const struct soft_hold first = soft_visit(to->index < from->index ? to : from);
+    const struct soft_hold second = soft_visit(to->index < from->index ? from : to);
     move_members(from, to);
     to->member_count += from->member_count;
     to->watchers += from->watchers;
@@ -138,13 +138,13 @@ void rp__soft_domain_merge(struct soft_member *a, struct soft_member *b)
         rp__soft_wake_sleepers(from->slot);
     const bool had_work = from->ticking;
     retire(from);
-    soft_unlock(held_from);
 
     atomic_fetch_or(&to->chores, SOFT_CHORE_BELLS | SOFT_CHORE_CQS);
     rp__soft_serve(to);
     if (had_work)
         soft_keep_ticking(to);
-    soft_unlock(held_to);
+    soft_unlock(second);
+    soft_unlock(first);
 }
 
 void rp__soft_quiesce(struct soft_device *device)
