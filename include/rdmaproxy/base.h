@@ -13,7 +13,8 @@
  *   registered memory. Releasing a null handle succeeds. Nothing else may use a handle while it is
  *   being released.
  * - **Timeouts** are in milliseconds. Zero does not block and RP_FOREVER has no limit. Signals do
- *   not end a wait.
+ *   not end a wait. When the time runs out, a call that returns a count returns 0; any other gives
+ *   RP_ERR_TIMEOUT, or RP_ERR_AGAIN for timeout 0.
  * - **Descriptors** belong to their object: poll them for input, never read or close them.
  * - **Fork.** A child may open devices of its own. The handles it inherits stay the parent's: it
  *   must not post, poll or wait on them, and control calls on them give RP_ERR_STATE.

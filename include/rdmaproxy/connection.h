@@ -27,7 +27,7 @@ typedef struct rp_conn_attr {
     uint32_t flags; /**< RP_CONN_ bits. */
     const void *private_data;
     uint32_t private_data_length;
-    int32_t timeout_ms; /**< For the whole exchange. Default: a setting. */
+    int32_t timeout_ms; /**< For the whole exchange, or RP_FOREVER. Here 0 means the setting. */
 } rp_conn_attr;
 
 /** How to listen. */
@@ -121,8 +121,9 @@ RP_API rp_status rp_connect(rp_qp *qp, const char *address, const rp_conn_attr *
 
 /**
  * Ends a connection, or cancels an attempt. On both sides a connected QP moves to the error state,
- * its work flushes and RP_EVENT_DISCONNECTED is raised; a peer's death does the same. Repeating it
- * is harmless. Control call. Errors: RP_ERR_STATE if the QP was never connected.
+ * its work flushes and RP_EVENT_DISCONNECTED is raised; a peer's death does the same. Sends that
+ * have not completed may never arrive. Repeating it is harmless. Control call. Errors: RP_ERR_STATE
+ * if neither rp_connect() nor rp_accept() has been tried.
  */
 RP_API rp_status rp_disconnect(rp_qp *qp);
 

@@ -8,7 +8,8 @@
 
 RP_BEGIN_DECLS
 
-/** One thread at a time uses the CQ and the QPs that complete to it, so they need no locks. */
+/** A promise that one thread at a time polls the CQ or posts to the QPs that complete to it, so
+ *  that polling needs no lock. Give those QPs RP_QP_SINGLE_THREAD to spare posting its lock too. */
 #define RP_CQ_SINGLE_THREAD 0x1U
 
 /** How to create a CQ. */
@@ -65,8 +66,9 @@ RP_API int rp_cq_wait(rp_cq *cq, rp_wc *wcs, int max, int timeout_ms);
 RP_API int rp_cq_wait_many(rp_cq *cq, rp_wc *wcs, int min, int max, int timeout_ms);
 
 /**
- * Returns the CQ's descriptor, which an armed CQ makes readable. Get it before the rp_cq_wait()
- * that is to arm it. The CQ owns it. Control call. Errors: the common ones.
+ * Returns the CQ's descriptor, which only an armed CQ makes readable. **It starts unarmed**: after
+ * getting it, and before first sleeping on it, call rp_cq_wait() with timeout 0 until that gives 0.
+ * The CQ owns it. Control call. Errors: the common ones.
  */
 RP_API int rp_cq_fd(rp_cq *cq);
 

@@ -156,6 +156,13 @@ RP_API rp_status rp_port_query(rp_device *device, uint32_t port, rp_port_info *i
 RP_API rp_status rp_port_gid(rp_device *device, uint32_t port, uint32_t index, rp_gid *gid,
                              rp_gid_type *type);
 
+/**
+ * Writes a host, for `host:port`, at which this port can listen and be reached from this machine:
+ * the loopback address on `shm`, `localhost` on `scif`, and its own IP address on an adapter.
+ * Control call. Errors: RP_ERR_NOT_FOUND, RP_ERR_UNREACHABLE if it has no IP address.
+ */
+RP_API rp_status rp_port_host(rp_device *device, uint32_t port, char host[RP_ADDRESS_MAX]);
+
 /** Copies out one P_Key, in host byte order. Control call. Errors: RP_ERR_NOT_FOUND. */
 RP_API rp_status rp_port_pkey(rp_device *device, uint32_t port, uint32_t index, uint16_t *pkey);
 

@@ -97,7 +97,8 @@ RP_API rp_status rp_event_queue_destroy(rp_event_queue *queue);
 /**
  * Also gives the queue a copy of each port and device event of `device`, until either is released.
  * With a null device it gets RP_EVENT_DEVICE_ADDED and RP_EVENT_DEVICE_REMOVED for every device,
- * open or not. Watching twice is the same as once. Control call. Errors: the common ones.
+ * open or not, by name alone. Watching twice is the same as once. Control call. Errors: the common
+ * ones.
  */
 RP_API rp_status rp_event_queue_watch(rp_event_queue *queue, rp_device *device);
 

@@ -26,7 +26,7 @@ typedef enum rp_qp_type { RP_QP_TYPE_LIST(RP_ENUMERATOR) } rp_qp_type;
 /** A QP's state, as in verbs. */
 typedef enum rp_qp_state { RP_QP_STATE_LIST(RP_ENUMERATOR) } rp_qp_state;
 
-/** One thread at a time uses the QP and its CQs, so it needs no locks. */
+/** The promise of RP_CQ_SINGLE_THREAD, about this QP and its CQs, so that posting needs no lock. */
 #define RP_QP_SINGLE_THREAD 0x1U
 /** Treat every send-queue request as RP_SEND_SIGNALED. */
 #define RP_QP_SIGNAL_ALL 0x2U
@@ -114,8 +114,11 @@ typedef struct rp_qp_info {
 RP_API rp_status rp_qp_create(rp_pd *pd, const rp_qp_attr *attr, rp_qp **qp);
 
 /**
- * Ends the QP's connection and frees it. Pending work and undelivered events are dropped, and its
- * unpolled completions may be. Thread-safe; waits a bounded time for its event callback.
+ * Ends the QP's connection and frees it. Undelivered events and pending work are dropped, so wait
+ * for the sends that must arrive. Its unpolled completions may be dropped, or may still be polled:
+ * an id must not point to anything that is freed with the QP.
+ *
+ * Thread-safe; waits a bounded time for its event callback.
  * Errors: RP_ERR_BUSY while it is in a multicast group, or if that callback does not return.
  */
 RP_API rp_status rp_qp_destroy(rp_qp *qp);

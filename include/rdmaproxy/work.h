@@ -62,7 +62,7 @@ typedef struct rp_recv_wr {
     X(RP_WC_LOC_LEN_ERR, 1, "the local buffer's length does not fit the message")                 \
     X(RP_WC_LOC_QP_OP_ERR, 2, "the request is not valid on this QP")                              \
     X(RP_WC_LOC_PROT_ERR, 4, "a local buffer's key, range, PD or rights are wrong")               \
-    X(RP_WC_FLUSH_ERR, 5, "flushed, because the QP is in the error state")                        \
+    X(RP_WC_FLUSH_ERR, 5, "flushed: the connection has ended, or the QP has failed")              \
     X(RP_WC_BAD_RESP_ERR, 7, "the peer's answer made no sense")                                   \
     X(RP_WC_LOC_ACCESS_ERR, 8, "the peer's write with immediate had a wrong key or range")        \
     X(RP_WC_REM_INV_REQ_ERR, 9, "the peer found the request too long, misaligned or not allowed") \
