@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mount.h>
+#include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "session.h"
@@ -12,57 +14,84 @@
 #define SESSION_ROUNDS 3
 #define STOPPED_PEER_TIMEOUT_MS 20
 
+enum phase { PHASE_OPEN, PHASE_CONNECT, PHASE_TRANSFER, PHASE_CLOSE, PHASE_COUNT };
+
 struct round {
     uint64_t random;
     int signal;
     bool victim_listens;
+    enum phase phase;
     rp_listener *listener;
     char address[RP_ADDRESS_MAX];
 };
 
-struct blow {
+struct watch {
     pid_t victim;
-    int signal;
-    int64_t delay_us;
-    atomic_bool dealt;
+    atomic_bool struck;
 };
 
-/* The victim's whole life. As a client it opens and closes its device each time. */
+/* The victim sets the timer itself, from 1 us to 2 ms into the chosen phase, so that every phase is
+ * hit however loaded the machine is. */
+static void enter_phase(struct round *round, enum phase phase)
+{
+    if (round->phase != phase)
+        return;
+    round->phase = PHASE_COUNT;
+    const uint32_t span_ns = 16000U << random_below(&round->random, 8);
+    const struct itimerspec delay = {.it_value.tv_nsec =
+                                         1000 + random_below(&round->random, span_ns)};
+    struct sigevent blow = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = round->signal};
+    timer_t timer;
+    expect(timer_create(CLOCK_MONOTONIC, &blow, &timer) == 0);
+    expect(timer_settime(timer, 0, &delay, NULL) == 0);
+}
+
+static rp_status live_one_session(struct session *session, struct round *round)
+{
+    rp_request *request;
+    enter_phase(round, PHASE_OPEN);
+    TRY(session_open(session));
+    if (round->victim_listens)
+        TRY(rp_listener_wait(round->listener, &request, PATIENCE_MS));
+    enter_phase(round, PHASE_CONNECT);
+    TRY(round->victim_listens ? session_accept(session, request)
+                              : session_connect(session, round->address));
+    TRY(session_await(session));
+    enter_phase(round, PHASE_TRANSFER);
+    return session_run(session, SESSION_ROUNDS);
+}
+
+/* As a client the victim opens and closes its device each time. */
 static int live_until_struck(void *args)
 {
-    const struct round *round = args;
-    struct session session = {0};
-    for (uint64_t random = round->random; getppid() != 1; random++) {
-        rp_request *request;
-        session = (struct session){.random = random};
-        if (!round->victim_listens) {
-            session_call(&session, round->address, SESSION_ROUNDS);
-        } else if (rp_listener_wait(round->listener, &request, PATIENCE_MS) == RP_OK) {
-            session.device = side_here()->device;
-            session_answer(&session, request, SESSION_ROUNDS);
-        }
-        while (session_close(&session) == RP_ERR_BUSY)
-            continue;
+    struct round *round = args;
+    for (;;) {
+        struct session session = {.device = round->victim_listens ? side_here()->device : NULL,
+                                  .random = random_next(&round->random)};
+        live_one_session(&session, round);
+        enter_phase(round, PHASE_CLOSE);
+        expect_ok(session_close(&session));
     }
     return 0;
 }
 
-static void *deal_blow(void *argument)
+static void *watch_victim(void *argument)
 {
-    struct blow *blow = argument;
-    sleep_us(blow->delay_us);
-    kill(blow->victim, blow->signal);
-    atomic_store(&blow->dealt, true);
+    struct watch *watch = argument;
+    siginfo_t info = {0};
+    expect(waitid(P_PID, (id_t)watch->victim, &info, WEXITED | WSTOPPED | WNOWAIT) == 0);
+    expect(info.si_code != CLD_EXITED && (info.si_status == SIGKILL || info.si_status == SIGSTOP));
+    atomic_store(&watch->struck, true);
     return NULL;
 }
 
 /* A dead peer must be noticed. A stopped one may leave the survivor waiting until it gives up. */
 static rp_status survive_session(struct session *session, const struct round *round,
-                                 struct blow *blow)
+                                 struct watch *watch)
 {
     *session = (struct session){.device = side_here()->device, .random = round->random};
     if (round->signal == SIGSTOP) {
-        session->give_up = &blow->dealt;
+        session->give_up = &watch->struck;
         session->timeout_ms = STOPPED_PEER_TIMEOUT_MS;
     }
     rp_request *request;
@@ -73,7 +102,7 @@ static rp_status survive_session(struct session *session, const struct round *ro
     return session_answer(session, request, SESSION_ROUNDS);
 }
 
-/* Returns how many sessions were completed before the blow. */
+/* Returns whether the blow cut short a session that the survivor had begun. */
 static int play_round(void *args)
 {
     struct round *round = args;
@@ -81,30 +110,26 @@ static int play_round(void *args)
     struct side *server = round->victim_listens ? victim : side_here();
     if (round->victim_listens)
         expect_ok(side_open(victim));
-    else
-        set_setting(victim, "device", "shm"); /* it has started once it answers */
     round->listener = side_listen(server, round->address);
     side_start(victim, live_until_struck, round, sizeof *round);
 
-    static struct blow blow;
-    const uint32_t span_us = (SANITIZED ? 8000U : 2000U) << random_below(&round->random, 4);
-    blow = (struct blow){victim->pid, round->signal, random_below(&round->random, span_us), false};
+    struct watch watch = {victim->pid, false};
     pthread_t thread;
-    expect(pthread_create(&thread, NULL, deal_blow, &blow) == 0);
+    expect(pthread_create(&thread, NULL, watch_victim, &watch) == 0);
     struct session session;
     rp_status closed = RP_OK;
-    int completed = 0;
+    bool cut_short = false;
     for (bool last = false; !last && closed == RP_OK;) {
-        last = atomic_load(&blow.dealt);
-        const rp_status status = survive_session(&session, round, &blow);
+        last = atomic_load(&watch.struck);
+        const rp_status status = survive_session(&session, round, &watch);
         if (status == RP_ERR_TIMEOUT && round->signal == SIGKILL)
             expect_ok(status);
-        completed += status == RP_OK;
+        cut_short |= status == RP_ERR_DISCONNECTED || status == RP_ERR_CANCELED;
         closed = session_close(&session);
     }
-    pthread_join(thread, NULL);
     if (round->signal == SIGKILL)
         expect_ok(closed);
+    pthread_join(thread, NULL);
 
     /* A peer that wakes up finds its partner's memory gone, and must do no harm. */
     if (round->signal == SIGSTOP && random_below(&round->random, 2) == 0) {
@@ -115,7 +140,7 @@ static int play_round(void *args)
     expect_ok(session_close(&session));
     if (!round->victim_listens)
         expect_ok(side_release(server, round->listener));
-    return completed;
+    return cut_short;
 }
 
 static void play(struct side *survivor, int signal, uint32_t quick)
@@ -127,25 +152,26 @@ static void play(struct side *survivor, int signal, uint32_t quick)
     expect_ok(converse(side_peer(), survivor, 1));
     const struct footprint before = footprint_of(survivor);
     const uint32_t rounds = suite_rounds(quick);
-    int completed = 0;
+    int cut_short = 0;
     for (uint32_t i = 0; i < rounds; i++) {
         suite_step("--seed %" PRIu64 ", round %u", suite_options.seed, i);
-        struct round round = {random_next(&random), signal, i % 2 == 1, NULL, ""};
-        completed += SIDE_CALL(survivor, play_round, &round);
+        struct round round = {random_next(&random), signal, i % 2 == 1,
+                              i / 2 % PHASE_COUNT,  NULL,   ""};
+        cut_short += SIDE_CALL(survivor, play_round, &round);
     }
-    printf("%u peers were struck, after %d whole sessions\n", rounds, completed);
+    printf("%u peers were struck, %d of them in the middle of a connection\n", rounds, cut_short);
     expect_no_growth(survivor, before);
     expect_ok(converse(side_peer(), survivor, 3));
 }
 
 static void killed(void)
 {
-    play(side_spawn(), SIGKILL, 60);
+    play(side_spawn(), SIGKILL, 64);
 }
 
 static void stopped(void)
 {
-    play(side_spawn(), SIGSTOP, 30);
+    play(side_spawn(), SIGSTOP, 24);
 }
 
 static int use_private_folders(void *args)
@@ -167,10 +193,10 @@ static int count_litter(void *args)
 /* In a /dev/shm of its own, which is also its current and its temporary folder. */
 static void killed_leaves_no_files(void)
 {
-    struct side *survivor = side_spawn_unshared("-Urm");
+    struct side *survivor = side_spawn_unshared("-Urpm");
     if (side_call(survivor, use_private_folders, NULL, 0) < 0)
         skip_because("%s", rp_last_error());
-    play(survivor, SIGKILL, 20);
+    play(survivor, SIGKILL, 16);
     expect_equal(side_call(survivor, count_litter, NULL, 0), 0);
 }
 

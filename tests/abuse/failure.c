@@ -38,6 +38,8 @@ static rp_status open_only(struct scene *scene)
 static rp_status exchange(struct scene *scene)
 {
     scene->server.random = 1;
+    scene->server.partner = scene->client.qp;
+    scene->client.partner = scene->server.qp;
     for (int round = 0; round < 6; round++) {
         TRY(session_post(&scene->client));
         TRY(session_post(&scene->server));
@@ -163,6 +165,7 @@ static void sweep(size_t chosen, bool lasting)
     struct side *victim = side_spawn();
     struct trial healthy = {.script = chosen};
     struct trial trial = {.script = chosen, .nth = 1, .lasting = lasting};
+    set_setting(victim, "log_file", "/dev/null");
     expect_ok(SIDE_CALL(victim, run_trial, &healthy));
     const struct footprint before = footprint_of(victim);
     for (; try_failing(victim, &trial); trial.nth++) {

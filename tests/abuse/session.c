@@ -106,7 +106,8 @@ rp_status session_await(struct session *session)
     rp_conn_info info = {.size = sizeof info};
     expect_ok(rp_event_wait(session->events, &event, 2 * PATIENCE_MS));
     if (event.type != RP_EVENT_CONNECTED) {
-        expect(event.type == RP_EVENT_CONNECT_FAILED && event.status < 0 && event.text[0] != '\0');
+        compare_result(HERE, "event", rp_event_type_name(event.type), "RP_EVENT_CONNECT_FAILED");
+        expect(event.status < 0 && event.text[0] != '\0');
         return rp_fail(event.status, "%s", event.text);
     }
     expect_ok(rp_conn_query(session->qp, &info));
@@ -139,19 +140,38 @@ rp_status session_post(struct session *session)
     return ATTEMPT(rp_post_send(session->qp, wrs, COUNT_OF(wrs), NULL));
 }
 
+static bool is_hopeless(const struct session *session)
+{
+    rp_qp_info partner = {.size = sizeof partner};
+    if (session->partner != NULL)
+        expect_ok(rp_qp_query(session->partner, &partner));
+    return partner.state == RP_QP_ERROR ||
+           (session->give_up != NULL && atomic_load(session->give_up));
+}
+
+/* If the connection has ended, its event knows why. */
+static rp_status explain_failure(const struct session *session, const rp_wc *wc)
+{
+    rp_event event = {0};
+    rp_event_wait(session->events, &event, wc->status == RP_WC_FLUSH_ERR ? SLICE_MS : 0);
+    return rp_fail(RP_ERR_DISCONNECTED, "work failed with %s. %s", rp_wc_status_name(wc->status),
+                   event.text);
+}
+
 static rp_status next_success(struct session *session, rp_wc *wc)
 {
     const int64_t deadline = now_ms() + PATIENCE_MS;
-    const int slice_ms = session->give_up != NULL ? SLICE_MS : PATIENCE_MS;
+    const int slice_ms =
+        session->give_up != NULL || session->partner != NULL ? SLICE_MS : PATIENCE_MS;
     int count;
     while ((count = ATTEMPT(rp_cq_wait(session->cq, wc, 1, slice_ms))) == 0) {
-        if (session->give_up != NULL && atomic_load(session->give_up))
+        if (is_hopeless(session))
             return rp_fail(RP_ERR_CANCELED, "the session gave up");
         if (now_ms() >= deadline)
             return rp_fail(RP_ERR_TIMEOUT, "work never completed");
     }
     if (count > 0 && wc->status != RP_WC_SUCCESS)
-        return rp_fail(RP_ERR_DISCONNECTED, "work failed with %s", rp_wc_status_name(wc->status));
+        return explain_failure(session, wc);
     return count < 0 ? count : RP_OK;
 }
 

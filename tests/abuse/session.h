@@ -19,8 +19,10 @@ struct session {
     /* Set by the caller. */
     rp_device *device; /* null: it opens one of its own */
     uint64_t random;
-    int timeout_ms;             /* for connecting; default PATIENCE_MS */
-    const atomic_bool *give_up; /* may be null; ends a wait for completions */
+    int timeout_ms; /* for connecting; default PATIENCE_MS */
+    /* Either may be null. A wait for completions ends once the flag is set, or the QP fails. */
+    const atomic_bool *give_up;
+    rp_qp *partner;
 
     bool owns_device;
     rp_event_queue *events;

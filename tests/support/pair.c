@@ -1,5 +1,6 @@
 #include "support/pair.h"
 
+#include <errno.h>
 #include <poll.h>
 
 bool opcode_is_atomic(rp_opcode opcode)
@@ -147,7 +148,10 @@ void expect_works_at(struct where where, const struct pair *pair, size_t offset,
 bool is_readable(int fd, int timeout_ms)
 {
     struct pollfd watch = {.fd = fd, .events = POLLIN};
-    const int ready = poll(&watch, 1, timeout_ms);
+    const int64_t deadline = now_ms() + timeout_ms;
+    int ready;
+    while ((ready = poll(&watch, 1, timeout_ms)) < 0 && errno == EINTR)
+        timeout_ms = deadline > now_ms() ? (int)(deadline - now_ms()) : 0;
     expect(ready == 0 || (ready == 1 && watch.revents == POLLIN));
     return ready == 1;
 }
