@@ -223,7 +223,9 @@ rp_status rp__ib_cm_open_id(struct ib_exchange *exchange)
 void rp__ib_cm_unloop(const struct ib_device *device, uint32_t port, struct sockaddr_storage *ip)
 {
     struct sockaddr_storage own;
-    if (rp__ib_own_address(device, port, ip, &own)) {
+    /* Every loopback address of a family leads to the same place. */
+    const struct sockaddr_storage anyone = {.ss_family = ip->ss_family};
+    if (rp__ib_own_address(device, port, &anyone, &own)) {
         *rp__ib_ip_port(&own) = *rp__ib_ip_port(ip);
         *ip = own;
     }

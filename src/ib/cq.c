@@ -119,22 +119,9 @@ rp_status rp__ib_cq_arm(rp_cq *handle, rp_arm arm)
     return RP_OK;
 }
 
-/* A completion names its QP by number only. A hash table finds the QP, to count for it. */
-
-static uint32_t member_key(uint32_t qp_num, enum ib_side side)
-{
-    return qp_num * IB_SIDES + side;
-}
-
-static struct ib_member **bucket_for(const struct ib_cq *cq, uint32_t key)
-{
-    const uint32_t mixed = key * UINT32_C(0x9e3779b1);
-    return &cq->buckets[(uint64_t)mixed * cq->bucket_count >> 32];
-}
-
 static void insert(struct ib_cq *cq, struct ib_member *member)
 {
-    struct ib_member **bucket = bucket_for(cq, member->key);
+    struct ib_member **bucket = ib_bucket(cq, member->key);
     member->next = *bucket;
     *bucket = member;
 }
@@ -162,7 +149,7 @@ static void grow(struct ib_cq *cq)
 void rp__ib_cq_join(struct ib_qp *qp, enum ib_side side)
 {
     struct ib_cq *cq = ib_cq_of(qp, side);
-    qp->members[side] = (struct ib_member){.qp = qp, .key = member_key(qp->verbs->qp_num, side)};
+    qp->members[side] = (struct ib_member){.qp = qp, .key = ib_member_key(qp->verbs->qp_num, side)};
     rp__lock_visit(&cq->lock);
     if (++cq->member_count > cq->bucket_count)
         grow(cq);
@@ -176,20 +163,11 @@ void rp__ib_cq_leave(struct ib_qp *qp, enum ib_side side)
     struct ib_cq *cq = ib_cq_of(qp, side);
     const struct ib_member *member = &qp->members[side];
     rp__lock_visit(&cq->lock);
-    struct ib_member **link = bucket_for(cq, member->key);
+    struct ib_member **link = ib_bucket(cq, member->key);
     while (*link != member)
         link = &(*link)->next;
     *link = member->next;
     cq->member_count--;
     forget_recent(cq);
     rp__unlock(&cq->lock, NULL);
-}
-
-struct ib_member *rp__ib_cq_member(const struct ib_cq *cq, uint32_t qp_num, enum ib_side side)
-{
-    const uint32_t key = member_key(qp_num, side);
-    struct ib_member *member = *bucket_for(cq, key);
-    while (member != NULL && member->key != key)
-        member = member->next;
-    return member;
 }

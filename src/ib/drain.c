@@ -7,6 +7,7 @@
 
 #define FIRST_PAUSE_NS (10 * RP__NS_PER_US)
 #define LONGEST_PAUSE_NS RP__NS_PER_MS
+#define LOST_DEVICE_GRACE_NS (100 * RP__NS_PER_MS)
 
 struct drain {
     struct ib_qp *qp;
@@ -90,6 +91,8 @@ static rp_status drain_queue(const struct drain *drain, enum ib_side side, uint6
             return status;
         if (pause == 0)
             continue; /* the marker has only just been posted */
+        if (atomic_load(&qp->object.device->lost))
+            deadline_ns = RP__MIN(deadline_ns, rp__now_ns() + LOST_DEVICE_GRACE_NS);
         if (rp__now_ns() >= deadline_ns)
             return rp_fail(RP_ERR_TIMEOUT, "cannot drain QP %u: %s still holds its %s queue",
                            qp->local.qp_num, qp->object.device->info.name,
@@ -115,10 +118,8 @@ rp_status rp__ib_qp_drain(rp_qp *handle, uint64_t deadline_ns)
         status = drain_queue(&drain, side, deadline_ns);
     if (drain.ah != NULL)
         rp__ib_released(handle->object.device, ibv_destroy_ah(drain.ah), "an address handle");
-    /* A device that is gone refuses the markers, and touches no buffer either. */
-    if (status != RP_ERR_TIMEOUT && atomic_load(&handle->object.device->lost))
-        return RP_OK;
-    return status;
+    /* A lost device may never flush, but it touches no buffer either. */
+    return atomic_load(&handle->object.device->lost) ? RP_OK : status;
 }
 
 /* Failures still in the CQ are looked at now, or they would pass for failures of the new life. */

@@ -93,6 +93,8 @@ struct ib_qp {
     struct ibv_qp *verbs;
     struct ibv_send_wr *send_chain; /* room for a whole queue, so that a batch is one call */
     struct ibv_recv_wr *recv_chain;
+    struct ibv_send_wr *refused_send; /* where the provider says how far it got */
+    struct ibv_recv_wr *refused_recv;
     struct rp__lock send_lock; /* each lock guards a chain and that queue's counters */
     struct rp__lock recv_lock;
     struct ib_member members[IB_SIDES];
@@ -123,6 +125,37 @@ static inline struct ib_device *ib_device_of(const struct rp__object *object)
 static inline struct ib_cq *ib_cq_of(const struct ib_qp *qp, enum ib_side side)
 {
     return ib_cq(side == IB_SEND ? qp->handle.attr.send_cq : qp->handle.attr.recv_cq);
+}
+
+/* Undoes rp__lock_try_biased(). Null stands for an object that needs no lock. */
+RP__INLINE void ib_leave(rp__lock_hold hold)
+{
+    if (hold != NULL)
+        rp__unlock(NULL, hold);
+}
+
+/* A completion names its QP by number only. Each CQ has a hash table, under its lock, to find it.
+ */
+
+RP__INLINE uint32_t ib_member_key(uint32_t qp_num, enum ib_side side)
+{
+    return qp_num * IB_SIDES + side;
+}
+
+RP__INLINE struct ib_member **ib_bucket(const struct ib_cq *cq, uint32_t key)
+{
+    const uint32_t mixed = key * UINT32_C(0x9e3779b1);
+    return &cq->buckets[(uint64_t)mixed * cq->bucket_count >> 32];
+}
+
+/* Null once the QP has been destroyed. */
+RP__INLINE struct ib_member *ib_member(const struct ib_cq *cq, uint32_t qp_num, enum ib_side side)
+{
+    const uint32_t key = ib_member_key(qp_num, side);
+    struct ib_member *member = *ib_bucket(cq, key);
+    while (member != NULL && member->key != key)
+        member = member->next;
+    return member;
 }
 
 /* errors.c */
@@ -213,8 +246,6 @@ int rp__ib_cq_open_fd(rp_cq *handle);
 rp_status rp__ib_cq_arm(rp_cq *handle, rp_arm arm);
 void rp__ib_cq_join(struct ib_qp *qp, enum ib_side side);
 void rp__ib_cq_leave(struct ib_qp *qp, enum ib_side side);
-/* Needs the CQ's lock. Null once the QP has been destroyed. */
-struct ib_member *rp__ib_cq_member(const struct ib_cq *cq, uint32_t qp_num, enum ib_side side);
 
 /* poll.c */
 

@@ -47,10 +47,11 @@ static uint32_t rank(const struct ibv_gid_entry *entry, const rp_gid *peer, cons
         return 0;
     const bool expected = announced != NULL && memcmp(gid, announced, sizeof *announced) == 0;
     const bool routable = entry->gid_type == IBV_GID_TYPE_ROCE_V2;
-    uint32_t closeness = 0;
-    if (roce)
-        closeness = peer != NULL ? shared_bits(gid, peer->bytes) : (uint32_t)kind_of(gid);
-    return 1 + closeness + (routable ? 0x100U : 0) + (expected ? 0x200U : 0);
+    uint32_t closeness = roce ? (uint32_t)kind_of(gid) : 0;
+    if (roce && peer != NULL)
+        closeness =
+            shared_bits(gid, peer->bytes) + (kind_of(gid) == kind_of(peer->bytes) ? 0x100 : 0);
+    return 1 + closeness + (routable ? 0x200U : 0) + (expected ? 0x400U : 0);
 }
 
 static rp_status fail_no_gid(const struct ib_device *device, uint32_t port, const rp_gid *peer)

@@ -8,6 +8,7 @@
 #include "ib/ib.h"
 
 #define COLLECT_BATCH 64
+#define OUR_FLAGS (RP_WC_HAS_GRH | RP_WC_HAS_IMM)
 
 #define SAME_FIELD(ours, theirs) (offsetof(rp_wc, ours) == offsetof(struct ibv_wc, theirs))
 _Static_assert(SAME_FIELD(id, wr_id) && SAME_FIELD(status, status) && SAME_FIELD(opcode, opcode) &&
@@ -50,44 +51,63 @@ static bool status_is_ours(rp_wc_status status)
     return (uint32_t)status < RP__WC_STATUS_COUNT && (ours >> status & 1U) != 0;
 }
 
-/* Whether a failed completion is for the caller; a drain's marker is not. */
-static bool note_failure(struct ib_cq *cq, rp_wc *wc)
+static bool is_marker(const rp_wc *wc)
 {
-    for (enum ib_side side = IB_SEND; side < IB_SIDES; side++) {
-        if (wc->id != rp__ib_marker_id(side))
-            continue;
-        struct ib_member *marked = rp__ib_cq_member(cq, wc->qp_num, side);
+    return wc->status != RP_WC_SUCCESS &&
+           (wc->id == rp__ib_marker_id(IB_SEND) || wc->id == rp__ib_marker_id(IB_RECV));
+}
+
+static void note_failure(struct ib_cq *cq, rp_wc *wc)
+{
+    if (is_marker(wc)) {
+        const enum ib_side side = wc->id == rp__ib_marker_id(IB_SEND) ? IB_SEND : IB_RECV;
+        struct ib_member *marked = ib_member(cq, wc->qp_num, side);
         if (marked != NULL)
             marked->marker_pending = false;
-        return false;
+        return;
     }
     *wc = (rp_wc){.id = wc->id,
                   .status = status_is_ours(wc->status) ? wc->status : RP_WC_GENERAL_ERR,
                   .vendor_error = wc->vendor_error,
                   .qp_num = wc->qp_num};
-    const struct ib_member *member = rp__ib_cq_member(cq, wc->qp_num, IB_SEND);
+    const struct ib_member *member = ib_member(cq, wc->qp_num, IB_SEND);
     if (member == NULL)
-        member = rp__ib_cq_member(cq, wc->qp_num, IB_RECV);
+        member = ib_member(cq, wc->qp_num, IB_RECV);
     if (member == NULL)
-        return true;
+        return;
     rp_qp *qp = &member->qp->handle;
     /* The QP's other CQ may be counting too. */
     atomic_fetch_add_explicit(&qp->counters.errors[wc->status], 1, memory_order_relaxed);
     if (qp->attr.type == RP_QP_RC)
         rp__ib_qp_failed(member->qp);
-    return true;
 }
 
-static RP__NOINLINE void find_receiver(struct ib_cq *cq, uint32_t qp_num)
+/* Deals with the failures among `count` completions, and returns how many are for the caller. */
+static RP__COLD int sift(struct ib_cq *cq, rp_wc *wcs, int count)
 {
-    const struct ib_member *member = rp__ib_cq_member(cq, qp_num, IB_RECV);
-    cq->recent_qp_num = qp_num;
-    cq->recent_received = member != NULL ? &member->qp->handle.counters.received : &cq->unowned;
+    int kept = 0;
+    for (int i = 0; i < count; i++) {
+        if (wcs[i].status != RP_WC_SUCCESS)
+            note_failure(cq, &wcs[i]);
+        if (!is_marker(&wcs[i]))
+            memmove(&wcs[kept++], &wcs[i], sizeof *wcs);
+    }
+    return kept;
 }
 
-/* Finishes a successful completion. Returns false, having done nothing, for anything that needs a
- * call: that way the usual loop keeps its values in registers. */
-RP__INLINE bool finish_quickly(struct ib_cq *cq, rp_wc *wc)
+RP__INLINE struct rp__traffic *receiver(struct ib_cq *cq, uint32_t qp_num)
+{
+    if (RP__UNLIKELY(qp_num != cq->recent_qp_num)) {
+        const struct ib_member *member = ib_member(cq, qp_num, IB_RECV);
+        cq->recent_qp_num = qp_num;
+        cq->recent_received = member != NULL ? &member->qp->handle.counters.received : &cq->unowned;
+    }
+    return cq->recent_received;
+}
+
+/* Finishes a completion that has its full width. False if it is a failure, which sift() must see.
+ */
+RP__INLINE bool finish(struct ib_cq *cq, rp_wc *wc)
 {
     if (RP__UNLIKELY(wc->status != RP_WC_SUCCESS))
         return false;
@@ -95,44 +115,47 @@ RP__INLINE bool finish_quickly(struct ib_cq *cq, rp_wc *wc)
         wc->flags = 0;
         return true;
     }
-    if (RP__UNLIKELY(wc->qp_num != cq->recent_qp_num))
-        return false;
-    wc->flags &= RP_WC_HAS_GRH | RP_WC_HAS_IMM;
-    wc->imm = be32toh(wc->imm);
-    rp__count_traffic(cq->recent_received, wc->length);
+    if (RP__UNLIKELY((wc->flags & RP_WC_HAS_IMM) != 0))
+        wc->imm = be32toh(wc->imm);
+    rp__count_traffic(receiver(cq, wc->qp_num), wc->length);
     return true;
 }
 
-/* Finishes `wcs` from `next` on, and returns how many are left for the caller. */
-static RP__NOINLINE int finish_slowly(struct ib_cq *cq, rp_wc *wcs, rp_wc *next, const rp_wc *end)
+/* Moves an entry to its place, which it may overlap, without the bits that we do not define. It
+ * goes in pieces that compilers keep in registers. */
+RP__INLINE void widen(rp_wc *wc, const char *entry)
 {
-    rp_wc *kept = next;
-    for (; next != end; next++) {
-        if (next->status != RP_WC_SUCCESS) {
-            if (!note_failure(cq, next))
-                continue;
-        } else if (!finish_quickly(cq, next)) {
-            find_receiver(cq, next->qp_num);
-            finish_quickly(cq, next);
-        }
-        if (kept != next)
-            *kept = *next;
-        kept++;
-    }
-    return (int)(kept - wcs);
+    typedef uint8_t piece __attribute__((vector_size(16), aligned(1), may_alias));
+    _Static_assert(sizeof(struct ibv_wc) == 3 * sizeof(piece), "an entry has three pieces");
+    static const rp_wc defined = {.source_qp = UINT32_MAX,
+                                  .flags = OUR_FLAGS,
+                                  .pkey_index = UINT16_MAX,
+                                  .source_lid = UINT16_MAX,
+                                  .service_level = UINT8_MAX,
+                                  .path_bits = UINT8_MAX};
+    const piece *from = (const piece *)entry;
+    piece *to = (piece *)wc;
+    to[3] = (piece){0};
+    to[2] = from[2] & ((const piece *)&defined)[2];
+    to[1] = from[1];
+    to[0] = from[0];
+    /* Loading a field again is cheaper than picking it out of a piece. */
+    atomic_signal_fence(memory_order_seq_cst);
 }
 
 /* From the last to the first, so that none is overwritten before it has moved. */
-RP__INLINE void widen(rp_wc *wcs, int count)
+RP__INLINE bool finish_all(struct ib_cq *cq, rp_wc *wcs, uint32_t count)
 {
-    const char *from = (const char *)wcs + (size_t)(count - 1) * sizeof(struct ibv_wc);
-    for (rp_wc *wc = &wcs[count - 1]; wc != wcs; wc--, from -= sizeof(struct ibv_wc)) {
-        struct ibv_wc entry;
-        memcpy(&entry, from, sizeof entry);
-        memcpy(wc, &entry, sizeof entry);
-        memset(wc->reserved, 0, sizeof wc->reserved);
+    const char *entry = (const char *)wcs + (count - 1) * sizeof(struct ibv_wc);
+    bool fine = true;
+    for (rp_wc *wc = &wcs[count - 1]; wc != wcs; wc--, entry -= sizeof(struct ibv_wc)) {
+        widen(wc, entry);
+        if (!finish(cq, wc))
+            fine = false;
     }
+    wcs->flags &= OUR_FLAGS;
     memset(wcs->reserved, 0, sizeof wcs->reserved);
+    return finish(cq, wcs) && fine;
 }
 
 static RP__COLD rp_status fail_poll(const struct ib_cq *cq, int result)
@@ -152,8 +175,7 @@ static int poll_adapter(struct ib_cq *cq, rp_wc *wcs, int max)
         const int count = ibv_poll_cq(cq->verbs, max, (struct ibv_wc *)wcs);
         if (count <= 0)
             return count == 0 ? 0 : fail_poll(cq, count);
-        widen(wcs, count);
-        const int kept = finish_slowly(cq, wcs, wcs, wcs + count);
+        const int kept = finish_all(cq, wcs, (uint32_t)count) ? count : sift(cq, wcs, count);
         if (kept != 0)
             return kept;
     }
@@ -213,9 +235,9 @@ static RP__COLD int poll_detour(struct ib_cq *cq, rp_wc *wcs, int max)
     return (int)count;
 }
 
-static RP__NOINLINE int finish_or_poll_again(struct ib_cq *cq, rp_wc *wcs, rp_wc *next, int count)
+static RP__COLD int sift_or_poll_again(struct ib_cq *cq, rp_wc *wcs, int count)
 {
-    const int kept = finish_slowly(cq, wcs, next, wcs + count);
+    const int kept = sift(cq, wcs, count);
     return kept != 0 ? kept : poll_adapter(cq, wcs, count);
 }
 
@@ -224,17 +246,11 @@ RP__INLINE int poll_locked(struct ib_cq *cq, rp_wc *wcs, int max)
     if (RP__UNLIKELY(atomic_load_explicit(&cq->detours, memory_order_relaxed) != 0))
         return poll_detour(cq, wcs, max);
     const int count = ibv_poll_cq(cq->verbs, max, (struct ibv_wc *)wcs);
-    if (count == 1) {
-        widen(wcs, 1);
-        return RP__LIKELY(finish_quickly(cq, wcs)) ? 1 : finish_or_poll_again(cq, wcs, wcs, 1);
-    }
+    if (count == 1)
+        return finish_all(cq, wcs, 1) ? 1 : sift_or_poll_again(cq, wcs, 1);
     if (count <= 0)
         return RP__LIKELY(count == 0) ? 0 : fail_poll(cq, count);
-    widen(wcs, count);
-    for (rp_wc *wc = wcs; wc != wcs + count; wc++)
-        if (!finish_quickly(cq, wc))
-            return finish_or_poll_again(cq, wcs, wc, count);
-    return count;
+    return finish_all(cq, wcs, (uint32_t)count) ? count : sift_or_poll_again(cq, wcs, count);
 }
 
 static int poll_single_thread(rp_cq *handle, rp_wc *wcs, int max)
