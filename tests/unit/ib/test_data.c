@@ -1,0 +1,348 @@
+/* Posting and polling. */
+#include <arpa/inet.h>
+#include <pthread.h>
+
+#include "core/post.h"
+#include "fixture.h"
+
+/* Enough posts for a thread to earn a lock's bias, and with it the short cuts. */
+#define WARM_UP 1000
+
+static const rp_sge word = {.addr = 0x1000, .length = 8, .lkey = 3};
+
+static void empty_queues(void)
+{
+    fake.qp->sends.count = fake.qp->receives.count = 0;
+    fake.post_calls = 0;
+}
+
+static void warm_up(void)
+{
+    for (int i = 0; i < WARM_UP; i++) {
+        rp_wc wc;
+        post_sends(0, 1);
+        post_receives(0, 1);
+        assert_int_equal(rp_cq_poll(rig.cq, &wc, 1), 0);
+        empty_queues();
+    }
+}
+
+/* Runs a check on each way into the provider: with the mutex, with the bias, and with no lock. */
+static void in_each_mode(rp_qp_attr attr, void (*check)(void))
+{
+    make_connected_qp(attr);
+    check();
+    make_connected_qp(attr);
+    warm_up();
+    check();
+    release_rig();
+    const rp_cq_attr alone = {.size = sizeof alone, .flags = RP_CQ_SINGLE_THREAD};
+    assert_ok(rp_device_open("fake0", NULL, &rig.device));
+    assert_ok(rp_pd_create(rig.device, &rig.pd));
+    assert_ok(rp_cq_create(rig.device, &alone, &rig.cq));
+    attr.flags |= RP_QP_SINGLE_THREAD;
+    make_connected_qp(attr);
+    warm_up();
+    check();
+    release_rig();
+}
+
+static void assert_converted(const rp_send_wr *wr, const struct ibv_send_wr *out)
+{
+    static const enum ibv_wr_opcode opcodes[] = {IBV_WR_SEND,
+                                                 IBV_WR_SEND_WITH_IMM,
+                                                 IBV_WR_RDMA_WRITE,
+                                                 IBV_WR_RDMA_WRITE_WITH_IMM,
+                                                 IBV_WR_RDMA_READ,
+                                                 IBV_WR_ATOMIC_CMP_AND_SWP,
+                                                 IBV_WR_ATOMIC_FETCH_AND_ADD};
+    assert_int_equal(out->wr_id, wr->id);
+    assert_int_equal(out->opcode, opcodes[wr->opcode]);
+    assert_int_equal(out->send_flags, wr->flags);
+    assert_int_equal(out->num_sge, wr->sge_count);
+    assert_ptr_equal(out->sg_list, wr->sges);
+    assert_int_equal(ntohl(out->imm_data), wr->imm);
+    assert_int_equal(out->wr.rdma.remote_addr, wr->remote_addr);
+    assert_int_equal(wr->opcode > RP_OP_READ ? out->wr.atomic.rkey : out->wr.rdma.rkey, wr->rkey);
+    if (wr->opcode == RP_OP_FETCH_ADD)
+        assert_int_equal(out->wr.atomic.compare_add, wr->operand);
+    if (wr->opcode == RP_OP_COMPARE_SWAP) {
+        assert_int_equal(out->wr.atomic.compare_add, wr->compare);
+        assert_int_equal(out->wr.atomic.swap, wr->operand);
+    }
+}
+
+static rp_send_wr random_request(uint64_t *seed, rp_sge sges[3])
+{
+    static const uint32_t lengths[] = {8, 8, 8, 8, 0, 64, 65, 1U << 30, (1U << 30) + 1};
+    static const uint32_t counts[] = {1, 1, 1, 1, 1, 1, 1, 0, 2, 3};
+    for (int i = 0; i < 3; i++)
+        sges[i] = (rp_sge){.length = lengths[random_below(seed, COUNT_OF(lengths))]};
+    return (rp_send_wr){.id = random_next(seed),
+                        .sges = random_below(seed, 30) == 0 ? NULL : sges,
+                        .sge_count = counts[random_below(seed, COUNT_OF(counts))],
+                        .opcode = (rp_opcode)random_below(seed, RP_OP_FETCH_ADD + 2),
+                        .flags = random_below(seed, 17),
+                        .imm = (uint32_t)random_next(seed),
+                        .remote_addr = random_below(seed, 1000) * 4ULL,
+                        .rkey = (uint32_t)random_next(seed),
+                        .operand = random_next(seed),
+                        .compare = random_next(seed)};
+}
+
+static void check_random_batches(void)
+{
+    uint64_t seed = 1;
+    uint64_t written = qp_counter(rig.qp, "write.bytes");
+    for (int round = 0; round < 5000; round++) {
+        rp_sge sges[3][3];
+        rp_send_wr wrs[3];
+        const uint32_t count = 1 + random_below(&seed, 3);
+        uint32_t valid = 0;
+        uint32_t posted = 99;
+        for (uint32_t i = 0; i < count; i++)
+            wrs[i] = random_request(&seed, sges[i]);
+        for (uint32_t length; valid < count && rp__send_wr_valid(rig.qp, &wrs[valid], &length);
+             valid++)
+            written += wrs[valid].opcode == RP_OP_WRITE ? length : 0;
+        empty_queues();
+        assert_int_equal(rp_post_send(rig.qp, wrs, count, &posted) == RP_OK, valid == count);
+        assert_int_equal(posted, valid);
+        assert_int_equal(fake.qp->sends.count, valid);
+        assert_int_equal(fake.post_calls, valid != 0);
+        for (uint32_t i = 0; i < valid; i++)
+            assert_converted(&wrs[i], &fake.sends[i]);
+    }
+    assert_int_equal(qp_counter(rig.qp, "write.bytes"), written);
+}
+
+static void posts_just_what_core_allows_in_one_call(void **state)
+{
+    (void)state;
+    in_each_mode((rp_qp_attr){0}, check_random_batches);
+}
+
+static void check_full_queues(void)
+{
+    rp_send_wr sends[6];
+    rp_recv_wr receives[6];
+    uint32_t posted = 0;
+    const uint64_t before = qp_counter(rig.qp, "recv.requests");
+    for (uint32_t i = 0; i < 6; i++) {
+        sends[i] = (rp_send_wr){.id = i, .opcode = RP_OP_READ, .sges = &word, .sge_count = 1};
+        receives[i] = (rp_recv_wr){.id = i, .sges = &word, .sge_count = 1};
+    }
+    for (uint32_t count = 3; count <= 6; count += 3) {
+        empty_queues();
+        assert_ok(rp_post_send(rig.qp, sends, 2, NULL));
+        assert_status(rp_post_send(rig.qp, sends, count, &posted), RP_ERR_QUEUE_FULL);
+        assert_int_equal(posted, 2);
+        assert_status(rp_post_send(rig.qp, sends, 1, &posted), RP_ERR_QUEUE_FULL);
+        assert_int_equal(posted, 0);
+    }
+    assert_int_equal(qp_counter(rig.qp, "read.requests"), 8);
+
+    assert_ok(rp_post_recv(rig.qp, &receives[5], 1, &posted));
+    assert_int_equal(posted, 1);
+    assert_int_equal(fake.receives[0].wr_id, 5);
+    assert_status(rp_post_recv(rig.qp, receives, 6, &posted), RP_ERR_QUEUE_FULL);
+    assert_int_equal(posted, 3);
+    assert_int_equal(fake.receives[2].wr_id, 2);
+    assert_ptr_equal(fake.receives[2].sg_list, &word);
+    assert_status(rp_post_recv(rig.qp, receives, 1, &posted), RP_ERR_QUEUE_FULL);
+    assert_int_equal(posted, 0);
+    assert_int_equal(qp_counter(rig.qp, "recv.requests"), before + 4);
+}
+
+static void reports_a_full_queue_whatever_the_providers_sign(void **state)
+{
+    (void)state;
+    for (fake.sign = FAKE_POSITIVE; fake.sign <= FAKE_MINUS_ONE; fake.sign++)
+        in_each_mode((rp_qp_attr){.send_depth = 4, .recv_depth = 4}, check_full_queues);
+}
+
+static void stops_receives_at_the_first_bad_one(void **state)
+{
+    (void)state;
+    const rp_recv_wr wrs[] = {{.id = 1}, {.id = 2, .sges = &word, .sge_count = 2}, {.id = 3}};
+    const rp_srq_attr small = {.size = sizeof small, .depth = 1};
+    uint32_t posted = 0;
+    make_qp((rp_qp_attr){.flags = RP_QP_START_RESET});
+    assert_status(rp_post_recv(rig.qp, wrs, 1, &posted), RP_ERR_STATE);
+    assert_ok(rp_qp_modify(rig.qp, RP_QP_INIT, NULL));
+    assert_status(rp_post_recv(rig.qp, wrs, 3, &posted), RP_ERR_LIMIT);
+    assert_int_equal(posted, 1);
+    assert_int_equal(fake.qp->receives.count, 1);
+
+    assert_ok(rp_srq_create(rig.pd, &small, &rig.srq));
+    assert_status(rp_post_srq_recv(rig.srq, wrs, 3, &posted), RP_ERR_LIMIT);
+    assert_int_equal(posted, 1);
+    assert_status(rp_post_srq_recv(rig.srq, wrs, 1, &posted), RP_ERR_QUEUE_FULL);
+    assert_int_equal(posted, 0);
+}
+
+static void addresses_datagrams(void **state)
+{
+    (void)state;
+    make_qp((rp_qp_attr){.type = RP_QP_UD, .qkey = 77});
+    make_ah();
+    const rp_send_wr wrs[] = {{.ah = rig.ah, .remote_qp = 5}, {.ah = rig.ah, .qkey = 9}, {.id = 1}};
+    uint32_t posted = 0;
+    assert_refused(rp_post_send(rig.qp, wrs, 3, &posted), RP_ERR_INVALID, "address handle");
+    assert_int_equal(posted, 2);
+    assert_int_equal(fake.sends[0].wr.ud.remote_qpn, 5);
+    assert_int_equal(fake.sends[0].wr.ud.remote_qkey, 77);
+    assert_int_equal(fake.sends[1].wr.ud.remote_qkey, 9);
+}
+
+/* Adds a random completion to the CQ, and returns what polling must make of it. */
+static rp_wc complete_randomly(uint64_t *seed)
+{
+    const bool fails = random_below(seed, 8) == 0;
+    const bool received = random_below(seed, 2) == 0;
+    rp_wc wc = {.id = random_next(seed), .vendor_error = 3, .qp_num = rp_qp_num(rig.qp) + 1};
+    struct ibv_wc raw;
+    memset(&raw, 0xee, sizeof raw);
+    raw.wr_id = wc.id;
+    raw.vendor_err = wc.vendor_error;
+    raw.qp_num = wc.qp_num;
+    raw.status = fails ? IBV_WC_REM_INV_RD_REQ_ERR : IBV_WC_SUCCESS;
+    raw.opcode = received ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RDMA_READ;
+    raw.imm_data = received ? htonl(0x01020304) : 0;
+    fake_complete(fake.cq, raw);
+    if (fails) {
+        wc.status = RP_WC_GENERAL_ERR;
+        return wc;
+    }
+    wc.opcode = received ? RP_WC_RECV_WRITE_IMM : RP_WC_READ;
+    wc.imm = received ? 0x01020304 : 0;
+    wc.flags = received ? RP_WC_HAS_IMM : 0;
+    wc.length = wc.source_qp = 0xeeeeeeee;
+    wc.pkey_index = wc.source_lid = 0xeeee;
+    wc.service_level = wc.path_bits = 0xee;
+    return wc;
+}
+
+static void check_random_completions(void)
+{
+    uint64_t seed = 2;
+    for (int round = 0; round < 200; round++) {
+        rp_wc wanted[20];
+        rp_wc found[21];
+        const int count = 1 + round % 20;
+        memset(found, 0x55, sizeof found);
+        for (int i = 0; i < count; i++)
+            wanted[i] = complete_randomly(&seed);
+        assert_int_equal(rp_cq_poll(rig.cq, found, count), count);
+        assert_memory_equal(found, wanted, (size_t)count * sizeof(rp_wc));
+        assert_int_equal(found[count].id, 0x5555555555555555);
+    }
+}
+
+static void widens_completions_in_place(void **state)
+{
+    (void)state;
+    in_each_mode((rp_qp_attr){0}, check_random_completions);
+}
+
+static void counts_for_each_of_many_qps(void **state)
+{
+    (void)state;
+    rp_qp *qps[50];
+    rp_wc wcs[COUNT_OF(qps) * 2];
+    open_rig();
+    const rp_qp_attr attr = {.size = sizeof attr, .send_cq = rig.cq};
+    for (uint32_t i = 0; i < COUNT_OF(qps); i++) {
+        assert_ok(rp_qp_create(rig.pd, &attr, &qps[i]));
+        const uint32_t number = rp_qp_num(qps[i]);
+        fake_complete(fake.cq,
+                      (struct ibv_wc){.opcode = IBV_WC_RECV, .byte_len = i, .qp_num = number});
+        fake_complete(fake.cq, (struct ibv_wc){.status = IBV_WC_LOC_LEN_ERR, .qp_num = number});
+    }
+    for (uint32_t i = 0; i < COUNT_OF(qps); i += 2)
+        assert_ok(rp_qp_destroy(qps[i]));
+    assert_int_equal(rp_cq_poll(rig.cq, wcs, COUNT_OF(wcs)), COUNT_OF(wcs));
+    for (uint32_t i = 1; i < COUNT_OF(qps); i += 2) {
+        assert_int_equal(qp_counter(qps[i], "recv.messages"), 1);
+        assert_int_equal(qp_counter(qps[i], "recv.bytes"), i);
+        assert_int_equal(qp_counter(qps[i], "errors.loc_len_err"), 1);
+        assert_ok(rp_qp_destroy(qps[i]));
+    }
+}
+
+static void *post_and_poll(void *unused)
+{
+    const rp_send_wr wr = {.sges = &word, .sge_count = 1};
+    rp_wc wc;
+    for (int i = 0; i < WARM_UP; i++) {
+        rp_post_send(rig.qp, &wr, 1, NULL);
+        rp_cq_poll(rig.cq, &wc, 1);
+    }
+    return unused;
+}
+
+static void loses_no_count_between_threads(void **state)
+{
+    (void)state;
+    pthread_t threads[4];
+    fake.discards_work = true;
+    make_connected_qp((rp_qp_attr){0});
+    for (size_t i = 0; i < COUNT_OF(threads); i++)
+        assert_int_equal(pthread_create(&threads[i], NULL, post_and_poll, NULL), 0);
+    for (size_t i = 0; i < COUNT_OF(threads); i++)
+        pthread_join(threads[i], NULL);
+    assert_int_equal(qp_counter(rig.qp, "send.requests"), COUNT_OF(threads) * WARM_UP);
+}
+
+static void arms_quiets_and_acknowledges(void **state)
+{
+    (void)state;
+    const rp_cq_attr attr = {.size = sizeof attr, .depth = 65535, .vector = 6};
+    rp_wc wc;
+    assert_ok(rp_device_open("fake0", NULL, &rig.device));
+    assert_ok(rp_cq_create(rig.device, &attr, &rig.cq));
+    assert_int_equal(fake.cq->vector, 2);
+    const int fd = rp_cq_fd(rig.cq);
+    assert_ok(rp_cq_arm(rig.cq, RP_ARM_SOLICITED));
+    assert_true(fake.cq->solicited_only);
+    assert_false(is_readable(fd));
+    fake_complete(fake.cq, (struct ibv_wc){.wr_id = 1});
+    assert_true(is_readable(fd));
+    assert_int_equal(rp_cq_wait(rig.cq, &wc, 1, 0), 1);
+    assert_int_equal(rp_cq_wait(rig.cq, &wc, 1, 0), 0);
+    assert_false(is_readable(fd));
+    assert_true(fake.cq->armed && !fake.cq->solicited_only);
+}
+
+static void resizes_without_loss(void **state)
+{
+    (void)state;
+    rp_wc wcs[120];
+    open_rig();
+    for (uint64_t id = 0; id < 100; id++)
+        fake_complete(fake.cq, (struct ibv_wc){.wr_id = id});
+    assert_refused(rp_cq_resize(rig.cq, 99), RP_ERR_BUSY, "holds 100");
+    assert_int_equal(rp_cq_poll(rig.cq, wcs, 10), 10);
+    assert_ok(rp_cq_resize(rig.cq, 90));
+    assert_int_equal(rp_cq_depth(rig.cq), fake.cq->verbs.cqe);
+    fake_complete(fake.cq, (struct ibv_wc){.wr_id = 100});
+    assert_int_equal(rp_cq_wait_many(rig.cq, wcs + 10, 91, 110, PATIENCE_MS), 91);
+    for (uint64_t id = 0; id <= 100; id++)
+        assert_int_equal(wcs[id].id, id);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        TEST(posts_just_what_core_allows_in_one_call),
+        TEST(reports_a_full_queue_whatever_the_providers_sign),
+        TEST(stops_receives_at_the_first_bad_one),
+        TEST(addresses_datagrams),
+        TEST(widens_completions_in_place),
+        TEST(counts_for_each_of_many_qps),
+        TEST(loses_no_count_between_threads),
+        TEST(arms_quiets_and_acknowledges),
+        TEST(resizes_without_loss),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
