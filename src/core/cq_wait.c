@@ -5,6 +5,7 @@
 #include "core/api.h"
 #include "core/cq.h"
 #include "core/device.h"
+#include "core/log_data.h"
 
 #define POLLS_PER_CLOCK_READ 64
 /* After this many spins in a row have found nothing, each further miss doubles the number of waits
@@ -237,6 +238,8 @@ RP__INLINE int wait_for(rp_cq *cq, rp_wc *wcs, int min, int max, int timeout_ms)
         /* The failures last, so the next call reports one that completions hide here. */
         if (count <= 0)
             return total != 0 ? total : count;
+        if (RP_LOG_ENABLED(RP_LOG_DATA))
+            rp__log_completions("rp_cq_wait", wcs + total, count);
         total += count;
         /* A trickle of completions must not put the deadline off. */
         if (total < min && timeout_ms > 0 && rp__now_ns() >= deadline_of(&patience))

@@ -6,6 +6,7 @@
 
 #include "core/api.h"
 #include "core/device.h"
+#include "core/log_data.h"
 
 static rp_status check_batch(const void *wrs, uint32_t count)
 {
@@ -16,42 +17,52 @@ static rp_status check_batch(const void *wrs, uint32_t count)
 
 static rp_status post_send(rp_qp *qp, const rp_send_wr *wrs, uint32_t count, uint32_t *posted)
 {
-    if (posted != NULL)
-        *posted = 0;
+    *posted = 0;
     RP__REQUIRE(qp);
-    return wrs != NULL ? qp->post_send(qp, wrs, count, posted) : check_batch(wrs, count);
+    if (wrs == NULL)
+        return check_batch(wrs, count);
+    const rp_status status = qp->post_send(qp, wrs, count, posted);
+    rp__log_sends("rp_post_send", qp, wrs, *posted);
+    return status;
 }
 
 RP__COLD static rp_status post_send_slowly(rp_qp *qp, const rp_send_wr *wrs, uint32_t count,
                                            uint32_t *posted)
 {
-    return RP__TRACED_AS("rp_post_send", post_send(qp, wrs, count, posted));
+    uint32_t unwanted = 0;
+    return RP__TRACED_AS("rp_post_send",
+                         post_send(qp, wrs, count, posted != NULL ? posted : &unwanted));
 }
 
 rp_status rp_post_send(rp_qp *qp, const rp_send_wr *wrs, uint32_t count, uint32_t *posted)
 {
-    if (RP__UNLIKELY(qp == NULL) || RP__UNLIKELY(wrs == NULL) || RP_LOG_ENABLED(RP_LOG_TRACE))
+    if (RP__UNLIKELY(qp == NULL) || RP__UNLIKELY(wrs == NULL) || RP_LOG_ENABLED(RP__LOG_DATA_PATH))
         return post_send_slowly(qp, wrs, count, posted);
     return qp->post_send(qp, wrs, count, posted);
 }
 
 static rp_status post_recv(rp_qp *qp, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted)
 {
-    if (posted != NULL)
-        *posted = 0;
+    *posted = 0;
     RP__REQUIRE(qp);
-    return wrs != NULL ? qp->post_recv(qp, wrs, count, posted) : check_batch(wrs, count);
+    if (wrs == NULL)
+        return check_batch(wrs, count);
+    const rp_status status = qp->post_recv(qp, wrs, count, posted);
+    rp__log_receives("rp_post_recv", &qp->object, wrs, *posted);
+    return status;
 }
 
 RP__COLD static rp_status post_recv_slowly(rp_qp *qp, const rp_recv_wr *wrs, uint32_t count,
                                            uint32_t *posted)
 {
-    return RP__TRACED_AS("rp_post_recv", post_recv(qp, wrs, count, posted));
+    uint32_t unwanted = 0;
+    return RP__TRACED_AS("rp_post_recv",
+                         post_recv(qp, wrs, count, posted != NULL ? posted : &unwanted));
 }
 
 rp_status rp_post_recv(rp_qp *qp, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted)
 {
-    if (RP__UNLIKELY(qp == NULL) || RP__UNLIKELY(wrs == NULL) || RP_LOG_ENABLED(RP_LOG_TRACE))
+    if (RP__UNLIKELY(qp == NULL) || RP__UNLIKELY(wrs == NULL) || RP_LOG_ENABLED(RP__LOG_DATA_PATH))
         return post_recv_slowly(qp, wrs, count, posted);
     return qp->post_recv(qp, wrs, count, posted);
 }
@@ -64,7 +75,10 @@ static rp_status post_srq_recv(rp_srq *srq, const rp_recv_wr *wrs, uint32_t coun
         return check_batch(wrs, count);
     if (RP__UNLIKELY(atomic_load_explicit(&srq->object.device->lost, memory_order_relaxed)))
         return rp__device_check_alive(srq->object.device);
-    return srq->post_recv(srq, wrs, count, posted);
+    const rp_status status = srq->post_recv(srq, wrs, count, posted);
+    if (RP_LOG_ENABLED(RP_LOG_DATA))
+        rp__log_receives("rp_post_srq_recv", &srq->object, wrs, *posted);
+    return status;
 }
 
 rp_status rp_post_srq_recv(rp_srq *srq, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted)
@@ -81,7 +95,7 @@ static int poll_cq(rp_cq *cq, rp_wc *wcs, int max)
     if (max == 0)
         return 0;
     RP__REQUIRE(wcs);
-    return cq->poll(cq, wcs, max);
+    return rp__log_completions("rp_cq_poll", wcs, cq->poll(cq, wcs, max));
 }
 
 RP__COLD static int poll_cq_slowly(rp_cq *cq, rp_wc *wcs, int max)
@@ -92,7 +106,7 @@ RP__COLD static int poll_cq_slowly(rp_cq *cq, rp_wc *wcs, int max)
 int rp_cq_poll(rp_cq *cq, rp_wc *wcs, int max)
 {
     if (RP__UNLIKELY(cq == NULL) || RP__UNLIKELY(wcs == NULL) || RP__UNLIKELY(max <= 0) ||
-        RP_LOG_ENABLED(RP_LOG_TRACE))
+        RP_LOG_ENABLED(RP__LOG_DATA_PATH))
         return poll_cq_slowly(cq, wcs, max);
     return cq->poll(cq, wcs, max);
 }
