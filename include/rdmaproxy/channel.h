@@ -89,8 +89,8 @@ RP_API rp_status rp_channel_connect(rp_hub *hub, const char *paths, rp_channel *
                                     int timeout_ms);
 
 /**
- * Sends one message. After success it is delivered once, unless the channel ends first. After an
- * error it is never delivered.
+ * Sends one message. After success it is delivered once, unless the channel ends first. After a
+ * timeout or a cancellation it is never delivered.
  *
  * A message that goes by RDMA waits for the peer to receive it. If the time runs out when part has
  * gone, the channel copies the rest and the call succeeds; so does timeout 0, at once, if there is
@@ -135,8 +135,8 @@ RP_API int rp_channel_finish(rp_channel *channel, rp_direction direction);
 
 /**
  * Ends a started transfer as a timeout would, and returns its result: RP_ERR_CANCELED unless it was
- * too late. If instead a call is blocked in mid-transfer, ends that one and returns 0.
- * Thread-safe; waits a bounded time for the device. Errors: RP_ERR_STATE if there is neither.
+ * too late, and 0 if none was started. Calls that other threads have blocked in that direction end
+ * in the same way. Thread-safe; waits a bounded time for a transfer in progress.
  */
 RP_API int rp_channel_cancel(rp_channel *channel, rp_direction direction);
 

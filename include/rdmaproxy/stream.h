@@ -58,7 +58,7 @@ RP_API int rp_stream_export(rp_stream *stream, int timeout_ms);
  * Takes over an exported stream, which then resumes in the background. It works once per export.
  *
  * The caller keeps `fd`, and closes the stream. Control call. Errors: RP_ERR_PROTOCOL if `fd` holds
- * no stream; RP_ERR_LIMIT if the hub is full or its window is smaller; RP_ERR_NO_DEVICE.
+ * no stream; RP_ERR_LIMIT if the hub is full or its window is smaller.
  */
 RP_API rp_status rp_stream_import(rp_hub *hub, int fd, rp_stream **stream);
 

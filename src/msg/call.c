@@ -1,0 +1,96 @@
+/* How a call waits: it polls for a while, then arms the CQs and sleeps. The service thread is the
+ * only one that sleeps on devices, and it wakes the caller whose channel has changed. */
+#include <limits.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "msg/hub.h"
+
+#define YIELDS_MAX 100
+
+void rp__hub_lock_contended(rp_hub *hub)
+{
+    atomic_fetch_add_explicit(&hub->contenders, 1, memory_order_relaxed);
+    rp__lock_contended(&hub->lock);
+    atomic_fetch_sub_explicit(&hub->contenders, 1, memory_order_relaxed);
+}
+
+void rp__hub_step_aside(rp_hub *hub)
+{
+    for (int i = 0; i < YIELDS_MAX && atomic_load(&hub->contenders) > 0; i++)
+        sched_yield();
+}
+
+void rp__bell_wake(rp_hub *hub, struct rp__bell *bell)
+{
+    hub->sleepers -= bell->needs_cqs ? bell->sleepers : 0;
+    bell->sleepers = 0;
+    atomic_fetch_add(&bell->rings, 1);
+    syscall(SYS_futex, &bell->rings, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+}
+
+static void sleep_on(struct rp__call *call, struct rp__bell *bell, uint64_t until_ns)
+{
+    rp_hub *hub = call->hub;
+    const uint32_t rings = atomic_load(&bell->rings);
+    const struct timespec until = rp__timespec(until_ns);
+    bell->sleepers++;
+    hub->sleepers += bell->needs_cqs;
+    rp__call_leave(call);
+    syscall(SYS_futex, &bell->rings, FUTEX_WAIT_BITSET_PRIVATE, rings,
+            until_ns == RP__NEVER ? NULL : &until, NULL, FUTEX_BITSET_MATCH_ANY);
+    rp__call_relock(call);
+    if (atomic_load(&bell->rings) == rings) {
+        bell->sleepers--;
+        hub->sleepers -= bell->needs_cqs;
+    }
+}
+
+static void read_clock(struct rp__call *call)
+{
+    call->now_ns = rp__now_ns();
+    if (call->deadline_ns == 0) {
+        call->deadline_ns = call->timeout_ms < 0
+                                ? RP__NEVER
+                                : call->now_ns + (uint64_t)call->timeout_ms * RP__NS_PER_MS;
+        call->heard = true;
+    }
+    if (call->heard)
+        call->spin_until_ns = call->now_ns + call->hub->spin_ns;
+    call->heard = false;
+    call->effort = 0;
+}
+
+bool rp__call_take_stock(struct rp__call *call, struct rp__bell *bell)
+{
+    rp_hub *hub = call->hub;
+    if (call->timeout_ms == 0)
+        return false;
+    read_clock(call);
+    if (call->now_ns >= call->deadline_ns)
+        return false;
+    if (hub->spin_ns == 0 || call->now_ns >= call->spin_until_ns + call->expect_ns) {
+        const uint64_t wake_ns = call->wake_ns != 0 ? call->wake_ns : RP__NEVER;
+        if (!rp__hub_poll(hub, true)) {
+            sleep_on(call, bell, RP__MIN(call->deadline_ns, wake_ns));
+            return true;
+        }
+    }
+    if (atomic_load_explicit(&hub->contenders, memory_order_relaxed) > 0) {
+        rp__call_leave(call);
+        rp__hub_step_aside(hub);
+        rp__call_relock(call);
+    }
+    return true;
+}
+
+bool rp__call_doze(struct rp__call *call, struct rp__bell *bell)
+{
+    read_clock(call);
+    if (call->now_ns >= call->deadline_ns)
+        return false;
+    sleep_on(call, bell, call->deadline_ns);
+    return true;
+}

@@ -1,0 +1,319 @@
+/* A channel's life on its paths: dialling, keepalive, loss and resumption. */
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "msg/acceptor.h"
+#include "msg/frames.h"
+
+#define TICKS_PER_KEEPALIVE 8
+/* How long to wait for the device to let go of a buffer. A QP in the error state serves no new
+ * read, so for a lent one this is a courtesy; one that a read may land in must really be free. */
+#define LENT_PATIENCE_MS 200
+#define LANDING_PATIENCE_MS 10000
+
+void rp__channel_set_timer(rp_channel *channel, uint64_t when_ns)
+{
+    channel->due_ns = RP__MIN(channel->due_ns, when_ns);
+    rp__hub_schedule(channel->hub, when_ns);
+}
+
+static void act_at(rp_channel *channel, uint64_t when_ns)
+{
+    channel->act_at_ns = when_ns;
+    rp__channel_set_timer(channel, when_ns);
+}
+
+void rp__channel_write_hello(const rp_channel *channel, enum rp__hello_kind kind, uint32_t epoch,
+                             uint8_t bytes[RP_CONNECT_DATA_MAX])
+{
+    const struct rp__hello hello = {.kind = (uint8_t)kind,
+                                    .is_stream = channel->is_stream,
+                                    .is_opener = channel->is_opener,
+                                    .id = channel->id,
+                                    .window = channel->window,
+                                    .keepalive_ms = channel->hub->attr.keepalive_ms,
+                                    .epoch = epoch,
+                                    .received = channel->rx.next,
+                                    .taken = channel->taking.finished};
+    rp__hello_encode(hello, channel->secret, bytes);
+}
+
+bool rp__channel_adopt_hello(rp_channel *channel, const struct rp__hello *hello)
+{
+    struct rp__send_queue *tx = &channel->tx;
+    if (channel->state == RP_CHANNEL_CONNECTING)
+        channel->window = RP__MIN(channel->window, hello->window);
+    if (hello->received - tx->acked > RP__MIN(tx->next - tx->acked, channel->window))
+        return rp__channel_violated(channel, "claims frames that were never sent");
+    tx->sent = hello->received;
+    channel->tick_ms =
+        RP__MIN(hello->keepalive_ms, channel->hub->attr.keepalive_ms) / TICKS_PER_KEEPALIVE;
+    return rp__outgoing_resume(channel, hello->taken);
+}
+
+void rp__channel_unlink(rp_channel *channel)
+{
+    struct rp__link *link = channel->link;
+    if (link == NULL)
+        return;
+    const bool landing = channel->taking.phase == RP__PHASE_MOVING;
+    const bool lent = channel->lending.phase == RP__PHASE_MOVING;
+    rp__frames_outlive_link(channel);
+    rp__link_drop(link, landing ? LANDING_PATIENCE_MS : lent ? LENT_PATIENCE_MS : 0);
+    channel->link = NULL;
+    channel->can_post = false;
+    rp__incoming_void_offer(channel);
+    rp__outgoing_unlink(channel);
+    channel->pending = 0;
+    if (landing && !link->drained) {
+        link->rail->broken = true;
+        rp__channel_fail(channel, RP_ERR_BUSY, "the device did not end a read within %d ms",
+                         LANDING_PATIENCE_MS);
+    }
+}
+
+void rp__channel_seek_path(rp_channel *channel)
+{
+    channel->down_since_ns = rp__now_ns();
+    channel->attempts = 0;
+    act_at(channel, 0);
+}
+
+static void note_problem(rp_channel *channel, rp_status status, const char *text)
+{
+    /* A listener's own answer says more than the paths that led nowhere. */
+    if (channel->state == RP_CHANNEL_CONNECTING && channel->problem == RP_ERR_REJECTED)
+        return;
+    channel->problem = status;
+    snprintf(channel->problem_text, sizeof(channel->problem_text), "%s", text);
+}
+
+static void attempt_failed(rp_channel *channel, rp_status status, const char *text)
+{
+    const uint32_t paths = channel->paths.count;
+    note_problem(channel, status, text);
+    rp__channel_unlink(channel);
+    if (paths == 0)
+        return;
+    channel->next_path = (channel->next_path + 1) % paths;
+    if (++channel->attempts % paths != 0)
+        act_at(channel, 0);
+    else if (channel->state == RP_CHANNEL_CONNECTING)
+        rp__channel_fail(channel, channel->problem, "%s", channel->problem_text);
+    else
+        act_at(channel, rp__retry_time(rp__now_ns(), channel->down_since_ns));
+}
+
+static void go_down(rp_channel *channel, const char *reason)
+{
+    note_problem(channel, RP_ERR_UNREACHABLE, reason);
+    channel->state = RP_CHANNEL_RESUMING;
+    rp__channel_unlink(channel);
+    rp__channel_seek_path(channel);
+    if (!rp__peer_closed(channel))
+        rp__hub_raise(channel->hub, RP_HUB_PATH_DOWN, channel->id, channel->device,
+                      "channel %016" PRIx64 " lost its path to %s: %s", channel->id,
+                      channel->peer_address, channel->problem_text);
+    rp__channel_notify(channel);
+}
+
+void rp__channel_lose_path(rp_channel *channel, const char *reason)
+{
+    if (channel->state != RP_CHANNEL_UP) {
+        attempt_failed(channel, RP_ERR_UNREACHABLE, reason);
+        return;
+    }
+    if (channel->paths.count > 0)
+        channel->next_path = (channel->next_path + 1) % channel->paths.count;
+    go_down(channel, reason);
+}
+
+void rp__channel_revoke(rp_channel *channel)
+{
+    go_down(channel, "a call had to take its buffer back in mid-transfer");
+}
+
+static uint64_t next_tick(const rp_channel *channel, uint64_t now_ns)
+{
+    /* Aligned, so that one wake-up serves all of a hub's channels. */
+    const uint64_t period = channel->tick_ms * RP__NS_PER_MS;
+    return (now_ns / period + 1) * period;
+}
+
+void rp__channel_come_up(rp_channel *channel)
+{
+    const uint64_t now = rp__now_ns();
+    if (channel->state == RP_CHANNEL_RESUMING) {
+        channel->resumes++;
+        rp__hub_raise(channel->hub, RP_HUB_PATH_UP, channel->id, channel->device,
+                      "channel %016" PRIx64 " resumed with %s after %" PRIu64 " us", channel->id,
+                      channel->peer_address, (now - channel->down_since_ns) / RP__NS_PER_US);
+    } else if (channel->holder == RP__HELD_BY_ACCEPTOR) {
+        rp__acceptor_enqueue(channel);
+    }
+    channel->state = RP_CHANNEL_UP;
+    channel->can_post = true;
+    channel->link->heard = true;
+    act_at(channel, next_tick(channel, now));
+    /* The greeting goes first, even if there is data to send. */
+    rp__queue_control(channel, channel->wants_port ? RP__FRAME_ASK_PORT : RP__FRAME_NOOP);
+    rp__frames_post_controls(channel);
+}
+
+/* Silence is counted in ticks, so a process that was itself stopped does not blame its peer. */
+static void keep_alive(rp_channel *channel, uint64_t now_ns)
+{
+    struct rp__link *link = channel->link;
+    const uint32_t limit_ms = channel->hub->attr.keepalive_ms;
+    link->silent_ticks = link->heard ? 0 : link->silent_ticks + 1;
+    link->heard = false;
+    if (link->silent_ticks + 1 >= limit_ms / channel->tick_ms) {
+        char reason[64];
+        snprintf(reason, sizeof(reason), "the peer was silent for %u ms", limit_ms);
+        rp__channel_lose_path(channel, reason);
+        return;
+    }
+    if (link->posted == link->posted_at_tick)
+        rp__queue_control(channel, RP__FRAME_NOOP);
+    link->posted_at_tick = link->posted;
+    channel->act_at_ns = next_tick(channel, now_ns);
+}
+
+/* A path that swallows requests must leave time for the others. */
+static int32_t attempt_timeout_ms(const rp_channel *channel)
+{
+    const rp_hub_attr *attr = &channel->hub->attr;
+    if (channel->state == RP_CHANNEL_CONNECTING && channel->attempts + 1 == channel->paths.count)
+        return 0;
+    const uint32_t share = attr->failover_ms / RP__MAX(channel->paths.count, 2);
+    return (int32_t)RP__MAX(RP__MIN(attr->keepalive_ms, share), 1);
+}
+
+static rp_status dial(rp_channel *channel)
+{
+    rp_hub *hub = channel->hub;
+    const struct rp__path *path = &channel->paths.list[channel->next_path];
+    struct rp__rail *rail = hub->rails[path->device];
+    if (rail == NULL || !rp__rail_has_active_port(rail))
+        return rp_fail(RP_ERR_UNREACHABLE, "cannot reach %s: %s is lost, or its port is down",
+                       path->address, hub->devices.names[path->device]);
+    RP__TRY(rp__link_create(rail, channel, &channel->link));
+    channel->link->dialled = true;
+    uint8_t hello[RP_CONNECT_DATA_MAX];
+    rp__channel_write_hello(
+        channel, channel->state == RP_CHANNEL_CONNECTING ? RP__HELLO_OPEN : RP__HELLO_RESUME,
+        ++channel->dial_epoch, hello);
+    const rp_conn_attr attr = {.size = sizeof(attr),
+                               .flags = RP_CONN_NONBLOCK,
+                               .private_data = hello,
+                               .private_data_length = sizeof(hello),
+                               .timeout_ms = attempt_timeout_ms(channel)};
+    return rp_connect(channel->link->qp, path->address, &attr);
+}
+
+static void look_for_path(rp_channel *channel, uint64_t now_ns)
+{
+    const uint32_t limit_ms = channel->hub->attr.failover_ms;
+    const uint64_t deadline = channel->down_since_ns + limit_ms * RP__NS_PER_MS;
+    /* A first connection has the caller's timeout instead. */
+    const bool has_deadline = channel->state == RP_CHANNEL_RESUMING || channel->paths.count == 0;
+    if (has_deadline && now_ns >= deadline) {
+        rp__channel_fail(channel, RP_ERR_UNREACHABLE, "no path to %s came up within %u ms: %s",
+                         channel->peer_address, limit_ms, channel->problem_text);
+        return;
+    }
+    if (has_deadline)
+        rp__channel_set_timer(channel, deadline);
+    if (now_ns < channel->act_at_ns)
+        return;
+    channel->act_at_ns = RP__NEVER;
+    if (channel->link != NULL || channel->paths.count == 0)
+        return;
+    const rp_status status = dial(channel);
+    if (status != RP_OK)
+        attempt_failed(channel, status, rp_last_error());
+}
+
+void rp__channel_tick(rp_channel *channel, uint64_t now_ns)
+{
+    channel->due_ns = channel->holder == RP__HELD_BY_HUB ? channel->abandon_at_ns : RP__NEVER;
+    channel->starved = false;
+    if (channel->state == RP_CHANNEL_UP) {
+        if (now_ns >= channel->act_at_ns)
+            keep_alive(channel, now_ns);
+    } else if (channel->state == RP_CHANNEL_FAILED || rp__peer_closed(channel)) {
+        channel->act_at_ns = RP__NEVER;
+    } else {
+        look_for_path(channel, now_ns);
+    }
+    rp__channel_set_timer(channel, channel->act_at_ns);
+    rp__channel_advance(channel);
+}
+
+static bool check_acceptance(rp_channel *channel, const rp_conn_info *info)
+{
+    struct rp__hello hello;
+    if (!rp__hello_decode(info->private_data, &hello) || hello.kind != RP__HELLO_ACCEPT ||
+        hello.is_opener == channel->is_opener || hello.epoch != channel->dial_epoch ||
+        !rp__hello_proves(info->private_data, channel->secret)) {
+        attempt_failed(channel, RP_ERR_PROTOCOL, "what listens there is not this channel's peer");
+        return false;
+    }
+    channel->paths.list[channel->next_path].proven = true;
+    return rp__channel_adopt_hello(channel, &hello);
+}
+
+static void on_connected(rp_channel *channel)
+{
+    struct rp__link *link = channel->link;
+    rp_conn_info info = {.size = sizeof(info)};
+    rp_qp_info qp = {.size = sizeof(qp)};
+    if (rp_conn_query(link->qp, &info) != RP_OK || rp_qp_query(link->qp, &qp) != RP_OK ||
+        info.state != RP_CONN_CONNECTED) {
+        attempt_failed(channel, RP_ERR_DISCONNECTED, "the connection ended as soon as it stood");
+        return;
+    }
+    if (link->dialled && !check_acceptance(channel, &info))
+        return;
+    link->established = true;
+    link->port = qp.port;
+    channel->device = link->rail->index;
+    memcpy(channel->local_address, info.local_address, RP_ADDRESS_MAX);
+    memcpy(channel->peer_address, info.peer_address, RP_ADDRESS_MAX);
+    if (link->dialled || link->greeted)
+        rp__channel_come_up(channel);
+}
+
+static void on_connect_failed(rp_channel *channel, const rp_event *event)
+{
+    rp_conn_info info = {.size = sizeof(info)};
+    struct rp__hello hello;
+    if (event->status != RP_ERR_REJECTED || !channel->link->dialled ||
+        rp_conn_query(channel->link->qp, &info) != RP_OK ||
+        !rp__hello_decode(info.private_data, &hello) || hello.kind != RP__HELLO_REFUSE) {
+        attempt_failed(channel, event->status, event->text);
+        return;
+    }
+    const struct rp__path *path = &channel->paths.list[channel->next_path];
+    char text[RP_TEXT_MAX];
+    snprintf(text, sizeof(text), "%s refused: %s", path->address,
+             rp__refusal_text((enum rp__refusal)hello.refusal));
+    /* An untried path may lead to a stranger, and a peer that asked for a port may have moved. */
+    if (hello.refusal == RP__REFUSAL_UNKNOWN && channel->acceptor == NULL &&
+        (path->proven || channel->paths.count == 1))
+        rp__channel_fail(channel, RP_ERR_UNREACHABLE, "%s", text);
+    else
+        attempt_failed(channel, RP_ERR_REJECTED, text);
+}
+
+void rp__channel_on_event(rp_channel *channel, const rp_event *event)
+{
+    if (event->type == RP_EVENT_CONNECTED)
+        on_connected(channel);
+    else if (event->type == RP_EVENT_CONNECT_FAILED)
+        on_connect_failed(channel, event);
+    else if (event->fatal || event->type == RP_EVENT_DISCONNECTED ||
+             event->type == RP_EVENT_QP_LAST_WQE_REACHED)
+        rp__channel_lose_path(channel, event->text);
+    rp__channel_advance(channel);
+}

@@ -1,0 +1,303 @@
+#include "msg/frames.h"
+
+#include "msg/acceptor.h"
+
+#define STARVED_RETRY_NS (10 * RP__NS_PER_MS)
+/* The last control slot is only for returning the peer's, which is due at half of them. So the
+ * frame that uses it always frees the peer to answer, and the two cannot both be stuck. */
+#define ORDINARY_CONTROL_SLOTS (RP__CONTROL_SLOTS - 1)
+#define CONTROL_RETURN_DUE (RP__CONTROL_SLOTS / 2)
+
+static const rp_buffer *borrow_buffer(rp_channel *channel)
+{
+    const rp_buffer *buffer = NULL;
+    if (RP__LIKELY(rp_pool_get(channel->link->rail->pool, &buffer) == RP_OK))
+        return buffer;
+    if (!channel->starved)
+        RP_LOG(RP_LOG_WARN, "a channel waits for a buffer: %s", rp_last_error());
+    channel->starved = true;
+    rp__channel_set_timer(channel, rp__now_ns() + STARVED_RETRY_NS);
+    return NULL;
+}
+
+/* A stream's small writes gather in the last frame while that waits for a credit. */
+static uint32_t top_up(rp_channel *channel, const uint8_t *data, uint32_t remaining)
+{
+    if (!channel->is_stream || !channel->can_post || channel->tx.sent == channel->tx.next)
+        return 0;
+    struct rp__sent_frame *last = rp__sent_frame(channel, channel->tx.next - 1);
+    if (last->buffer == NULL)
+        return 0;
+    const uint32_t length = RP__MIN(remaining, RP_HUB_FRAME_SIZE - last->length);
+    memcpy(rp__payload_of(last->buffer) + last->length, data, length);
+    last->length += length;
+    last->remaining = last->length;
+    return length;
+}
+
+int rp__frames_queue(rp_channel *channel, const uint8_t *data, uint32_t remaining)
+{
+    uint32_t length = top_up(channel, data, remaining);
+    if (length > 0)
+        return (int)length;
+    if (!rp__frames_have_room(channel))
+        return RP_ERR_AGAIN;
+    length = RP__MIN(remaining, RP_HUB_FRAME_SIZE);
+    struct rp__sent_frame *frame = rp__sent_frame(channel, channel->tx.next);
+    frame->buffer = NULL;
+    if (length > RP__INLINE_PAYLOAD || (channel->is_stream && !rp__frames_may_post(channel))) {
+        frame->buffer = borrow_buffer(channel);
+        if (frame->buffer == NULL)
+            return RP_ERR_AGAIN;
+        frame->rail = channel->link->rail;
+    }
+    rp__copy_payload(frame->buffer != NULL ? rp__payload_of(frame->buffer) : frame->payload, data,
+                     length);
+    frame->length = length;
+    frame->remaining = channel->is_stream ? length : remaining;
+    channel->tx.next++;
+    rp__frames_post_data(channel);
+    return (int)length;
+}
+
+RP__COLD static bool move_to_current_rail(rp_channel *channel, struct rp__sent_frame *frame)
+{
+    const rp_buffer *buffer = borrow_buffer(channel);
+    if (buffer == NULL)
+        return false;
+    memcpy(rp__payload_of(buffer), rp__payload_of(frame->buffer), frame->length);
+    rp_pool_put(frame->rail->pool, frame->buffer);
+    frame->buffer = buffer;
+    frame->rail = channel->link->rail;
+    return true;
+}
+
+void rp__frames_post_data(rp_channel *channel)
+{
+    while (channel->tx.sent != channel->tx.next && rp__frames_may_post(channel) &&
+           (channel->peer_ends & RP__END_CLOSING) == 0) {
+        struct rp__sent_frame *frame = rp__sent_frame(channel, channel->tx.sent);
+        if (frame->buffer != NULL && frame->rail != channel->link->rail &&
+            !move_to_current_rail(channel, frame))
+            return;
+        rp__frame_post(channel, frame);
+    }
+}
+
+void rp__frames_acknowledge(rp_channel *channel, uint32_t sequence)
+{
+    /* The peer has these bytes, so the device has read them, even if its completion is to come. */
+    for (; channel->tx.acked != sequence; channel->tx.acked++) {
+        const struct rp__sent_frame *frame = rp__sent_frame(channel, channel->tx.acked);
+        if (frame->buffer != NULL)
+            rp_pool_put(frame->rail->pool, frame->buffer);
+    }
+}
+
+void rp__frames_release(rp_channel *channel)
+{
+    for (; channel->rx.released != channel->rx.consumed; channel->rx.released++) {
+        const struct rp__received_frame *frame = rp__received_frame(channel, channel->rx.released);
+        if (RP__LIKELY(frame->slot != RP__NO_SLOT))
+            rp__rail_repost(frame->rail, frame->slot);
+        else
+            rp_pool_put(frame->rail->pool, frame->buffer);
+    }
+}
+
+void rp__frames_outlive_link(rp_channel *channel)
+{
+    rp__frames_release(channel);
+    for (uint32_t sequence = channel->rx.consumed; sequence != channel->rx.next; sequence++) {
+        struct rp__received_frame *frame = rp__received_frame(channel, sequence);
+        if (frame->slot != RP__NO_SLOT)
+            rp__rail_vacate(frame->rail, frame->slot);
+        frame->slot = RP__NO_SLOT;
+    }
+}
+
+/* A FIN follows the last data frame, unless the peer has stopped reading. */
+static uint8_t ends_to_tell(const rp_channel *channel)
+{
+    const bool all_sent = channel->tx.sent == channel->tx.next && !channel->out.active;
+    if (all_sent || (channel->peer_ends & RP__END_CLOSING) != 0)
+        return channel->ends;
+    return channel->ends & RP__END_CLOSING;
+}
+
+static bool control_return_due(const struct rp__link *link)
+{
+    return (uint8_t)(link->controls_seen - link->controls_reported) >= CONTROL_RETURN_DUE;
+}
+
+static void post_control(rp_channel *channel, enum rp__frame_kind kind)
+{
+    const bool answers = kind == RP__FRAME_WANT || kind == RP__FRAME_DONE;
+    const struct rp__segment *segment = answers ? &channel->taking : &channel->lending;
+    rp__frames_release(channel);
+    struct rp__control control = {.header = rp__header_for(channel, kind, segment->remaining),
+                                  .offer = segment->offer,
+                                  .length = segment->length};
+    control.header.ends = ends_to_tell(channel);
+    control.header.ends_seen = channel->peer_ends;
+    if (kind == RP__FRAME_KEY) {
+        control.address = segment->pin.sge.addr;
+        control.rkey = segment->pin.rkey;
+    } else if (kind == RP__FRAME_PORT) {
+        control.length = channel->own_port;
+    }
+    channel->link->ends_told = control.header.ends;
+    channel->link->controls_sent++;
+    /* Any control frame says all that a no-op would. */
+    rp__unqueue_control(channel, kind);
+    rp__unqueue_control(channel, RP__FRAME_NOOP);
+
+    control = rp__control_swap(control);
+    const rp_sge sge = {.addr = (uintptr_t)&control, .length = sizeof(control)};
+    rp__link_post(channel, &(rp_send_wr){.sges = &sge, .sge_count = 1, .flags = RP_SEND_INLINE});
+}
+
+void rp__frames_post_controls(rp_channel *channel)
+{
+    while (channel->can_post) {
+        const struct rp__link *link = channel->link;
+        const bool return_due = control_return_due(link);
+        if (return_due || rp__credits_due(channel) || ends_to_tell(channel) != link->ends_told)
+            rp__queue_control(channel, RP__FRAME_NOOP);
+        const uint8_t in_flight = (uint8_t)(link->controls_sent - link->controls_returned);
+        /* One send slot is left for a read, which never waits. */
+        if (channel->pending == 0 ||
+            in_flight >= (return_due ? RP__CONTROL_SLOTS : ORDINARY_CONTROL_SLOTS) ||
+            link->posted - link->completed >= link->data_slots + RP__CONTROL_SLOTS)
+            return;
+        post_control(channel, (enum rp__frame_kind)__builtin_ctz(channel->pending));
+    }
+}
+
+/* Applies the part of a header that every frame has. */
+RP__INLINE bool take_credits(rp_channel *channel, const struct rp__header *header)
+{
+    struct rp__link *link = channel->link;
+    const struct rp__send_queue *tx = &channel->tx;
+    if (RP__UNLIKELY(header->sequence != channel->rx.next))
+        return rp__channel_violated(channel, "sent a frame out of order");
+    if (RP__UNLIKELY(header->consumed - tx->acked > tx->sent - tx->acked ||
+                     (uint8_t)(header->controls_seen - link->controls_returned) >
+                         (uint8_t)(link->controls_sent - link->controls_returned)))
+        return rp__channel_violated(channel, "acknowledged a frame that was never sent");
+    link->controls_returned = header->controls_seen;
+    link->heard = true;
+    rp__frames_acknowledge(channel, header->consumed);
+    return true;
+}
+
+RP__INLINE bool accept_data(rp_channel *channel, const struct rp__header *header, uint32_t length)
+{
+    const struct rp__receive_queue *rx = &channel->rx;
+    const uint32_t remaining = header->remaining;
+    if (RP__UNLIKELY(rx->next - rx->reported >= channel->window))
+        return rp__channel_violated(channel, "sent a frame without a credit");
+    if (RP__UNLIKELY(remaining > RP_MESSAGE_MAX ||
+                     length != RP__MIN(remaining, RP_HUB_FRAME_SIZE) ||
+                     (rx->expected != 0 && remaining != rx->expected) ||
+                     (channel->is_stream && (length == 0 || length != remaining))))
+        return rp__channel_violated(channel, "sent a frame whose lengths do not add up");
+    if (RP__UNLIKELY((channel->peer_ends & RP__END_FIN) != 0))
+        return rp__channel_violated(channel, "sent data after its end");
+    if (RP__UNLIKELY(channel->taking.phase != RP__PHASE_IDLE)) {
+        if (channel->taking.phase == RP__PHASE_MOVING)
+            return rp__channel_violated(channel, "sent data while its segment was being read");
+        rp__incoming_void_offer(channel);
+    }
+    return true;
+}
+
+static bool dispatch_control(rp_channel *channel, const struct rp__control *control)
+{
+    switch (control->header.kind) {
+    case RP__FRAME_NOOP:
+        return true;
+    case RP__FRAME_OFFER:
+    case RP__FRAME_WITHDRAW:
+        if (channel->taking.phase == RP__PHASE_MOVING)
+            return rp__channel_violated(channel, "took back a segment that was being read");
+        rp__incoming_void_offer(channel);
+        return control->header.kind == RP__FRAME_WITHDRAW ||
+               rp__incoming_on_offer(channel, control);
+    case RP__FRAME_WANT:
+        return rp__outgoing_on_want(channel, control);
+    case RP__FRAME_KEY:
+        return rp__incoming_on_key(channel, control);
+    case RP__FRAME_DONE:
+        return rp__outgoing_on_done(channel, control);
+    case RP__FRAME_ASK_PORT:
+        /* If both ends want to leave, the opener goes first and the other asks again later. */
+        if (channel->wants_port && channel->is_opener)
+            return true;
+        channel->has_port = false;
+        channel->own_port = channel->is_stream ? rp__acceptor_open_for(channel) : 0;
+        rp__queue_control(channel, RP__FRAME_PORT);
+        return true;
+    case RP__FRAME_PORT:
+        channel->has_port = true;
+        channel->peer_port = (uint16_t)control->length;
+        return true;
+    default:
+        return rp__channel_violated(channel, "sent a frame of an unknown kind");
+    }
+}
+
+RP__NOINLINE static void on_control(rp_channel *channel, const struct rp__control *control)
+{
+    struct rp__link *link = channel->link;
+    if ((uint8_t)(++link->controls_seen - link->controls_reported) > RP__CONTROL_SLOTS) {
+        rp__channel_violated(channel, "sent a control frame without a slot");
+        return;
+    }
+    if (!take_credits(channel, &control->header) || !dispatch_control(channel, control))
+        return;
+    const uint8_t ends = channel->peer_ends | (control->header.ends & RP__END_BOTH);
+    if (ends != channel->peer_ends || control_return_due(link))
+        rp__queue_control(channel, RP__FRAME_NOOP);
+    channel->peer_ends = ends;
+    channel->ends_acked |= control->header.ends_seen & channel->ends;
+    link->greeted = true;
+    if (link->established && !channel->can_post)
+        rp__channel_come_up(channel);
+}
+
+RP__NOINLINE static void on_other_frame(rp_channel *channel, uint32_t slot, uint32_t length)
+{
+    struct rp__link *link = channel->link;
+    struct rp__control control;
+    memcpy(&control, link->rail->slots[slot]->data, sizeof(control));
+    control = rp__control_swap(control);
+    rp__rail_repost(link->rail, slot);
+    if (length != sizeof(control) || control.header.kind == RP__FRAME_DATA)
+        rp__channel_violated(channel, "sent a frame of the wrong size, or data before a greeting");
+    else if (link->dialled && !link->established)
+        rp__channel_violated(channel, "spoke before it was greeted");
+    else
+        on_control(channel, &control);
+}
+
+void rp__frames_on_receive(rp_channel *channel, uint32_t slot, uint32_t length)
+{
+    struct rp__rail *rail = channel->link->rail;
+    const rp_buffer *buffer = rail->slots[slot];
+    struct rp__header header;
+    memcpy(&header, buffer->data, sizeof(header));
+    header = rp__header_swap(header);
+    if (header.kind != RP__FRAME_DATA || length < sizeof(header) || !channel->link->greeted) {
+        on_other_frame(channel, slot, length);
+        return;
+    }
+    length -= (uint32_t)sizeof(header);
+    if (RP__UNLIKELY(!take_credits(channel, &header) || !accept_data(channel, &header, length))) {
+        rp__rail_repost(rail, slot);
+        return;
+    }
+    channel->rx.expected = header.remaining - length;
+    *rp__received_frame(channel, channel->rx.next++) = (struct rp__received_frame){
+        buffer, rail, rp__payload_of(buffer), length, header.remaining, slot};
+}

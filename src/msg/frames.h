@@ -1,0 +1,127 @@
+/* Frames on a link: credits, send slots, and the data and control queues. All need the hub's lock.
+ * Any post can lose the link, so look at `can_post` again after each. */
+#ifndef RP_MSG_FRAMES_H
+#define RP_MSG_FRAMES_H
+
+#include "msg/channel.h"
+
+RP__INLINE struct rp__sent_frame *rp__sent_frame(const rp_channel *channel, uint32_t sequence)
+{
+    return &channel->tx.frames[sequence & channel->tx.mask];
+}
+
+RP__INLINE struct rp__received_frame *rp__received_frame(const rp_channel *channel,
+                                                         uint32_t sequence)
+{
+    return &channel->rx.frames[sequence & channel->rx.mask];
+}
+
+RP__INLINE uint8_t *rp__payload_of(const rp_buffer *buffer)
+{
+    return (uint8_t *)buffer->data + sizeof(struct rp__header);
+}
+
+RP__INLINE bool rp__frames_waiting(const rp_channel *channel)
+{
+    return channel->rx.consumed != channel->rx.next;
+}
+
+RP__INLINE bool rp__frames_have_room(const rp_channel *channel)
+{
+    return channel->can_post && !channel->starved &&
+           channel->tx.next - channel->tx.acked < 2 * channel->window;
+}
+
+/* Whether the peer has a buffer, and the QP a slot, for one more data frame. */
+RP__INLINE bool rp__frames_may_post(const rp_channel *channel)
+{
+    return channel->can_post && channel->tx.sent - channel->tx.acked < channel->window &&
+           channel->link->posted - channel->link->completed < channel->link->data_slots;
+}
+
+RP__INLINE bool rp__credits_due(const rp_channel *channel)
+{
+    return 2 * (channel->rx.consumed - channel->rx.reported) >= channel->window;
+}
+
+/* For the few bytes of an inline frame, where calling memcpy costs more than the copy. */
+RP__INLINE void rp__copy_payload(uint8_t *to, const uint8_t *from, size_t length)
+{
+    if (length >= 8 && length <= 16) {
+        memcpy(to, from, 8);
+        memcpy(to + length - 8, from + length - 8, 8);
+    } else if (length > 0) {
+        memcpy(to, from, length);
+    }
+}
+
+RP__INLINE struct rp__header rp__header_for(rp_channel *channel, enum rp__frame_kind kind,
+                                            uint32_t remaining)
+{
+    struct rp__link *link = channel->link;
+    link->controls_reported = link->controls_seen;
+    channel->rx.reported = channel->rx.released;
+    return (struct rp__header){.kind = (uint8_t)kind,
+                               .controls_seen = link->controls_seen,
+                               .sequence = channel->tx.sent,
+                               .consumed = channel->rx.released,
+                               .remaining = remaining};
+}
+
+RP__INLINE bool rp__link_post(rp_channel *channel, rp_send_wr *wr)
+{
+    struct rp__link *link = channel->link;
+    link->posted++;
+    wr->id |= (uint64_t)link->posted << RP__ID_COUNT_SHIFT | RP__ID_SEND;
+    if (link->posted % RP__SIGNAL_INTERVAL == 0)
+        wr->flags |= RP_SEND_SIGNALED;
+    if (RP__LIKELY(rp_post_send(link->qp, wr, 1, NULL) == RP_OK))
+        return true;
+    rp__channel_lose_path(channel, rp_last_error());
+    return false;
+}
+
+/* Posts the frame at `tx.sent`, whose buffer, if it has one, is on the link's rail. */
+RP__INLINE void rp__frame_post(rp_channel *channel, struct rp__sent_frame *frame)
+{
+    frame->header = rp__header_swap(rp__header_for(channel, RP__FRAME_DATA, frame->remaining));
+    rp_sge sge = {.addr = (uintptr_t)&frame->header};
+    rp_send_wr wr = {.sges = &sge, .sge_count = 1, .flags = RP_SEND_INLINE};
+    if (frame->buffer != NULL) {
+        memcpy(frame->buffer->data, &frame->header, sizeof(frame->header));
+        sge = frame->buffer->sge;
+        wr.flags = 0;
+    }
+    sge.length = (uint32_t)sizeof(frame->header) + frame->length;
+    channel->tx.sent++;
+    rp__link_post(channel, &wr);
+}
+
+/* rp__channel_advance(), unless it is plain that nobody is waiting for anything. */
+RP__INLINE void rp__channel_touch(rp_channel *channel)
+{
+    const uint32_t waiting = channel->pending | (channel->tx.next ^ channel->tx.sent) |
+                             channel->bell.sleepers | channel->request.owner | channel->out.owner |
+                             channel->in.active | channel->readiness.open | channel->ends;
+    if (RP__UNLIKELY(waiting != 0))
+        rp__channel_advance(channel);
+}
+
+/* Queues up to a frame's worth of the `remaining` bytes at `data` and returns how many, or
+ * RP_ERR_AGAIN if there is no room. */
+int rp__frames_queue(rp_channel *channel, const uint8_t *data, uint32_t remaining);
+/* Posts the queued data frames that credits and send slots allow. */
+void rp__frames_post_data(rp_channel *channel);
+/* Posts the control frames that are due. */
+void rp__frames_post_controls(rp_channel *channel);
+/* Gives the buffers of consumed frames back. */
+void rp__frames_release(rp_channel *channel);
+/* Takes the unread frames out of the room that was reserved for the link. */
+void rp__frames_outlive_link(rp_channel *channel);
+/* Frees the frames that were sent before `sequence`. */
+void rp__frames_acknowledge(rp_channel *channel, uint32_t sequence);
+
+/* Takes over the slot. */
+void rp__frames_on_receive(rp_channel *channel, uint32_t slot, uint32_t length);
+
+#endif

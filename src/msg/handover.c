@@ -1,0 +1,300 @@
+/* Moving a stream to another process. To the peer it is a failover: the new owner has the secret
+ * and the queues, and resumes. */
+#include <errno.h>
+#include <stdio.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "msg/frames.h"
+
+#define EXPORT_MAGIC UINT64_C(0x3174726f70786572) /* "rexport1" */
+
+/* The file is this, then each frame to send and each unread one as a 32-bit length and its bytes.
+ * It stays on one host, so it is in host order. */
+struct export_head {
+    uint64_t magic;
+    uint64_t id;
+    uint8_t secret[RP__SECRET_SIZE];
+    uint32_t window;
+    uint32_t dial_epoch;
+    uint32_t accept_epoch;
+    uint32_t tx_acked;
+    uint32_t tx_next;
+    uint32_t rx_consumed;
+    uint32_t rx_next;
+    uint32_t segments_lent;
+    uint32_t segments_taken;
+    uint8_t is_opener;
+    uint8_t ends;
+    uint8_t peer_ends;
+    uint8_t path_count;
+    char local_address[RP_ADDRESS_MAX];
+    char peer_address[RP_ADDRESS_MAX];
+    struct {
+        char device[RP_NAME_MAX]; /* empty for any */
+        char address[RP_ADDRESS_MAX];
+    } paths[RP_HUB_PATHS_MAX];
+};
+
+struct file {
+    int fd;
+    off_t offset;
+};
+
+static rp_status put(struct file *file, const void *bytes, size_t length)
+{
+    const ssize_t written = pwrite(file->fd, bytes, length, file->offset);
+    if (written != (ssize_t)length)
+        return rp__fail_errno(written < 0 ? errno : ENOSPC, "cannot export the stream");
+    file->offset += written;
+    return RP_OK;
+}
+
+static rp_status not_a_stream(void)
+{
+    return rp_fail(RP_ERR_PROTOCOL, "cannot import: the descriptor holds no exported stream of "
+                                    "this version, or it has been imported already");
+}
+
+static rp_status get(struct file *file, void *bytes, size_t length)
+{
+    if (pread(file->fd, bytes, length, file->offset) != (ssize_t)length)
+        return not_a_stream();
+    file->offset += (off_t)length;
+    return RP_OK;
+}
+
+static rp_status put_frame(struct file *file, const uint8_t *payload, uint32_t length)
+{
+    RP__TRY(put(file, &length, sizeof(length)));
+    return put(file, payload, length);
+}
+
+static void describe(const rp_channel *channel, struct export_head *head)
+{
+    *head = (struct export_head){.magic = EXPORT_MAGIC,
+                                 .id = channel->id,
+                                 .window = channel->window,
+                                 .dial_epoch = channel->dial_epoch,
+                                 .accept_epoch = channel->accept_epoch,
+                                 .tx_acked = channel->tx.acked,
+                                 .tx_next = channel->tx.next,
+                                 .rx_consumed = channel->rx.consumed,
+                                 .rx_next = channel->rx.next,
+                                 .segments_lent = channel->lending.finished,
+                                 .segments_taken = channel->taking.finished,
+                                 .is_opener = channel->is_opener,
+                                 .ends = channel->ends,
+                                 .peer_ends = channel->peer_ends,
+                                 .path_count = (uint8_t)channel->paths.count};
+    memcpy(head->secret, channel->secret, RP__SECRET_SIZE);
+    memcpy(head->local_address, channel->local_address, RP_ADDRESS_MAX);
+    memcpy(head->peer_address, channel->peer_address, RP_ADDRESS_MAX);
+    if (channel->acceptor != NULL) {
+        head->path_count = 1;
+        rp__with_port(channel->peer_address, channel->peer_port, head->paths[0].address);
+        return;
+    }
+    for (uint32_t i = 0; i < channel->paths.count; i++) {
+        const struct rp__path *path =
+            &channel->paths.list[(channel->next_path + i) % channel->paths.count];
+        memcpy(head->paths[i].device, channel->hub->devices.names[path->device], RP_NAME_MAX);
+        memcpy(head->paths[i].address, path->address, RP_ADDRESS_MAX);
+    }
+}
+
+static rp_status write_out(const rp_channel *channel, struct file *file)
+{
+    struct export_head head;
+    describe(channel, &head);
+    RP__TRY(put(file, &head, sizeof(head)));
+    for (uint32_t sequence = head.tx_acked; sequence != head.tx_next; sequence++) {
+        const struct rp__sent_frame *frame = rp__sent_frame(channel, sequence);
+        RP__TRY(put_frame(file, frame->buffer ? rp__payload_of(frame->buffer) : frame->payload,
+                          frame->length));
+    }
+    for (uint32_t sequence = head.rx_consumed; sequence != head.rx_next; sequence++) {
+        const struct rp__received_frame *frame = rp__received_frame(channel, sequence);
+        RP__TRY(put_frame(file, frame->payload, frame->length));
+    }
+    return RP_OK;
+}
+
+static bool can_leave(const rp_channel *channel)
+{
+    if (rp__peer_closed(channel))
+        return true;
+    return channel->state != RP_CHANNEL_CONNECTING && channel->out.owner == RP__OWNER_NONE &&
+           (channel->acceptor == NULL || channel->has_port);
+}
+
+/* The new owner has no listener, so an end that is dialled asks the peer to change roles. */
+static rp_status prepare_to_leave(rp_channel *channel, struct rp__call *call)
+{
+    channel->has_port = false;
+    do {
+        if (channel->acceptor != NULL && !channel->wants_port) {
+            channel->wants_port = true;
+            rp__queue_control(channel, RP__FRAME_ASK_PORT);
+            rp__channel_advance(channel);
+        }
+    } while (!can_leave(channel) && channel->state != RP_CHANNEL_FAILED &&
+             rp__call_wait(call, &channel->bell));
+    channel->wants_port = false;
+    if (rp__channel_state(channel) == RP_CHANNEL_FAILED)
+        return (rp_status)rp__channel_explain(channel, "export", channel->problem);
+    if (!can_leave(channel))
+        return rp__fail_waiting(call->timeout_ms, "the peer is not ready for a hand-over");
+    if (channel->has_port && channel->peer_port == 0)
+        return rp_fail(RP_ERR_REFUSED, "cannot export: the peer could not open a port");
+    return RP_OK;
+}
+
+int rp_stream_export(rp_stream *stream, int timeout_ms)
+{
+    RP__REQUIRE(stream);
+    RP__TRY(rp__check_timeout(timeout_ms));
+    rp_channel *channel = &stream->channel;
+    struct file file = {.fd = memfd_create("rdmaproxy-stream", MFD_CLOEXEC)};
+    if (file.fd < 0)
+        return rp__fail_errno(errno, "cannot export the stream");
+    struct rp__call call = rp__call_enter(channel->hub, timeout_ms);
+    rp_status status = prepare_to_leave(channel, &call);
+    if (status == RP_OK)
+        status = write_out(channel, &file);
+    if (status == RP_OK)
+        rp__channel_destroy(channel);
+    rp__call_leave(&call);
+    if (status == RP_OK)
+        return file.fd;
+    close(file.fd);
+    return status;
+}
+
+static bool is_text(const char *text, size_t size)
+{
+    const size_t length = strnlen(text, size);
+    for (size_t i = 0; i < length; i++) {
+        if (text[i] <= ' ' || text[i] > '~')
+            return false;
+    }
+    return length < size;
+}
+
+static rp_status read_head(const rp_hub *hub, struct file *file, struct export_head *head)
+{
+    RP__TRY(get(file, head, sizeof(*head)));
+    bool sound =
+        head->magic == EXPORT_MAGIC && head->window >= 1 && head->window <= RP_HUB_WINDOW_MAX &&
+        head->tx_next - head->tx_acked <= 2 * head->window &&
+        head->rx_next - head->rx_consumed <= head->window && head->is_opener <= 1 &&
+        head->ends <= RP__END_FIN && head->peer_ends <= RP__END_BOTH && head->path_count >= 1 &&
+        head->path_count <= RP_HUB_PATHS_MAX && is_text(head->local_address, RP_ADDRESS_MAX) &&
+        is_text(head->peer_address, RP_ADDRESS_MAX);
+    for (uint32_t i = 0; sound && i < head->path_count; i++)
+        sound = is_text(head->paths[i].device, RP_NAME_MAX) &&
+                is_text(head->paths[i].address, RP_ADDRESS_MAX);
+    if (!sound)
+        return not_a_stream();
+    if (head->window > hub->attr.window)
+        return rp_fail(RP_ERR_LIMIT, "cannot import a stream with a window of %u: the hub's is %u",
+                       head->window, hub->attr.window);
+    return RP_OK;
+}
+
+static rp_status get_frame(struct file *file, struct rp__rail *rail, const rp_buffer **buffer,
+                           uint32_t *length)
+{
+    RP__TRY(get(file, length, sizeof(*length)));
+    if (*length == 0 || *length > RP_HUB_FRAME_SIZE)
+        return not_a_stream();
+    RP__TRY(rp_pool_get(rail->pool, buffer));
+    const rp_status status = get(file, rp__payload_of(*buffer), *length);
+    if (status != RP_OK)
+        rp_pool_put(rail->pool, *buffer);
+    return status;
+}
+
+static rp_status read_frames(rp_channel *channel, struct file *file, const struct export_head *head)
+{
+    struct rp__rail *rail = rp__hub_any_rail(channel->hub);
+    if (rail == NULL)
+        return RP_ERR_DEVICE_LOST;
+    struct rp__send_queue *tx = &channel->tx;
+    struct rp__receive_queue *rx = &channel->rx;
+    const rp_buffer *buffer = NULL;
+    uint32_t length = 0;
+    tx->acked = tx->sent = tx->next = head->tx_acked;
+    rx->reported = rx->released = rx->consumed = rx->next = head->rx_consumed;
+    while (tx->next != head->tx_next) {
+        RP__TRY(get_frame(file, rail, &buffer, &length));
+        *rp__sent_frame(channel, tx->next++) = (struct rp__sent_frame){
+            .buffer = buffer, .rail = rail, .length = length, .remaining = length};
+    }
+    while (rx->next != head->rx_next) {
+        RP__TRY(get_frame(file, rail, &buffer, &length));
+        *rp__received_frame(channel, rx->next++) = (struct rp__received_frame){
+            buffer, rail, rp__payload_of(buffer), length, length, RP__NO_SLOT};
+    }
+    return RP_OK;
+}
+
+static void restore(rp_channel *channel, const struct export_head *head)
+{
+    const struct rp__device_names *devices = &channel->hub->devices;
+    channel->id = head->id;
+    memcpy(channel->secret, head->secret, RP__SECRET_SIZE);
+    channel->window = head->window;
+    channel->dial_epoch = head->dial_epoch;
+    channel->accept_epoch = head->accept_epoch;
+    channel->lending.finished = head->segments_lent;
+    channel->taking.finished = head->segments_taken;
+    channel->is_opener = head->is_opener;
+    channel->ends = head->ends;
+    channel->peer_ends = head->peer_ends;
+    memcpy(channel->local_address, head->local_address, RP_ADDRESS_MAX);
+    memcpy(channel->peer_address, head->peer_address, RP_ADDRESS_MAX);
+    /* A path on a device that this hub lacks is tried on all that it has. */
+    for (uint32_t i = 0; i < head->path_count; i++)
+        rp__paths_add(&channel->paths, devices,
+                      rp__device_names_find(devices, head->paths[i].device),
+                      head->paths[i].address);
+    channel->state = RP_CHANNEL_RESUMING;
+    rp__channel_seek_path(channel);
+}
+
+static rp_status import(rp_hub *hub, int fd, rp_stream **stream)
+{
+    struct file file = {.fd = fd};
+    struct export_head head;
+    rp_channel *channel = NULL;
+    RP__TRY(read_head(hub, &file, &head));
+    RP__TRY(rp__channel_create(hub, true, &channel));
+    rp_status status = read_frames(channel, &file, &head);
+    /* Two owners would fight over the peer, and the file holds the secret. */
+    if (status == RP_OK && ftruncate(fd, 0) != 0)
+        status = rp__fail_errno(errno, "cannot import: the descriptor cannot be emptied");
+    if (status != RP_OK) {
+        rp__channel_destroy(channel);
+        return status;
+    }
+    restore(channel, &head);
+    *stream = RP__CONTAINER(channel, rp_stream, channel);
+    return RP_OK;
+}
+
+rp_status rp_stream_import(rp_hub *hub, int fd, rp_stream **stream)
+{
+    RP__REQUIRE(hub);
+    RP__REQUIRE(stream);
+    /* Unlike flock, this tells apart processes that share the open file. */
+    if (lockf(fd, F_TLOCK, 0) != 0)
+        return not_a_stream();
+    struct rp__call call = rp__call_enter(hub, 0);
+    const rp_status status = import(hub, fd, stream);
+    rp__call_leave(&call);
+    if (lockf(fd, F_ULOCK, 0) != 0)
+        RP_LOG(RP_LOG_WARN, "an exported stream stays locked until its descriptor is closed");
+    return status;
+}

@@ -1,0 +1,186 @@
+/* The receiving half: puts a message together from frames and from segments that it reads. */
+#include <stdlib.h>
+
+#include "msg/frames.h"
+
+/* What a receive gives once all that arrived has been taken. */
+static rp_status ending(const rp_channel *channel)
+{
+    if ((channel->peer_ends & RP__END_FIN) != 0)
+        return RP_ERR_DISCONNECTED;
+    return channel->state == RP_CHANNEL_FAILED ? channel->problem : RP_ERR_AGAIN;
+}
+
+int rp__incoming_peek(const rp_channel *channel)
+{
+    if (channel->in.active)
+        return channel->in.copy != NULL ? (int)channel->in.length : RP_ERR_AGAIN;
+    if (rp__frames_waiting(channel))
+        return (int)rp__received_frame(channel, channel->rx.consumed)->remaining;
+    if (channel->taking.phase == RP__PHASE_OFFERED)
+        return (int)channel->taking.remaining;
+    return ending(channel);
+}
+
+int rp__incoming_result(const rp_channel *channel)
+{
+    const struct rp__incoming *in = &channel->in;
+    const int length = rp__incoming_peek(channel);
+    if (!channel->is_stream && length >= 0 && (uint32_t)length > channel->request.capacity)
+        return RP_ERR_LIMIT;
+    if (in->complete)
+        return (int)in->offset;
+    return rp__frames_waiting(channel) ? RP_ERR_AGAIN : ending(channel);
+}
+
+bool rp__incoming_readable(const rp_channel *channel)
+{
+    if (channel->request.owner == RP__OWNER_STARTED)
+        return rp__incoming_result(channel) != RP_ERR_AGAIN;
+    if (channel->in.active || channel->is_stream)
+        return channel->in.complete || rp__frames_waiting(channel) ||
+               ending(channel) != RP_ERR_AGAIN;
+    return rp__incoming_peek(channel) != RP_ERR_AGAIN;
+}
+
+void rp__incoming_reset(rp_channel *channel)
+{
+    free(channel->in.copy);
+    channel->in = (struct rp__incoming){.active = false};
+}
+
+void rp__incoming_void_offer(rp_channel *channel)
+{
+    rp__unpin(&channel->taking.pin);
+    channel->taking.phase = RP__PHASE_IDLE;
+    rp__unqueue_control(channel, RP__FRAME_WANT);
+    rp__unqueue_control(channel, RP__FRAME_DONE);
+    /* Until its first byte has come, the sender may send another message instead. */
+    if (channel->in.offset == 0 && !channel->in.complete)
+        rp__incoming_reset(channel);
+}
+
+void rp__incoming_decline(rp_channel *channel)
+{
+    rp__incoming_void_offer(channel);
+    channel->taking.length = 0;
+    rp__queue_control(channel, RP__FRAME_DONE);
+}
+
+static void begin(rp_channel *channel)
+{
+    const struct rp__request *request = &channel->request;
+    const int length = rp__incoming_peek(channel);
+    if (length < 0 || (!channel->is_stream && (uint32_t)length > request->capacity))
+        return;
+    channel->in =
+        (struct rp__incoming){.active = true,
+                              .data = request->buffer,
+                              .length = channel->is_stream ? request->capacity : (uint32_t)length};
+}
+
+static void gather_frames(rp_channel *channel)
+{
+    struct rp__incoming *in = &channel->in;
+    while (!in->complete && rp__frames_waiting(channel)) {
+        struct rp__received_frame *frame = rp__received_frame(channel, channel->rx.consumed);
+        const uint32_t length = RP__MIN(frame->length, in->length - in->offset);
+        if (length > 0)
+            memcpy(in->data + in->offset, frame->payload, length);
+        frame->payload += length;
+        frame->length -= length;
+        in->offset += length;
+        if (frame->length == 0)
+            channel->rx.consumed++;
+        in->complete =
+            in->offset == in->length || (channel->is_stream && !rp__frames_waiting(channel));
+    }
+}
+
+static void answer_offer(rp_channel *channel)
+{
+    struct rp__segment *segment = &channel->taking;
+    const struct rp__incoming *in = &channel->in;
+    if (channel->is_stream) {
+        segment->length = RP__MIN(segment->length, in->length);
+        if (channel->request.frames_only ||
+            !rp__memory_is_large(channel->hub, in->data, segment->length)) {
+            rp__incoming_decline(channel);
+            return;
+        }
+    } else if (channel->request.frames_only && in->copy == NULL) {
+        return;
+    }
+    segment->phase = RP__PHASE_WANTED;
+    rp__queue_control(channel, RP__FRAME_WANT);
+}
+
+void rp__incoming_advance(rp_channel *channel)
+{
+    const struct rp__incoming *in = &channel->in;
+    if (channel->request.paused)
+        return;
+    if (!in->active && channel->request.owner != RP__OWNER_NONE)
+        begin(channel);
+    if (in->active)
+        gather_frames(channel);
+    if (channel->taking.phase != RP__PHASE_OFFERED)
+        return;
+    if (in->active && !in->complete)
+        answer_offer(channel);
+    else if (channel->is_stream && channel->readiness.open && !in->active)
+        rp__incoming_decline(channel); /* its reader waits for bytes, not for offers */
+}
+
+bool rp__incoming_on_offer(rp_channel *channel, const struct rp__control *offer)
+{
+    const uint32_t remaining = offer->header.remaining;
+    if (remaining == 0 || remaining > RP_MESSAGE_MAX ||
+        offer->length != RP__MIN(remaining, RP__SEGMENT_MAX) ||
+        (channel->rx.expected != 0 && remaining != channel->rx.expected) ||
+        (channel->peer_ends & RP__END_FIN) != 0)
+        return rp__channel_violated(channel, "offered a segment that does not fit");
+    struct rp__segment *segment = &channel->taking;
+    segment->phase = RP__PHASE_OFFERED;
+    segment->offer = offer->offer;
+    segment->length = offer->length;
+    segment->remaining = remaining;
+    return true;
+}
+
+bool rp__incoming_on_key(rp_channel *channel, const struct rp__control *key)
+{
+    struct rp__segment *segment = &channel->taking;
+    if (segment->phase != RP__PHASE_WANTED || key->offer != segment->offer)
+        return true;
+    if (key->length != segment->length || !channel->can_post)
+        return rp__channel_violated(channel, "lent another segment than was wanted");
+    if (rp__pin(channel->link->rail, channel->in.data + channel->in.offset, segment->length, false,
+                &segment->pin) != RP_OK) {
+        RP_LOG(RP_LOG_MEM, "asking for frames instead: %s", rp_last_error());
+        rp__incoming_decline(channel);
+        return true;
+    }
+    segment->phase = RP__PHASE_MOVING;
+    return rp__link_post(channel, &(rp_send_wr){.id = RP__ID_READ,
+                                                .sges = &segment->pin.sge,
+                                                .sge_count = 1,
+                                                .opcode = RP_OP_READ,
+                                                .flags = RP_SEND_SIGNALED,
+                                                .remote_addr = key->address,
+                                                .rkey = key->rkey});
+}
+
+void rp__incoming_on_read(rp_channel *channel)
+{
+    struct rp__segment *segment = &channel->taking;
+    struct rp__incoming *in = &channel->in;
+    rp__unpin(&segment->pin);
+    segment->phase = RP__PHASE_IDLE;
+    segment->finished++;
+    segment->bytes += segment->length;
+    in->offset += segment->length;
+    in->complete = channel->is_stream || in->offset == in->length;
+    channel->rx.expected = channel->is_stream ? 0 : segment->remaining - segment->length;
+    rp__queue_control(channel, RP__FRAME_DONE);
+}

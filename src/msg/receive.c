@@ -1,0 +1,172 @@
+/* The calls that receive, and how each gives its buffer back. */
+#include <stdlib.h>
+
+#include "msg/frames.h"
+
+/* Long copies are made without the lock; the request keeps other receivers away meanwhile. */
+static void copy_unlocked(struct rp__call *call, uint8_t *to, const uint8_t *from, uint32_t length)
+{
+    if (length == 0)
+        return;
+    rp__call_leave(call);
+    memcpy(to, from, length);
+    rp__call_relock(call);
+}
+
+/* Moves a message that has begun to arrive out of the caller's buffer. */
+static rp_status collect_in_copy(rp_channel *channel, struct rp__call *call)
+{
+    struct rp__incoming *in = &channel->in;
+    const uint8_t *arrived = in->data;
+    in->copy = malloc(in->length);
+    if (in->copy != NULL) {
+        in->data = in->copy;
+        copy_unlocked(call, in->copy, arrived, in->offset);
+        return RP_OK;
+    }
+    if (in->offset == 0) {
+        rp__incoming_decline(channel);
+        return RP_OK;
+    }
+    rp__channel_fail(channel, RP_ERR_NO_MEMORY, "no memory to collect a message of %s",
+                     rp__size_text(in->length).text);
+    rp__incoming_reset(channel);
+    channel->rx.consumed = channel->rx.next;
+    return RP_ERR_NO_MEMORY;
+}
+
+int rp__receive_conclude(rp_channel *channel, struct rp__call *call, rp_status status)
+{
+    struct rp__incoming *in = &channel->in;
+    struct rp__request *request = &channel->request;
+    request->owner = RP__OWNER_CALL;
+    request->paused = true;
+    if (in->copy == NULL)
+        rp__segment_settle(channel, call, &channel->taking);
+    int result = rp__incoming_result(channel);
+    if (result >= 0) {
+        if (in->copy != NULL)
+            copy_unlocked(call, request->buffer, in->copy, in->length);
+        rp__incoming_reset(channel);
+    } else if (in->active && channel->is_stream) {
+        rp__incoming_decline(channel);
+    } else if (in->active && in->copy == NULL && collect_in_copy(channel, call) != RP_OK) {
+        result = RP_ERR_NO_MEMORY;
+    }
+    *request = (struct rp__request){.owner = RP__OWNER_NONE};
+    rp__channel_advance(channel);
+    return result == RP_ERR_AGAIN ? status : result;
+}
+
+static void begin(rp_channel *channel, enum rp__owner owner, void *buffer, size_t capacity,
+                  bool frames_only)
+{
+    channel->request =
+        (struct rp__request){.owner = owner,
+                             .frames_only = frames_only,
+                             .buffer = buffer,
+                             .capacity = (uint32_t)RP__MIN(capacity, RP_MESSAGE_MAX)};
+    rp__channel_advance(channel);
+}
+
+RP__NOINLINE static int receive_any(rp_channel *channel, struct rp__call *call, void *buffer,
+                                    size_t capacity, uint32_t cancels)
+{
+    while (channel->request.owner != RP__OWNER_NONE)
+        RP__TRY(rp__channel_wait(channel, call, RP_RECEIVING, cancels));
+    begin(channel, RP__OWNER_CALL, buffer, capacity, call->timeout_ms == 0);
+    rp_status status = RP_OK;
+    while (status == RP_OK && rp__incoming_result(channel) == RP_ERR_AGAIN)
+        status = rp__channel_wait(channel, call, RP_RECEIVING, cancels);
+    return rp__receive_conclude(channel, call, status);
+}
+
+/* A frame that is a whole message, or all that a stream holds, needs no request. */
+RP__INLINE int receive(rp_channel *channel, struct rp__call *call, void *buffer, size_t capacity)
+{
+    const uint32_t cancels = channel->cancels[RP_RECEIVING];
+    while (channel->request.owner == RP__OWNER_NONE && !channel->in.active) {
+        if (rp__frames_waiting(channel)) {
+            const struct rp__received_frame *frame =
+                rp__received_frame(channel, channel->rx.consumed);
+            const uint32_t length = frame->length;
+            if (length != frame->remaining || length > capacity ||
+                (channel->is_stream && channel->rx.next - channel->rx.consumed > 1))
+                break;
+            rp__copy_payload(buffer, frame->payload, length);
+            channel->rx.consumed++;
+            if (RP__UNLIKELY(rp__credits_due(channel) || channel->readiness.open))
+                rp__channel_advance(channel);
+            return (int)length;
+        }
+        if (RP__UNLIKELY(channel->taking.phase != RP__PHASE_IDLE || channel->peer_ends != 0 ||
+                         channel->state == RP_CHANNEL_FAILED))
+            break;
+        /* Buffers go back now, while there is nothing else to do. */
+        if (channel->rx.released != channel->rx.consumed)
+            rp__frames_release(channel);
+        RP__TRY(rp__channel_wait(channel, call, RP_RECEIVING, cancels));
+    }
+    return receive_any(channel, call, buffer, capacity, cancels);
+}
+
+RP__INLINE int receive_locking(rp_channel *channel, void *buffer, size_t capacity, int timeout_ms)
+{
+    if (RP__UNLIKELY(timeout_ms < RP_FOREVER))
+        return rp__check_timeout(timeout_ms);
+    struct rp__call call = rp__call_enter(channel->hub, timeout_ms);
+    int result = receive(channel, &call, buffer, capacity);
+    if (RP__UNLIKELY(result < 0))
+        result = channel->is_stream && (channel->peer_ends & RP__END_FIN) != 0 &&
+                         result == RP_ERR_DISCONNECTED
+                     ? 0
+                     : rp__channel_explain(channel, "receive", result);
+    rp__call_leave(&call);
+    return result;
+}
+
+int rp_channel_recv(rp_channel *channel, void *buffer, size_t capacity, int timeout_ms)
+{
+    RP__REQUIRE(channel);
+    if (capacity > 0)
+        RP__REQUIRE(buffer);
+    return receive_locking(channel, buffer, capacity, timeout_ms);
+}
+
+int rp_stream_read(rp_stream *stream, void *buffer, size_t capacity, int timeout_ms)
+{
+    RP__REQUIRE(stream);
+    RP__REQUIRE(buffer);
+    if (capacity == 0)
+        return rp_fail(RP_ERR_INVALID, "cannot read 0 bytes: that result means the stream's end");
+    return receive_locking(&stream->channel, buffer, capacity, timeout_ms);
+}
+
+int rp_channel_peek(rp_channel *channel, int timeout_ms)
+{
+    RP__REQUIRE(channel);
+    RP__TRY(rp__check_timeout(timeout_ms));
+    struct rp__call call = rp__call_enter(channel->hub, timeout_ms);
+    const uint32_t cancels = channel->cancels[RP_RECEIVING];
+    rp_status status = RP_OK;
+    while (status == RP_OK && rp__incoming_peek(channel) == RP_ERR_AGAIN)
+        status = rp__channel_wait(channel, &call, RP_RECEIVING, cancels);
+    const int result = status == RP_OK ? rp__incoming_peek(channel) : status;
+    if (result < 0)
+        rp__channel_explain(channel, "receive", result);
+    rp__call_leave(&call);
+    return result;
+}
+
+rp_status rp_channel_start_recv(rp_channel *channel, void *buffer, size_t capacity)
+{
+    RP__REQUIRE(channel);
+    if (capacity > 0)
+        RP__REQUIRE(buffer);
+    struct rp__call call = rp__call_enter(channel->hub, 0);
+    const bool is_free = channel->request.owner == RP__OWNER_NONE;
+    if (is_free)
+        begin(channel, RP__OWNER_STARTED, buffer, capacity, false);
+    rp__call_leave(&call);
+    return is_free ? RP_OK : rp__fail_static(RP_ERR_AGAIN, "another receive is under way");
+}
