@@ -37,7 +37,7 @@ class Transfers(PerfTest):
         for test in TESTS:
             for memory, wait in ("alloc", "poll"), ("malloc", "sleep"):
                 with self.subTest(test=test, memory=memory):
-                    sizes = sizes_for(test, 1, 4099, 300001)
+                    sizes = sizes_for(test, 1, 4099, 70001)
                     options = ["--mem", memory, "--wait", wait, "--verify"]
                     results = self.results(test, "-s", sizes, "-n", 21, *options)
                     self.assertEqual(

@@ -379,6 +379,15 @@ static bool target_is_passive(const struct perf_rig *rig)
     return !rig->receives && perf_plan_shape(&rig->plan) != PERF_PING_PONG;
 }
 
+/* A software device's thread works on a passive target's memory. The client's messages order that
+ * with our accesses, but ThreadSanitizer cannot see through another process. It sees the QP's lock.
+ */
+static void meet_device_thread(const struct perf_rig *rig)
+{
+    for (uint32_t i = 0; rig->plan.verify && rig->listening && i < rig->busy_qps; i++)
+        rp_qp_query(rig->lanes[i].qp, &(rp_qp_info){.size = sizeof(rp_qp_info)});
+}
+
 uint64_t perf_pass_limit(const struct perf_rig *rig)
 {
     /* A passive target can fill or check its slots only between passes. */
@@ -400,6 +409,7 @@ void perf_pass_begin(struct perf_rig *rig, uint64_t count)
         for (uint64_t message = lane->start; offers_data && message < lane->goal; message++)
             fill_message(rig, lane, message);
     }
+    meet_device_thread(rig);
 }
 
 rp_status perf_pass_run(struct perf_rig *rig, uint64_t count)
@@ -421,6 +431,7 @@ rp_status perf_pass_end(struct perf_rig *rig)
 {
     if (!rig->plan.verify || !rig->listening)
         return RP_OK;
+    meet_device_thread(rig);
     if (rig->plan.test == PERF_ATOMIC_LAT)
         return check_counter(rig->source.data, rig->lanes->goal);
     for (uint32_t i = 0; rig->plan.test == PERF_WRITE_BW && i < rig->busy_qps; i++) {

@@ -110,6 +110,16 @@ static int run_listener(const struct perf_options *options)
     return code;
 }
 
+static rp_status listen_locally(struct perf_session *session)
+{
+    char host[RP_ADDRESS_MAX];
+    char address[RP_ADDRESS_MAX + sizeof(":0")];
+
+    PERF_TRY(rp_port_host(session->device, 0, host));
+    snprintf(address, sizeof(address), "%s:0", host);
+    return rp_listen(session->device, address, NULL, &session->listener);
+}
+
 /* Prints nothing: its failures reach the user through the client. */
 static int run_own_peer(const struct perf_options *options, uint64_t token, int report_fd)
 {
@@ -117,7 +127,7 @@ static int run_own_peer(const struct perf_options *options, uint64_t token, int 
     struct peer_report report = {open_on_cpu(&session, options, options->listener_cpu), ""};
 
     if (report.status == RP_OK)
-        report.status = perf_listen_locally(session.device, &session.listener);
+        report.status = listen_locally(&session);
     snprintf(report.text, sizeof(report.text), "%s",
              report.status == RP_OK ? rp_listener_address(session.listener) : rp_last_error());
 

@@ -52,7 +52,4 @@ rp_status perf_session_check(struct perf_session *session, uint64_t since_ns);
  * hang up first so that the last message arrives. Keeps the error's text. */
 void perf_session_finish(struct perf_session *session, rp_status status);
 
-/* Listens on an address of this host that the device reaches, with a free port. */
-rp_status perf_listen_locally(rp_device *device, rp_listener **listener);
-
 #endif
