@@ -45,8 +45,7 @@ RP__INLINE void convert_plain(const rp_send_wr *restrict wr, struct ibv_send_wr 
     out->sg_list = (struct ibv_sge *)wr->sges;
     memcpy((char *)out + THEIRS(num_sge), &shapes[(uint32_t)wr->opcode], sizeof shapes[0]);
     out->send_flags = wr->flags;
-    /* Volatile, or GCC spends more on pairing this store with the last than it saves. */
-    *(volatile __be32 *)&out->imm_data = htobe32(wr->imm);
+    out->imm_data = htobe32(wr->imm);
     memcpy(&out->wr.rdma, (const char *)wr + OURS(remote_addr), sizeof out->wr.rdma);
 }
 
@@ -195,8 +194,9 @@ RP__INLINE rp_status post_plain(struct ib_qp *qp, const rp_send_wr *wrs, uint32_
     const int result = ibv_post_send(qp->verbs, chain, &qp->refused_send);
     if (RP__UNLIKELY(result != 0))
         return fail_plain(qp, wrs, result, posted, hold);
+    struct rp__traffic *const by_opcode = qp->handle.counters.posted;
     do
-        rp__count_traffic(&qp->handle.counters.posted[(uint32_t)wrs->opcode], wrs->sges->length);
+        rp__count_traffic(by_opcode + (uint32_t)wrs->opcode, wrs->sges->length);
     while (++wrs != end);
     ib_leave(hold);
     if (posted != NULL)
@@ -214,20 +214,29 @@ static RP__NOINLINE rp_status post_several(rp_qp *handle, const rp_send_wr *wrs,
                         : post_any(handle, wrs, count, posted);
 }
 
+static RP__NOINLINE rp_status post_one(rp_qp *handle, const rp_send_wr *wr, uint32_t *posted)
+{
+    rp__lock_hold hold = rp__lock_try_biased(&ib_qp(handle)->send_lock);
+    return hold != NULL ? post_plain(ib_qp(handle), wr, 1, posted, hold)
+                        : post_any(handle, wr, 1, posted);
+}
+
+static RP__NOINLINE rp_status post_one_unlocked(rp_qp *handle, const rp_send_wr *wr,
+                                                uint32_t *posted)
+{
+    return post_plain(ib_qp(handle), wr, 1, posted, NULL);
+}
+
 static rp_status post_shared(rp_qp *handle, const rp_send_wr *wrs, uint32_t count, uint32_t *posted)
 {
-    if (RP__UNLIKELY(count != 1))
-        return post_several(handle, wrs, count, posted);
-    rp__lock_hold hold = rp__lock_try_biased(&ib_qp(handle)->send_lock);
-    return hold != NULL ? post_plain(ib_qp(handle), wrs, 1, posted, hold)
-                        : post_any(handle, wrs, 1, posted);
+    return count == 1 ? post_one(handle, wrs, posted) : post_several(handle, wrs, count, posted);
 }
 
 static rp_status post_single_thread(rp_qp *handle, const rp_send_wr *wrs, uint32_t count,
                                     uint32_t *posted)
 {
-    return count != 1 ? post_several(handle, wrs, count, posted)
-                      : post_plain(ib_qp(handle), wrs, 1, posted, NULL);
+    return count == 1 ? post_one_unlocked(handle, wrs, posted)
+                      : post_several(handle, wrs, count, posted);
 }
 
 void rp__ib_post_send_install(struct ib_qp *qp)

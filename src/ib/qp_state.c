@@ -4,6 +4,9 @@
 
 #include "ib/ib.h"
 
+/* Soft-RoCE takes 7 retries to mean no limit, so a dead peer would never be noticed. */
+#define SOFT_ROCE_RETRIES_MAX 6
+
 #define SAME_STATE(ours, theirs) ((int)RP_QP_##ours == IBV_QPS_##theirs)
 _Static_assert(SAME_STATE(RESET, RESET) && SAME_STATE(INIT, INIT) && SAME_STATE(RTR, RTR) &&
                    SAME_STATE(RTS, RTS) && SAME_STATE(SQE, SQE) && SAME_STATE(ERROR, ERR),
@@ -107,6 +110,8 @@ static rp_status fail_step(const struct ib_qp *qp, const struct ibv_qp_attr *att
 
 rp_status rp__ib_qp_step(struct ib_qp *qp, struct ibv_qp_attr *attr, int mask, rp_qp_tuning *tuning)
 {
+    if (ib_device_of(&qp->handle.object)->soft_roce)
+        tuning->retries = RP__MIN(tuning->retries, SOFT_ROCE_RETRIES_MAX);
     mask |= IBV_QP_STATE | apply_tuning(qp, tuning, mask, attr);
     const int result = ibv_modify_qp(qp->verbs, attr, mask);
     if (result != 0)

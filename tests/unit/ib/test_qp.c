@@ -62,6 +62,20 @@ static void gives_the_adapter_its_own_units(void **state)
     assert_int_equal(attr->min_rnr_timer, 0);
 }
 
+static void never_lets_soft_roce_retry_for_ever(void **state)
+{
+    (void)state;
+    make_connected_qp((rp_qp_attr){0});
+    assert_int_equal(fake.qp->attr.retry_cnt, 7);
+    release_rig();
+    fake.device.vendor_id = FAKE_SOFT_ROCE;
+    make_qp((rp_qp_attr){0});
+    assert_ok(rp_connect(rig.qp, "10.0.0.2:1", NULL));
+    assert_int_equal(fake.param.retry_count, 6);
+    assert_int_equal(fake.qp->attr.retry_cnt, 6);
+    assert_int_equal(query_qp().tuning.retries, 6);
+}
+
 static void rounds_every_time_up_to_the_nearest_code(void **state)
 {
     (void)state;
@@ -262,6 +276,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         TEST(takes_a_refused_inline_size_as_a_hint),
         TEST(gives_the_adapter_its_own_units),
+        TEST(never_lets_soft_roce_retry_for_ever),
         TEST(rounds_every_time_up_to_the_nearest_code),
         TEST(takes_the_smaller_mtu_of_the_two_ports),
         TEST(prefers_roce_v2_and_the_peers_family),
