@@ -51,6 +51,10 @@ void expect_no_growth_at(struct where where, struct side *side, struct footprint
 /* Not counting "." and "..". */
 int count_entries(const char *folder);
 
+/* Keeps the side's log to itself; has_logged() searches, and forgets, its latest error. */
+void capture_log(struct side *side);
+bool has_logged(struct side *side, const char *words);
+
 void set_setting(struct side *side, const char *name, const char *value);
 /* Makes the side an ordinary user if it is root. Returns whether it was. */
 bool drop_root(struct side *side, uid_t uid);

@@ -165,7 +165,7 @@ static void sweep(size_t chosen, bool lasting)
     struct side *victim = side_spawn();
     struct trial healthy = {.script = chosen};
     struct trial trial = {.script = chosen, .nth = 1, .lasting = lasting};
-    set_setting(victim, "log_file", "/dev/null");
+    capture_log(victim);
     expect_ok(SIDE_CALL(victim, run_trial, &healthy));
     const struct footprint before = footprint_of(victim);
     for (; try_failing(victim, &trial); trial.nth++) {

@@ -40,6 +40,7 @@ static rp_status open_and_call(struct side *side)
 static void climb(int resource, rlim_t first, rlim_t step, const char *cure)
 {
     struct side *side = side_spawn();
+    capture_log(side);
     expect_ok(open_and_call(side));
     expect_ok(side_close(side));
     const struct footprint before = footprint_of(side);
@@ -51,7 +52,9 @@ static void climb(int resource, rlim_t first, rlim_t step, const char *cure)
         suite_step("with a limit of %lu over the base", (unsigned long)value);
         set_limit(side, resource, base + value);
         const rp_status status = open_and_call(side);
-        if (status != RP_OK && strstr(rp_last_error(), "the test's own") == NULL)
+        /* What fails on the library's own thread can only be explained in the log. */
+        if (!has_logged(side, cure) && status != RP_OK &&
+            strstr(rp_last_error(), "the test's own") == NULL)
             expect_mention(cure);
         expect_ok(side_close(side));
         set_limit(side, resource, RLIM_INFINITY);
@@ -121,10 +124,12 @@ static void server_out_of_descriptors(void)
     struct timespec start;
     struct timespec end;
     expect(clock_getcpuclockid(server->pid, &clock) == 0 && clock_gettime(clock, &start) == 0);
+    capture_log(server);
     set_limit(server, RLIMIT_NOFILE, 3);
     expect(end_connect(&late, address, (rp_conn_attr){.timeout_ms = 300}) < 0);
     expect(clock_gettime(clock, &end) == 0);
     expect((end.tv_sec - start.tv_sec) * 1000 + (end.tv_nsec - start.tv_nsec) / 1000000 < 100);
+    expect(has_logged(server, "ulimit -n"));
     expect_works(&pair, 0, PAIR_SIZE);
     set_limit(server, RLIMIT_NOFILE, RLIM_INFINITY);
     expect_ok(converse(client, server, 3));

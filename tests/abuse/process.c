@@ -2,6 +2,7 @@
 #include <dirent.h>
 #include <grp.h>
 #include <malloc.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
@@ -83,6 +84,46 @@ void set_setting(struct side *side, const char *name, const char *value)
     snprintf(call.name, sizeof call.name, "%s", name);
     snprintf(call.value, sizeof call.value, "%s", value);
     expect_ok(SIDE_CALL(side, run_set, &call));
+}
+
+static pthread_mutex_t log_mutex = PTHREAD_MUTEX_INITIALIZER;
+static char latest_error[RP_TEXT_MAX];
+
+static void note_error(const rp_log_record *record, void *context)
+{
+    (void)context;
+    pthread_mutex_lock(&log_mutex);
+    if (record->category == RP_LOG_ERROR)
+        snprintf(latest_error, sizeof latest_error, "%s", record->message);
+    pthread_mutex_unlock(&log_mutex);
+}
+
+static int run_capture(void *args)
+{
+    (void)args;
+    rp_log_set_callback(note_error, NULL);
+    return 0;
+}
+
+void capture_log(struct side *side)
+{
+    side_call(side, run_capture, NULL, 0);
+}
+
+static int search_log(void *args)
+{
+    pthread_mutex_lock(&log_mutex);
+    const bool found = strstr(latest_error, args) != NULL;
+    latest_error[0] = '\0';
+    pthread_mutex_unlock(&log_mutex);
+    return found;
+}
+
+bool has_logged(struct side *side, const char *words)
+{
+    char copy[64] = "";
+    snprintf(copy, sizeof copy, "%s", words);
+    return side_call(side, search_log, copy, sizeof copy) == 1;
 }
 
 static int become(void *args)

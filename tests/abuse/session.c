@@ -105,9 +105,10 @@ rp_status session_await(struct session *session)
     rp_event event;
     rp_conn_info info = {.size = sizeof info};
     expect_ok(rp_event_wait(session->events, &event, 2 * PATIENCE_MS));
+    if (event.type == RP_EVENT_QUEUE_OVERFLOW)
+        return rp_fail(RP_ERR_NO_MEMORY, "%s", event.text);
     if (event.type != RP_EVENT_CONNECTED) {
-        compare_result(HERE, "event", rp_event_type_name(event.type), "RP_EVENT_CONNECT_FAILED");
-        expect(event.status < 0 && event.text[0] != '\0');
+        expect(event.type == RP_EVENT_CONNECT_FAILED && event.status < 0 && event.text[0] != '\0');
         return rp_fail(event.status, "%s", event.text);
     }
     expect_ok(rp_conn_query(session->qp, &info));

@@ -216,7 +216,7 @@ static bool report(const rp_device_info *device, const char *junit_path)
             printf("%s: %s: %s\n", labels[record->outcome], record->name,
                    record->note[0] != '\0' ? record->note : "it crashed");
     }
-    printf("summary: device=%s firmware=%s cases=%zu passed=%zu quirks=%zu skipped=%zu "
+    printf("summary: device=%s firmware=\"%s\" cases=%zu passed=%zu quirks=%zu skipped=%zu "
            "failed=%zu\n",
            device->name, device->firmware[0] != '\0' ? device->firmware : "none", record_count,
            totals[OUTCOME_PASS], totals[OUTCOME_QUIRK], totals[OUTCOME_SKIP], totals[OUTCOME_FAIL]);
