@@ -6,7 +6,7 @@ target_include_directories(scif_stand_in PRIVATE ${PROJECT_SOURCE_DIR}/include
                            ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(scif_stand_in PRIVATE Threads::Threads)
 
-foreach(part stand_in link)
+foreach(part stand_in link nodes)
   rp_add_test(test_scif_${part} test_${part}.c pair.c)
   add_dependencies(test_scif_${part} scif_stand_in)
   set_tests_properties(test_scif_${part} PROPERTIES

@@ -9,3 +9,9 @@ foreach(part text loop device memory cq qp connection event)
 endforeach()
 target_link_options(test_core_device PRIVATE LINKER:--wrap=getifaddrs,--wrap=freeifaddrs)
 target_link_options(test_core_memory PRIVATE LINKER:--wrap=fopen)
+
+find_package(Python3 COMPONENTS Interpreter)
+if(Python3_FOUND)
+  add_test(NAME test_core_troubleshooting
+           COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/test_troubleshooting.py)
+endif()
