@@ -7,12 +7,6 @@
 #include "commands.h"
 #include "common/cli.h"
 
-#pragma weak config_main
-#pragma weak info_main
-#pragma weak perf_main
-#pragma weak stat_main
-#pragma weak watch_main
-
 static const struct command {
     const char *name;
     int (*run)(int argc, char **argv);
@@ -43,7 +37,7 @@ static int run_command(int argc, char **argv)
 {
     static char full_name[32];
     for (size_t i = 0; i < COMMAND_COUNT; i++) {
-        if (strcmp(argv[0], commands[i].name) == 0 && commands[i].run != NULL) {
+        if (strcmp(argv[0], commands[i].name) == 0) {
             snprintf(full_name, sizeof full_name, "rdmaproxy %s", commands[i].name);
             cli_set_name(full_name);
             return commands[i].run(argc, argv);
