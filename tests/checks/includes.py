@@ -6,7 +6,9 @@ from pathlib import Path
 
 from project import ROOT, code_files, conclude
 
-HELPERS = ("src/core/util.h", "src/core/list.h")  # Header-only, and about nothing in particular.
+# These know nothing of devices or their objects, so the layers above the public API may use them.
+HELPERS = tuple(f"src/core/{name}." for name in
+                ("address", "api", "error", "list", "lock", "random", "util", "wait"))
 LINKS = ("src/core/", "src/link/")
 
 # What a place may include besides itself and the public headers. The longest match applies.
@@ -22,11 +24,12 @@ ALLOWED: dict[str, tuple[str, ...]] = {
     "src/soft/": LINKS,
     "src/proxy/": LINKS,
     "src/mem/": HELPERS,
-    "src/msg/": HELPERS,
+    "src/msg/": (*HELPERS, "src/mem/"),
     "tools/": (),
     "tools/rdmaproxyd/": ("tools/common/", "src/proxy/server/"),
     "examples/": (),
     "bench/": ("tools/common/",),
+    "bench/verbs/": ("bench/", "tests/unit/ib/"),
     "tests/": ("src/", "tools/", "examples/", "bench/"),
 }
 # The server reaches devices as any program does, so it may not look inside their objects.

@@ -9,6 +9,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 
+from includes import HELPERS
 from project import ROOT, STRICT, archive, conclude, link_flags, output_of, public_headers
 
 COMPILERS = (("gcc", "c", "c11"), ("clang", "c", "c11"), ("g++", "c++", "c++11"),
@@ -51,11 +52,13 @@ def symbols_behave() -> Iterator[str]:
                     for name in names if not name.startswith("rp_"))
     optional = {name for source, names in defined.items() if source.startswith(OPTIONAL_LAYERS)
                 for name in names}
+    helpers = {name for source, names in defined.items() if source.startswith(HELPERS)
+               for name in names}
     for source, names in used.items():
         yield from (f"{source} calls {name}" for name in names & INTRUSIVE)
         if source.startswith(OPTIONAL_LAYERS):
             yield from (f"{source} uses {name}, which is not public"
-                        for name in names - optional if name.startswith("rp__"))
+                        for name in names - optional - helpers if name.startswith("rp__"))
     if re.search(r"\.(init_array|fini_array|ctors|dtors)", output_of("readelf", "-SW", archive())):
         yield "the library has a constructor or a destructor"
 

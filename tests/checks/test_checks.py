@@ -14,7 +14,7 @@ class LayeringTest(unittest.TestCase):
                                ("src/soft/qp.c", "src/shm/shm.h"),
                                ("src/proxy/qp.c", "src/soft/backend.h"),
                                ("src/proxy/server/qp.c", "src/core/object.h"),
-                               ("src/msg/channel.c", "src/core/lock.h"),
+                               ("src/msg/channel.c", "src/core/object.h"),
                                ("src/new/file.c", "src/core/util.h"),
                                ("tools/rdmaproxy/main.c", "src/core/util.h"),
                                ("include/rdmaproxy/qp.h", "src/core/list.h")]:
