@@ -1,6 +1,7 @@
 #include "session.h"
 
 #include <poll.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 /* A region has four parts and a few words. Its source is the same on both ends. */
@@ -159,6 +160,18 @@ static rp_status explain_failure(const struct session *session, const rp_wc *wc)
                    event.text);
 }
 
+static rp_status report_stall(const struct session *session)
+{
+    rp_qp *qps[] = {session->qp, session->partner};
+    for (size_t i = 0; i < COUNT_OF(qps) && qps[i] != NULL; i++) {
+        char text[4096];
+        expect_ok(rp_qp_dump(qps[i], text, sizeof text));
+        fputs(text, stderr);
+    }
+    return rp_fail(RP_ERR_TIMEOUT, "work never completed, in a round of %u bytes in region %u",
+                   session->length, session->region);
+}
+
 static rp_status next_success(struct session *session, rp_wc *wc)
 {
     const int64_t deadline = now_ms() + PATIENCE_MS;
@@ -169,7 +182,7 @@ static rp_status next_success(struct session *session, rp_wc *wc)
         if (is_hopeless(session))
             return rp_fail(RP_ERR_CANCELED, "the session gave up");
         if (now_ms() >= deadline)
-            return rp_fail(RP_ERR_TIMEOUT, "work never completed");
+            return report_stall(session);
     }
     if (count > 0 && wc->status != RP_WC_SUCCESS)
         return explain_failure(session, wc);

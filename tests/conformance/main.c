@@ -70,11 +70,21 @@ static void run_variant(const void *argument)
     run->test->run(&run->variant);
 }
 
+/* Where a device makes "/heap" a skip, "/local_heap" still tries the half that it has. */
+static bool stands_in_for_heap(const struct conformance_case *test, rp_opcode opcode, size_t memory)
+{
+    return test->memory == IN_BOTH && opcode_right(opcode) != 0 &&
+           memories[memory].local == MEMORY_HEAP && memories[memory].remote == MEMORY_ALLOCATED &&
+           (side_here()->info.caps & RP_CAP_REMOTE_REGISTERED) == 0;
+}
+
 static void add_memories(const char *area, const struct conformance_case *test, rp_opcode opcode)
 {
     static struct run runs[RUNS_MAX];
     static size_t count;
-    for (size_t i = 0; i < COUNT_OF(memories) && memories[i].from <= test->memory; i++) {
+    for (size_t i = 0; i < COUNT_OF(memories); i++) {
+        if (memories[i].from > test->memory && !stands_in_for_heap(test, opcode, i))
+            continue;
         char name[96];
         snprintf(name, sizeof name, "%s.%s%s%s", area, test->name,
                  test->opcodes != 0 ? opcodes[opcode].name : "",

@@ -15,6 +15,7 @@ enum flaw { FLAW_NONE, FLAW_LKEY, FLAW_RKEY, FLAW_RANGE, FLAW_NO_RECEIVE, FLAW_C
 struct party {
     struct end end;
     struct buffer buffer;
+    uint32_t opcodes;      /* ON_ bits: what may be aimed at it */
     uint8_t bytes[MEMORY]; /* what the buffer should hold */
 };
 
@@ -29,7 +30,7 @@ struct step {
 struct model {
     uint64_t random;
     uint64_t next_id;
-    uint32_t opcodes; /* ON_ bits that the device and the memory allow */
+
     struct party parties[2];
     struct party *from;
     struct party *to;
@@ -46,7 +47,7 @@ static rp_opcode pick_opcode(struct model *model)
 {
     for (;;) {
         const rp_opcode opcode = below(model, RP_OP_FETCH_ADD + 1);
-        if ((model->opcodes >> opcode & 1U) != 0)
+        if ((model->to->opcodes >> opcode & 1U) != 0)
             return opcode;
     }
 }
@@ -212,7 +213,7 @@ static void run_batch(struct model *model)
         recover(model, model->steps[good].flaw);
 }
 
-static uint32_t usable_opcodes(const struct variant *variant)
+static uint32_t usable_opcodes(enum memory_kind target)
 {
     const uint64_t caps = side_here()->info.caps;
     uint32_t opcodes = ON_ALL;
@@ -220,8 +221,7 @@ static uint32_t usable_opcodes(const struct variant *variant)
         opcodes &= ~(ON_SEND_IMM | ON_WRITE_IMM);
     if ((caps & RP_CAP_ATOMIC) == 0)
         opcodes &= ~ON_ATOMICS;
-    if ((caps & RP_CAP_REMOTE_REGISTERED) == 0 &&
-        (variant->local != MEMORY_ALLOCATED || variant->remote != MEMORY_ALLOCATED))
+    if ((caps & RP_CAP_REMOTE_REGISTERED) == 0 && target != MEMORY_ALLOCATED)
         opcodes &= ON_SEND | ON_SEND_IMM;
     return opcodes;
 }
@@ -229,16 +229,17 @@ static uint32_t usable_opcodes(const struct variant *variant)
 static void random_batches(const struct variant *variant)
 {
     static struct model model;
-    model = (struct model){.random = suite_options.seed * 4 + variant->local * 2 + variant->remote,
-                           .opcodes = usable_opcodes(variant)};
+    model = (struct model){.random = suite_options.seed * 4 + variant->local * 2 + variant->remote};
     const rp_qp_attr attr = {.max_send_sge = 2, .tuning = {.rnr_retries = 2, .rnr_delay_us = 1000}};
     for (size_t i = 0; i < 2; i++) {
         struct party *party = &model.parties[i];
         struct side *side = i == 0 ? side_here() : side_peer();
+        const enum memory_kind kind = i == 0 ? variant->local : variant->remote;
+        party->opcodes = usable_opcodes(kind);
         party->end = end_create(side, NULL, attr);
         party->buffer =
-            buffer_create(side, party->end.pd, i == 0 ? variant->local : variant->remote, MEMORY,
-                          (model.opcodes & ON_WRITE) != 0 ? ACCESS_ALL : RP_ACCESS_LOCAL_WRITE);
+            buffer_create(side, party->end.pd, kind, MEMORY,
+                          (party->opcodes & ON_WRITE) != 0 ? ACCESS_ALL : RP_ACCESS_LOCAL_WRITE);
         buffer_read(&party->buffer, 0, party->bytes, MEMORY);
     }
     ends_connect(&model.parties[0].end, &model.parties[1].end);

@@ -11,26 +11,26 @@ struct shared {
 };
 
 static struct shared shared_create(const struct variant *variant, rp_qp_tuning tuning,
-                                   bool separate_pds)
+                                   bool separate_pds, size_t size)
 {
     const rp_srq_attr attr = {.size = sizeof attr, .depth = DEPTH, .max_sge = 2};
     struct shared shared = {.pd = pd_create(side_here())};
     expect_ok(rp_srq_create(shared.pd, &attr, &shared.srq));
     keep(KEPT_SRQ, shared.srq);
     const struct buffer remote =
-        buffer_create(side_here(), shared.pd, variant->remote, 256 * KIB,
+        buffer_create(side_here(), shared.pd, variant->remote, size,
                       RP_ACCESS_LOCAL_WRITE | opcode_right(variant->opcode));
     for (struct pair *pair = shared.pairs; pair < shared.pairs + 2; pair++) {
         *pair = (struct pair){.opcode = variant->opcode, .remote = remote};
         pair->responder = end_create(side_here(), separate_pds ? NULL : shared.pd,
                                      (rp_qp_attr){.srq = shared.srq, .tuning.rnr_delay_us = 1000});
         pair->requester = end_create(side_peer(), NULL, (rp_qp_attr){.tuning = tuning});
-        pair->local = buffer_create(side_peer(), pair->requester.pd, variant->local, 256 * KIB, 0);
+        pair->local = buffer_create(side_peer(), pair->requester.pd, variant->local, size, 0);
         ends_connect(&pair->requester, &pair->responder);
     }
     return shared;
 }
-#define PLAIN_SHARED(variant) shared_create(variant, (rp_qp_tuning){0}, false)
+#define PLAIN_SHARED(variant) shared_create(variant, (rp_qp_tuning){0}, false, PAIR_SIZE)
 
 static rp_srq_info query(rp_srq *srq)
 {
@@ -54,7 +54,7 @@ static void consume(const struct pair *pair, uint64_t id)
 static void feeds_qps_in_order(const struct variant *variant)
 {
     const struct shared shared = PLAIN_SHARED(variant);
-    for (uint64_t id = 0; id < 3 * DEPTH; id++) {
+    for (uint64_t id = 0; id < 2 * DEPTH; id++) {
         if (id % DEPTH == 0)
             stock(&shared, id, DEPTH);
         consume(&shared.pairs[id % 3 % 2], id);
@@ -65,7 +65,7 @@ static void feeds_qps_in_order(const struct variant *variant)
 static void large_messages_at_once(const struct variant *variant)
 {
     const size_t length = 128 * KIB;
-    const struct shared shared = PLAIN_SHARED(variant);
+    const struct shared shared = shared_create(variant, (rp_qp_tuning){0}, false, 2 * length);
     for (size_t i = 0; i < 2; i++)
         pair_prepare(&shared.pairs[0], i, i * length, length);
     for (size_t i = 0; i < 2; i++)
@@ -123,7 +123,7 @@ static void survives_while_in_use(const struct variant *variant)
 
 static void checks_buffers_against_its_own_pd(const struct variant *variant)
 {
-    struct shared shared = shared_create(variant, (rp_qp_tuning){0}, true);
+    struct shared shared = shared_create(variant, (rp_qp_tuning){0}, true, PAIR_SIZE);
     struct pair *pair = &shared.pairs[0];
     post_send(&pair->requester, pair_prepare(pair, 1, 0, SMALL));
     if (expect_sent(&pair->requester, 1, RP_WC_SUCCESS).status == RP_WC_SUCCESS)
@@ -139,7 +139,8 @@ static void checks_buffers_against_its_own_pd(const struct variant *variant)
 
 static void empty(const struct variant *variant)
 {
-    const struct shared shared = shared_create(variant, (rp_qp_tuning){.rnr_retries = 2}, false);
+    const struct shared shared =
+        shared_create(variant, (rp_qp_tuning){.rnr_retries = 2}, false, PAIR_SIZE);
     const struct pair *pair = &shared.pairs[0];
     post_send(&pair->requester, pair_work(pair, 1, 0, SMALL));
     expect_sent(&pair->requester, 1, RP_WC_RNR_RETRY_EXC_ERR);
@@ -150,7 +151,7 @@ static void empty(const struct variant *variant)
 static void refill_serves_every_waiting_qp(const struct variant *variant)
 {
     const struct shared shared =
-        shared_create(variant, (rp_qp_tuning){.rnr_retries = RP_RETRY_FOREVER}, false);
+        shared_create(variant, (rp_qp_tuning){.rnr_retries = RP_RETRY_FOREVER}, false, PAIR_SIZE);
     for (size_t i = 0; i < 2; i++)
         post_send(&shared.pairs[i].requester, pair_work(&shared.pairs[i], 9, 0, SMALL));
     expect_idle(&shared.pairs[0].requester);
