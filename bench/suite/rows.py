@@ -204,8 +204,23 @@ def proxy_rows() -> list[Row]:
     ]
 
 
+def messaging_rows() -> list[Row]:
+    small, large, stream = Case("msg-lat", 8), Case("msg-bw", MIB), Case("stream-bw", 64 * KIB)
+    return [
+        small.row("", small.ours(), 1.25, [Case("send-lat", 8).ours(label="send-lat")]),
+        large.row("", large.ours(), 0.9, [Case("send-bw", MIB).ours(label="send-bw")]),
+        stream.row(" against a socket", stream.ours(), 2, [stream.socket()]),
+        stream.row(" against UCX", stream.ours(), 1, stream.ucx()),
+    ]
+
+
 def sections() -> dict[str, list[Row]]:
-    return {"speed": speed_rows(), "scale": scale_rows(), "proxy": proxy_rows()}
+    return {
+        "speed": speed_rows(),
+        "scale": scale_rows(),
+        "proxy": proxy_rows(),
+        "messaging": messaging_rows(),
+    }
 
 
 def sweep(

@@ -11,7 +11,8 @@ add_executable(faulty_perf faulty_perf.c ${perf_sources})
 set_target_properties(faulty_perf PROPERTIES
                       RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 target_link_libraries(faulty_perf PRIVATE rdmaproxy_tools_common)
-target_link_options(faulty_perf PRIVATE -Wl,--wrap=rp_post_send)
+target_link_options(faulty_perf PRIVATE LINKER:--wrap=rp_post_send,--wrap=rp_channel_send
+                    LINKER:--wrap=rp_stream_write)
 
 function(add_program_test name device)
   add_test(NAME ${name} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}

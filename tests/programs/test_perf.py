@@ -17,7 +17,8 @@ PERF = ("bin/rdmaproxy", "perf")
 FAULTY_PERF = ("tests/bin/faulty_perf", "perf")
 LATENCY = ["send-lat", "write-lat", "read-lat", "atomic-lat"]
 BANDWIDTH = ["send-bw", "write-bw", "read-bw"]
-TESTS = LATENCY + BANDWIDTH
+ON_HUB = ["msg-lat", "msg-bw", "stream-bw"]
+TESTS = LATENCY + BANDWIDTH + ON_HUB
 
 
 def sizes_for(test: str, *sizes: int) -> str:
@@ -58,7 +59,8 @@ class Options(PerfTest):
     def test_json_has_the_documented_keys_and_they_agree(self) -> None:
         for test in TESTS:
             with self.subTest(test=test):
-                [result] = self.results(test, "-s", 8, "-n", 100, "--threads", "single")
+                threads = "safe" if test in ON_HUB else "single"
+                [result] = self.results(test, "-s", 8, "-n", 100, "--threads", threads)
                 self.assertEqual((result["test"], result["device"]), (test, DEVICE))
                 self.assertEqual((result["size"], result["count"]), (8, 100))
                 self.assertAlmostEqual(result["bytes_per_s"] / result["msgs_per_s"], 8, 3)
@@ -129,6 +131,8 @@ class Options(PerfTest):
             "send-bw -s 1G --depth 64 --verify": "bytes in flight",
             "send-bw --listen :0 --connect :0": "do not go together",
             "send-lat --batch 2": "bandwidth tests",
+            "msg-bw --qps 2": "not for channels",
+            "msg-bw -s 2G": "the size must be",
             "atomic-lat -s 16": "8 bytes",
         }.items():
             with self.subTest(arguments=arguments):
@@ -147,7 +151,8 @@ class Failures(PerfTest):
         for test in TESTS:
             with self.subTest(test=test):
                 arguments: list[Word] = [test, "-s", sizes_for(test, 1001), "-n", 30, "--verify"]
-                process = self.start(*FAULTY_PERF, *arguments, env={**os.environ, "FAULT": "data"})
+                env = {**os.environ, "FAULT": "hub" if test in ON_HUB else "data"}
+                process = self.start(*FAULTY_PERF, *arguments, env=env)
                 self.fails(process, "verification failed")
 
     def test_listener_refuses_a_plan_over_its_limits(self) -> None:
@@ -174,7 +179,13 @@ class Failures(PerfTest):
         return [listener, client]
 
     def test_either_side_reports_a_dead_peer(self) -> None:
-        for test, victim in ("send-bw", 0), ("write-lat", 0), ("write-lat", 1), ("read-bw", 1):
+        for test, victim in (
+            ("send-bw", 0),
+            ("write-lat", 0),
+            ("write-lat", 1),
+            ("read-bw", 1),
+            ("msg-bw", 0),
+        ):
             with self.subTest(test=test, victim=victim):
                 pair = self.busy_pair(test)
                 pair[victim].kill()

@@ -1,7 +1,7 @@
 /* Decides how much to run, and holds the clock. */
 #include "perf_report.h"
-#include "perf_rig.h"
 #include "perf_roles.h"
+#include "perf_side.h"
 
 #include <stdlib.h>
 
@@ -12,7 +12,9 @@
 #define MAX_SAMPLES 100000U
 
 struct run {
-    struct perf_rig rig;
+    struct perf_session *session;
+    const struct perf_plan *plan;
+    struct perf_side side;
     double operation_ns; /* in the latest pass */
 };
 
@@ -20,15 +22,15 @@ static rp_status begin_pass(struct run *run, uint64_t count)
 {
     struct perf_message message = {.kind = PERF_BEGIN, .count = count};
 
-    perf_pass_begin(&run->rig, count);
-    return perf_session_ask(run->rig.session, &message);
+    perf_side_begin(&run->side, count);
+    return perf_session_ask(run->session, &message);
 }
 
 static rp_status end_pass(struct run *run)
 {
     struct perf_message message = {.kind = PERF_END};
 
-    return perf_session_ask(run->rig.session, &message);
+    return perf_session_ask(run->session, &message);
 }
 
 static rp_status time_pass(struct run *run, uint64_t count, uint64_t *elapsed_ns)
@@ -37,7 +39,7 @@ static rp_status time_pass(struct run *run, uint64_t count, uint64_t *elapsed_ns
 
     const uint64_t start = perf_now_ns();
 
-    PERF_TRY(perf_pass_run(&run->rig, count));
+    PERF_TRY(perf_side_run(&run->side, count));
 
     const uint64_t elapsed = perf_now_ns() - start + 1; /* never 0, whatever the clock's step */
 
@@ -49,7 +51,7 @@ static rp_status time_pass(struct run *run, uint64_t count, uint64_t *elapsed_ns
 /* How many operations, from 1 to `most`, make a pass that takes no longer than `time_ns`. */
 static uint64_t pass_length(const struct run *run, uint64_t time_ns, uint64_t most)
 {
-    const uint64_t limit = perf_pass_limit(&run->rig);
+    const uint64_t limit = perf_side_pass_limit(&run->side);
     const double fits = (double)(time_ns < PASS_NS ? time_ns : PASS_NS) / run->operation_ns + 1;
 
     if (most > limit)
@@ -62,11 +64,11 @@ static rp_status warm_up(struct run *run, uint64_t most)
 {
     uint64_t elapsed_ns = 0;
 
-    perf_progress_show(&run->rig.plan, "warming up", 0);
+    perf_progress_show(run->plan, "warming up", 0);
     PERF_TRY(time_pass(run, 1, &elapsed_ns));
     elapsed_ns = 0;
-    if (most > perf_pass_limit(&run->rig))
-        most = perf_pass_limit(&run->rig);
+    if (most > perf_side_pass_limit(&run->side))
+        most = perf_side_pass_limit(&run->side);
     for (uint64_t count = 2; elapsed_ns < WARM_UP_NS && count <= most; count *= 2)
         PERF_TRY(time_pass(run, count, &elapsed_ns));
     return RP_OK;
@@ -97,10 +99,10 @@ static rp_status take_samples(struct run *run, uint64_t *samples, uint64_t count
     for (uint64_t taken = 0; taken < count;) {
         const uint64_t end = taken + pass_length(run, PASS_NS, count - taken);
 
-        perf_progress_show(&run->rig.plan, "sampling", (double)taken / (double)count);
+        perf_progress_show(run->plan, "sampling", (double)taken / (double)count);
         PERF_TRY(begin_pass(run, end - taken));
         for (uint64_t before = perf_now_ns(); taken < end; taken++) {
-            PERF_TRY(perf_pass_run(&run->rig, 1));
+            PERF_TRY(perf_side_run(&run->side, 1));
             samples[taken] = perf_now_ns() - before;
             before += samples[taken];
         }
@@ -130,18 +132,17 @@ static rp_status measure_percentiles(struct run *run, struct perf_result *result
     return RP_OK;
 }
 
-static rp_status measure(struct run *run, struct perf_session *session,
-                         const struct perf_options *options, struct perf_result *result)
+static rp_status measure(struct run *run, const struct perf_options *options,
+                         struct perf_result *result)
 {
     struct perf_message message = {.kind = PERF_PLAN, .plan = result->plan};
 
     perf_progress_show(&result->plan, "connecting", 0);
-    PERF_TRY(perf_rig_open(&run->rig, session, &result->plan));
-    message.target = perf_rig_target(&run->rig);
+    PERF_TRY(perf_side_open(&run->side, run->session, run->plan, &message.target));
     result->target_not_heap = message.target.not_heap;
-    PERF_TRY(perf_session_ask(session, &message));
+    PERF_TRY(perf_session_ask(run->session, &message));
     result->target_not_heap |= message.target.not_heap;
-    PERF_TRY(perf_rig_connect(&run->rig, message.target));
+    PERF_TRY(perf_side_connect(&run->side, message.target));
     PERF_TRY(measure_mean(run, options, result));
     return perf_plan_shape(&result->plan) == PERF_FLOOD ? RP_OK : measure_percentiles(run, result);
 }
@@ -154,13 +155,13 @@ rp_status perf_client_run(struct perf_session *session, const struct perf_option
         struct perf_result result = {.plan = perf_options_plan(options, options->sizes[i]),
                                      .device = rp_device_name(session->device),
                                      .address = session->address};
-        struct run run = {0};
-        const rp_status status = measure(&run, session, options, &result);
+        struct run run = {.session = session, .plan = &result.plan};
+        const rp_status status = measure(&run, options, &result);
 
         perf_progress_clear();
         if (status != RP_OK)
             perf_session_finish(session, status);
-        perf_rig_close(&run.rig);
+        perf_side_close(&run.side);
         PERF_TRY(status);
         if (options->json) {
             perf_report_json(&result);

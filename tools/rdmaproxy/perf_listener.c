@@ -1,6 +1,6 @@
 /* Serves one client, which is trusted with nothing that has not been checked. */
-#include "perf_rig.h"
 #include "perf_roles.h"
+#include "perf_side.h"
 
 static rp_status answer(struct perf_session *session, struct perf_target target)
 {
@@ -9,13 +9,15 @@ static rp_status answer(struct perf_session *session, struct perf_target target)
     return perf_session_send(session, &message);
 }
 
-static rp_status set_up(struct perf_rig *rig, struct perf_session *session,
+static rp_status set_up(struct perf_side *side, struct perf_session *session,
                         const struct perf_message *message)
 {
-    perf_rig_close(rig);
-    PERF_TRY(perf_rig_open(rig, session, &message->plan));
-    PERF_TRY(answer(session, perf_rig_target(rig)));
-    return perf_rig_connect(rig, message->target);
+    struct perf_target target;
+
+    perf_side_close(side);
+    PERF_TRY(perf_side_open(side, session, &message->plan, &target));
+    PERF_TRY(answer(session, target));
+    return perf_side_connect(side, message->target);
 }
 
 static rp_status out_of_turn(void)
@@ -23,23 +25,23 @@ static rp_status out_of_turn(void)
     return rp_fail(RP_ERR_PROTOCOL, "the client's request is out of turn");
 }
 
-static rp_status serve_pass(struct perf_rig *rig, struct perf_session *session, uint64_t count)
+static rp_status serve_pass(struct perf_side *side, struct perf_session *session, uint64_t count)
 {
     struct perf_message message;
 
-    if (rig->session == NULL || count > perf_pass_limit(rig))
+    if (side->kind == PERF_CLOSED || count > perf_side_pass_limit(side))
         return out_of_turn();
-    perf_pass_begin(rig, count);
+    perf_side_begin(side, count);
     PERF_TRY(answer(session, (struct perf_target){0}));
-    PERF_TRY(perf_pass_run(rig, count));
+    PERF_TRY(perf_side_run(side, count));
     PERF_TRY(perf_session_receive(session, &message));
     if (message.kind != PERF_END)
         return out_of_turn();
-    PERF_TRY(perf_pass_end(rig));
+    PERF_TRY(perf_side_end(side));
     return answer(session, (struct perf_target){0});
 }
 
-static rp_status serve(struct perf_rig *rig, struct perf_session *session)
+static rp_status serve(struct perf_side *side, struct perf_session *session)
 {
     for (;;) {
         struct perf_message message;
@@ -48,9 +50,9 @@ static rp_status serve(struct perf_rig *rig, struct perf_session *session)
         if (message.kind == PERF_BYE)
             return answer(session, (struct perf_target){0});
         if (message.kind == PERF_PLAN)
-            PERF_TRY(set_up(rig, session, &message));
+            PERF_TRY(set_up(side, session, &message));
         else if (message.kind == PERF_BEGIN)
-            PERF_TRY(serve_pass(rig, session, message.count));
+            PERF_TRY(serve_pass(side, session, message.count));
         else
             return out_of_turn();
     }
@@ -58,10 +60,10 @@ static rp_status serve(struct perf_rig *rig, struct perf_session *session)
 
 rp_status perf_listener_run(struct perf_session *session)
 {
-    struct perf_rig rig = {0};
-    const rp_status status = serve(&rig, session);
+    struct perf_side side = {0};
+    const rp_status status = serve(&side, session);
 
     perf_session_finish(session, status);
-    perf_rig_close(&rig);
+    perf_side_close(&side);
     return status;
 }

@@ -19,7 +19,8 @@ void perf_options_print_help(void)
         "Tests:\n"
         "  send-lat, write-lat         half the round trip of a ping-pong\n"
         "  read-lat, atomic-lat        from post to completion\n"
-        "  send-bw, write-bw, read-bw  one way, with many requests in flight\n\n"
+        "  send-bw, write-bw, read-bw  one way, with many requests in flight\n"
+        "  msg-lat, msg-bw, stream-bw  the same on a channel or a stream\n\n"
         "Options:\n"
         "  -d, --device NAME       default: $RDMAPROXY_DEVICE, else an adapter, else shm\n"
         "  -s, --size BYTES        8, 4K, a doubling sweep such as 1:64M, or a list of these\n"
@@ -241,22 +242,26 @@ struct perf_plan perf_options_plan(const struct perf_options *options, uint32_t 
 
 static int complete(struct perf_options *options)
 {
-    const bool floods = perf_plan_shape(&options->plan) == PERF_FLOOD;
+    const struct perf_plan *plan = &options->plan;
+    const bool floods = perf_plan_shape(plan) == PERF_FLOOD;
 
     if (options->listen != NULL && options->connect != NULL)
         return cli_usage("--listen and --connect do not go together");
     if (options->count != 0 && options->duration_ns != 0)
         return cli_usage("--count and --time do not go together");
-    if (!floods && (options->plan.depth != 0 || options->plan.batch != 1))
+    if (!floods && (plan->depth != 0 || plan->batch != 1))
         return cli_usage("--depth and --batch are for bandwidth tests");
+    if (perf_tests[plan->test].on_hub &&
+        (plan->depth != 0 || plan->batch != 1 || plan->qps != 1 || plan->single_thread))
+        return cli_usage("--depth, --batch, --qps and --threads are not for channels and streams");
     if (options->size_count == 0)
         add_size(options, floods ? 64 << 10 : 8);
     if (options->duration_ns == 0)
         options->duration_ns = options->size_count == 1 ? NS_PER_SECOND : NS_PER_SECOND / 5;
     for (uint32_t i = 0; i < options->size_count; i++) {
-        const struct perf_plan plan = perf_options_plan(options, options->sizes[i]);
+        const struct perf_plan sized = perf_options_plan(options, options->sizes[i]);
 
-        if (perf_plan_check(&plan) != RP_OK)
+        if (perf_plan_check(&sized) != RP_OK)
             return cli_usage("%s", rp_last_error());
     }
     return CLI_DONE;

@@ -5,13 +5,16 @@
 #include <string.h>
 
 const struct perf_test_info perf_tests[PERF_TEST_COUNT] = {
-    [PERF_SEND_LAT] = {"send-lat", PERF_PING_PONG, RP_OP_SEND},
-    [PERF_SEND_BW] = {"send-bw", PERF_FLOOD, RP_OP_SEND},
-    [PERF_WRITE_LAT] = {"write-lat", PERF_PING_PONG, RP_OP_WRITE},
-    [PERF_WRITE_BW] = {"write-bw", PERF_FLOOD, RP_OP_WRITE},
-    [PERF_READ_LAT] = {"read-lat", PERF_FETCH, RP_OP_READ},
-    [PERF_READ_BW] = {"read-bw", PERF_FLOOD, RP_OP_READ},
-    [PERF_ATOMIC_LAT] = {"atomic-lat", PERF_FETCH, RP_OP_FETCH_ADD},
+    [PERF_SEND_LAT] = {"send-lat", PERF_PING_PONG, RP_OP_SEND, false},
+    [PERF_SEND_BW] = {"send-bw", PERF_FLOOD, RP_OP_SEND, false},
+    [PERF_WRITE_LAT] = {"write-lat", PERF_PING_PONG, RP_OP_WRITE, false},
+    [PERF_WRITE_BW] = {"write-bw", PERF_FLOOD, RP_OP_WRITE, false},
+    [PERF_READ_LAT] = {"read-lat", PERF_FETCH, RP_OP_READ, false},
+    [PERF_READ_BW] = {"read-bw", PERF_FLOOD, RP_OP_READ, false},
+    [PERF_ATOMIC_LAT] = {"atomic-lat", PERF_FETCH, RP_OP_FETCH_ADD, false},
+    [PERF_MSG_LAT] = {"msg-lat", PERF_PING_PONG, RP_OP_SEND, true},
+    [PERF_MSG_BW] = {"msg-bw", PERF_FLOOD, RP_OP_SEND, true},
+    [PERF_STREAM_BW] = {"stream-bw", PERF_FLOOD, RP_OP_SEND, true},
 };
 
 /* A message is these little-endian 64-bit words, then the text. */
@@ -63,8 +66,9 @@ rp_status perf_plan_check(const struct perf_plan *plan)
     /* A ping-pong needs a second receive, as it reposts the first only after answering. */
     const uint32_t min_depth = perf_plan_shape(plan) == PERF_PING_PONG ? 2 : 1;
     const uint64_t in_flight = (uint64_t)plan->depth * perf_plan_busy_qps(plan);
+    const uint64_t max_size = perf_tests[plan->test].on_hub ? RP_MESSAGE_MAX : PERF_MAX_SIZE;
 
-    if (!within("the size", plan->size, 1, PERF_MAX_SIZE) ||
+    if (!within("the size", plan->size, 1, max_size) ||
         !within("the number of QPs", plan->qps, 1, PERF_MAX_QPS) ||
         !within("the depth", plan->depth, min_depth, PERF_MAX_DEPTH) ||
         !within("the batch", plan->batch, 1, PERF_MAX_BATCH) ||

@@ -20,6 +20,9 @@ enum perf_test {
     PERF_READ_LAT,
     PERF_READ_BW,
     PERF_ATOMIC_LAT,
+    PERF_MSG_LAT,
+    PERF_MSG_BW,
+    PERF_STREAM_BW,
     PERF_TEST_COUNT
 };
 
@@ -33,6 +36,7 @@ struct perf_test_info {
     const char *name;
     enum perf_shape shape;
     rp_opcode opcode;
+    bool on_hub; /* a channel or a stream, which manages its own QP */
 };
 
 extern const struct perf_test_info perf_tests[PERF_TEST_COUNT];

@@ -59,7 +59,7 @@ void perf_report_json(const struct perf_result *result)
         json_double(&json, "mean_us", mean_us(result));
         json_double(&json, "p50_us", latency_us(result, (double)result->p50_ns));
         json_double(&json, "p99_us", latency_us(result, (double)result->p99_ns));
-    } else {
+    } else if (!perf_tests[plan->test].on_hub) {
         json_uint(&json, "depth", plan->depth);
         json_uint(&json, "batch", plan->batch);
     }

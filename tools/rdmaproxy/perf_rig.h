@@ -68,8 +68,7 @@ static inline size_t perf_rig_slot(const struct perf_rig *rig, const struct perf
     return ((size_t)lane->index * rig->plan.depth + message % rig->plan.depth) * rig->plan.size;
 }
 
-/* A pass is `count` operations. Both sides begin it, run it and end it, and only the running is
- * timed. The client may run the pass of a latency test in pieces. */
+/* The steps of a pass, as perf_side.h describes them. */
 uint64_t perf_pass_limit(const struct perf_rig *rig);
 void perf_pass_begin(struct perf_rig *rig, uint64_t count);
 rp_status perf_pass_run(struct perf_rig *rig, uint64_t count);

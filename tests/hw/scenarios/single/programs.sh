@@ -7,10 +7,10 @@ perf() {
     "$RP_BUILD/bin/rdmaproxy" perf "$@" -d "$RDMAPROXY_DEVICE" --verify
 }
 
-for test in send-lat write-lat read-lat atomic-lat; do
+for test in send-lat write-lat read-lat atomic-lat msg-lat; do
     check "perf $test" perf "$test" -n 50
 done
-for test in send-bw write-bw read-bw; do
+for test in send-bw write-bw read-bw msg-bw stream-bw; do
     check "perf $test" perf "$test" -n 50 -s 1,20001 --mem malloc
 done
 check "perf write-lat, asleep" perf write-lat -n 50 --wait sleep
