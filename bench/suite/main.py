@@ -143,6 +143,8 @@ def measure(probes: list[Probe], machine: Machine, rounds: int) -> tuple[Reading
         if not clear:
             print(f"round {number} of {rounds}", file=sys.stderr)
         for probe in list(readings)[:: 1 if number % 2 else -1]:
+            if probe.steady and number > 1:
+                continue
             if clear:
                 print(
                     f"{clear}round {number} of {rounds}: {probe.name[:55]}",

@@ -35,6 +35,7 @@ class Probe:
 
     name: str
     run: Callable[[Machine], Reading] = field(compare=False)
+    steady: bool = False  # it counts, and does not time, so one round is enough
 
 
 Readings = dict[Probe, list[Reading]]

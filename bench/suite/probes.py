@@ -167,6 +167,24 @@ def program(path: str, *arguments: str | int) -> Probe:
     return Probe(" ".join([path, *map(str, arguments)]), run)
 
 
+def verbs_cost() -> Probe:
+    def run(machine: Machine) -> Reading:
+        if not shutil.which("valgrind") or not (machine.build / "tests/bin/verbs_cost").exists():
+            raise Absent("the verbs rows need valgrind, CMocka and rdma-core's headers")
+        script = Path(__file__).parents[1] / "verbs-cost"
+        rows = process.json_lines([script, "--build", machine.build, "--json"])
+        worst: Reading = {
+            "provider_calls": max(row["provider_calls"] for row in rows),
+            "allocations": sum(row["allocations"] for row in rows),
+        }
+        for row in rows:
+            key = f"{row['mode']} {'completion' if 'poll' in row['operation'] else 'request'}"
+            worst[key] = max(worst.get(key, 0), row["added_instructions"])
+        return worst
+
+    return Probe("bench/verbs-cost", run, steady=True)
+
+
 def cpu_time_ns(pid: int) -> int:
     threads = Path(f"/proc/{pid}/task").iterdir()
     return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads)

@@ -9,12 +9,14 @@ from .model import Outcome, Summary, size_text
 
 
 def number(value: float) -> str:
-    if abs(value) >= 99.95:
+    if abs(value) >= 99.95 or value == round(value):
         return f"{value:,.0f}"
     return f"{value:#.3g}" if abs(value) >= 0.001 else f"{value:.3f}"
 
 
 def spread(summary: Summary) -> str:
+    if len(summary.values) == 1:
+        return ""
     return f"({number(summary.low)} to {number(summary.high)})"
 
 
@@ -52,7 +54,7 @@ def outcome_cells(outcome: Outcome) -> list[str]:
 
 def outcome_table(outcomes: Sequence[Outcome]) -> str:
     heading = ["Test", "rdmaproxy", "Against", "Ratio", "Target", "Result", "Beside it"]
-    lines = [heading, *map(outcome_cells, outcomes)]
+    lines = [heading, *([cell.strip() for cell in outcome_cells(each)] for each in outcomes)]
     used = [index for index in range(len(heading)) if any(line[index] for line in lines[1:])]
     heading, *rows = [[line[index] for index in used] for line in lines]
     return table(heading, rows)

@@ -183,6 +183,25 @@ def scale_rows() -> list[Row]:
     ]
 
 
+def verbs_rows() -> list[Row]:
+    cost = probes.verbs_cost()
+    return [
+        *(
+            Row(
+                f"added to a {kind}, {mode}",
+                "instructions",
+                LOWER,
+                reading(cost, f"{mode} {kind}"),
+                target,
+            )
+            for kind, target in (("request", 60), ("completion", 30))
+            for mode in ("single-thread", "thread-safe")
+        ),
+        Row("provider calls for a batch", "", LOWER, reading(cost, "provider_calls"), 1),
+        Row("allocations", "", LOWER, reading(cost, "allocations"), 0),
+    ]
+
+
 def proxy_rows() -> list[Row]:
     write, read = Case("write-bw", MIB), Case("read-lat", 8)
     idle = probes.idle_daemon(32)
@@ -218,6 +237,7 @@ def sections() -> dict[str, list[Row]]:
     return {
         "speed": speed_rows(),
         "scale": scale_rows(),
+        "verbs": verbs_rows(),
         "proxy": proxy_rows(),
         "messaging": messaging_rows(),
     }

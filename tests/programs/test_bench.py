@@ -39,7 +39,7 @@ class Judging(unittest.TestCase):
             outcome = judge(Row("row", "µs", better, ours, target, rivals), self.readings)
             assert outcome.rival
             self.assertEqual((outcome.rival.label, outcome.score, outcome.verdict), expected)
-        self.assertIn("3.00 µs (2.00 to 100)", report.outcome_table([outcome]))
+        self.assertIn("3 µs (2 to 100)", report.outcome_table([outcome]))
 
     def test_a_difference_and_a_plain_value(self) -> None:
         ours, rival = self.figure("ours", 5), self.figure("direct", 4)
