@@ -20,6 +20,7 @@ RECORD = Path(__file__).with_name("surface.txt")
 INCLUDE = "#include <rdmaproxy/rdmaproxy.h>\n"
 CLANG = ["clang", "-x", "c", "-std=c11", f"-I{ROOT}/include"]
 GROWS = "at least "
+TYPED = {"FunctionDecl": "function", "VarDecl": "variable", "TypedefDecl": "typedef"}
 Node = dict[str, Any]
 Surface = dict[str, str]
 
@@ -52,10 +53,8 @@ def probe_declarations() -> Iterator[str]:
             continue
         elif node["kind"] == "RecordDecl" and node.get("completeDefinition"):
             yield from probe_struct(node)
-        elif node["kind"] == "FunctionDecl":
-            yield show(f"function {name}", node["type"]["qualType"])
-        elif node["kind"] == "TypedefDecl":
-            yield show(f"typedef {name}", node["type"]["qualType"])
+        elif node["kind"] in TYPED:
+            yield show(f"{TYPED[node['kind']]} {name}", node["type"]["qualType"])
 
 
 def probe_macros() -> Iterator[str]:
@@ -93,7 +92,7 @@ def incompatibilities(old: Surface, new: Surface) -> Iterator[str]:
 
 
 def export_mismatches(surface: Surface) -> Iterator[str]:
-    declared = {key.split()[1] for key in surface if key.startswith("function ")}
+    declared = {key.split()[1] for key in surface if key.startswith(("function ", "variable "))}
     table = output_of("readelf", "-sW", archive())
     exported = set(re.findall(r" GLOBAL +DEFAULT +\d+ (\S+)$", table, re.M))
     yield from (f"{name} is declared but not exported" for name in sorted(declared - exported))
