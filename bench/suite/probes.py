@@ -178,7 +178,8 @@ def verbs_cost() -> Probe:
             "allocations": sum(row["allocations"] for row in rows),
         }
         for row in rows:
-            key = f"{row['mode']} {'completion' if 'poll' in row['operation'] else 'request'}"
+            kind = "completion" if "poll" in row["operation"] else "request"
+            key = f"{row['mode']} {kind} {row['batch']}"
             worst[key] = max(worst.get(key, 0), row["added_instructions"])
         return worst
 

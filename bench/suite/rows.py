@@ -188,13 +188,14 @@ def verbs_rows() -> list[Row]:
     return [
         *(
             Row(
-                f"added to a {kind}, {mode}",
+                f"added to a {kind}, {how}, {mode}",
                 "instructions",
                 LOWER,
-                reading(cost, f"{mode} {kind}"),
+                reading(cost, f"{mode} {kind} {batch}"),
                 target,
             )
             for kind, target in (("request", 60), ("completion", 30))
+            for batch, how in ((1, "one at a time"), (16, "in batches of 16"))
             for mode in ("single-thread", "thread-safe")
         ),
         Row("provider calls for a batch", "", LOWER, reading(cost, "provider_calls"), 1),
