@@ -85,7 +85,7 @@ struct rp__sentence rp__save_sentence(void)
     return saved;
 }
 
-static bool limited(int resource, uint64_t *limit)
+static bool limited(uint8_t resource, uint64_t *limit)
 {
     struct rlimit limits;
     if (getrlimit(resource, &limits) != 0 || limits.rlim_cur == RLIM_INFINITY)
