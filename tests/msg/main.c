@@ -1,0 +1,17 @@
+/* Channels and streams between two processes, on $RDMAPROXY_DEVICE. */
+#include "party.h"
+
+static void add_cases(void)
+{
+    add_channel_cases();
+    add_flow_cases();
+    add_reclaim_cases();
+    add_failover_cases();
+    add_protocol_cases();
+    add_stream_cases();
+}
+
+int main(int argc, char **argv)
+{
+    return suite_main(&(struct suite){.name = "messaging", .add_cases = add_cases}, argc, argv);
+}

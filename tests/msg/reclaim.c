@@ -1,0 +1,171 @@
+/* After a timeout, a cancellation or a close, a buffer is the caller's alone. */
+#include <pthread.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "traffic.h"
+
+#define SCRIBBLE 0xee
+
+static bool is_scribbled(const uint8_t *data, size_t length)
+{
+    return data[0] == SCRIBBLE && memcmp(data, data + 1, length - 1) == 0;
+}
+
+static void offer_is_taken_back(const void *unused)
+{
+    (void)unused;
+    struct side *peer = pair_up(&(struct setup){0});
+    uint8_t *data = memory_get(MIB, true);
+    expect_status(rp_channel_send(me.channel, data, MIB, 5), RP_ERR_TIMEOUT);
+    expect_ok(rp_channel_start_send(me.channel, data, MIB));
+    expect_status(rp_channel_finish(me.channel, RP_SENDING), RP_ERR_AGAIN);
+    expect_status(rp_channel_cancel(me.channel, RP_SENDING), RP_ERR_CANCELED);
+    expect_ok(rp_channel_cancel(me.channel, RP_SENDING));
+    memory_put(data, true);
+
+    struct parcel parcel = {.length = 2 * MIB, .tag = 5};
+    side_start(peer, expect_parcel, &parcel, sizeof parcel);
+    send_parcel(&parcel);
+    side_finish(peer, &parcel, sizeof parcel);
+    expect_equal(my_info().resumes, 0);
+    part(peer);
+}
+
+static int delay_reads(void *args)
+{
+    const rp_fault fault = {
+        .size = sizeof fault, .kind = RP_FAULT_DELAY_READS, .delay_us = *(uint64_t *)args};
+    return rp_fault_inject(my_info().device_name, &fault);
+}
+
+/* The peer has the key and has posted its read when the sender takes the buffer back. */
+static void late_read(const void *argument)
+{
+    need_faults();
+    const bool from_hub = strstr(argument, "hub") != NULL;
+    struct side *peer = pair_up(&(struct setup){0});
+    struct parcel parcel = {.length = MIB, .tag = 9};
+    uint64_t delay_us = 400000;
+    expect_ok(SIDE_CALL(peer, delay_reads, &delay_us));
+    side_start(peer, expect_parcel, &parcel, sizeof parcel);
+
+    uint8_t *data =
+        from_hub ? memory_get(MIB, true)
+                 : mmap(NULL, MIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    fill(data, MIB, parcel.tag, 0);
+    expect_ok(rp_channel_start_send(me.channel, data, MIB));
+    await_dump("a segment is being read");
+    if (strstr(argument, "close") != NULL) {
+        expect_status(rp_channel_close(me.channel, 0), RP_ERR_AGAIN);
+        me.channel = NULL;
+    } else {
+        expect_ok(rp_channel_cancel(me.channel, RP_SENDING));
+    }
+    memset(data, SCRIBBLE, MIB);
+    if (!from_hub)
+        expect(munmap(data, MIB) == 0);
+    side_finish(peer, &parcel, sizeof parcel);
+    if (from_hub)
+        memory_put(data, true);
+    part(peer);
+}
+
+/* The receiver's own read is still to land when it takes the buffer back. */
+static void late_landing(const void *argument)
+{
+    need_faults();
+    struct side *peer = pair_up(&(struct setup){.attr.zero_copy_threshold = KIB});
+    struct parcel parcel = {.length = MIB, .tag = 3, .from_hub = true};
+    uint8_t *data = memory_get(MIB, argument != NULL);
+    uint64_t delay_us = 400000;
+    expect_ok(delay_reads(&delay_us));
+    side_start(peer, send_parcel, &parcel, sizeof parcel);
+    expect_ok(rp_channel_start_recv(me.channel, data, MIB));
+    await_dump("a segment is being read");
+    const int result = rp_channel_cancel(me.channel, RP_RECEIVING);
+    memset(data, SCRIBBLE, MIB);
+    /* Only a badly stalled machine lets the read win. */
+    if (result != MIB) {
+        expect_status(result, RP_ERR_CANCELED);
+        expect_parcel(&parcel);
+        expect_equal(my_info().resumes, 1);
+    }
+    side_finish(peer, &parcel, sizeof parcel);
+    expect(is_scribbled(data, MIB));
+    rp_fault_clear(NULL);
+    memory_put(data, argument != NULL);
+    part(peer);
+}
+
+static int send_without_waiting(void *args)
+{
+    const struct parcel *parcel = args;
+    uint8_t *data = memory_get(parcel->length, false);
+    fill(data, parcel->length, parcel->tag, 0);
+    const rp_status status = rp_channel_send(me.channel, data, parcel->length, 0);
+    memory_put(data, false);
+    return status;
+}
+
+static void timeout_in_mid_message(const void *unused)
+{
+    (void)unused;
+    struct side *peer = pair_up(&(struct setup){.attr.window = 2});
+    struct parcel parcel = {.length = 100 * KIB, .tag = 4};
+    uint8_t *data = memory_get(parcel.length, false);
+    expect_ok(SIDE_CALL(peer, send_without_waiting, &parcel));
+    expect_equal(rp_channel_peek(me.channel, PATIENCE_MS), parcel.length);
+    side_stop(peer);
+    expect_status(rp_channel_recv(me.channel, data, parcel.length, 5), RP_ERR_TIMEOUT);
+    memset(data, SCRIBBLE, parcel.length);
+    side_continue(peer);
+    expect_status(rp_channel_recv(me.channel, data, 1, PATIENCE_MS), RP_ERR_LIMIT);
+    expect_parcel(&parcel);
+    expect(is_scribbled(data, parcel.length));
+    memory_put(data, false);
+    part(peer);
+}
+
+static void *receive_for_ever(void *result)
+{
+    *(_Atomic int *)result = rp_channel_recv(me.channel, NULL, 0, RP_FOREVER);
+    return NULL;
+}
+
+static void cancel_ends_a_blocked_call(const void *unused)
+{
+    (void)unused;
+    struct side *peer = pair_up(&(struct setup){0});
+    _Atomic int result = 1;
+    pthread_t thread;
+    expect(pthread_create(&thread, NULL, receive_for_ever, &result) == 0);
+    for (; result == 1; sleep_us(1000))
+        expect_ok(rp_channel_cancel(me.channel, RP_RECEIVING));
+    pthread_join(thread, NULL);
+    expect_equal(result, RP_ERR_CANCELED);
+    part(peer);
+}
+
+static void impatient_traffic(const void *argument)
+{
+    struct side *peer = pair_up(&(struct setup){.stream = argument != NULL, .attr.window = 4});
+    traffic_begin(peer, (struct traffic){.largest = 600 * KIB, .impatient = true});
+    traffic_await(suite_rounds(300));
+    traffic_end(peer);
+    part(peer);
+}
+
+void add_reclaim_cases(void)
+{
+    CASE("reclaim", offer_is_taken_back);
+    suite_add("reclaim.late_read/cancel/hub", late_read, "cancel hub");
+    suite_add("reclaim.late_read/cancel/mapped", late_read, "cancel");
+    suite_add("reclaim.late_read/close/hub", late_read, "close hub");
+    suite_add("reclaim.late_landing/hub", late_landing, "hub");
+    suite_add("reclaim.late_landing/heap", late_landing, NULL);
+    CASE("reclaim", timeout_in_mid_message);
+    CASE("reclaim", cancel_ends_a_blocked_call);
+    suite_add("reclaim.impatient_traffic/channel", impatient_traffic, NULL);
+    suite_add("reclaim.impatient_traffic/stream", impatient_traffic, "stream");
+}
