@@ -150,6 +150,8 @@ struct rp_channel {
     struct rp__paths paths;
     uint32_t next_path;
     uint32_t attempts;
+    uint32_t timeouts;     /* attempts since the last success that got no answer */
+    uint64_t handshake_ns; /* how long that success took */
     rp_acceptor *acceptor;
     bool wants_port; /* an export waits for the peer to listen */
     bool has_port;
@@ -235,6 +237,8 @@ void rp__channel_come_up(rp_channel *channel);
 void rp__channel_on_event(rp_channel *channel, const rp_event *event);
 /* Runs the channel's timer, and sets `due_ns`. */
 void rp__channel_tick(rp_channel *channel, uint64_t now_ns);
+/* Probes a path that has just fallen quiet. True while the channel is worth watching. */
+bool rp__channel_watch(rp_channel *channel);
 void rp__channel_set_timer(rp_channel *channel, uint64_t when_ns);
 /* Takes on what the peer's hello says. False if that failed the channel. */
 bool rp__channel_adopt_hello(rp_channel *channel, const struct rp__hello *hello);

@@ -6,6 +6,8 @@
 #include "msg/frames.h"
 
 #define TICKS_PER_KEEPALIVE 8
+#define ATTEMPT_MIN_MS 15
+#define ATTEMPT_DOUBLINGS_MAX 16
 /* How long to wait for the device to let go of a buffer. A QP in the error state serves no new
  * read, so for a lent one this is a courtesy; one that a read may land in must really be free. */
 #define LENT_PATIENCE_MS 200
@@ -76,6 +78,7 @@ void rp__channel_seek_path(rp_channel *channel)
 {
     channel->down_since_ns = rp__now_ns();
     channel->attempts = 0;
+    channel->timeouts = 0;
     act_at(channel, 0);
 }
 
@@ -95,6 +98,7 @@ static void attempt_failed(rp_channel *channel, rp_status status, const char *te
     rp__channel_unlink(channel);
     if (paths == 0)
         return;
+    channel->timeouts += status == RP_ERR_TIMEOUT;
     channel->next_path = (channel->next_path + 1) % paths;
     if (++channel->attempts % paths != 0)
         act_at(channel, 0);
@@ -154,6 +158,8 @@ void rp__channel_come_up(rp_channel *channel)
     channel->state = RP_CHANNEL_UP;
     channel->can_post = true;
     channel->link->heard = true;
+    channel->link->traffic_at_watch = UINT32_MAX;
+    channel->hub->stirred = true;
     act_at(channel, next_tick(channel, now));
     /* The greeting goes first, even if there is data to send. */
     rp__queue_control(channel, channel->wants_port ? RP__FRAME_ASK_PORT : RP__FRAME_NOOP);
@@ -179,14 +185,37 @@ static void keep_alive(rp_channel *channel, uint64_t now_ns)
     channel->act_at_ns = next_tick(channel, now_ns);
 }
 
-/* A path that swallows requests must leave time for the others. */
+/* A peer whose port fails cannot say so, and an end that waits for it has no request out that could
+ * fail. A write of no bytes is one, and needs neither a credit nor the peer's attention. */
+bool rp__channel_watch(rp_channel *channel)
+{
+    struct rp__link *link = channel->link;
+    if (!channel->can_post || !link->dialled)
+        return false;
+    const uint32_t traffic = channel->tx.sent + channel->rx.next + channel->lending.offer +
+                             channel->taking.offer + channel->taking.finished;
+    if (traffic != link->traffic_at_watch) {
+        link->traffic_at_watch = traffic;
+        link->probe_owed = true;
+        return true;
+    }
+    if (link->probe_owed && link->posted - link->completed < link->data_slots)
+        rp__link_post(channel, &(rp_send_wr){.opcode = RP_OP_WRITE, .flags = RP_SEND_SIGNALED});
+    link->probe_owed = false;
+    return false;
+}
+
+/* A path that swallows requests must leave time for the others. So an attempt to resume gets a few
+ * times what the last handshake took, and twice as long after each that was too short. */
 static int32_t attempt_timeout_ms(const rp_channel *channel)
 {
     const rp_hub_attr *attr = &channel->hub->attr;
-    if (channel->state == RP_CHANNEL_CONNECTING && channel->attempts + 1 == channel->paths.count)
-        return 0;
     const uint32_t share = attr->failover_ms / RP__MAX(channel->paths.count, 2);
-    return (int32_t)RP__MAX(RP__MIN(attr->keepalive_ms, share), 1);
+    const uint32_t most = RP__MIN(RP__MAX(RP__MIN(attr->keepalive_ms, share), 1), INT32_MAX);
+    if (channel->state == RP_CHANNEL_CONNECTING)
+        return channel->attempts + 1 == channel->paths.count ? 0 : (int32_t)most;
+    const uint64_t least = ATTEMPT_MIN_MS + 4 * channel->handshake_ns / RP__NS_PER_MS;
+    return (int32_t)RP__MIN(least << RP__MIN(channel->timeouts, ATTEMPT_DOUBLINGS_MAX), most);
 }
 
 static rp_status dial(rp_channel *channel)
@@ -199,6 +228,7 @@ static rp_status dial(rp_channel *channel)
                        path->address, hub->devices.names[path->device]);
     RP__TRY(rp__link_create(rail, channel, &channel->link));
     channel->link->dialled = true;
+    channel->link->dialled_at_ns = rp__now_ns();
     uint8_t hello[RP_CONNECT_DATA_MAX];
     rp__channel_write_hello(
         channel, channel->state == RP_CHANNEL_CONNECTING ? RP__HELLO_OPEN : RP__HELLO_RESUME,
@@ -260,6 +290,7 @@ static bool check_acceptance(rp_channel *channel, const rp_conn_info *info)
         return false;
     }
     channel->paths.list[channel->next_path].proven = true;
+    channel->handshake_ns = rp__now_ns() - channel->link->dialled_at_ns;
     return rp__channel_adopt_hello(channel, &hello);
 }
 

@@ -57,6 +57,8 @@ struct rp_hub {
     rp_event_queue *device_events;
     uint64_t due_ns;
     uint64_t tidy_at_ns;
+    bool stirred;         /* there may have been traffic since the channels were last watched */
+    uint64_t watch_at_ns; /* 0 while nothing needs watching */
     uint64_t lost_at_ns[RP_HUB_DEVICES_MAX];
     uint64_t reopen_at_ns[RP_HUB_DEVICES_MAX];
 

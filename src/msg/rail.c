@@ -9,6 +9,7 @@
 #define POLL_BATCH 16
 #define POOL_CHUNK_BUFFERS 64
 #define REDRAIN_MS 1
+#define LOSSLESS_ACK_TIMEOUT_US 1000
 #define INLINE_NEEDED (sizeof(struct rp__header) + RP__INLINE_PAYLOAD)
 
 static uint32_t receive_room(const rp_hub *hub)
@@ -36,6 +37,11 @@ static rp_status check_device(struct rp__rail *rail)
         return rp_fail(RP_ERR_UNSUPPORTED, "channels need a shared receive queue, which %s lacks",
                        info.name);
     rail->lends_registered = (info.caps & RP_CAP_REMOTE_REGISTERED) != 0;
+    /* Where nothing is lost or held up on the way, no answer means that the far end is down. */
+    rp_port_info port = {.size = sizeof(port)};
+    if (rp_port_query(rail->device, 0, &port) == RP_OK &&
+        (port.link_layer == RP_LINK_SHM || port.link_layer == RP_LINK_SCIF))
+        rail->ack_timeout_us = LOSSLESS_ACK_TIMEOUT_US;
     /* A flush completes unsignalled sends too, so the CQ has room for whole send queues. */
     const uint32_t fits = RP__MIN(info.max_srq_depth / receive_room(hub),
                                   info.max_cq_depth / (receive_room(hub) + send_depth(hub)));
@@ -271,7 +277,8 @@ static rp_status create_qp(struct rp__link *link)
                              .srq = rail->srq,
                              .context = link,
                              .send_depth = send_depth(rail->hub),
-                             .max_inline = INLINE_NEEDED};
+                             .max_inline = INLINE_NEEDED,
+                             .tuning.ack_timeout_us = rail->ack_timeout_us};
     RP__TRY(rp_qp_create(rail->pd, &attr, &link->qp));
     rp_qp_info info = {.size = sizeof(info)};
     RP__TRY(rp_qp_query(link->qp, &info));

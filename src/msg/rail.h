@@ -48,6 +48,9 @@ struct rp__link {
     uint32_t port;
     uint32_t posted_at_tick;
     uint32_t silent_ticks;
+    uint32_t traffic_at_watch;
+    bool probe_owed;
+    uint64_t dialled_at_ns;
     struct rp__list dropped_node;
 };
 
@@ -69,6 +72,7 @@ struct rp__rail {
     bool broken;    /* the service thread is to retire it */
     bool retired;
     bool lends_registered;
+    uint32_t ack_timeout_us; /* 0 for the device's own */
     int cq_fd;
     rp_device *device;
     rp_pd *pd;

@@ -16,6 +16,7 @@
 #define RETRY_SLOWLY_AFTER_NS (10 * RP__NS_PER_S)
 #define RETRY_SLOW_NS (500 * RP__NS_PER_MS)
 #define REAP_INTERVAL_NS (10 * RP__NS_PER_MS)
+#define WATCH_INTERVAL_NS (8 * RP__NS_PER_MS)
 #define TIDY_INTERVAL_NS RP__NS_PER_S
 
 uint64_t rp__retry_time(uint64_t now_ns, uint64_t since_ns)
@@ -53,7 +54,7 @@ void rp__hub_unwatch(rp_hub *hub, int fd)
 static void poll_a_while(rp_hub *hub)
 {
     for (int i = 0; i < BATCHES_PER_TURN && rp__hub_poll(hub, false); i++)
-        continue;
+        hub->stirred = true;
 }
 
 static void lose_device(struct rp__rail *rail, const char *reason)
@@ -175,6 +176,21 @@ static void run_timers(rp_hub *hub, uint64_t now_ns)
     tidy(hub, now_ns);
 }
 
+/* Returns when to watch again. */
+static uint64_t watch_channels(rp_hub *hub, uint64_t now_ns)
+{
+    if (hub->watch_at_ns != 0 && now_ns >= hub->watch_at_ns) {
+        hub->watch_at_ns = 0;
+        RP__LIST_EACH (node, &hub->channels)
+            hub->stirred |= rp__channel_watch(RP__CONTAINER(node, rp_channel, hub_node));
+    }
+    if (hub->watch_at_ns == 0 && hub->stirred) {
+        hub->watch_at_ns = now_ns + WATCH_INTERVAL_NS;
+        hub->stirred = false;
+    }
+    return hub->watch_at_ns != 0 ? hub->watch_at_ns : RP__NEVER;
+}
+
 struct shift {
     bool woke[RP__WAKE_COUNT];
     bool standing_by;
@@ -193,10 +209,13 @@ static void serve(rp_hub *hub, struct shift *shift)
     const uint64_t now = rp__now_ns();
     if (now >= hub->due_ns)
         run_timers(hub, now);
-    shift->standing_by =
-        atomic_exchange(&hub->polled, false) && hub->sleepers == 0 && hub->descriptors == 0;
+    const bool polled = atomic_exchange(&hub->polled, false);
+    hub->stirred |= polled || shift->standing_by;
+    const uint64_t watch_at_ns = watch_channels(hub, now);
+    shift->standing_by = polled && hub->sleepers == 0 && hub->descriptors == 0;
     const bool more = !shift->standing_by && rp__hub_poll(hub, true);
-    shift->due_ns = more ? 0 : hub->due_ns;
+    hub->stirred |= more;
+    shift->due_ns = more ? 0 : RP__MIN(hub->due_ns, watch_at_ns);
     hub->serving = false;
 }
 

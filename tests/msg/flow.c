@@ -22,13 +22,14 @@ static int expect_never_unready(void *unused)
         expect_ok(rp_device_counters(me.hub->rails[0]->device, counters, COUNT_OF(counters)));
     int checked = 0;
     for (int i = 0; i < count && i < (int)COUNT_OF(counters); i++) {
-        if (strstr(counters[i].name, "rnr") != NULL) {
+        if (strstr(counters[i].name, "rnr") != NULL ||
+            strstr(counters[i].name, "no_receive") != NULL) {
             expect_equal(counters[i].value, 0);
             checked++;
         }
     }
     (void)unused;
-    expect(checked > 0);
+    expect(checked >= 2);
     expect_equal(my_info().resumes, 0);
     return RP_OK;
 }
