@@ -50,6 +50,13 @@ static inline void rp__list_remove(struct rp__list *node)
     node->prev = NULL;
 }
 
+/* Makes `node` the last, keeping the circular order. */
+static inline void rp__list_rotate_past(struct rp__list *head, struct rp__list *node)
+{
+    rp__list_remove(head);
+    rp__list_append(node->next, head);
+}
+
 static inline void rp__list_move_all(struct rp__list *from, struct rp__list *to)
 {
     if (rp__list_empty(from))

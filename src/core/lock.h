@@ -62,10 +62,15 @@ RP__INLINE rp__lock_hold rp__lock(struct rp__lock *lock)
     return hold;
 }
 
+RP__INLINE void rp__unlock_biased(rp__lock_hold hold)
+{
+    atomic_store_explicit(hold, 0, memory_order_release);
+}
+
 RP__INLINE void rp__unlock(struct rp__lock *lock, rp__lock_hold hold)
 {
     if (RP__LIKELY(hold != NULL))
-        atomic_store_explicit(hold, 0, memory_order_release);
+        rp__unlock_biased(hold);
     else
         pthread_mutex_unlock(&lock->mutex);
 }

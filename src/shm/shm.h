@@ -4,6 +4,7 @@
 
 #include <sys/un.h>
 
+#include "core/list.h"
 #include "link/link.h"
 
 /* An abstract name, which leaves nothing behind, or a file where namespaces need one. */
@@ -15,6 +16,7 @@ struct shm_name {
 struct shm_socket {
     struct rp__link_socket base;
     struct shm_name name;
+    struct rp__list listener_node;
     bool owns_file;
     bool connected;
 };
@@ -37,6 +39,10 @@ rp_status rp__shm_finish_dial(struct rp__link_socket *socket);
 void rp__shm_close(struct rp__link_socket *socket);
 int rp__shm_send(struct rp__link_socket *socket, const uint8_t *bytes, size_t length, int fd);
 int rp__shm_recv(struct rp__link_socket *socket, uint8_t *bytes, size_t length, int *fd);
+
+/* heirs.c */
+void rp__shm_withhold_from_heirs(struct shm_socket *listener);
+void rp__shm_forget_heirs(struct shm_socket *socket);
 
 /* groups.c */
 extern const struct rp__link_groups rp__shm_groups;

@@ -37,6 +37,8 @@ rp_status rp__shm_socket_new(int type, struct shm_socket **created)
 void rp__shm_close(struct rp__link_socket *base)
 {
     struct shm_socket *socket = (struct shm_socket *)base;
+    if (!socket->connected)
+        rp__shm_forget_heirs(socket);
     if (socket->owns_file)
         unlink(socket->name.address.sun_path);
     /* A forked child's copy of the descriptor would otherwise hide the close from the peer. */
@@ -101,6 +103,7 @@ rp_status rp__shm_listen(struct rp__link_address *address, struct rp__link_socke
         rp__shm_close(&socket->base);
         return status;
     }
+    rp__shm_withhold_from_heirs(socket);
     *listener = &socket->base;
     return RP_OK;
 }

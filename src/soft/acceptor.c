@@ -21,10 +21,13 @@ static void accept_peer(struct rp__watch *watch, uint32_t events)
         device->link->close(socket);
     else if (status == RP_OK)
         status = rp__soft_peer_adopt(device, socket);
-    if (status == RP_OK || status == RP_ERR_AGAIN)
+    const bool was_failing = acceptor->failing;
+    acceptor->failing = status != RP_OK && status != RP_ERR_AGAIN;
+    if (!acceptor->failing)
         return;
+    if (!was_failing)
+        RP_LOG(RP_LOG_ERROR, "%s", rp_last_error());
     /* The socket stays readable while descriptors are short, which would spin this thread. */
-    RP_LOG(RP_LOG_ERROR, "%s", rp_last_error());
     rp__loop_rewatch(device->base.loop, watch, 0);
     rp__timer_start(device->base.loop, &acceptor->rest, REST_NS);
 }

@@ -2,8 +2,6 @@
 
 #include "soft/qp.h"
 
-#define NOBODY_LISTENS "nothing listens there; start the server, or check the port and the device"
-
 static const struct rp__private_data no_data;
 
 static void put_data(struct soft_cm_note *note, struct rp__private_data data)
@@ -77,7 +75,12 @@ static void fail(struct soft_qp *qp, rp_status status, struct rp__private_data d
                  const char *cause)
 {
     let_go(qp);
-    rp__conn_failed(&qp->base, status, data, status == RP_ERR_REFUSED ? NOBODY_LISTENS : cause);
+    if (status == RP_ERR_REFUSED)
+        cause = qp->device->link->layer == RP_LINK_SHM
+                    ? "nothing listens there; start the server on this device, or if it is in "
+                      "another container give both the same RDMAPROXY_SHM_DIR"
+                    : "nothing listens there; start the server on this device";
+    rp__conn_failed(&qp->base, status, data, cause);
 }
 
 static void find_listener(struct soft_qp *qp)

@@ -8,9 +8,6 @@
 #include "core/error.h"
 #include "soft/progress.h"
 
-/* A CQ that is never short of completions must still let the domain's other work through. */
-#define POLLS_WITHOUT_PROGRESS 15U
-
 static uint32_t now_us(void)
 {
     return (uint32_t)(rp__now_ns() / RP__NS_PER_US);
@@ -99,35 +96,6 @@ void rp__soft_cq_break(rp_cq *base)
     soft_unlock(held);
 }
 
-static RP__COLD int refuse_poll(const struct soft_cq *cq)
-{
-    return rp_fail(RP_ERR_OVERRUN,
-                   "cannot poll CQ %u: it overflowed its %u entries; create it with room for every "
-                   "request that its QPs can have outstanding",
-                   cq->base.object.id, cq->base.depth);
-}
-
-static int poll_cq(rp_cq *base, rp_wc *wcs, int max)
-{
-    struct soft_cq *cq = (struct soft_cq *)base;
-    const struct soft_hold held = soft_lock(&cq->member);
-    if (cq->visible - cq->head < (uint32_t)max ||
-        (++cq->skipped_polls & POLLS_WITHOUT_PROGRESS) == 0)
-        soft_attend(held.domain);
-    const uint32_t head = cq->head;
-    const uint32_t count = RP__MIN(cq->visible - head, (uint32_t)max);
-    for (uint32_t i = 0; i < count; i++) {
-        const union soft_cqe *entry = &cq->entries[(head + i) & cq->mask];
-        memcpy(&wcs[i], entry, SOFT_WC_PUBLIC_BYTES);
-        memset((uint8_t *)&wcs[i] + SOFT_WC_PUBLIC_BYTES, 0, sizeof *wcs - SOFT_WC_PUBLIC_BYTES);
-        *entry->private_part.released = entry->private_part.release_to;
-    }
-    cq->head = head + count;
-    const bool broken = cq->depth == 0;
-    soft_unlock(held);
-    return RP__UNLIKELY(broken) ? refuse_poll(cq) : (int)count;
-}
-
 void rp__soft_cq_purge(struct soft_cq *cq, uint32_t qp_num)
 {
     const uint32_t visible = cq->visible - cq->head;
@@ -158,7 +126,7 @@ rp_status rp__soft_cq_create(rp_cq *base)
     if (cq->entries == NULL)
         return RP_ERR_NO_MEMORY;
     rp__soft_cq_set_delay(cq, device->impairment.completion_delay_ns);
-    base->poll = poll_cq;
+    base->poll = rp__soft_cq_poll;
     const rp_status status = rp__soft_domain_found(device, &cq->member, SOFT_MEMBER_CQ,
                                                    (base->flags & RP_CQ_SINGLE_THREAD) != 0);
     if (status != RP_OK)

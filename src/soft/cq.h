@@ -75,6 +75,7 @@ void rp__soft_cq_set_delay(struct soft_cq *cq, uint64_t delay_ns);
 /* Wakes whoever waits on it, as a failed completion would. */
 void rp__soft_cq_signal(struct soft_cq *cq, bool solicited);
 
+int rp__soft_cq_poll(rp_cq *base, rp_wc *wcs, int max);
 rp_status rp__soft_cq_create(rp_cq *base);
 void rp__soft_cq_destroy(rp_cq *base);
 rp_status rp__soft_cq_resize(rp_cq *base, uint32_t depth);

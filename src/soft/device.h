@@ -18,6 +18,7 @@ struct soft_acceptor {
     struct rp__link_socket *socket;
     struct rp__watch watch;
     struct rp__timer rest;
+    bool failing;
 };
 
 /* A region as its own process sees it. The board's copy is for peers, and is never read back. */

@@ -43,8 +43,9 @@ enum soft_step rp__soft_do_directly(struct soft_qp *qp, const rp_send_wr *wr, ui
     if (wr->opcode == RP_OP_WRITE && !rp__soft_spans_of_source(qp->device, qp->pd, wr, &local))
         return soft_step_fail(qp, RP_WC_LOC_PROT_ERR);
     struct soft_remote remote;
+    const rp_sge range = {wr->remote_addr, length, wr->rkey};
     const enum soft_reach reach =
-        soft_reach(qp, wr->rkey, wr->remote_addr, length, soft_right_needed(wr->opcode), &remote);
+        rp__soft_reach_or_ask(qp, &range, soft_right_needed(wr->opcode), &remote);
     const enum soft_step step = reach == SOFT_REACHED ? do_reached(qp, wr, length, remote, &local)
                                 : reach == SOFT_REACH_PENDING ? SOFT_STEP_BLOCKED
                                                               : SOFT_STEP_BY_RING;

@@ -44,8 +44,10 @@ static struct soft_domain *domain_new(struct soft_device *device, uint32_t index
     struct soft_domain *domain = aligned_alloc(RP__CACHE_LINE, size);
     if (domain == NULL)
         return NULL;
-    *domain = (struct soft_domain){
-        .device = device, .slot = &device->board->domains[index], .index = index};
+    *domain = (struct soft_domain){.device = device,
+                                   .slot = &device->board->domains[index],
+                                   .bell = &device->board->bell,
+                                   .index = index};
     rp__lock_init(&domain->lock, single_thread);
     rp__list_init(&domain->active);
     rp__list_init(&domain->rung);
@@ -133,7 +135,7 @@ void rp__soft_domain_merge(struct soft_member *a, struct soft_member *b)
     to->member_count += from->member_count;
     to->watchers += from->watchers;
     to->sleepers += from->sleepers;
-    to->staged |= from->staged;
+    to->needs_trim |= from->needs_trim;
     if (from->sleepers != 0)
         rp__soft_wake_sleepers(from->slot);
     const bool had_work = from->ticking;

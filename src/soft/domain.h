@@ -23,16 +23,17 @@ struct soft_domain {
     struct rp__lock lock;
     struct soft_device *device;
     struct soft_domain_slot *slot;
-    struct rp__list active; /* the QPs that a poll looks at; the rest have their bells */
-    _Atomic uint32_t polls; /* tells the tick that the application is there */
+    const _Atomic uint8_t *bell; /* the board's */
+    struct rp__list active;      /* the QPs that a poll looks at; the rest have their bells */
+    _Atomic uint32_t polls;      /* tells the tick that the application is there */
     uint32_t next_sweep;
     _Atomic uint32_t chores;
     enum soft_attention attention;
     uint32_t watchers; /* armed CQs and sleeping threads */
     uint32_t sleepers;
     bool ticking;
-    bool staged; /* some QP has touched its staging area */
 
+    bool needs_trim; /* under the device's mutex */
     uint32_t index;
     uint32_t member_count;
     struct rp__list members[SOFT_MEMBER_KINDS];
@@ -50,17 +51,25 @@ struct soft_hold {
 
 struct soft_hold rp__soft_lock_contended(struct soft_member *member);
 
-RP__INLINE struct soft_hold soft_lock(struct soft_member *member)
+/* Null unless this thread has the bias. */
+RP__INLINE rp__lock_hold soft_try_biased(struct soft_member *member)
 {
     struct soft_domain *domain = atomic_load_explicit(&member->domain, memory_order_acquire);
     rp__lock_hold hold = rp__lock_try_biased(&domain->lock);
-    if (RP__LIKELY(hold != NULL)) {
-        /* It may have merged into another just before the lock was taken. */
-        if (RP__LIKELY(atomic_load_explicit(&member->domain, memory_order_relaxed) == domain))
-            return (struct soft_hold){domain, hold};
-        rp__unlock(&domain->lock, hold);
-    }
-    return rp__soft_lock_contended(member);
+    /* It may have merged into another just before the lock was taken. */
+    if (hold == NULL ||
+        RP__LIKELY(atomic_load_explicit(&member->domain, memory_order_relaxed) == domain))
+        return hold;
+    rp__unlock_biased(hold);
+    return NULL;
+}
+
+RP__INLINE struct soft_hold soft_lock(struct soft_member *member)
+{
+    rp__lock_hold hold = soft_try_biased(member);
+    if (RP__UNLIKELY(hold == NULL))
+        return rp__soft_lock_contended(member);
+    return (struct soft_hold){atomic_load_explicit(&member->domain, memory_order_relaxed), hold};
 }
 
 RP__INLINE void soft_unlock(struct soft_hold held)

@@ -1,6 +1,7 @@
 /* Carrying out a peer's message, with the checks and the failures of an adapter's responder. */
 #include "core/post.h"
 #include "soft/progress.h"
+#include "soft/relay.h"
 #include "soft/responder.h"
 
 static enum soft_verdict refuse(struct soft_qp *qp, rp_wc_status refusal, rp_event_type event)
@@ -27,9 +28,14 @@ static uint8_t *staging(const struct soft_qp *qp, const struct soft_piece *piece
 static enum soft_reach fetch_entry(struct soft_qp *qp, const rp_sge *sge, struct soft_spans *local)
 {
     struct soft_remote remote;
-    enum soft_reach reach = soft_reach(qp, sge->lkey, sge->addr, sge->length, 0, &remote);
+    enum soft_reach reach = rp__soft_reach_or_ask(qp, sge, 0, &remote);
+    const struct soft_spans start = *local;
     if (reach == SOFT_REACHED && !rp__soft_copy(qp, remote, local, sge->length, SOFT_FROM_PEER))
         reach = SOFT_REACH_NO_WAY;
+    if (reach == SOFT_REACH_NO_WAY && !qp->binding.peer->we_reach_process) {
+        *local = start;
+        reach = rp__soft_fetch_relayed(qp, sge, local);
+    }
     if (reach == SOFT_REACHED && !soft_still_lent(qp, sge->lkey))
         reach = SOFT_REACH_DENIED;
     soft_leave(qp);
@@ -41,7 +47,12 @@ static enum soft_verdict fetch_source(struct soft_qp *qp, const struct soft_mess
 {
     const size_t count =
         (message->header.body_length - offsetof(struct soft_body, sges)) / sizeof(rp_sge);
-    for (const rp_sge *sge = message->body.sges; sge != message->body.sges + count; sge++) {
+    /* A peer that rewrites a waiting message must not move us past the end. */
+    uint32_t *fetched = &qp->rx.entries_fetched;
+    *fetched = (uint32_t)RP__MIN(*fetched, count);
+    rp__soft_spans_skip(local, rp__sge_bytes(message->body.sges, *fetched));
+    for (; *fetched < count; ++*fetched) {
+        const rp_sge *sge = &message->body.sges[*fetched];
         const enum soft_reach reach = sge->length == 0 ? SOFT_REACHED : fetch_entry(qp, sge, local);
         if (reach == SOFT_REACH_PENDING)
             return SOFT_WAITS;
@@ -57,6 +68,7 @@ static enum soft_verdict fetch_source(struct soft_qp *qp, const struct soft_mess
         rp__soft_notify(qp, SOFT_NEWS_MESSAGE);
         return SOFT_STOPPED;
     }
+    *fetched = 0;
     return SOFT_TAKEN;
 }
 
@@ -74,7 +86,8 @@ static enum soft_verdict place(struct soft_qp *qp, const struct soft_message *me
     } else {
         rp__soft_spans_skip(local, body->piece.offset);
         rp__soft_spans_scatter(local, staging(qp, &body->piece), body->piece.length);
-        if (body->piece.offset + body->piece.length < body->length)
+        qp->rx.awaits_pieces = body->piece.offset + body->piece.length < body->length;
+        if (qp->rx.awaits_pieces)
             return SOFT_TAKEN;
     }
     if (message->header.opcode != RP_OP_WRITE) {

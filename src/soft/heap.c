@@ -100,7 +100,7 @@ rp_status rp__soft_heap_alloc(struct soft_device *device, size_t size, struct so
     const size_t block_size = rp__next_power_of_two(RP__MAX(size, (size_t)getpagesize()));
     if (block_size <= largest)
         return alloc_in_arena(device, block_size, block);
-    block->offset = 0;
+    *block = (struct soft_block){NULL, 0};
     return segment_create(device, size, 0, &block->segment);
 }
 

@@ -71,7 +71,9 @@ struct soft_board {
 
 /* ---- The mailbox: one for each connected QP, in its owner's memory, mapped by its peer ---- */
 
+/* Positions count half slots, since a stream of very short messages goes two to a slot. */
 #define SOFT_RING_SLOTS 512U
+#define SOFT_RING_LENGTH (2 * SOFT_RING_SLOTS)
 #define SOFT_MAILBOX_SIZE (256U << 10)
 #define SOFT_STAGING_SIZE (SOFT_MAILBOX_SIZE - (36U << 10))
 /* Positions start just short of wrapping, so that every busy connection exercises the wrap. */
@@ -88,18 +90,21 @@ struct soft_header {
     uint32_t imm;
     uint16_t body_length;
     uint8_t opcode;
-    uint8_t form; /* a soft_carriage, and SOFT_FORM_SOLICITED */
+    uint8_t form; /* a soft_carriage, and SOFT_FORM_ bits */
 };
 
 #define SOFT_FORM_SOLICITED 0x80U
+#define SOFT_FORM_HALF 0x40U /* the next message starts half a slot on */
+#define SOFT_FORM_CARRIAGE 0x3fU
+#define SOFT_HALF_SLOT_BODY 16U
 #define SOFT_SLOT_BODY 48U
 #define SOFT_SLOT_OVERFLOW 56U
 
-/* A message is one slot and as many more as its body needs. The first one's marker is stored last.
- * Every slot has a marker, so that stale data is never taken for one. */
+/* A message is the rest of one slot and as many more as its body needs. Its first marker is stored
+ * last. Every slot has a marker, so that stale data is never taken for one. */
 struct soft_slot {
-    alignas(RP__CACHE_LINE) _Atomic uint32_t marker; /* soft_marker() of its position */
-    _Atomic uint32_t ack; /* how far the sender has consumed its own ring */
+    _Atomic uint32_t marker; /* soft_marker() of its position */
+    _Atomic uint32_t ack;    /* how far the sender has consumed its own ring */
     union {
         struct {
             _Atomic uint64_t header;
@@ -113,6 +118,32 @@ struct soft_slot {
 RP__INLINE uint32_t soft_marker(uint32_t position)
 {
     return position << 1 | 1;
+}
+
+RP__INLINE struct soft_slot *soft_slot_at(const struct soft_slot *ring, uint32_t position)
+{
+    return (struct soft_slot *)((uintptr_t)ring + position % SOFT_RING_LENGTH * (sizeof *ring / 2));
+}
+
+/* How much of a body shares the slot of a message that starts here. */
+RP__INLINE uint32_t soft_first_body(uint32_t position)
+{
+    return position % 2 != 0 ? SOFT_HALF_SLOT_BODY : SOFT_SLOT_BODY;
+}
+
+RP__INLINE uint32_t soft_next_slot(uint32_t position)
+{
+    return (position | 1) + 1;
+}
+
+RP__INLINE uint32_t soft_message_end(uint32_t position, struct soft_header header)
+{
+    if ((header.form & SOFT_FORM_HALF) != 0)
+        return position + 1;
+    const uint32_t more =
+        (header.body_length + SOFT_SLOT_OVERFLOW - 1 - soft_first_body(position)) /
+        SOFT_SLOT_OVERFLOW;
+    return soft_next_slot(position) + 2 * more;
 }
 
 struct soft_piece {
@@ -135,6 +166,9 @@ struct soft_body {
         struct soft_piece piece;
     };
 };
+
+#define SOFT_BODY_PREFIX offsetof(struct soft_body, data)
+#define SOFT_ONE_REFERENCE (SOFT_BODY_PREFIX + sizeof(rp_sge))
 
 enum soft_condition {
     SOFT_READY,
@@ -169,7 +203,8 @@ struct soft_mailbox {
 #define SOFT_STAGING_OFFSET (SOFT_MAILBOX_SIZE - SOFT_STAGING_SIZE)
 
 _Static_assert(sizeof(struct soft_slot) == RP__CACHE_LINE, "a slot is one cache line");
-_Static_assert(sizeof(struct soft_mailbox) <= SOFT_STAGING_OFFSET, "staging follows the ring");
+_Static_assert(sizeof(struct soft_mailbox) + sizeof(struct soft_slot) <= SOFT_STAGING_OFFSET,
+               "staging follows the ring, and a slot that starts in its last half");
 
 /* ---- Control messages, over the link's stream ---- */
 
@@ -190,7 +225,9 @@ enum soft_message_type {
     SOFT_CM_REJECT,
     SOFT_CM_READY,
     SOFT_CM_DISCONNECT,
-    SOFT_DATAGRAM, /* soft_datagram, cut to its data's length */
+    SOFT_RELAY_REQUEST, /* soft_relay_note; with an empty entry, the last one is no longer needed */
+    SOFT_RELAY,         /* soft_relay_note */
+    SOFT_DATAGRAM,      /* soft_datagram, cut to its data's length */
 };
 
 struct soft_hello {
@@ -218,6 +255,13 @@ struct soft_mailbox_note {
     uint32_t to_qp;
     uint32_t wants_answer;
     uint32_t unused;
+};
+
+struct soft_relay_note {
+    rp_sge entry;
+    uint64_t offset;
+    uint32_t segment;
+    uint32_t to_qp;
 };
 
 enum soft_reject_reason { SOFT_REJECT_NO_LISTENER, SOFT_REJECT_BY_LISTENER };

@@ -12,7 +12,7 @@
 #include "soft/binding.h"
 #include "soft/cm.h"
 #include "soft/datagram.h"
-#include "soft/window.h"
+#include "soft/relay.h"
 
 #define QUEUE_LIMIT ((size_t)64 << 20)
 #define LOSSY_QUEUE_LIMIT ((size_t)1 << 20)
@@ -128,6 +128,8 @@ static rp_status dispatch(struct soft_peer *peer, const struct rp__wire_message 
         understood = rp__soft_on_mailbox_note(peer, message);
     } else if (message->type >= SOFT_CM_REQUEST && message->type <= SOFT_CM_DISCONNECT) {
         understood = rp__soft_on_cm_note(peer, message);
+    } else if (message->type == SOFT_RELAY_REQUEST || message->type == SOFT_RELAY) {
+        understood = rp__soft_on_relay_note(peer, message);
     } else if (message->type == SOFT_DATAGRAM) {
         understood = rp__soft_on_datagram(peer->device, message->body, message->length);
     }

@@ -6,6 +6,7 @@
 #define POLLS_PER_SWEEP 256U
 /* An idle QP stays active until looking at it has cost about this many sweeps of one QP. */
 #define IDLE_SWEEP_BUDGET 64U
+#define SWEEPS_BEFORE_REMINDER 32U
 /* Longer than a store takes to leave a peer's core. */
 #define LINGER_NS 1500U
 
@@ -60,11 +61,20 @@ void rp__soft_catch_up(struct soft_qp *qp)
         rp__soft_fetch_acks(qp);
 }
 
+/* The sender of a long message may have posted it and gone off to compute. */
+static void remind_sender(struct soft_qp *qp)
+{
+    if (qp->rx.awaits_pieces && qp->tx.mailbox != NULL && !soft_peer_may_sleep(qp))
+        rp__soft_kick(qp);
+    qp->rx.awaits_pieces = false;
+}
+
 /* A QP with work outstanding stays active, so that the tick finds it. */
 static void look_last(struct soft_qp *qp)
 {
     rp__soft_catch_up(qp);
     rp__soft_start_requests(qp);
+    remind_sender(qp);
     if (!soft_has_outstanding(qp)) {
         rp__list_remove(&qp->active_node);
         return;
@@ -114,6 +124,8 @@ static void sweep(struct soft_domain *domain)
         const bool quiet = activity == qp->swept_activity && !soft_has_outstanding(qp);
         qp->swept_activity = activity;
         qp->idle_sweeps = quiet ? RP__MIN(qp->idle_sweeps + 1, IDLE_SWEEP_BUDGET) : 0;
+        if (qp->idle_sweeps >= SWEEPS_BEFORE_REMINDER)
+            remind_sender(qp);
         if (count > 1 && qp->idle_sweeps * count >= IDLE_SWEEP_BUDGET) {
             linger |= ask_for_bell(qp);
             rp__list_remove(node);
@@ -128,6 +140,7 @@ static void sweep(struct soft_domain *domain)
     RP__LIST_EACH (node, &idle) {
         rp__list_remove(node);
         rp__soft_catch_up(active_qp(node));
+        remind_sender(active_qp(node));
     }
 }
 

@@ -9,16 +9,22 @@
 /* ---- responder.c: what arrives ---- */
 
 void rp__soft_receive(struct soft_qp *qp);
+/* In deliver.c, for a QP with `rx.quick`. Returns how many completions it wrote. */
+uint32_t rp__soft_deliver(struct soft_qp *qp, rp_wc *restrict wcs, uint32_t max);
 void rp__soft_flush_receives(struct soft_qp *qp);
+
+RP__INLINE bool soft_slot_is_ready(const struct soft_slot *slot, uint32_t position)
+{
+    return atomic_load_explicit(&slot->marker, memory_order_acquire) == soft_marker(position);
+}
 
 RP__INLINE bool soft_has_mail(const struct soft_qp *qp)
 {
     const uint32_t position = qp->rx.position;
-    return atomic_load_explicit(&qp->rx.ring[position % SOFT_RING_SLOTS].marker,
-                                memory_order_acquire) == soft_marker(position);
+    return soft_slot_is_ready(soft_slot_at(qp->rx.ring, position), position);
 }
 
-/* ---- requester.c: starting requests ---- */
+/* ---- post.c and requester.c: starting requests ---- */
 
 rp_status rp__soft_post_send(rp_qp *base, const rp_send_wr *wrs, uint32_t count, uint32_t *posted);
 /* Starts deferred requests, until one has to wait. */
@@ -42,6 +48,22 @@ RP__INLINE bool soft_has_outstanding(const struct soft_qp *qp)
     return qp->sq.completed != qp->sq.tail;
 }
 
+/* Reading the peer's progress takes the line from it. So a QP that nobody waits for, or that
+ * expects a reply to carry the acknowledgement, first lets this many polls pass. */
+#define SOFT_PATIENT_PASSES 256U
+
+/* Counts the pass if it is not. */
+RP__INLINE bool soft_advance_is_due(struct soft_qp *qp)
+{
+    const struct soft_send_queue *sq = &qp->sq;
+    const bool awaited = !qp->tx.expects_reply && (int32_t)(sq->signaled_tail - sq->completed) > 0;
+    if (awaited || sq->sent != sq->tail || qp->tx.fetches != 0 ||
+        qp->tx.idle_passes >= SOFT_PATIENT_PASSES)
+        return true;
+    qp->tx.idle_passes++;
+    return false;
+}
+
 /* ---- bells.c: getting a peer's attention ---- */
 
 enum soft_news { SOFT_NEWS_MESSAGE, SOFT_NEWS_ACK };
@@ -53,13 +75,32 @@ void rp__soft_wake_sleepers(struct soft_domain_slot *slot);
 /* Hands every rung QP of the device to its domain, and activates those of this one. */
 void rp__soft_answer_bells(struct soft_domain *domain);
 
-/* After publishing something that a bound QP's peer may be asleep for. */
-RP__INLINE void soft_notify(struct soft_qp *qp, enum soft_news news)
+/* These two follow publishing something that a bound QP's peer may be asleep for. */
+RP__INLINE bool soft_peer_may_sleep(const struct soft_qp *qp)
 {
     atomic_signal_fence(memory_order_seq_cst);
-    if (RP__UNLIKELY(atomic_load_explicit(&qp->mailbox->wake, memory_order_relaxed) !=
-                     SOFT_WAKE_NEVER))
+    return atomic_load_explicit(&qp->mailbox->wake, memory_order_relaxed) != SOFT_WAKE_NEVER;
+}
+
+RP__INLINE void soft_notify(struct soft_qp *qp, enum soft_news news)
+{
+    if (RP__UNLIKELY(soft_peer_may_sleep(qp)))
         rp__soft_notify(qp, news);
+}
+
+/* After taking messages: publishes how far, and takes in the acknowledgement that rode on them. */
+RP__INLINE void soft_acknowledge(struct soft_qp *qp, uint32_t ack)
+{
+    struct soft_transmitter *tx = &qp->tx;
+    atomic_store_explicit(&qp->mailbox->consumed, qp->rx.position, memory_order_release);
+    soft_notify(qp, SOFT_NEWS_ACK);
+    tx->expects_reply = true;
+    if (soft_has_outstanding(qp) && ack != tx->acked &&
+        ack - tx->acked <= tx->position - tx->acked) {
+        tx->acked = ack;
+        tx->idle_passes = 0;
+        rp__soft_retire(qp);
+    }
 }
 
 /* ---- tick.c: the service thread's check on domains with work outstanding ---- */
@@ -107,22 +148,25 @@ RP__INLINE void soft_walk(struct soft_domain *domain)
         struct soft_qp *qp = RP__CONTAINER(node, struct soft_qp, active_node);
         if (soft_has_mail(qp))
             rp__soft_receive(qp);
-        else if (soft_has_outstanding(qp))
+        if (soft_has_outstanding(qp) && soft_advance_is_due(qp))
             rp__soft_advance(qp);
     }
 }
 
-/* One poll by the application. */
-RP__INLINE void soft_attend(struct soft_domain *domain)
+/* Whether walking the active QPs is all that the next poll has to do. */
+RP__INLINE bool soft_poll_is_routine(const struct soft_domain *domain)
 {
-    const uint32_t polls = atomic_load_explicit(&domain->polls, memory_order_relaxed) + 1;
-    atomic_store_explicit(&domain->polls, polls, memory_order_relaxed);
-    const uint32_t news = atomic_load_explicit(&domain->device->board->bell, memory_order_relaxed) |
+    const uint32_t news = atomic_load_explicit(domain->bell, memory_order_relaxed) |
                           atomic_load_explicit(&domain->chores, memory_order_relaxed);
-    if (RP__UNLIKELY(news != 0 || domain->attention != SOFT_POLLING || polls == domain->next_sweep))
-        rp__soft_attend_fully(domain);
-    else
-        soft_walk(domain);
+    return news == 0 && domain->attention == SOFT_POLLING &&
+           atomic_load_explicit(&domain->polls, memory_order_relaxed) + 1 != domain->next_sweep;
+}
+
+RP__INLINE void soft_count_poll(struct soft_domain *domain)
+{
+    atomic_store_explicit(&domain->polls,
+                          atomic_load_explicit(&domain->polls, memory_order_relaxed) + 1,
+                          memory_order_relaxed);
 }
 
 #endif

@@ -11,7 +11,7 @@
 #include "soft/cm.h"
 #include "soft/datagram.h"
 #include "soft/progress.h"
-#include "soft/reach.h"
+#include "soft/relay.h"
 
 #define REMOTE_RIGHTS (RP_ACCESS_REMOTE_WRITE | RP_ACCESS_REMOTE_READ | RP_ACCESS_REMOTE_ATOMIC)
 
@@ -89,12 +89,17 @@ static void clear_queues(struct soft_qp *qp)
     sq->released = sq->completed = sq->sent = sq->tail = sq->signaled_tail = SOFT_FIRST_POSITION;
     sq->begun = false;
     rq->released = rq->head = rq->tail = SOFT_FIRST_POSITION;
-    qp->tx = (struct soft_transmitter){
-        .position = SOFT_FIRST_POSITION, .acked = SOFT_FIRST_POSITION, .staged = qp->tx.staged};
+    qp->tx = (struct soft_transmitter){.position = SOFT_FIRST_POSITION,
+                                       .acked = SOFT_FIRST_POSITION,
+                                       .trimmed_at = SOFT_FIRST_POSITION,
+                                       .staged = qp->tx.staged};
     qp->rx.position = SOFT_FIRST_POSITION;
     qp->rx.was_stalled = qp->paused;
     qp->rx.met = false;
     qp->rx.deaf = false;
+    qp->rx.entries_fetched = 0;
+    qp->rx.relay.state = SOFT_RELAY_IDLE;
+    qp->rx.awaits_pieces = false;
     qp->rx.has_claim = false;
     qp->wanted_segment = SOFT_NO_SEGMENT;
     stop_starving(qp);
@@ -185,6 +190,7 @@ static void reset(struct soft_qp *qp)
     rp__qp_set_state(&qp->base, RP_QP_RESET);
     rp__soft_qp_publish(qp);
     rp__soft_withdraw(qp);
+    rp__soft_relay_free(qp);
     rp__soft_cq_purge((struct soft_cq *)qp->base.attr.send_cq, qp->base.local.qp_num);
     if (qp->base.attr.recv_cq != qp->base.attr.send_cq)
         rp__soft_cq_purge((struct soft_cq *)qp->base.attr.recv_cq, qp->base.local.qp_num);
@@ -292,7 +298,8 @@ void rp__soft_qp_backlog(rp_qp *base, struct rp__qp_backlog *backlog)
     backlog->sends = qp->sq.tail - qp->sq.completed;
     backlog->receives = qp->rx.queue->tail - qp->rx.queue->head;
     snprintf(backlog->detail, sizeof backlog->detail,
-             "%u sends not started, %u slots held by unpolled completions, %u ring slots not "
+             "%u sends not started, %u slots held by unpolled completions, %u half slots of the "
+             "ring not "
              "acknowledged; the peer's QP is %s%s",
              qp->sq.tail - qp->sq.sent, qp->sq.completed - qp->sq.released,
              qp->tx.position - qp->tx.acked, qp->tx.mailbox != NULL ? "attached" : "not attached",

@@ -10,14 +10,14 @@
 struct soft_record {
     uint64_t id;
     uint32_t ring_end; /* it is done once the peer has consumed this far */
-    uint32_t length;
-    uint8_t opcode;
-    bool signaled;
+    uint16_t opcode;
+    uint16_t signaled;
 };
 
 /* The whole of a request that could not be finished while it was posted. */
 struct soft_deferred {
     rp_send_wr wr;
+    uint32_t length;
     rp_sge sges[]; /* or one entry and the inline data */
 };
 
@@ -67,6 +67,8 @@ struct soft_transmitter {
     uint32_t acked;
     uint32_t rung; /* the last wake value answered with a bell */
     uint32_t idle_passes;
+    uint32_t position_at_delivery;
+    uint32_t last_referenced; /* the latest such length, which the peer needs time to copy */
     bool expects_reply;
     bool gone; /* the peer's device is, so there is nothing to wait for */
     /* The stall that began when the QP last made progress. */
@@ -81,6 +83,15 @@ struct soft_transmitter {
     uint32_t staging_next;
     uint32_t staging_used;
     uint32_t fetches;
+    bool staging_dirty;
+    uint32_t trimmed_at;
+    uint32_t seen_by_trim;
+};
+
+struct soft_relay {
+    enum { SOFT_RELAY_IDLE, SOFT_RELAY_ASKED, SOFT_RELAY_ANSWERED } state;
+    uint32_t segment;
+    uint64_t offset;
 };
 
 struct soft_receiver {
@@ -89,13 +100,16 @@ struct soft_receiver {
     struct soft_recv_queue *queue;
     uint32_t *released;
     uint32_t position;
-    bool deaf;  /* a message could not be had, so none after it may be */
-    bool quick; /* small sends need no more than their own checks */
+    bool awaits_pieces; /* and has not yet reminded the sender of them */
+    bool deaf;          /* a message could not be had, so none after it may be */
+    bool quick;         /* small sends need no more than their own checks */
     bool starved;
     bool was_stalled;          /* so the sender may have given up on what is in the ring */
     bool met;                  /* a message has arrived since RTR */
     struct soft_recv *claimed; /* the receive that a message in pieces is filling */
     bool has_claim;
+    uint32_t entries_fetched; /* of a message that had to wait */
+    struct soft_relay relay;
     uint32_t unused_release;
     struct rp__list starved_node;
 };
@@ -114,6 +128,7 @@ struct soft_binding {
     bool offer_sent;
     bool offer_seen;
     struct rp__list offers;
+    struct soft_block relayed;
 };
 
 enum soft_cm_state {
@@ -144,7 +159,7 @@ struct soft_qp {
     uint32_t signal_all; /* RP_SEND_SIGNALED or 0 */
     uint32_t pd;
     _Atomic uint32_t wanted_segment; /* the service thread looks without the lock */
-    _Atomic bool staging_dirty;      /* likewise */
+    uintptr_t write_bias; /* from the last short write's remote address to its place here */
     struct soft_mailbox *mailbox;
     struct soft_send_queue sq;
     struct soft_transmitter tx;

@@ -6,14 +6,19 @@
 #define LANE_WAIT_NS (3 * RP__NS_PER_S)
 #define LANE_PAUSE_US 20
 
-const struct soft_window *rp__soft_want_window(struct soft_qp *qp, uint32_t segment)
+enum soft_reach rp__soft_reach_or_ask(struct soft_qp *qp, const rp_sge *range, uint32_t access,
+                                      struct soft_remote *remote)
 {
-    if (atomic_exchange(&qp->wanted_segment, segment) != segment) {
-        const struct soft_segment_note note = {.id = segment};
+    const enum soft_reach reach =
+        soft_reach(qp, range->lkey, range->addr, range->length, access, remote);
+    if (RP__LIKELY(reach != SOFT_REACH_PENDING))
+        return reach;
+    if (atomic_exchange(&qp->wanted_segment, remote->segment) != remote->segment) {
+        const struct soft_segment_note note = {.id = remote->segment};
         rp__soft_peer_send(qp->binding.peer, SOFT_WANT_SEGMENT, &note, sizeof note, -1);
     }
     /* It may have come just before the service thread could see that this QP waits. */
-    return soft_window_find(qp->binding.peer, segment);
+    return soft_reach(qp, range->lkey, range->addr, range->length, access, remote);
 }
 
 static rp_status copy_span(struct soft_qp *qp, struct soft_remote remote, struct soft_span span,
@@ -24,10 +29,16 @@ static rp_status copy_span(struct soft_qp *qp, struct soft_remote remote, struct
         return direction == SOFT_TO_PEER
                    ? link->write(remote.window, remote.offset, span.data, span.length)
                    : link->read(remote.window, remote.offset, span.data, span.length);
-    struct rp__link_socket *socket = qp->binding.peer->socket;
-    return direction == SOFT_TO_PEER
-               ? link->write_process(socket, remote.offset, span.data, span.length)
-               : link->read_process(socket, remote.offset, span.data, span.length);
+    struct soft_peer *peer = qp->binding.peer;
+    const rp_status status =
+        direction == SOFT_TO_PEER
+            ? link->write_process(peer->socket, remote.offset, span.data, span.length)
+            : link->read_process(peer->socket, remote.offset, span.data, span.length);
+    if (status != RP_OK && status != RP_ERR_BAD_MEMORY) {
+        RP_LOG(RP_LOG_PERF, "%s; staging from now on", rp_last_error());
+        peer->we_reach_process = false;
+    }
+    return status;
 }
 
 bool rp__soft_copy(struct soft_qp *qp, struct soft_remote remote, struct soft_spans *local,

@@ -50,7 +50,7 @@ void rp__soft_lane_pause(void);
 enum soft_reach {
     SOFT_REACHED,
     SOFT_REACH_DENIED,  /* the owner decides why */
-    SOFT_REACH_PENDING, /* its segment has been asked for; the QP is resumed when it comes */
+    SOFT_REACH_PENDING, /* its segment is not mapped yet */
     SOFT_REACH_NO_WAY,  /* the key is good, but only the owner can touch that memory */
 };
 
@@ -58,12 +58,10 @@ enum soft_reach {
 struct soft_remote {
     const struct rp__link_window *window; /* null: `offset` is an address in its process */
     uint64_t offset;
+    uint32_t segment;
 };
 
 enum soft_direction { SOFT_TO_PEER, SOFT_FROM_PEER };
-
-/* Null if it has been asked for. */
-const struct soft_window *rp__soft_want_window(struct soft_qp *qp, uint32_t segment) RP__COLD;
 
 RP__INLINE const struct soft_key_entry *soft_peer_key(const struct soft_qp *qp, uint32_t key)
 {
@@ -101,12 +99,17 @@ RP__INLINE enum soft_reach soft_reach(struct soft_qp *qp, uint32_t key, uint64_t
     if (segment == SOFT_NO_SEGMENT)
         return peer->we_reach_process ? SOFT_REACHED : SOFT_REACH_NO_WAY;
     const struct soft_window *window = soft_window_find(peer, segment);
-    if (RP__UNLIKELY(window == NULL) && (window = rp__soft_want_window(qp, segment)) == NULL)
+    remote->segment = segment;
+    if (RP__UNLIKELY(window == NULL))
         return SOFT_REACH_PENDING;
     remote->window = &window->mapping;
     return soft_range_within(remote->offset, length, window->mapping.size) ? SOFT_REACHED
                                                                            : SOFT_REACH_NO_WAY;
 }
+
+/* The same, but a segment that is pending is asked for, and the QP resumed when it comes. */
+enum soft_reach rp__soft_reach_or_ask(struct soft_qp *qp, const rp_sge *range, uint32_t access,
+                                      struct soft_remote *remote);
 
 RP__INLINE void soft_leave(struct soft_qp *qp)
 {

@@ -38,9 +38,10 @@ RP__INLINE struct soft_recv *soft_recv_at(const struct soft_recv_queue *queue, u
 
 void rp__soft_srq_limit_reached(struct soft_recv_queue *queue) RP__COLD;
 
-RP__INLINE void soft_recv_pop(struct soft_recv_queue *queue)
+RP__INLINE void soft_recv_pop(struct soft_recv_queue *queue, uint32_t count)
 {
-    if (RP__UNLIKELY(queue->tail - ++queue->head < queue->limit))
+    queue->head += count;
+    if (RP__UNLIKELY(queue->tail - queue->head < queue->limit))
         rp__soft_srq_limit_reached(queue);
 }
 

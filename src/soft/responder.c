@@ -1,11 +1,10 @@
-/* Reading a QP's ring. Small sends are delivered on the spot; anything else is copied out, checked
- * and handed to execute.c. */
+/* Reading a QP's ring. What deliver.c leaves is copied out, checked and handed to execute.c. */
 #include "soft/responder.h"
 
 #include "core/post.h"
 #include "soft/progress.h"
 
-#define BODY_PREFIX offsetof(struct soft_body, data)
+#define DELIVERY_BURST 16U
 
 bool rp__soft_claim_receive(struct soft_qp *qp)
 {
@@ -19,7 +18,7 @@ bool rp__soft_claim_receive(struct soft_qp *qp)
     for (uint32_t i = 0; i < recv->sge_count; i++)
         qp->rx.claimed->sges[i] = recv->sges[i];
     qp->rx.has_claim = true;
-    soft_recv_pop(queue);
+    soft_recv_pop(queue, 1);
     return true;
 }
 
@@ -54,41 +53,9 @@ void rp__soft_flush_receives(struct soft_qp *qp)
         rp__soft_fail_claimed(qp, RP_WC_FLUSH_ERR);
 }
 
-RP__INLINE bool deliver_quickly(struct soft_qp *qp, const struct soft_slot *slot,
-                                struct soft_header header)
-{
-    struct soft_recv_queue *queue = qp->rx.queue;
-    const uint32_t length = header.body_length;
-    if (!qp->rx.quick || header.opcode > RP_OP_SEND_IMM ||
-        (header.form & ~SOFT_FORM_SOLICITED) != SOFT_INLINE || length > SOFT_SLOT_BODY ||
-        queue->head == queue->tail)
-        return false;
-    const struct soft_recv *recv = soft_recv_at(queue, queue->head);
-    if (length != 0) {
-        const rp_sge *sge = &recv->sges[0];
-        if (recv->sge_count != 1 || length > sge->length)
-            return false;
-        const struct soft_key *key = soft_key_check(qp->device, queue->pd, sge->lkey, sge->addr,
-                                                    sge->length, RP_ACCESS_LOCAL_WRITE);
-        if (key == NULL)
-            return false;
-        soft_copy_small(soft_key_data(key, sge->addr), slot->first.body, length);
-    }
-    soft_recv_pop(queue);
-    soft_begin_receive_completion(qp, recv->id, header, length);
-    soft_commit_receive(qp, header);
-    return true;
-}
-
 static void copy_body(const struct soft_qp *qp, uint8_t *body, uint32_t length)
 {
-    const struct soft_slot *ring = qp->rx.ring;
-    uint32_t position = qp->rx.position;
-    soft_copy_small(body, ring[position % SOFT_RING_SLOTS].first.body,
-                    RP__MIN(length, SOFT_SLOT_BODY));
-    for (uint32_t at = SOFT_SLOT_BODY; at < length; at += SOFT_SLOT_OVERFLOW)
-        soft_copy_small(body + at, ring[++position % SOFT_RING_SLOTS].overflow,
-                        RP__MIN(length - at, SOFT_SLOT_OVERFLOW));
+    soft_copy_body(qp->rx.ring, qp->rx.position, body, length);
     atomic_signal_fence(memory_order_seq_cst);
 }
 
@@ -106,18 +73,18 @@ static bool read_message(const struct soft_qp *qp, struct soft_header header,
 {
     struct soft_body *body = &message->body;
     message->header = header;
-    message->carriage = (enum soft_carriage)(header.form & ~SOFT_FORM_SOLICITED);
+    message->carriage = (enum soft_carriage)(header.form & SOFT_FORM_CARRIAGE);
     if (header.opcode <= RP_OP_SEND_IMM && message->carriage == SOFT_INLINE) {
         body->length = header.body_length;
         if (body->length <= sizeof body->data)
             copy_body(qp, body->data, body->length);
         return body->length <= sizeof body->data;
     }
-    if (header.opcode >= RP__OPCODE_COUNT || header.body_length < BODY_PREFIX ||
+    if (header.opcode >= RP__OPCODE_COUNT || header.body_length < SOFT_BODY_PREFIX ||
         header.body_length > sizeof *body)
         return false;
     copy_body(qp, (uint8_t *)body, header.body_length);
-    const uint32_t rest = header.body_length - (uint32_t)BODY_PREFIX;
+    const uint32_t rest = header.body_length - (uint32_t)SOFT_BODY_PREFIX;
     if (message->carriage == SOFT_STAGED)
         return rest == sizeof body->piece && piece_is_sound(message);
     if (rp__opcode_fetches(header.opcode))
@@ -144,11 +111,6 @@ static void set_starved(struct soft_qp *qp, bool starved)
     atomic_store_explicit(&qp->mailbox->starved, starved, memory_order_release);
 }
 
-static bool needs_receive(const struct soft_message *message)
-{
-    return message->header.opcode <= RP_OP_SEND_IMM || message->header.opcode == RP_OP_WRITE_IMM;
-}
-
 static enum soft_verdict consider(struct soft_qp *qp, struct soft_header header)
 {
     struct soft_message message;
@@ -166,54 +128,49 @@ static enum soft_verdict consider(struct soft_qp *qp, struct soft_header header)
     if (!qp->rx.met && soft_qp_state(qp) == RP_QP_RTR)
         rp__raise_object_event(&qp->base.object, RP_EVENT_COMM_EST);
     qp->rx.met = true;
-    set_starved(qp, needs_receive(&message) && !rp__soft_claim_receive(qp));
+    set_starved(qp, soft_needs_receive(header.opcode) && !rp__soft_claim_receive(qp));
     if (qp->rx.starved)
         return SOFT_WAITS;
     qp->rx.was_stalled = false;
     return rp__soft_execute(qp, &message);
 }
 
-static RP__NOINLINE bool take_carefully(struct soft_qp *qp, struct soft_header header)
+static bool take_one(struct soft_qp *qp)
 {
+    const struct soft_slot *slot = soft_slot_at(qp->rx.ring, qp->rx.position);
+    const struct soft_header header =
+        soft_header_unpack(atomic_load_explicit(&slot->first.header, memory_order_relaxed));
+    const uint32_t ack = atomic_load_explicit(&slot->ack, memory_order_relaxed);
     const enum soft_verdict verdict = consider(qp, header);
     qp->rx.quick = verdict == SOFT_TAKEN && !qp->rx.has_claim;
     if (verdict != SOFT_TAKEN)
         return false;
-    qp->rx.position += soft_slots_for(header.body_length);
-    /* At once, since the next copy may take long and the sender has a use for the room. */
-    atomic_store_explicit(&qp->mailbox->consumed, qp->rx.position, memory_order_release);
+    qp->rx.position = soft_message_end(qp->rx.position, header);
+
+    soft_acknowledge(qp, ack);
     return true;
+}
+
+/* The fast path, for a CQ that nobody is polling at this moment. */
+static bool deliver_to_cq(struct soft_qp *qp)
+{
+    struct soft_cq *cq = (struct soft_cq *)qp->base.attr.recv_cq;
+    rp_wc wcs[DELIVERY_BURST];
+    uint32_t head = qp->rx.queue->head;
+    const uint32_t count =
+        qp->rx.quick && cq->alerts == 0 ? rp__soft_deliver(qp, wcs, DELIVERY_BURST) : 0;
+    for (uint32_t i = 0; i < count; i++) {
+        memcpy(soft_cq_reserve(cq, qp->rx.released, ++head), &wcs[i], SOFT_WC_PUBLIC_BYTES);
+        soft_cq_commit(cq, false);
+    }
+    return count != 0;
 }
 
 void rp__soft_receive(struct soft_qp *qp)
 {
-    struct soft_receiver *rx = &qp->rx;
-    struct soft_transmitter *tx = &qp->tx;
-    const uint32_t start = rx->position;
-    uint32_t ack = tx->acked;
     /* One ring's worth, so that a fast sender cannot keep this thread for ever. */
-    while (rx->position - start < SOFT_RING_SLOTS && soft_has_mail(qp)) {
-        const struct soft_slot *slot = &rx->ring[rx->position % SOFT_RING_SLOTS];
-        const struct soft_header header =
-            soft_header_unpack(atomic_load_explicit(&slot->first.header, memory_order_relaxed));
-        ack = atomic_load_explicit(&slot->ack, memory_order_relaxed);
-        if (RP__LIKELY(deliver_quickly(qp, slot, header)))
-            rx->position++;
-        else if (!take_carefully(qp, header))
-            break;
-    }
-    if (rx->position != start) {
-        atomic_store_explicit(&qp->mailbox->consumed, rx->position, memory_order_release);
-        soft_notify(qp, SOFT_NEWS_ACK);
-        tx->expects_reply = true;
-    }
-    if (!soft_has_outstanding(qp))
-        return;
-    if (ack != tx->acked && ack - tx->acked <= tx->position - tx->acked) {
-        tx->acked = ack;
-        tx->idle_passes = 0;
-        rp__soft_retire(qp);
-    }
-    if (soft_has_outstanding(qp))
-        rp__soft_advance(qp);
+    const uint32_t start = qp->rx.position;
+    while (qp->rx.position - start < SOFT_RING_LENGTH && soft_has_mail(qp))
+        if (!deliver_to_cq(qp) && !take_one(qp))
+            return;
 }

@@ -17,6 +17,18 @@ enum soft_verdict {
     SOFT_STOPPED, /* the QP has failed, or its peer has */
 };
 
+RP__INLINE void soft_copy_body(const struct soft_slot *ring, uint32_t position, uint8_t *body,
+                               uint32_t length)
+{
+    const uint32_t first_body = soft_first_body(position);
+    soft_copy_small(body, soft_slot_at(ring, position)->first.body, RP__MIN(length, first_body));
+    for (uint32_t at = first_body; at < length; at += SOFT_SLOT_OVERFLOW) {
+        position = soft_next_slot(position);
+        soft_copy_small(body + at, soft_slot_at(ring, position)->overflow,
+                        RP__MIN(length - at, SOFT_SLOT_OVERFLOW));
+    }
+}
+
 /* Carries out a message whose shape has been checked. */
 enum soft_verdict rp__soft_execute(struct soft_qp *qp, const struct soft_message *message);
 

@@ -2,10 +2,6 @@
 #include "soft/progress.h"
 #include "soft/ring.h"
 
-/* Reading the peer's progress takes the line from it, so a QP that expects a reply, which carries
- * the acknowledgement, first waits about as long as one takes. */
-#define PASSES_FOR_REPLY 128U
-#define PASSES_PER_CLOCK 256U
 /* A peer that is polling takes a message sooner than this, plus the time to copy it. */
 #define FIRST_KICK_NS (40 * RP__NS_PER_US)
 #define KICK_GAP_MAX_NS (100 * RP__NS_PER_MS)
@@ -18,14 +14,17 @@ static bool acked_up_to(const struct soft_qp *qp, uint32_t ring_end)
 static void complete_acked(struct soft_qp *qp, uint32_t limit)
 {
     struct soft_send_queue *sq = &qp->sq;
-    while (sq->completed != limit) {
-        const struct soft_record *record = &sq->records[sq->completed & sq->mask];
-        if (!acked_up_to(qp, record->ring_end))
-            break;
-        sq->completed++;
-        if (record->signaled)
-            soft_complete_send(qp, record->id, record->opcode, record->length, RP_WC_SUCCESS);
+    uint32_t at = sq->completed;
+    for (; at != limit && acked_up_to(qp, sq->records[at & sq->mask].ring_end); at++) {
+        const struct soft_record *record = &sq->records[at & sq->mask];
+        if (!record->signaled)
+            continue;
+        /* Only a fetch reports its length, and one that has a record was deferred. */
+        const uint32_t length = record->opcode >= RP_OP_READ ? soft_deferred_at(sq, at)->length : 0;
+        sq->completed = at + 1;
+        soft_complete_send(qp, record->id, record->opcode, length, RP_WC_SUCCESS);
     }
+    sq->completed = at;
     /* Keeps the comparison of the two right however far the queue moves without a signal. */
     if (sq->completed == sq->tail)
         sq->signaled_tail = sq->tail;
@@ -103,17 +102,16 @@ void rp__soft_fetch_acks(struct soft_qp *qp)
 void rp__soft_advance(struct soft_qp *qp)
 {
     struct soft_transmitter *tx = &qp->tx;
-    struct soft_send_queue *sq = &qp->sq;
-    const uint32_t passes = ++tx->idle_passes;
-    const bool awaited = (int32_t)(sq->signaled_tail - sq->completed) > 0 && !tx->expects_reply;
-    if (!awaited && sq->sent == sq->tail && tx->fetches == 0 && passes % PASSES_FOR_REPLY != 0)
-        return;
+    const bool long_idle = ++tx->idle_passes >= SOFT_PATIENT_PASSES;
     tx->expects_reply = false;
-    rp__soft_fetch_acks(qp);
-    if (sq->sent != sq->tail)
-        rp__soft_start_requests(qp);
-    if (passes % PASSES_PER_CLOCK == 0 && soft_has_outstanding(qp))
+    if (long_idle) {
+        tx->idle_passes = 0;
         rp__soft_check_stall(qp, rp__now_ns());
+        return;
+    }
+    rp__soft_fetch_acks(qp);
+    if (qp->sq.sent != qp->sq.tail)
+        rp__soft_start_requests(qp);
 }
 
 static enum soft_obstacle find_obstacle(const struct soft_qp *qp)
@@ -162,8 +160,7 @@ bool rp__soft_check_stall(struct soft_qp *qp, uint64_t now_ns)
         tx->stalled_at = progress;
         tx->stalled_since_ns = now_ns;
         tx->obstacle = obstacle;
-        tx->next_kick_ns =
-            now_ns + FIRST_KICK_NS + qp->sq.records[qp->sq.completed & qp->sq.mask].length;
+        tx->next_kick_ns = now_ns + FIRST_KICK_NS + tx->last_referenced;
     }
     const uint64_t stalled_ns = now_ns - RP__MIN(now_ns, tx->stalled_since_ns);
     const uint64_t limit_ns = patience_ns(qp, obstacle);

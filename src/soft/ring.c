@@ -4,8 +4,6 @@
 #include "core/post.h"
 #include "soft/progress.h"
 
-#define BODY_PREFIX offsetof(struct soft_body, data)
-#define PIECE_SLOTS soft_slots_for(BODY_PREFIX + sizeof(struct soft_piece))
 /* Small enough that both sides copy at once, large enough that the ring traffic is negligible. */
 #define PIECE_SIZE (16U << 10)
 /* Below this, two copies in user space beat one system call. */
@@ -13,22 +11,21 @@
 
 static void put(struct soft_qp *qp, struct soft_header header, const uint8_t *body)
 {
-    const uint32_t slots = soft_slots_for(header.body_length);
-    for (uint32_t i = 1; i < slots; i++) {
-        struct soft_slot *slot = soft_ring_slot(qp, i);
-        const uint32_t at = SOFT_SLOT_BODY + (i - 1) * SOFT_SLOT_OVERFLOW;
+    const uint32_t first_body = soft_first_body(qp->tx.position);
+    uint32_t end = soft_next_slot(qp->tx.position);
+    for (uint32_t at = first_body; at < header.body_length; at += SOFT_SLOT_OVERFLOW, end += 2) {
+        struct soft_slot *slot = soft_ring_slot(qp, end);
         soft_copy_small(slot->overflow, body + at,
                         RP__MIN(SOFT_SLOT_OVERFLOW, header.body_length - at));
-        atomic_store_explicit(&slot->marker, soft_marker(qp->tx.position + i),
-                              memory_order_relaxed);
+        atomic_store_explicit(&slot->marker, soft_marker(end), memory_order_relaxed);
     }
-    struct soft_slot *first = soft_ring_slot(qp, 0);
-    soft_copy_small(first->first.body, body, RP__MIN(SOFT_SLOT_BODY, header.body_length));
+    struct soft_slot *first = soft_ring_slot(qp, qp->tx.position);
+    soft_copy_small(first->first.body, body, RP__MIN(first_body, header.body_length));
     soft_slot_label(qp, first, header);
     const bool coherent = qp->device->link->coherent;
     if (!coherent)
         qp->device->link->flush();
-    soft_slot_publish(qp, first, slots);
+    soft_slot_publish(qp, first, end);
     if (!coherent)
         qp->device->link->flush();
 }
@@ -41,16 +38,16 @@ static enum soft_step blocked(struct soft_qp *qp)
     return SOFT_STEP_BLOCKED;
 }
 
-static enum soft_step send_whole(struct soft_qp *qp, struct soft_header header, const uint8_t *body)
+static bool put_if_room(struct soft_qp *qp, struct soft_header header, const uint8_t *body)
 {
-    if (soft_ring_room(qp) < soft_slots_for(header.body_length))
-        return blocked(qp);
-    put(qp, header, body);
-    return SOFT_STEP_SENT;
+    const bool fits = soft_ring_has_room(qp, soft_message_end(qp->tx.position, header));
+    if (fits)
+        put(qp, header, body);
+    return fits;
 }
 
 /* Null if there is no room. A piece never wraps; the gap that it skips counts as its own. */
-static struct soft_staged *claim_staging(struct soft_qp *qp, uint32_t length)
+static struct soft_staged *claim_staging(struct soft_qp *qp, uint32_t length, uint32_t ring_end)
 {
     struct soft_transmitter *tx = &qp->tx;
     if (tx->staged_head == tx->staged_tail)
@@ -59,11 +56,11 @@ static struct soft_staged *claim_staging(struct soft_qp *qp, uint32_t length)
     const bool wraps = tx->staging_next + needed > SOFT_STAGING_SIZE;
     const uint32_t footprint = needed + (wraps ? SOFT_STAGING_SIZE - tx->staging_next : 0);
     if (tx->staged_tail - tx->staged_head == SOFT_STAGED_MAX ||
-        tx->staging_used + footprint > SOFT_STAGING_SIZE || soft_ring_room(qp) < PIECE_SLOTS)
+        tx->staging_used + footprint > SOFT_STAGING_SIZE || !soft_ring_has_room(qp, ring_end))
         return NULL;
     struct soft_staged *staged = &tx->staged[tx->staged_tail++ % SOFT_STAGED_MAX];
     *staged = (struct soft_staged){
-        .ring_end = tx->position + PIECE_SLOTS,
+        .ring_end = ring_end,
         .footprint = footprint,
         .request = qp->sq.sent,
         .offset = qp->sq.offset,
@@ -71,8 +68,7 @@ static struct soft_staged *claim_staging(struct soft_qp *qp, uint32_t length)
     };
     tx->staging_next = staged->staged_at + needed;
     tx->staging_used += footprint;
-    atomic_store_explicit(&qp->staging_dirty, true, memory_order_relaxed);
-    soft_domain_of(&qp->member)->staged = true;
+    tx->staging_dirty = true;
     return staged;
 }
 
@@ -81,12 +77,13 @@ static enum soft_step send_pieces(struct soft_qp *qp, const rp_send_wr *wr, stru
                                   struct soft_spans *source)
 {
     const struct soft_header header =
-        soft_header_of(wr, SOFT_STAGED, BODY_PREFIX + sizeof body->piece);
+        soft_header_of(wr, SOFT_STAGED, SOFT_BODY_PREFIX + sizeof body->piece);
     if (source != NULL)
         rp__soft_spans_skip(source, qp->sq.offset);
     do {
         const uint32_t length = RP__MIN(body->length - qp->sq.offset, PIECE_SIZE);
-        struct soft_staged *staged = claim_staging(qp, length);
+        struct soft_staged *staged =
+            claim_staging(qp, length, soft_message_end(qp->tx.position, header));
         if (staged == NULL)
             return blocked(qp);
         if (source == NULL) {
@@ -109,35 +106,68 @@ static enum soft_step send_pieces(struct soft_qp *qp, const rp_send_wr *wr, stru
     return SOFT_STEP_SENT;
 }
 
-static bool peer_can_fetch(const struct soft_qp *qp, const struct soft_spans *source)
+/* Two cores that copy at once are faster than one system call, but only while both are at it. */
+static bool both_are_polling(const struct soft_qp *qp)
 {
-    return source->shareable || (source->length >= (uint64_t)PROCESS_COPY_LEAST * source->count &&
-                                 qp->binding.peer->reaches_our_process);
+    return soft_domain_of(&qp->member)->attention == SOFT_POLLING && !soft_peer_may_sleep(qp);
+}
+
+static bool goes_whole(const struct soft_qp *qp, const struct soft_spans *source)
+{
+    return source->length <= SOFT_MAX_INLINE || source->shareable ||
+           (source->length >= (uint64_t)PROCESS_COPY_LEAST * source->count &&
+            qp->binding.peer->reaches_our_process && !both_are_polling(qp));
+}
+
+static void describe_target(struct soft_body *body, const rp_send_wr *wr, uint32_t length)
+{
+    body->remote_addr = wr->remote_addr;
+    body->rkey = wr->rkey;
+    body->length = length;
+}
+
+static bool send_whole(struct soft_qp *qp, const rp_send_wr *wr, uint32_t length,
+                       struct soft_spans *source)
+{
+    if (wr->opcode <= RP_OP_SEND_IMM && length <= SOFT_MAX_INLINE && source->count == 1)
+        return put_if_room(qp, soft_header_of(wr, SOFT_INLINE, length), source->spans[0].data);
+    struct soft_body body;
+    describe_target(&body, wr, length);
+    if (length > SOFT_MAX_INLINE) {
+        for (uint32_t i = 0; i < wr->sge_count; i++)
+            body.sges[i] = wr->sges[i];
+        qp->tx.last_referenced = length;
+        return put_if_room(
+            qp,
+            soft_header_of(wr, SOFT_REFERENCE, SOFT_BODY_PREFIX + wr->sge_count * sizeof(rp_sge)),
+            (const uint8_t *)&body);
+    }
+    rp__soft_spans_gather(source, body.data, length);
+    return wr->opcode <= RP_OP_SEND_IMM
+               ? put_if_room(qp, soft_header_of(wr, SOFT_INLINE, length), body.data)
+               : put_if_room(qp, soft_header_of(wr, SOFT_INLINE, SOFT_BODY_PREFIX + length),
+                             (const uint8_t *)&body);
+}
+
+bool rp__soft_transmit_whole(struct soft_qp *qp, const rp_send_wr *wr, uint32_t length)
+{
+    /* Taking the slot's line from the peer overlaps with the checks. */
+    soft_prefetch_for_write(soft_ring_slot(qp, qp->tx.position));
+    struct soft_spans source;
+    return rp__soft_spans_of_source(qp->device, qp->pd, wr, &source) && goes_whole(qp, &source) &&
+           send_whole(qp, wr, length, &source);
 }
 
 enum soft_step rp__soft_transmit(struct soft_qp *qp, const rp_send_wr *wr, uint32_t length)
 {
     struct soft_body body;
-    body.remote_addr = wr->remote_addr;
-    body.rkey = wr->rkey;
-    body.length = length;
+    describe_target(&body, wr, length);
     if (rp__opcode_fetches(wr->opcode))
         return send_pieces(qp, wr, &body, NULL);
-
     struct soft_spans source;
     if (!rp__soft_spans_of_source(qp->device, qp->pd, wr, &source))
         return soft_step_fail(qp, RP_WC_LOC_PROT_ERR);
-    if (length <= SOFT_MAX_INLINE) {
-        rp__soft_spans_gather(&source, body.data, length);
-        return wr->opcode <= RP_OP_SEND_IMM
-                   ? send_whole(qp, soft_header_of(wr, SOFT_INLINE, length), body.data)
-                   : send_whole(qp, soft_header_of(wr, SOFT_INLINE, BODY_PREFIX + length),
-                                (const uint8_t *)&body);
-    }
-    if (qp->sq.offset != 0 || !peer_can_fetch(qp, &source))
+    if (qp->sq.offset != 0 || !goes_whole(qp, &source))
         return send_pieces(qp, wr, &body, &source);
-    const size_t entries = wr->sge_count * sizeof(rp_sge);
-    memcpy(body.sges, wr->sges, entries);
-    return send_whole(qp, soft_header_of(wr, SOFT_REFERENCE, BODY_PREFIX + entries),
-                      (const uint8_t *)&body);
+    return send_whole(qp, wr, length, &source) ? SOFT_STEP_SENT : blocked(qp);
 }

@@ -33,27 +33,23 @@ RP__INLINE struct soft_header soft_header_of(const rp_send_wr *wr, enum soft_car
                                 (uint8_t)(carriage | solicited)};
 }
 
-RP__INLINE uint32_t soft_slots_for(uint32_t body_length)
+RP__INLINE bool soft_ring_has_room(const struct soft_qp *qp, uint32_t end)
 {
-    return (body_length + 2 * SOFT_SLOT_OVERFLOW - SOFT_SLOT_BODY - 1) / SOFT_SLOT_OVERFLOW;
+    /* Whole slots, since a message in a first half clears the second's marker. */
+    return end - (qp->tx.acked & ~1U) <= SOFT_RING_LENGTH;
 }
 
-RP__INLINE uint32_t soft_ring_room(const struct soft_qp *qp)
+RP__INLINE struct soft_slot *soft_ring_slot(const struct soft_qp *qp, uint32_t position)
 {
-    return SOFT_RING_SLOTS - (qp->tx.position - qp->tx.acked);
+    return soft_slot_at(qp->tx.mailbox->ring, position);
 }
 
-RP__INLINE struct soft_slot *soft_ring_slot(const struct soft_qp *qp, uint32_t ahead)
-{
-    return &qp->tx.mailbox->ring[(qp->tx.position + ahead) % SOFT_RING_SLOTS];
-}
-
-RP__INLINE void soft_prefetch_for_write(const struct soft_slot *slot)
+RP__INLINE void soft_prefetch_for_write(const void *line)
 {
 #if defined(__x86_64__)
-    __asm__ volatile("prefetchw %0" : : "m"(*(const char *)slot));
+    __asm__ volatile("prefetchw %0" : : "m"(*(const char *)line));
 #else
-    __builtin_prefetch(slot, 1);
+    __builtin_prefetch(line, 1);
 #endif
 }
 
@@ -64,12 +60,19 @@ RP__INLINE void soft_slot_label(const struct soft_qp *qp, struct soft_slot *slot
     atomic_store_explicit(&slot->ack, qp->rx.position, memory_order_relaxed);
 }
 
-RP__INLINE void soft_slot_publish(struct soft_qp *qp, struct soft_slot *slot, uint32_t slots)
+RP__INLINE void soft_slot_publish(struct soft_qp *qp, struct soft_slot *slot, uint32_t end)
 {
     atomic_store_explicit(&slot->marker, soft_marker(qp->tx.position), memory_order_release);
-    qp->tx.position += slots;
+    qp->tx.position = end;
 }
 
+RP__INLINE bool soft_needs_receive(rp_opcode opcode)
+{
+    return opcode <= RP_OP_SEND_IMM || opcode == RP_OP_WRITE_IMM;
+}
+
+/* Sends a request that is valid and needs no staging, if there is room; else does nothing. */
+bool rp__soft_transmit_whole(struct soft_qp *qp, const rp_send_wr *wr, uint32_t length);
 /* Sends the request at `sq.sent`, or as much of it as there is room for. */
 enum soft_step rp__soft_transmit(struct soft_qp *qp, const rp_send_wr *wr, uint32_t length);
 /* Does a write, a read or an atomic without the peer's help. Nothing earlier is outstanding. */
@@ -84,8 +87,8 @@ static inline enum soft_step soft_step_fail(struct soft_qp *qp, rp_wc_status sta
 /* A place in the staging area of the peer's mailbox. */
 static inline struct soft_remote soft_staging_at(const struct soft_qp *qp, uint32_t staged_at)
 {
-    return (struct soft_remote){&qp->binding.window->mapping,
-                                qp->binding.offset + SOFT_STAGING_OFFSET + staged_at};
+    return (struct soft_remote){.window = &qp->binding.window->mapping,
+                                .offset = qp->binding.offset + SOFT_STAGING_OFFSET + staged_at};
 }
 
 RP__INLINE struct soft_deferred *soft_deferred_at(const struct soft_send_queue *sq,

@@ -13,7 +13,8 @@
 #define PERIOD_SHORTEST_NS RP__NS_PER_MS
 #define PERIOD_POLLED_NS (4 * RP__NS_PER_MS)
 #define PERIOD_STUCK_NS (16 * RP__NS_PER_MS)
-#define TRIM_DELAY_NS RP__NS_PER_S
+#define TRIM_DELAY_NS (500 * RP__NS_PER_MS)
+#define TRIM_LENGTH_LEAST 128U /* a page of the ring */
 
 /* A timerfd, so that the data path starts the tick without waking a thread. */
 static void schedule(struct soft_device *device, uint64_t delay_ns)
@@ -42,41 +43,59 @@ void rp__soft_start_ticking(struct soft_domain *domain)
     pthread_mutex_unlock(&domain->device->bell_mutex);
 }
 
-/* Gives back the staging pages of QPs that have gone quiet. */
+/* Gives back the pages of the peer's ring and staging area, if the QP has not sent since the last
+ * look. True if it should be looked at again. */
+static bool trim_qp(struct soft_qp *qp)
+{
+    struct soft_transmitter *tx = &qp->tx;
+    if (tx->mailbox == NULL ||
+        (!tx->staging_dirty && tx->position - tx->trimmed_at < TRIM_LENGTH_LEAST))
+        return false;
+    if (tx->position != tx->seen_by_trim || tx->position != tx->acked) {
+        tx->seen_by_trim = tx->position;
+        return true;
+    }
+    const size_t page = (size_t)getpagesize();
+    madvise((uint8_t *)tx->mailbox + page, SOFT_MAILBOX_SIZE - page, MADV_REMOVE);
+    tx->trimmed_at = tx->position;
+    tx->staging_dirty = false;
+    return false;
+}
+
 static void trim(struct rp__timer *timer)
 {
     struct soft_device *device = RP__CONTAINER(timer, struct soft_device, trim);
-    RP__LIST_EACH (node, &device->base.objects[RP__KIND_QP]) {
-        struct soft_qp *qp = soft_qp_of_object(node);
-        if (!atomic_load_explicit(&qp->staging_dirty, memory_order_relaxed))
+    for (uint32_t i = 0; i < device->domain_ids.high_water; i++) {
+        struct soft_domain *domain = device->domains[i];
+        if (domain == NULL || !domain->needs_trim)
             continue;
-        const struct soft_hold held = soft_visit(qp->member.domain);
-        if (qp->tx.staged_head == qp->tx.staged_tail) {
-            qp->staging_dirty = false;
-            if (qp->tx.mailbox != NULL && device->link->coherent)
-                madvise((uint8_t *)qp->tx.mailbox + SOFT_STAGING_OFFSET, SOFT_STAGING_SIZE,
-                        MADV_REMOVE);
-        } else {
-            held.domain->staged = true;
-        }
+        const struct soft_hold held = soft_visit(domain);
+        domain->needs_trim = false;
+        RP__LIST_EACH (node, &domain->members[SOFT_MEMBER_QP])
+            domain->needs_trim |= trim_qp(RP__CONTAINER(node, struct soft_qp, member.node));
         soft_unlock(held);
+        if (domain->needs_trim)
+            rp__timer_start(device->base.loop, timer, TRIM_DELAY_NS);
     }
+}
+
+/* A link that is not coherent has pinned the pages. */
+static void trim_later(struct soft_domain *domain)
+{
+    struct soft_device *device = domain->device;
+    domain->needs_trim = device->link->coherent;
+    if (domain->needs_trim && !rp__list_linked(&device->trim.node))
+        rp__timer_start(device->base.loop, &device->trim, TRIM_DELAY_NS);
 }
 
 /* Returns the longest period that suits the domain, or 0 if it needs no more ticks. */
 static uint64_t stand_in(struct soft_domain *domain)
 {
-    struct soft_device *device = domain->device;
     const struct soft_hold held = soft_visit(domain);
     const bool urgent = rp__soft_serve(domain);
     domain->ticking =
         !rp__list_empty(&domain->active) || (atomic_load(&domain->chores) & SOFT_CHORE_CQS) != 0;
     const uint64_t period_ns = !domain->ticking ? 0 : urgent ? PERIOD_SHORTEST_NS : PERIOD_STUCK_NS;
-    if (!domain->ticking && domain->staged) {
-        domain->staged = false;
-        if (!rp__list_linked(&device->trim.node))
-            rp__timer_start(device->base.loop, &device->trim, TRIM_DELAY_NS);
-    }
     soft_unlock(held);
     return period_ns;
 }
@@ -114,6 +133,7 @@ static void on_tick(struct rp__watch *watch, uint32_t events)
             rp__list_append(&device->ticking, &domain->tick_node);
         if (longest_ns != 0)
             period_ns = RP__MIN(period_ns, longest_ns);
+        trim_later(domain);
     }
     if (device->tick_period_ns == 0 && !rp__list_empty(&device->ticking))
         schedule(device, period_ns);

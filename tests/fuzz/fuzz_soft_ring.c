@@ -45,7 +45,7 @@ static void forge(const struct loopback *loop, struct soft_qp *qp, struct input 
         body.sges[0].lkey ^= rp_mr_lkey(loop->mr);
     }
     const struct soft_hold held = soft_lock(&qp->member);
-    struct soft_slot *slot = &qp->mailbox->ring[qp->rx.position % SOFT_RING_SLOTS];
+    struct soft_slot *slot = soft_slot_at(qp->mailbox->ring, qp->rx.position);
     memcpy(slot->first.body, &body, SOFT_SLOT_BODY);
     slot->first.header = soft_header_pack(header);
     slot->ack = SOFT_FIRST_POSITION + header.imm;

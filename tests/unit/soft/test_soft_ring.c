@@ -78,7 +78,7 @@ static void a_malformed_message_fails_the_qp(void **state)
     struct soft_qp *qp = loopback_qp(&loop, 1);
     assert_ok(loopback_post_recv(&loop, 1, 0, 8));
     rp_wc wc;
-    struct soft_slot *slot = &qp->mailbox->ring[SOFT_FIRST_POSITION % SOFT_RING_SLOTS];
+    struct soft_slot *slot = soft_slot_at(qp->mailbox->ring, SOFT_FIRST_POSITION);
     slot->first.header = soft_header_pack((struct soft_header){.body_length = UINT16_MAX});
     slot->marker = soft_marker(SOFT_FIRST_POSITION);
     const uint32_t index = SOFT_QP_INDEX(rp_qp_num(loop.qps[1]));
