@@ -1,0 +1,4 @@
+#!/usr/bin/env bash
+# Channels and streams, with fewer rounds of the random cases.
+# Safe on real hardware.
+exec "$RP_BUILD/tests/bin/messaging" --rounds 20 --junit "$RP_JUNIT"
