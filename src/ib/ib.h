@@ -209,7 +209,8 @@ rp_status rp__ib_port_pkey(rp_device *device, uint32_t port, uint32_t index, uin
 
 /* path.c */
 
-/* Picks the GID to send from. `peer`, and `announced` which it was given, may be null. */
+/* Picks the GID to send from. `peer`, and `announced` which it was given, may be null.
+ * RP_ERR_NOT_FOUND, with no sentence, if none will do. */
 rp_status rp__ib_choose_gid(const struct ib_device *device, uint32_t port, const rp_gid *peer,
                             const rp_gid *announced, struct ibv_gid_entry *chosen);
 /* Works out how to reach `to`, and gives the GID that packets will come from. */

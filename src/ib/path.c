@@ -58,9 +58,7 @@ static rp_status fail_no_gid(const struct ib_device *device, uint32_t port, cons
 {
     const char *name = device->handle.info.name;
     const uint64_t forced = rp__setting(RP__SETTING_GID_INDEX);
-    const char *family = "IP";
-    if (peer != NULL)
-        family = kind_of(peer->bytes) == GID_IPV4 ? "IPv4" : "IPv6";
+    const char *family = kind_of(peer->bytes) == GID_IPV4 ? "IPv4" : "IPv6";
     if (forced != RP_SETTING_AUTO)
         return rp_fail(
             RP_ERR_UNREACHABLE,
@@ -95,7 +93,7 @@ rp_status rp__ib_choose_gid(const struct ib_device *device, uint32_t port, const
     free(table);
     if (error != 0)
         return rp__fail_errno(error, "cannot read the GID table of %s", device->handle.info.name);
-    return best != 0 ? RP_OK : fail_no_gid(device, port, peer);
+    return best != 0 ? RP_OK : RP_ERR_NOT_FOUND;
 }
 
 /* Within an InfiniBand subnet the LID is enough, and the routing header would cost 40 bytes. */
@@ -118,7 +116,7 @@ rp_status rp__ib_find_path(const struct ib_device *device, const rp_ah_attr *to,
     if (status == RP_OK)
         status = rp__ib_choose_gid(device, to->port, &to->gid, announced, &from);
     if (status != RP_OK)
-        return status;
+        return status == RP_ERR_NOT_FOUND ? fail_no_gid(device, to->port, &to->gid) : status;
     if (port.link_layer != IBV_LINK_LAYER_ETHERNET && (to->lid == 0 || to->lid > UINT16_MAX))
         return rp_fail(RP_ERR_UNREACHABLE,
                        "port %u of %s is InfiniBand, and the peer's LID is %u; copy it from the "

@@ -52,6 +52,13 @@ static rp_status create_verbs_qp(struct ib_qp *qp)
         if (inline_size == 0 || (error != EINVAL && error != ENOMEM))
             break;
     }
+    /* Each size is within its own limit, so it is their product that the adapter refuses. */
+    if (rp__ib_errno(-1) == EINVAL)
+        return rp_fail(RP_ERR_LIMIT,
+                       "cannot create a QP for %u sends of %u entries and %u receives of %u: that "
+                       "is too large for %s; lower the depths or the entries",
+                       attr->send_depth, attr->max_send_sge, attr->recv_depth, attr->max_recv_sge,
+                       qp->handle.object.device->info.name);
     return rp__ib_fail_locking((uint64_t)attr->send_depth * sizeof(struct ibv_send_wr),
                                "cannot create a QP for %u sends and %u receives on %s",
                                attr->send_depth, attr->recv_depth,

@@ -21,7 +21,7 @@ rp_status rp__ib_qp_locate(struct ib_qp *qp)
     /* A port may have no GID yet. That matters, and is reported, only when the QP connects. */
     struct ibv_gid_entry entry = {0};
     const rp_status status = rp__ib_choose_gid(device, attr->port, NULL, NULL, &entry);
-    if (status != RP_OK && status != RP_ERR_UNREACHABLE)
+    if (status != RP_OK && status != RP_ERR_NOT_FOUND)
         return status;
     rp_endpoint *local = &qp->handle.local;
     memcpy(local->gid.bytes, entry.gid.raw, sizeof local->gid.bytes);

@@ -5,6 +5,8 @@
 
 #include "fake_internal.h"
 
+#define SEND_ENTRIES_MAX 2048
+
 struct fake_channel {
     struct ibv_comp_channel verbs;
     struct fake_cq *cq;
@@ -119,7 +121,9 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *qp_init
 {
     static uint32_t next_number = 0x100;
     FAKE_CALL(NULL);
-    if (qp_init_attr->cap.max_inline_data > fake.max_inline) {
+    const struct ibv_qp_cap *cap = &qp_init_attr->cap;
+    if (cap->max_inline_data > fake.max_inline ||
+        cap->max_send_wr * cap->max_send_sge > SEND_ENTRIES_MAX) {
         errno = EINVAL;
         return NULL;
     }

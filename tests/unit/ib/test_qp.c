@@ -30,6 +30,17 @@ static void takes_a_refused_inline_size_as_a_hint(void **state)
     assert_int_equal(fake.qp->init.sq_sig_all, 1);
 }
 
+static void refuses_sizes_that_fit_only_one_at_a_time(void **state)
+{
+    (void)state;
+    open_rig();
+    const rp_qp_attr attr = {.size = sizeof attr,
+                             .send_cq = rig.cq,
+                             .send_depth = FAKE_QUEUE_MAX,
+                             .max_send_sge = RP_MAX_SGE};
+    assert_refused(rp_qp_create(rig.pd, &attr, &rig.qp), RP_ERR_LIMIT, "256 sends of 16 entries");
+}
+
 static void gives_the_adapter_its_own_units(void **state)
 {
     (void)state;
@@ -275,6 +286,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         TEST(takes_a_refused_inline_size_as_a_hint),
+        TEST(refuses_sizes_that_fit_only_one_at_a_time),
         TEST(gives_the_adapter_its_own_units),
         TEST(never_lets_soft_roce_retry_for_ever),
         TEST(rounds_every_time_up_to_the_nearest_code),
