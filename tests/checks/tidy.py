@@ -1,6 +1,9 @@
 """Runs clang-tidy once on each C file of the project, or on those that are named.
 
 Usage: tidy.py BUILD-FOLDER [FILE...]
+
+To fit CI's time, the static analyser gives up on a function's paths sooner than by default.
+`clang-tidy -p build FILE` explores at full depth.
 """
 
 import json
@@ -13,10 +16,13 @@ from pathlib import Path
 
 from project import ROOT, code_files, conclude
 
+ANALYSER_LIMIT = [f"--extra-arg={argument}" for argument in
+                  ("-Xclang", "-analyzer-config", "-Xclang", "max-nodes=20000")]
+
 
 def tidy(database: str, file: Path) -> str:
-    done = subprocess.run(["clang-tidy", "--quiet", "-p", database, file], text=True,
-                          capture_output=True)
+    done = subprocess.run(["clang-tidy", "--quiet", *ANALYSER_LIMIT, "-p", database, file],
+                          text=True, capture_output=True)
     return f"{file}:\n{done.stdout or done.stderr}" if done.returncode != 0 else ""
 
 

@@ -14,5 +14,6 @@ int main(void)
         fprintf(stderr, "%s\n", rp_last_error());
         return 1;
     }
-    return 0;
+    /* The program and a shared library must agree on where the exported variable is. */
+    return rp_log_set_mask(RP_LOG_PERF) == RP_OK && RP_LOG_ENABLED(RP_LOG_PERF) ? 0 : 1;
 }
