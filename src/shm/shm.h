@@ -31,12 +31,12 @@ void rp__shm_sweep_folder(const char *fabric);
 rp_status rp__shm_resolve(struct rp__address *address);
 
 /* socket.c */
-rp_status rp__shm_socket_new(int type, struct shm_socket **socket);
+rp_status rp__shm_socket_new(int type, struct shm_socket **created);
 rp_status rp__shm_listen(struct rp__link_address *address, struct rp__link_socket **listener);
-rp_status rp__shm_accept(struct rp__link_socket *listener, struct rp__link_socket **socket);
-rp_status rp__shm_dial(const struct rp__link_address *address, struct rp__link_socket **socket);
-rp_status rp__shm_finish_dial(struct rp__link_socket *socket);
-void rp__shm_close(struct rp__link_socket *socket);
+rp_status rp__shm_accept(struct rp__link_socket *listener, struct rp__link_socket **accepted);
+rp_status rp__shm_dial(const struct rp__link_address *address, struct rp__link_socket **dialled);
+rp_status rp__shm_finish_dial(struct rp__link_socket *base);
+void rp__shm_close(struct rp__link_socket *base);
 int rp__shm_send(struct rp__link_socket *socket, const uint8_t *bytes, size_t length, int fd);
 int rp__shm_recv(struct rp__link_socket *socket, uint8_t *bytes, size_t length, int *fd);
 

@@ -9,7 +9,7 @@
 #include "soft/window.h"
 
 /* The part that can fail. Without the domain's lock. */
-rp_status rp__soft_prepare_offer(struct soft_qp *qp, const rp_endpoint *peer);
+rp_status rp__soft_prepare_offer(struct soft_qp *qp, const rp_endpoint *endpoint);
 /* These two with the domain's lock. */
 void rp__soft_offer(struct soft_qp *qp);
 void rp__soft_withdraw(struct soft_qp *qp);

@@ -71,7 +71,7 @@ void rp__soft_peer_send_lossy(struct soft_peer *peer, enum soft_message_type typ
 rp_status rp__soft_peer_by_gid(struct soft_device *device, const rp_gid *gid,
                                struct soft_peer **peer);
 rp_status rp__soft_peer_by_port(struct soft_device *device, uint32_t node, uint16_t port,
-                                struct soft_peer **peer);
+                                struct soft_peer **found);
 void rp__soft_peer_forget_port(struct soft_peer *peer, uint16_t port);
 /* Takes the socket, also on failure. */
 rp_status rp__soft_peer_adopt(struct soft_device *device, struct rp__link_socket *socket);
