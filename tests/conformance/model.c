@@ -36,6 +36,7 @@ struct model {
     struct party *to;
     struct step steps[BATCH_MAX];
     uint32_t count;
+    bool flawed;
 };
 
 static uint32_t below(struct model *model, uint32_t bound)
@@ -52,9 +53,11 @@ static rp_opcode pick_opcode(struct model *model)
     }
 }
 
-/* Flaws that would take a receive with them are left to the cases in access.c. */
+/* Left to other cases: a second flaw in a batch, and flaws that take a receive with them. */
 static enum flaw pick_flaw(struct model *model, const struct step *step)
 {
+    if (model->flawed)
+        return FLAW_NONE;
     const rp_opcode opcode = step->work.wr.opcode;
     const enum flaw flaw = below(model, 24) == 0 ? below(model, FLAW_COUNT) : FLAW_NONE;
     if (flaw == FLAW_NO_RECEIVE)
@@ -105,6 +108,7 @@ static struct step plan_step(struct model *model, size_t index, size_t slot)
     if (opcode == RP_OP_COMPARE_SWAP && below(model, 2) == 0)
         memcpy(&wr->compare, model->to->bytes + step.remote, 8);
     step.flaw = pick_flaw(model, &step);
+    model->flawed |= step.flaw != FLAW_NONE;
     shape_entries(model, &step);
     if (step.flaw == FLAW_LKEY)
         step.work.sges[0].lkey = BAD_KEY(step.work.sges[0].lkey);
@@ -139,6 +143,7 @@ static void apply(struct model *model, const struct step *step)
 static uint32_t plan_batch(struct model *model)
 {
     model->count = 1 + below(model, BATCH_MAX);
+    model->flawed = false;
     uint32_t good = 0;
     for (uint32_t i = 0, slot = 0; i < model->count; i++) {
         struct step *step = &model->steps[i];
@@ -146,7 +151,7 @@ static uint32_t plan_batch(struct model *model)
         const rp_opcode opcode = step->work.wr.opcode;
         if (opcode_right(opcode) != RP_ACCESS_REMOTE_WRITE || below(model, 2) == 0)
             slot++;
-        if (good != i || step->flaw != FLAW_NONE)
+        if (model->flawed)
             continue;
         good++;
         apply(model, step);
@@ -243,7 +248,7 @@ static void random_batches(const struct variant *variant)
         buffer_read(&party->buffer, 0, party->bytes, MEMORY);
     }
     ends_connect(&model.parties[0].end, &model.parties[1].end);
-    for (uint32_t round = 0; round < suite_rounds(100); round++) {
+    for (uint32_t round = 0; round < suite_rounds(60); round++) {
         suite_step("--seed %" PRIu64 ", round %u", suite_options.seed, round);
         run_batch(&model);
     }

@@ -245,6 +245,18 @@ static void flush_after_remote_error(const struct variant *variant)
     flush_order(variant, true);
 }
 
+/* The bad key is there to see at once, but the send before it has retries to use up. */
+static void earlier_failure_wins(const struct variant *variant)
+{
+    const struct pair pair =
+        PAIR(variant, .requester.tuning.rnr_retries = 2, .responder.tuning.rnr_delay_us = 1000);
+    struct work works[] = {pair_work(&pair, 1, 0, SMALL), pair_work(&pair, 2, 0, SMALL)};
+    works[1].sges[0].lkey = BAD_KEY(pair.local.lkey);
+    expect_ok(end_post_sends(&pair.requester, works, 2, NULL));
+    expect_sent(&pair.requester, 1, RP_WC_RNR_RETRY_EXC_ERR);
+    expect_sent(&pair.requester, 2, RP_WC_FLUSH_ERR);
+}
+
 const struct conformance_case posting_cases[] = {
     PLAIN_CASE(unknown_opcode_or_flag),
     CASE(too_many_entries, ON_TRANSFERS),
@@ -262,5 +274,6 @@ const struct conformance_case posting_cases[] = {
     PLAIN_CASE(receive_queue_full),
     CASE(flush_after_local_error, ON_TRANSFERS, IN_BOTH),
     CASE(flush_after_remote_error, ON_ONE_SIDED, IN_BOTH),
+    PLAIN_CASE(earlier_failure_wins),
     {0},
 };
