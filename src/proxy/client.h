@@ -225,10 +225,12 @@ RP__INLINE uint32_t make_tag(enum tag_kind kind, uint32_t place)
     return (uint32_t)kind << TAG_PLACE_BITS | (place & TAG_PLACE_MASK);
 }
 
-/* An entry that no region covers, so that the device fails the request in its own way and turn. */
-RP__INLINE rp_sge void_sge(uint32_t length)
+/* An entry that no region covers, so that the device fails the request in its own way and turn.
+ * Some devices tell a bad range from a bad key, so it has the key of `chunk` unless that is null.
+ */
+RP__INLINE rp_sge void_sge(const struct chunk *chunk, uint32_t length)
 {
-    return (rp_sge){.length = length};
+    return (rp_sge){.length = length, .lkey = chunk != NULL ? chunk->lkey : 0};
 }
 
 /* device.c. These need the device's mutex. */
@@ -341,7 +343,7 @@ RP__INLINE int translate_sges(const struct proxy_device *device, const rp_sge *s
         if (RP__UNLIKELY(sges[i].length == 0))
             continue;
         if (RP__UNLIKELY(mr == NULL))
-            translated[kept++] = void_sge(sges[i].length);
+            translated[kept++] = void_sge(NULL, sges[i].length);
         else if (RP__LIKELY(mr->memory != NULL))
             translated[kept++] = (rp_sge){sges[i].addr, sges[i].length, mr->real_lkey};
         else

@@ -100,7 +100,7 @@ static bool stage(struct proxy_device *device, struct recv_queue *queue, struct 
     uint32_t length =
         (uint32_t)RP__MIN(rp__sge_bytes(receive->sges, receive->sge_count), INT32_MAX);
     if (is_flushing(queue) || !rp__buffer_valid(&buffer)) {
-        *sge = void_sge(length);
+        *sge = void_sge(queue->pd->sends.home, length);
         return true;
     }
     /* If the daemon has no room for so much, only a message that long needs to fail. */

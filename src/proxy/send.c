@@ -166,7 +166,7 @@ static void issue_void(struct proxy_qp *qp, const struct request *request, uint3
     union rp__entry entry;
     const rp_send_wr *wr = &request->wr;
     encode_head(qp, wr, request->ah, &entry.post);
-    entry.post.sges[0] = void_sge(request->length);
+    entry.post.sges[0] = void_sge(((struct proxy_pd *)qp->base.pd)->sends.home, request->length);
     emit(qp, wr, &entry, encode_tail(wr, 1, &entry.post), flags | wanted_flag(qp, wr));
     qp->sends.issued++;
 }

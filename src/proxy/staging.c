@@ -43,10 +43,15 @@ static rp_status make_chunk(struct proxy_pd *pd, uint64_t size, struct chunk **m
 
 rp_status rp__pool_open(struct proxy_pd *pd, struct pool *pool)
 {
-    /* Nothing uses the pool before a region that needs it has been published, under the lock. */
+    struct proxy_device *device = device_of(&pd->base.object);
+    struct chunk *home = NULL;
     if (pool->home != NULL)
         return RP_OK;
-    return make_chunk(pd, device_of(&pd->base.object)->staging.pool_size, &pool->home);
+    RP__TRY(make_chunk(pd, device->staging.pool_size, &home));
+    rp__lock_visit(&device->lock);
+    pool->home = home;
+    rp__unlock(&device->lock, NULL);
+    return RP_OK;
 }
 
 void rp__pool_close(struct proxy_pd *pd, struct pool *pool)
