@@ -344,11 +344,20 @@ static struct pair strike(const char *fault)
     return pair;
 }
 
+/* expect_event() passes over port events. */
+static int take_event(void *args)
+{
+    return rp_event_wait(rp_device_events(side_here()->device), args, PATIENCE_MS);
+}
+
 static void port_events_are_forwarded(void)
 {
     const struct pair pair = strike("port_down,nth=2,for=20ms");
-    expect_equal(expect_event(pair.requester.side, RP_EVENT_PORT_ERR).port, 1);
-    expect_equal(expect_event(pair.requester.side, RP_EVENT_PORT_ACTIVE).port, 1);
+    rp_event event = {0};
+    expect_ok(SIDE_CALL(pair.requester.side, take_event, &event));
+    expect(event.type == RP_EVENT_PORT_ERR && event.port == 1);
+    expect_ok(SIDE_CALL(pair.requester.side, take_event, &event));
+    expect(event.type == RP_EVENT_PORT_ACTIVE && event.port == 1);
 }
 
 static void qp_events_are_forwarded(void)
