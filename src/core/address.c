@@ -89,7 +89,7 @@ static rp_status look_up(struct rp__address *address)
     if (error == EAI_SYSTEM || error == EAI_MEMORY)
         return rp__fail_errno(error == EAI_MEMORY ? ENOMEM : errno, "cannot look up host \"%s\"",
                               address->host);
-    if (error != 0)
+    if (error != 0 || found == NULL)
         return rp_fail(RP_ERR_UNREACHABLE,
                        "cannot look up host \"%s\": %s; check the name, or give an IP address",
                        address->host, gai_strerror(error));
