@@ -1,3 +1,5 @@
+add_custom_target(unit_tests)
+
 # rp_add_test(NAME SOURCES... [LIBRARIES ...] [LABELS ...]): a CMocka program run by ctest.
 # A test under tests/unit/ also gets the label `unit`. Exit status 77 means skipped.
 function(rp_add_test name)
@@ -8,6 +10,7 @@ function(rp_add_test name)
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} rdmaproxy PkgConfig::CMOCKA)
   if(CMAKE_CURRENT_SOURCE_DIR MATCHES "/tests/unit/[^/]+$")
     list(APPEND arg_LABELS unit)
+    add_dependencies(unit_tests ${name})
   endif()
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES TIMEOUT 120 SKIP_RETURN_CODE 77 LABELS "${arg_LABELS}")

@@ -1,11 +1,11 @@
 # Cross-builds for aarch64 and runs the tests under qemu-user. `.ci/run cross` unpacks the arm64
-# libraries into the build folder; without them, only the library and the programs are built.
+# libraries into build-aarch64/; without them, only the library and the programs are built.
 
 set(CMAKE_SYSTEM_NAME Linux)
 set(CMAKE_SYSTEM_PROCESSOR aarch64)
 set(CMAKE_C_COMPILER aarch64-linux-gnu-gcc)
 
-set(sysroot ${CMAKE_BINARY_DIR}/sysroot)
+cmake_path(SET sysroot NORMALIZE ${CMAKE_CURRENT_LIST_DIR}/../build-aarch64/sysroot)
 set(library_path ${sysroot}/usr/lib/aarch64-linux-gnu:${sysroot}/lib/aarch64-linux-gnu)
 set(ENV{PKG_CONFIG_SYSROOT_DIR} ${sysroot})
 set(ENV{PKG_CONFIG_LIBDIR} ${sysroot}/usr/lib/aarch64-linux-gnu/pkgconfig)
