@@ -50,8 +50,13 @@ struct rp__device_counters {
 /* For a counter with one writer at a time: no locked instruction, yet readable from any thread. */
 RP__INLINE void rp__count(_Atomic uint64_t *counter, uint64_t amount)
 {
+#if defined(__x86_64__)
+    /* Compilers spend three instructions on the portable form. */
+    __asm__("addq %1, %0" : "+m"(*(uint64_t *)counter) : "er"(amount));
+#else
     atomic_store_explicit(counter, atomic_load_explicit(counter, memory_order_relaxed) + amount,
                           memory_order_relaxed);
+#endif
 }
 
 RP__INLINE void rp__count_traffic(struct rp__traffic *traffic, uint64_t bytes)
