@@ -85,16 +85,20 @@ RP__INLINE bool rp__link_post(rp_channel *channel, rp_send_wr *wr)
 RP__INLINE void rp__frame_post(rp_channel *channel, struct rp__sent_frame *frame)
 {
     frame->header = rp__header_swap(rp__header_for(channel, RP__FRAME_DATA, frame->remaining));
-    rp_sge sge = {.addr = (uintptr_t)&frame->header};
-    rp_send_wr wr = {.sges = &sge, .sge_count = 1, .flags = RP_SEND_INLINE};
-    if (frame->buffer != NULL) {
+    rp_send_wr *wr = &channel->link->data_wr;
+    rp_sge *sge = &channel->link->data_sge;
+    wr->id = 0;
+    if (frame->buffer == NULL) {
+        sge->addr = (uintptr_t)&frame->header;
+        wr->flags = RP_SEND_INLINE;
+    } else {
         memcpy(frame->buffer->data, &frame->header, sizeof(frame->header));
-        sge = frame->buffer->sge;
-        wr.flags = 0;
+        *sge = frame->buffer->sge;
+        wr->flags = 0;
     }
-    sge.length = (uint32_t)sizeof(frame->header) + frame->length;
+    sge->length = (uint32_t)sizeof(frame->header) + frame->length;
     channel->tx.sent++;
-    rp__link_post(channel, &wr);
+    rp__link_post(channel, wr);
 }
 
 /* rp__channel_advance(), unless it is plain that nobody is waiting for anything. */

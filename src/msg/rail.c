@@ -89,6 +89,7 @@ rp_status rp__rail_open(rp_hub *hub, uint32_t index)
         return rp_fail(RP_ERR_NO_MEMORY, "no memory for a device of a hub");
     rail->hub = hub;
     rail->index = index;
+    rail->batch = 1;
     rp__list_init(&rail->dropped_links);
     const rp_device_attr attr = {
         .size = sizeof(attr), .events = hub->device_events, .context = rail};
@@ -258,7 +259,8 @@ bool rp__rail_poll(struct rp__rail *rail, bool arm)
 {
     rp_wc wcs[POLL_BATCH];
     const int count =
-        arm ? rp_cq_wait(rail->cq, wcs, POLL_BATCH, 0) : rp_cq_poll(rail->cq, wcs, POLL_BATCH);
+        arm ? rp_cq_wait(rail->cq, wcs, POLL_BATCH, 0) : rp_cq_poll(rail->cq, wcs, rail->batch);
+    rail->batch = count > 0 ? POLL_BATCH : 1;
     if (RP__UNLIKELY(count < 0))
         mark_broken(rail);
     for (int i = 0; i < count; i++)
@@ -306,6 +308,7 @@ rp_status rp__link_create(struct rp__rail *rail, rp_channel *channel, struct rp_
         return status;
     }
     created->channel = channel;
+    created->data_wr = (rp_send_wr){.sges = &created->data_sge, .sge_count = 1};
     created->qp_num = rp_qp_num(created->qp);
     created->data_slots = data_slots(rail->hub);
     created->next_in_bucket = rail->buckets[created->qp_num % RP__LINK_BUCKETS];

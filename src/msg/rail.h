@@ -33,6 +33,10 @@ struct rp__link {
     uint32_t completed;
     uint32_t data_slots; /* the rest of the send queue is kept for control frames and reads */
 
+    /* Ready-made, since clearing a request costs as much as the rest of a small send. */
+    rp_send_wr data_wr;
+    rp_sge data_sge;
+
     /* Control slots, at the peer and here. */
     uint8_t controls_sent;
     uint8_t controls_returned;
@@ -59,6 +63,7 @@ struct rp__rail {
     rp_srq *srq;
     rp_pool *pool;
     rp_hub *hub;
+    int batch; /* after an empty poll, the next message is handed up without looking for more */
 
     /* Receive buffers, in the SRQ or holding a frame. Null for a hole. */
     const rp_buffer **slots;
