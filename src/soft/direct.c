@@ -10,7 +10,7 @@ static enum soft_step do_atomic(const rp_send_wr *wr, struct soft_remote remote,
         return SOFT_STEP_BY_RING;
     const uint64_t old = soft_apply_atomic(remote.window->base + remote.offset, wr->opcode,
                                            wr->operand, wr->compare);
-    memcpy(local->spans[0].data, &old, sizeof old);
+    rp__soft_spans_scatter(local, (const uint8_t *)&old, sizeof old);
     return SOFT_STEP_DONE;
 }
 

@@ -119,8 +119,10 @@ static enum soft_verdict answer(struct soft_qp *qp, const struct soft_message *m
     }
     if ((uintptr_t)target->spans[0].data % sizeof(uint64_t) != 0)
         return refuse(qp, RP_WC_REM_INV_REQ_ERR, RP_EVENT_QP_REQ_ERR);
+    rp__soft_dma_begin();
     const uint64_t old = soft_apply_atomic(target->spans[0].data, message->header.opcode,
                                            piece->operand, piece->compare);
+    rp__soft_dma_end();
     memcpy(staging(qp, piece), &old, sizeof old);
     return SOFT_TAKEN;
 }

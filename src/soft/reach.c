@@ -46,7 +46,10 @@ bool rp__soft_copy(struct soft_qp *qp, struct soft_remote remote, struct soft_sp
 {
     while (length != 0) {
         const struct soft_span span = soft_spans_take(local, length);
-        if (copy_span(qp, remote, span, direction) != RP_OK)
+        rp__soft_dma_begin();
+        const rp_status status = copy_span(qp, remote, span, direction);
+        rp__soft_dma_end();
+        if (status != RP_OK)
             return false;
         remote.offset += span.length;
         length -= span.length;

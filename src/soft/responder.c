@@ -157,8 +157,11 @@ static bool deliver_to_cq(struct soft_qp *qp)
     struct soft_cq *cq = (struct soft_cq *)qp->base.attr.recv_cq;
     rp_wc wcs[DELIVERY_BURST];
     uint32_t head = qp->rx.queue->head;
-    const uint32_t count =
-        qp->rx.quick && cq->alerts == 0 ? rp__soft_deliver(qp, wcs, DELIVERY_BURST) : 0;
+    if (!qp->rx.quick || cq->alerts != 0)
+        return false;
+    rp__soft_dma_begin();
+    const uint32_t count = rp__soft_deliver(qp, wcs, DELIVERY_BURST);
+    rp__soft_dma_end();
     for (uint32_t i = 0; i < count; i++) {
         memcpy(soft_cq_reserve(cq, qp->rx.released, ++head), &wcs[i], SOFT_WC_PUBLIC_BYTES);
         soft_cq_commit(cq, false);

@@ -41,8 +41,11 @@ static enum soft_step blocked(struct soft_qp *qp)
 static bool put_if_room(struct soft_qp *qp, struct soft_header header, const uint8_t *body)
 {
     const bool fits = soft_ring_has_room(qp, soft_message_end(qp->tx.position, header));
-    if (fits)
+    if (fits) {
+        rp__soft_dma_begin();
         put(qp, header, body);
+        rp__soft_dma_end();
+    }
     return fits;
 }
 

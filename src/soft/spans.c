@@ -1,5 +1,30 @@
 #include "soft/spans.h"
 
+/* Null unless the program runs under ThreadSanitizer, where they cover writes too. */
+void AnnotateIgnoreReadsBegin(const char *file, int line)
+    __attribute__((weak, visibility("default")));
+void AnnotateIgnoreReadsEnd(const char *file, int line)
+    __attribute__((weak, visibility("default")));
+
+void rp__soft_dma_begin(void)
+{
+    if (AnnotateIgnoreReadsBegin != NULL)
+        AnnotateIgnoreReadsBegin(__FILE__, __LINE__);
+}
+
+void rp__soft_dma_end(void)
+{
+    if (AnnotateIgnoreReadsEnd != NULL)
+        AnnotateIgnoreReadsEnd(__FILE__, __LINE__);
+}
+
+static void dma_copy(uint8_t *destination, const uint8_t *source, size_t length)
+{
+    rp__soft_dma_begin();
+    memcpy(destination, source, length);
+    rp__soft_dma_end();
+}
+
 static void clear(struct soft_spans *spans)
 {
     spans->next = 0;
@@ -54,7 +79,7 @@ void rp__soft_spans_gather(struct soft_spans *spans, uint8_t *destination, size_
 {
     for (size_t done = 0; done < length;) {
         const struct soft_span span = soft_spans_take(spans, length - done);
-        memcpy(destination + done, span.data, span.length);
+        dma_copy(destination + done, span.data, span.length);
         done += span.length;
     }
 }
@@ -63,7 +88,7 @@ void rp__soft_spans_scatter(struct soft_spans *spans, const uint8_t *source, siz
 {
     for (size_t done = 0; done < length;) {
         const struct soft_span span = soft_spans_take(spans, length - done);
-        memcpy(span.data, source + done, span.length);
+        dma_copy(span.data, source + done, span.length);
         done += span.length;
     }
 }

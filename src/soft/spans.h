@@ -55,6 +55,11 @@ void rp__soft_spans_skip(struct soft_spans *spans, size_t length);
 void rp__soft_spans_gather(struct soft_spans *spans, uint8_t *destination, size_t length);
 void rp__soft_spans_scatter(struct soft_spans *spans, const uint8_t *source, size_t length);
 
+/* An adapter's DMA is invisible to ThreadSanitizer, and so should ours be: what orders it with the
+ * program's own accesses often passes through another process. */
+void rp__soft_dma_begin(void);
+void rp__soft_dma_end(void);
+
 /* The next run of at most `most` bytes. */
 RP__INLINE struct soft_span soft_spans_take(struct soft_spans *spans, size_t most)
 {
