@@ -267,6 +267,8 @@ void rp__proxy_advance(struct proxy_device *device);
 bool rp__proxy_wait_for_room(struct proxy_device *device) RP__COLD;
 /* Without the lock: harvests all that the real CQ holds by now, or all CQs' for handle 0. */
 rp_status rp__proxy_collect(struct proxy_device *device, uint32_t cq_handle);
+/* Without the lock: yields if the daemon is waiting for this core, and says whether it did. */
+bool rp__proxy_give_way(const struct proxy_device *device);
 /* Without the lock. */
 void rp__proxy_catch_up(struct proxy_device *device);
 

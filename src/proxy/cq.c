@@ -2,7 +2,6 @@
 #include <errno.h>
 #include <limits.h>
 #include <linux/futex.h>
-#include <sched.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -11,7 +10,7 @@
 #include "proxy/client.h"
 
 /* A daemon that shares this core cannot answer a client that only spins. */
-#define EMPTY_POLLS_PER_YIELD 256
+#define EMPTY_POLLS_PER_YIELD 64
 
 static struct completion *entry_at(const struct proxy_cq *cq, uint32_t index)
 {
@@ -105,7 +104,7 @@ static int poll_cq(rp_cq *base, rp_wc *wcs, int max)
         wake_daemon(device);
     rp__unlock(&device->lock, hold);
     if (RP__UNLIKELY(yield))
-        sched_yield();
+        rp__proxy_give_way(device);
     return count;
 }
 

@@ -1,7 +1,6 @@
 /* Receive queues, a QP's own and shared ones. A buffer in registered memory is staged at its full
  * length, since nobody knows what will arrive, and is copied out when it completes. */
 #include <errno.h>
-#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,8 +11,8 @@
 #define SLOT_MASK (QUEUE_DEPTH_MAX - 1)
 /* With this many receives posted, an RC peer does not miss one that is still in the ring. */
 #define CUSHION 16
-#define HANDOVER_SPINS 200
-#define HANDOVER_YIELDS 20
+#define HANDOVER_SPINS 1000
+#define SPINS_PER_YIELD 64
 #define HANDOVER_NAP_NS (50 * RP__NS_PER_US)
 #define HANDOVER_PATIENCE_NS RP__NS_PER_S
 
@@ -163,13 +162,11 @@ static bool handed_over(const struct proxy_device *device, uint32_t position)
 /* A daemon that let one wait run out is not waited for again until it moves. */
 static void await_handover(struct proxy_device *device, uint32_t position)
 {
-    for (uint32_t round = 0; round < HANDOVER_SPINS + HANDOVER_YIELDS; round++) {
+    for (uint32_t round = 1; round < HANDOVER_SPINS; round++) {
         if (handed_over(device, position))
             return;
-        if (round < HANDOVER_SPINS)
+        if (round % SPINS_PER_YIELD != 0 || !rp__proxy_give_way(device))
             rp__cpu_relax();
-        else
-            sched_yield();
     }
     const uint64_t deadline = rp__now_ns() + HANDOVER_PATIENCE_NS;
     while (!handed_over(device, position) && !device->base.lost) {

@@ -10,6 +10,7 @@
 #ifndef RP_PROXY_RING_H
 #define RP_PROXY_RING_H
 
+#include <sched.h>
 #include <stdalign.h>
 #include <stdatomic.h>
 
@@ -48,9 +49,11 @@ struct rp__proxy_shared {
     /* The daemon writes these. `naps` is odd while it sleeps and needs a doorbell. */
     alignas(2 * RP__CACHE_LINE) _Atomic uint32_t naps;
     _Atomic uint32_t daemon_needs_room;
+    _Atomic uint32_t daemon_cpu; /* from rp__cpu_mark(), as is `client_cpu`; both are hints */
     /* The client writes these. At most one nudge is on its way. */
     alignas(2 * RP__CACHE_LINE) _Atomic uint32_t nudges_seen;
     _Atomic uint32_t client_needs_room;
+    _Atomic uint32_t client_cpu;
     struct rp__ring posts;
     struct rp__ring completions;
     struct rp__proxy_alarms alarms[RP__PROXY_CQS_MAX]; /* by the CQ's index */
@@ -226,6 +229,12 @@ RP__INLINE void rp__ring_release(const struct rp__ring_reader *reader)
 {
     atomic_store_explicit(&reader->ring->consumed, reader->position - RP__RING_START,
                           memory_order_release);
+}
+
+/* Spinning on the core that the other side needs only delays it. 0 is for no CPU. */
+static inline uint32_t rp__cpu_mark(void)
+{
+    return (uint32_t)(sched_getcpu() + 1);
 }
 
 /* The full fence of the handshake. */

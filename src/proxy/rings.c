@@ -4,8 +4,20 @@
 
 void rp__proxy_ring_bell(struct proxy_device *device)
 {
+    if (device->posts.flush == NULL)
+        atomic_store_explicit(&device->shared->client_cpu, rp__cpu_mark(), memory_order_relaxed);
     if (rp__wire_send(&device->line.wire, RP__PROXY_DOORBELL, NULL, 0, -1) == RP_ERR_AGAIN)
         rp__proxy_summon(device);
+}
+
+/* Yielding to anyone else would lose a whole time slice for nothing. */
+bool rp__proxy_give_way(const struct proxy_device *device)
+{
+    const struct rp__proxy_shared *shared = device->shared;
+    return device->posts.flush == NULL &&
+           (atomic_load_explicit(&shared->naps, memory_order_relaxed) & 1) == 0 &&
+           atomic_load_explicit(&shared->daemon_cpu, memory_order_relaxed) == rp__cpu_mark() &&
+           sched_yield() == 0;
 }
 
 static void set_needs_room(struct proxy_device *device, bool needs_room)

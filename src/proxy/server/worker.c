@@ -20,6 +20,10 @@ static void give_back(struct rp__worker *worker, struct rp__session *session)
 /* False once the session has gone to sleep. */
 static bool review(struct rp__session *session, uint64_t now)
 {
+    struct rp__proxy_shared *shared = session->shared;
+    const uint32_t cpu = rp__cpu_mark();
+    if (atomic_load_explicit(&shared->daemon_cpu, memory_order_relaxed) != cpu)
+        atomic_store_explicit(&shared->daemon_cpu, cpu, memory_order_relaxed);
     if (now - session->swept_ns >= SWEEP_NS) {
         session->swept_ns = now;
         rp__pump_sweep(session);
@@ -29,7 +33,10 @@ static bool review(struct rp__session *session, uint64_t now)
         session->stirred_ns = now;
         return true;
     }
-    return now - session->stirred_ns < session->server->config.spin_ns || !rp__pump_rest(session);
+    const bool worth_spinning =
+        now - session->stirred_ns < session->server->config.spin_ns &&
+        atomic_load_explicit(&shared->client_cpu, memory_order_relaxed) != cpu;
+    return worth_spinning || !rp__pump_rest(session);
 }
 
 /* Sleeps while there is nothing to poll. False when it is time to stop. */
