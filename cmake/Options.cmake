@@ -3,6 +3,10 @@
 find_package(PkgConfig QUIET)
 if(PkgConfig_FOUND)
   pkg_check_modules(RDMACORE QUIET IMPORTED_TARGET libibverbs librdmacm)
+  # The third number of libibverbs's version is the release of rdma-core.
+  if(RDMACORE_libibverbs_VERSION MATCHES "^1\\.[0-9]+\\.([0-9]+)" AND CMAKE_MATCH_1 LESS 35)
+    set(RDMACORE_FOUND FALSE)
+  endif()
   if(PROJECT_IS_TOP_LEVEL)
     pkg_check_modules(CMOCKA QUIET IMPORTED_TARGET cmocka)
   endif()
@@ -32,7 +36,7 @@ option(RDMAPROXY_FUZZ "Link the targets of tests/fuzz with libFuzzer (needs clan
 set(RDMAPROXY_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
 
 rp_auto_option(RDMAPROXY_WITH_IB "Build the verbs backend" "${RDMACORE_FOUND}"
-               "pkg-config, libibverbs and librdmacm (pkgconf, libibverbs-dev, librdmacm-dev)")
+               "pkg-config and rdma-core 35 or later (pkgconf, libibverbs-dev, librdmacm-dev)")
 if(PROJECT_IS_TOP_LEVEL AND RDMAPROXY_BUILD_PROGRAMS)
   rp_auto_option(RDMAPROXY_BUILD_TESTS "Build the tests" "${CMOCKA_FOUND}"
                  "pkg-config and CMocka (pkgconf, libcmocka-dev)")

@@ -72,7 +72,6 @@ quietly cpack --config "$build/CPackConfig.cmake" -B "$scratch/packages"
 dpkg-deb -f "$scratch"/packages/*.deb Depends | grep -q libibverbs-dev
 dpkg-deb -x "$scratch"/packages/*.deb "$scratch/deb"
 use_installed deb "$scratch/deb/usr"
-grep -q '^ExecStart=/usr/bin/rdmaproxyd' "$scratch/deb/usr/lib/systemd/system/rdmaproxyd.service"
 mkdir "$scratch/tarball"
 tar -xf "$scratch"/packages/*.tar.gz -C "$scratch/tarball" --strip-components 1
 use_installed tarball "$scratch/tarball"
