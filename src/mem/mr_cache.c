@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "core/api.h"
 #include "core/lock.h"
@@ -13,6 +14,8 @@
 #define DEFAULT_REGIONS 4096
 #define DEFAULT_BYTES (UINT64_C(1) << 30)
 #define REMOTE_ACCESS (RP_ACCESS_REMOTE_READ | RP_ACCESS_REMOTE_WRITE | RP_ACCESS_REMOTE_ATOMIC)
+#define HUGE_PAGE (UINT32_C(2) << 20)
+#define HINT_PAGE 4096
 #define HINT_WAYS 8
 #define HINT_TAG_SHIFT 24
 
@@ -29,9 +32,9 @@ struct entry {
     struct entry *next_free;
 };
 
-/* Walking a large tree is a dozen cache misses, so a hash of the address asked for remembers the
- * entry that served it: 8 bits of tag and 24 of index. A hint is always checked against its entry,
- * and so never needs removing. */
+/* Walking a large tree is a dozen cache misses, so a hash table remembers the entry that served a
+ * page, or an address if many regions could share its page. A hint is 8 bits of tag and 24 of
+ * index. It is always checked against its entry, and so never needs removing. */
 struct hint_set {
     uint32_t ways[HINT_WAYS];
 };
@@ -62,18 +65,19 @@ RP__INLINE bool serves(const struct entry *entry, const struct rp__range *wanted
            ((range->access ^ wanted->access) & REMOTE_ACCESS) == 0;
 }
 
-RP__INLINE struct hint_set *hints_for(const rp_mr_cache *cache, uintptr_t start, uint32_t *tag)
+RP__INLINE struct hint_set *hints_for(const rp_mr_cache *cache, uintptr_t key, uint32_t *tag)
 {
-    uint64_t hash = start * UINT64_C(0x9e3779b97f4a7c15);
+    uint64_t hash = key * UINT64_C(0x9e3779b97f4a7c15);
     hash = (hash ^ hash >> 32) * UINT64_C(0xd6e8feb86659fd93);
     *tag = (uint32_t)(hash >> 56) | 1;
     return &cache->hints[(hash >> 32) & cache->hint_mask];
 }
 
-RP__INLINE struct entry *follow_hint(const rp_mr_cache *cache, const struct rp__range *wanted)
+RP__INLINE struct entry *follow_hint(const rp_mr_cache *cache, uintptr_t key,
+                                     const struct rp__range *wanted)
 {
     uint32_t tag = 0;
-    const struct hint_set *set = hints_for(cache, wanted->start, &tag);
+    const struct hint_set *set = hints_for(cache, key, &tag);
     for (uint32_t way = 0; way < HINT_WAYS; way++) {
         struct entry *entry = &cache->entries[set->ways[way] % REGIONS_MAX];
         if (set->ways[way] >> HINT_TAG_SHIFT == tag && serves(entry, wanted))
@@ -84,8 +88,10 @@ RP__INLINE struct entry *follow_hint(const rp_mr_cache *cache, const struct rp__
 
 static void leave_hint(rp_mr_cache *cache, uintptr_t start, const struct entry *entry)
 {
+    const bool by_page = entry->range.end - entry->range.start >= HINT_PAGE / 4 &&
+                         (entry->range.access & REMOTE_ACCESS) == 0;
     uint32_t tag = 0;
-    struct hint_set *set = hints_for(cache, start, &tag);
+    struct hint_set *set = hints_for(cache, by_page ? start / HINT_PAGE : start, &tag);
     uint32_t way = 0;
     while (way < HINT_WAYS && set->ways[way] != 0)
         way++;
@@ -208,7 +214,9 @@ static rp_status add(rp_mr_cache *cache, const struct rp__range *wanted, struct 
 RP__INLINE rp_status find_or_add(rp_mr_cache *cache, const struct rp__range *wanted,
                                  struct entry **found)
 {
-    struct entry *entry = follow_hint(cache, wanted);
+    struct entry *entry = follow_hint(cache, wanted->start / HINT_PAGE, wanted);
+    if (entry == NULL)
+        entry = follow_hint(cache, wanted->start, wanted);
     const bool hinted = entry != NULL;
     if (RP__UNLIKELY(!hinted))
         entry = search(cache, *wanted);
@@ -298,6 +306,16 @@ rp_status rp_mr_cache_query(rp_mr_cache *cache, rp_mr_cache_info *info)
     return RP__WRITE_INFO(rp_mr_cache_info, info, &now);
 }
 
+/* In a large cache, a hit would otherwise spend most of its time on TLB misses. */
+static void *allocate_table(size_t size)
+{
+    const size_t alignment = size >= HUGE_PAGE ? HUGE_PAGE : RP__CACHE_LINE;
+    void *table = aligned_alloc(alignment, rp__align_up(size, alignment));
+    if (table != NULL && alignment == HUGE_PAGE)
+        madvise(table, size, MADV_HUGEPAGE);
+    return table;
+}
+
 rp_status rp_mr_cache_create(rp_pd *pd, const rp_mr_cache_attr *attr, rp_mr_cache **cache)
 {
     RP__REQUIRE(pd);
@@ -314,8 +332,8 @@ rp_status rp_mr_cache_create(rp_pd *pd, const rp_mr_cache_attr *attr, rp_mr_cach
 
     const size_t sets = rp__next_power_of_two(settled.max_regions / (HINT_WAYS / 2));
     rp_mr_cache *created = calloc(1, sizeof(*created));
-    struct entry *entries = aligned_alloc(RP__CACHE_LINE, settled.max_regions * sizeof(*entries));
-    struct hint_set *hints = aligned_alloc(sizeof(*hints), sets * sizeof(*hints));
+    struct entry *entries = allocate_table(settled.max_regions * sizeof(*entries));
+    struct hint_set *hints = allocate_table(sets * sizeof(*hints));
     if (created == NULL || entries == NULL || hints == NULL) {
         free(created);
         free(entries);

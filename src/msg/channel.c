@@ -351,7 +351,8 @@ static rp_status close_channel(rp_channel *channel, int timeout_ms)
     } else {
         struct rp__sentence cause;
         memcpy(cause.text, channel->problem_text, sizeof(cause.text));
-        if (rp__channel_state(channel) == RP_CHANNEL_FAILED && channel->ends_acked == 0)
+        if (rp__channel_state(channel) == RP_CHANNEL_FAILED &&
+            (channel->ends_acked & RP__END_FIN) == 0)
             status = channel->problem;
         rp__channel_destroy(channel);
         if (status != RP_OK)
