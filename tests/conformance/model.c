@@ -3,6 +3,7 @@
  * The model is a byte array for each side. Within a batch, no request touches
  * bytes that another writes, except remote bytes that an earlier one wrote: verbs orders those. */
 #include <inttypes.h>
+#include <stdio.h>
 
 #include "conformance.h"
 
@@ -201,12 +202,23 @@ static void recover(const struct model *model, enum flaw flaw)
     pair_reconnect(&(struct pair){.requester = model->from->end, .responder = model->to->end});
 }
 
-static void run_batch(struct model *model)
+static void announce(const struct model *model, uint32_t round)
+{
+    char text[BATCH_MAX * 48] = "";
+    for (const struct step *step = model->steps; step < model->steps + model->count; step++)
+        snprintf(text + strlen(text), sizeof text - strlen(text), " %s(%u, flags %x%s)",
+                 rp_opcode_name(step->work.wr.opcode) + strlen("RP_OP_"), step->length,
+                 step->work.wr.flags, step->flaw != FLAW_NONE ? ", flawed" : "");
+    suite_step("--seed %" PRIu64 ", round %u:%s", suite_options.seed, round, text);
+}
+
+static void run_batch(struct model *model, uint32_t round)
 {
     const uint32_t sender = below(model, 2);
     model->from = &model->parties[sender];
     model->to = &model->parties[1 - sender];
     const uint32_t good = plan_batch(model);
+    announce(model, round);
     struct work works[BATCH_MAX];
     for (uint32_t i = 0; i < model->count; i++)
         works[i] = model->steps[i].work;
@@ -248,10 +260,8 @@ static void random_batches(const struct variant *variant)
         buffer_read(&party->buffer, 0, party->bytes, MEMORY);
     }
     ends_connect(&model.parties[0].end, &model.parties[1].end);
-    for (uint32_t round = 0; round < suite_rounds(60); round++) {
-        suite_step("--seed %" PRIu64 ", round %u", suite_options.seed, round);
-        run_batch(&model);
-    }
+    for (uint32_t round = 0; round < suite_rounds(60); round++)
+        run_batch(&model, round);
     model.count = BATCH_MAX;
     for (size_t i = 0; i < 2; i++) {
         expect_idle(&model.parties[i].end);

@@ -40,8 +40,8 @@ static const struct quirk quirks[] = {
     {"rxe*", "datagram.failed_send_stops_only_sends", "state RP_QP_ERROR", "rxe has no SQE state"},
     {"rxe*", "datagram.multicast_reaches*", "receive none",
      "rxe does not deliver multicast within one host"},
-    {"rxe*", "teardown.default_retries_run_out", "send none",
-     "rxe takes 7 retries to mean no limit"},
+    {"rxe*", "posting.earlier_failure_wins", "send none",
+     "rxe stops retrying, and completes nothing, once a later request has a local error"},
 };
 
 const char *quirk_reason(const char *case_name, const char *result)

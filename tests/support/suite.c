@@ -37,7 +37,7 @@ static struct record records[CASES_MAX];
 static size_t record_count;
 static char **patterns;
 static struct record *current;
-static char current_step[160];
+static char current_step[400];
 static pid_t runner_pid;
 static pthread_t runner_thread;
 
@@ -102,7 +102,7 @@ void suite_fail(struct where where, const char *message)
     if (in_case()) {
         const char *slash = strrchr(where.file, '/');
         current->outcome = OUTCOME_FAIL;
-        snprintf(current->note, sizeof current->note, "%s:%d: %s%s%.700s",
+        snprintf(current->note, sizeof current->note, "%s:%d: %s%s%.550s",
                  slash != NULL ? slash + 1 : where.file, where.line, current_step,
                  current_step[0] != '\0' ? ": " : "", message);
         _assert_true(0, current->note, where.file, where.line);
