@@ -7,7 +7,7 @@ from html import escape
 
 from .model import Summary, Sweep, size_text
 
-WIDTH, HEIGHT = 860, 460
+WIDTH, HEIGHT = 890, 460
 LEFT, RIGHT, TOP, BOTTOM = 80, 660, 50, 400
 # These stay apart for readers with any common colour blindness.
 COLOURS = ["#0072b2", "#56b4e9", "#d55e00", "#009e73", "#cc79a7", "#666666"]
