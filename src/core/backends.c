@@ -26,9 +26,5 @@ const struct rp__backend rp__ib_backend = {
 #endif
 
 const struct rp__backend *const rp__backends[] = {
-    &rp__ib_backend,
-    &rp__shm_backend,
-    &rp__scif_backend,
-    &rp__proxy_backend,
-    NULL,
+    &rp__ib_backend, &rp__shm_backend, &rp__scif_backend, &rp__proxy_backend, NULL,
 };

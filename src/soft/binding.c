@@ -146,6 +146,8 @@ static void retire_mailbox(struct soft_qp *qp)
     struct soft_peer *peer = qp->binding.offered_to;
     if (!qp->binding.offer_sent)
         rp__soft_heap_free(qp->device, qp->binding.block);
+    else if (peer == NULL)
+        rp__soft_heap_abandon(qp->device, qp->binding.block);
     if (!qp->binding.offer_sent || peer == NULL)
         return;
     const struct soft_mailbox_note note = describe_mailbox(qp);
@@ -175,6 +177,8 @@ static void forget_mailbox(struct soft_peer *peer, struct retired_mailbox *retir
 {
     if (released)
         rp__soft_heap_free(peer->device, retired->block);
+    else
+        rp__soft_heap_abandon(peer->device, retired->block);
     rp__list_remove(&retired->node);
     free(retired);
 }

@@ -17,8 +17,8 @@ void rp__soft_drop_offers(struct soft_qp *qp);
 
 bool rp__soft_on_mailbox_note(struct soft_peer *peer, const struct rp__wire_message *message);
 void rp__soft_binding_meet_peer(struct soft_peer *peer);
-/* Unless it has `let_go`, the peer may still read or write our mailboxes. They then stay as they
- * are until the device closes. */
+/* Unless it has `let_go`, the peer may still read or write our mailboxes. They are then never
+ * reused. */
 void rp__soft_binding_lose_peer(struct soft_peer *peer, bool let_go);
 void rp__soft_binding_resume_waiters(struct soft_peer *peer);
 bool rp__soft_binding_uses_window(const struct soft_peer *peer, const struct soft_window *window);

@@ -6,8 +6,6 @@
 #include "core/error.h"
 #include "soft/progress.h"
 
-#define DOMAIN_TABLE_SIZE (SOFT_MAX_DOMAINS * sizeof(struct soft_domain *))
-
 struct soft_hold rp__soft_lock_contended(struct soft_member *member)
 {
     for (;;) {
@@ -21,7 +19,7 @@ struct soft_hold rp__soft_lock_contended(struct soft_member *member)
 
 rp_status rp__soft_domains_open(struct soft_device *device)
 {
-    device->domains = rp__soft_table_new(DOMAIN_TABLE_SIZE);
+    device->domains = rp__soft_pointer_table_new(SOFT_MAX_DOMAINS);
     return device->domains == NULL ? RP_ERR_NO_MEMORY
                                    : rp__soft_ids_init(&device->domain_ids, SOFT_MAX_DOMAINS, 1);
 }
@@ -34,7 +32,7 @@ void rp__soft_domains_close(struct soft_device *device)
         free(device->domains[i]);
     }
     rp__soft_ids_destroy(&device->domain_ids);
-    rp__soft_table_free(device->domains, DOMAIN_TABLE_SIZE);
+    free(device->domains);
 }
 
 static struct soft_domain *domain_new(struct soft_device *device, uint32_t index,

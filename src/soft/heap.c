@@ -9,7 +9,6 @@
 #include "soft/window.h"
 
 #define SEGMENT_GENERATIONS (UINT32_MAX / SOFT_MAX_SEGMENTS)
-#define SEGMENT_TABLE_SIZE (SOFT_MAX_SEGMENTS * sizeof(struct soft_segment *))
 #define ARENA_BLOCKS_MAX 4096U
 #define ARENA_BLOCKS_MIN 4U
 
@@ -141,8 +140,14 @@ void rp__soft_heap_free(struct soft_device *device, struct soft_block block)
     if (!rp__list_linked(&segment->open_node))
         rp__list_append(open, &segment->open_node);
     const bool has_sibling = open->next != open->prev;
-    if (segment->blocks.in_use == 0 && has_sibling)
+    if (segment->blocks.in_use == segment->abandoned && (has_sibling || segment->abandoned != 0))
         segment_free(device, segment);
+}
+
+void rp__soft_heap_abandon(struct soft_device *device, struct soft_block block)
+{
+    if (++block.segment->abandoned >= block.segment->blocks.in_use)
+        segment_free(device, block.segment);
 }
 
 struct soft_segment *rp__soft_segment_find(const struct soft_device *device, uint32_t id)
@@ -155,7 +160,7 @@ rp_status rp__soft_heap_open(struct soft_device *device)
 {
     for (size_t i = 0; i < SOFT_SIZE_CLASSES; i++)
         rp__list_init(&device->open_arenas[i]);
-    device->segments = rp__soft_table_new(SEGMENT_TABLE_SIZE);
+    device->segments = rp__soft_pointer_table_new(SOFT_MAX_SEGMENTS);
     if (device->segments == NULL)
         return RP_ERR_NO_MEMORY;
     rp_status status =
@@ -173,5 +178,5 @@ void rp__soft_heap_close(struct soft_device *device)
         if (device->segments[i] != NULL)
             segment_free(device, device->segments[i]);
     rp__soft_ids_destroy(&device->segment_ids);
-    rp__soft_table_free(device->segments, SEGMENT_TABLE_SIZE);
+    free(device->segments);
 }

@@ -13,6 +13,7 @@ struct soft_segment {
     /* An arena's; `block_size` is 0 in a segment that is one block. */
     size_t block_size;
     struct soft_ids blocks;
+    uint32_t abandoned;
     struct rp__list open_node;
 };
 
@@ -35,6 +36,9 @@ rp_status rp__soft_heap_alloc(struct soft_device *device, size_t size, struct so
 rp_status rp__soft_heap_import(struct soft_device *device, int fd, size_t size,
                                struct soft_block *block);
 void rp__soft_heap_free(struct soft_device *device, struct soft_block block);
+
+/* For a block that a former peer may still use: it is left as it is, and goes with its arena. */
+void rp__soft_heap_abandon(struct soft_device *device, struct soft_block block);
 
 struct soft_segment *rp__soft_segment_find(const struct soft_device *device, uint32_t id);
 

@@ -1,6 +1,7 @@
 #include "soft/ids.h"
 
 #include <errno.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 
 #include "core/error.h"
@@ -17,6 +18,14 @@ void *rp__soft_table_new(size_t size)
         return NULL;
     }
     madvise(table, size, MADV_NOHUGEPAGE);
+    return table;
+}
+
+void *rp__soft_pointer_table_new(size_t count)
+{
+    void *table = calloc(count, sizeof(void *));
+    if (table == NULL)
+        rp__fail_errno(ENOMEM, "cannot allocate a table of %zu entries", count);
     return table;
 }
 

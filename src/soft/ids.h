@@ -21,6 +21,8 @@ struct soft_ids {
 
 /* Zeroed memory that costs nothing until it is touched. Null, with the sentence set, on failure. */
 void *rp__soft_table_new(size_t size);
+/* The same from the heap, for pointers, which leak checkers must be able to find. Use free(). */
+void *rp__soft_pointer_table_new(size_t count);
 void rp__soft_table_free(void *table, size_t size);
 
 rp_status rp__soft_ids_init(struct soft_ids *ids, uint32_t capacity, uint32_t generations);

@@ -8,8 +8,6 @@
 #include "soft/binding.h"
 #include "soft/domain.h"
 
-#define WINDOW_TABLE_SIZE (SOFT_MAX_SEGMENTS * sizeof(struct soft_window *))
-
 struct share {
     struct rp__list segment_node;
     struct rp__list peer_node;
@@ -113,7 +111,7 @@ rp_status rp__soft_on_board(struct soft_peer *peer, const struct rp__wire_messag
     if (message->type != SOFT_SEGMENT || !soft_decode(message, &note, sizeof note) ||
         note.size < soft_board_size(peer->device->link))
         return rp_fail(RP_ERR_PROTOCOL, "the peer did not send its key table");
-    peer->windows = rp__soft_table_new(WINDOW_TABLE_SIZE);
+    peer->windows = rp__soft_pointer_table_new(SOFT_MAX_SEGMENTS);
     if (peer->windows == NULL)
         return RP_ERR_NO_MEMORY;
     struct soft_window *window;
@@ -180,5 +178,5 @@ void rp__soft_windows_close(struct soft_peer *peer)
         share_free(RP__CONTAINER(node, struct share, peer_node));
     for (uint32_t i = 0; i < peer->window_high_water; i++)
         window_free(peer, peer->windows[i]);
-    rp__soft_table_free((void *)peer->windows, WINDOW_TABLE_SIZE);
+    free((void *)peer->windows);
 }

@@ -114,9 +114,23 @@ static bool staging_is_resident(void)
     return (resident & 1) != 0;
 }
 
+static bool pages_can_be_removed(void)
+{
+    uint8_t *page = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    *page = 1;
+    madvise(page, 1, MADV_REMOVE);
+    const bool removed = *page == 0;
+    munmap(page, 1);
+    return removed;
+}
+
 static void an_idle_qp_gives_back_its_staging_pages(void **state)
 {
     (void)state;
+    if (!pages_can_be_removed()) {
+        print_message("skipped: MADV_REMOVE has no effect here, as under qemu-user\n");
+        skip();
+    }
     static uint8_t heap[LOOPBACK_BYTES / 2];
     rp_mr *mr = NULL;
     memset(heap, 0x5a, sizeof heap);
