@@ -32,7 +32,7 @@
     X(SHM_ANY_USER, "shm_any_user", BOOLEAN, "off", 0, 1, "accept shm peers of other users")     \
     X(SHM_HUGE_PAGES, "shm_huge_pages", BOOLEAN, "on", 0, 1, "use huge pages for large regions") \
     X(STALL_TIMEOUT, "stall_timeout", TIME, "10s", RP__NS_PER_MS, 86400 * RP__NS_PER_S,          \
-      "how long a software device waits for a peer that is alive but stopped")
+      "how long to wait for a software device's peer, or the proxy daemon, that is stopped")
 
 /* Other names for settings, from mpxyd.conf: X(name, ID, the unit of a bare number). */
 #define RP__LIBRARY_ALIASES(X) X("log_level", LOG, "")

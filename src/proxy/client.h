@@ -122,6 +122,7 @@ struct proxy_cq {
     uint32_t count;
     enum arming arming;
     bool has_sleeper;
+    bool wants_nudges;
     bool broken;
     bool unreported; /* the overrun's events have yet to be raised */
     bool soliciting; /* the real CQ is armed for solicited completions */
@@ -255,8 +256,9 @@ rp_status rp__proxy_service_start(struct proxy_device *device);
 void rp__proxy_service_stop(struct proxy_device *device);
 /* Wakes the device's thread. Needs no lock. */
 void rp__proxy_summon(struct proxy_device *device);
-/* Needs the device's mutex. */
+/* These need the device's mutex. The second is for a live device whose line is dead. */
 void rp__proxy_do_chores(struct proxy_device *device);
+void rp__proxy_lose(struct proxy_device *device);
 
 /* rings.c. These need the lock, unless they say otherwise. */
 

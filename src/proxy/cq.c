@@ -18,11 +18,21 @@ static struct completion *entry_at(const struct proxy_cq *cq, uint32_t index)
     return &cq->entries[at < cq->capacity ? at : at - cq->capacity];
 }
 
+static void want_nudges(struct proxy_cq *cq)
+{
+    const bool wanted =
+        cq->arming == ARMED_ANY || (cq->has_sleeper && cq->wakes == &cq->private_wakes);
+    if (wanted != cq->wants_nudges)
+        atomic_store_explicit(&cq->alarms->by_nudge, wanted, memory_order_relaxed);
+    cq->wants_nudges = wanted;
+}
+
 static void wake_sleeper(struct proxy_cq *cq)
 {
     if (!cq->has_sleeper)
         return;
     cq->has_sleeper = false;
+    want_nudges(cq);
     atomic_fetch_add(cq->wakes, 1);
     syscall(SYS_futex, cq->wakes, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
@@ -32,6 +42,7 @@ void rp__proxy_cq_wake(struct proxy_cq *cq)
     if (cq->arming != DISARMED)
         rp__flag_set(&cq->ready, true);
     cq->arming = DISARMED;
+    want_nudges(cq);
     wake_sleeper(cq);
 }
 
@@ -149,6 +160,8 @@ void rp__proxy_cq_destroy(rp_cq *base)
     struct proxy_device *device = device_of(&base->object);
     rp__lock_visit(&device->lock);
     rp__handles_remove(&device->mirrors[RP__PROXY_CQ], cq->handle);
+    cq->arming = DISARMED;
+    want_nudges(cq);
     rp__unlock(&device->lock, NULL);
     rp__proxy_destroy(device, RP__PROXY_CQ, cq->handle);
     rp__flag_close(&cq->ready);
@@ -199,7 +212,7 @@ int rp__proxy_cq_open_fd(rp_cq *base)
 }
 
 /* Has the daemon tell of the next completion, then looks for one that it may have just missed. */
-static void set_alarm(struct proxy_device *device, struct proxy_cq *cq, _Atomic uint32_t *alarm)
+static void set_alarm(struct proxy_device *device, struct proxy_cq *cq)
 {
     if (RP__UNLIKELY(cq->soliciting) && rp__ring_has_room(&device->posts, 1)) {
         const union rp__entry entry = {.post.queue = cq->handle};
@@ -207,8 +220,7 @@ static void set_alarm(struct proxy_device *device, struct proxy_cq *cq, _Atomic 
         wake_daemon(device);
         cq->soliciting = false;
     }
-    atomic_store_explicit(alarm, atomic_load_explicit(alarm, memory_order_relaxed) + 1,
-                          memory_order_relaxed);
+    want_nudges(cq);
     rp__ring_fence(&device->posts);
     rp__proxy_harvest(device);
 }
@@ -229,7 +241,7 @@ static rp_status solicit(struct proxy_device *device, struct proxy_cq *cq)
     cq->soliciting = true;
     if (cq->arming == ARMED_ANY || cq->has_sleeper) {
         cq->arming = ARMED_ANY;
-        set_alarm(device, cq, &cq->alarms->by_nudge);
+        set_alarm(device, cq);
     } else {
         cq->arming = ARMED_SOLICITED;
     }
@@ -247,7 +259,7 @@ rp_status rp__proxy_cq_arm(rp_cq *base, rp_arm arm)
     const bool needs_call = arm == RP_ARM_SOLICITED && cq->arming == DISARMED;
     if (arm == RP_ARM_ANY) {
         cq->arming = ARMED_ANY;
-        set_alarm(device, cq, &cq->alarms->by_nudge);
+        set_alarm(device, cq);
     }
     rp__unlock(&device->lock, hold);
     if (!needs_call)
@@ -267,12 +279,11 @@ void rp__proxy_cq_sleep(rp_cq *base, uint64_t deadline_ns)
     const uint32_t wakes = atomic_load(cq->wakes);
     if (cq->arming == ARMED_SOLICITED)
         cq->arming = ARMED_ANY;
-    set_alarm(device, cq,
-              cq->wakes == &cq->private_wakes ? &cq->alarms->by_nudge : &cq->alarms->by_futex);
-    if (cq->arming == ARMED_ANY)
-        set_alarm(device, cq, &cq->alarms->by_nudge);
-    const bool sleeps = cq->count == 0 && !cq->broken && !device->base.lost;
-    cq->has_sleeper = sleeps;
+    if (cq->wakes != &cq->private_wakes)
+        atomic_fetch_add(&cq->alarms->by_futex, 1);
+    cq->has_sleeper = cq->count == 0 && !cq->broken && !device->base.lost;
+    set_alarm(device, cq);
+    const bool sleeps = cq->has_sleeper;
     rp__unlock(&device->lock, hold);
     if (!sleeps)
         return;
@@ -282,5 +293,6 @@ void rp__proxy_cq_sleep(rp_cq *base, uint64_t deadline_ns)
     /* Core lets one thread sleep at a time. */
     hold = rp__lock(&device->lock);
     cq->has_sleeper = false;
+    want_nudges(cq);
     rp__unlock(&device->lock, hold);
 }

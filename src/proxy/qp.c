@@ -1,5 +1,4 @@
 /* QPs and SRQs: their lives, and following the real QP's state. */
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -274,47 +273,57 @@ rp_status rp__proxy_qp_refresh(rp_qp *base)
     return RP_OK;
 }
 
-/* RP_ERR_AGAIN after progress, and RP_ERR_TIMEOUT if the device is still at work. */
+/* How much of the QP's work has yet to complete, or to be passed over as unsignalled. */
+static uint32_t unfinished(struct proxy_device *device, const struct proxy_qp *qp, bool *all_issued)
+{
+    const struct send_queue *sends = &qp->sends;
+    rp__lock_visit(&device->lock);
+    rp__proxy_harvest(device);
+    rp__proxy_advance(device);
+    const uint32_t count = (sends->posted - sends->issued) +
+                           (sends->next_piece - sends->oldest_piece) + qp->receives.count;
+    *all_issued = sends->issued == sends->posted && rp__list_empty(&qp->receives.backlog);
+    rp__unlock(&device->lock, NULL);
+    return count;
+}
+
+/* RP_ERR_AGAIN after progress, and RP_ERR_TIMEOUT after none. */
 static rp_status drain_once(struct proxy_device *device, struct proxy_qp *qp, uint32_t timeout_ms)
 {
     if (device->base.lost)
         return RP_OK;
+    bool all_issued = false;
     rp__proxy_qp_execute(qp);
-    rp__lock_visit(&device->lock);
-    rp__proxy_advance(device);
-    const bool all_issued =
-        qp->sends.issued == qp->sends.posted && rp__list_empty(&qp->receives.backlog);
-    rp__unlock(&device->lock, NULL);
+    const uint32_t before = unfinished(device, qp, &all_issued);
     struct rp__proxy_call call;
     struct rp__proxy_reply reply;
     rp__proxy_prepare_qp(&call, RP__PROXY_QP_DRAIN, qp)->number = timeout_ms;
     RP__TRY(rp__proxy_call(device, &call, &reply));
-    rp__proxy_catch_up(device);
-    if (reply.number == 0)
-        return RP_ERR_TIMEOUT;
-    return all_issued && !reply.more ? RP_OK : RP_ERR_AGAIN;
+    const bool done = all_issued && reply.number != 0 && !reply.more;
+    const bool progress = unfinished(device, qp, &all_issued) < before;
+    if (done)
+        return RP_OK;
+    return progress ? RP_ERR_AGAIN : RP_ERR_TIMEOUT;
 }
 
 rp_status rp__proxy_qp_drain(rp_qp *base, uint64_t deadline_ns)
 {
     struct proxy_qp *qp = (struct proxy_qp *)base;
     struct proxy_device *device = device_of(&base->object);
-    for (;;) {
+    rp_status status;
+    /* Rounds that make progress end by themselves, so they may pass the deadline. */
+    do {
         const uint32_t left_ms = (uint32_t)rp__timeout_until(deadline_ns);
         pthread_mutex_lock(&device->base.mutex);
-        const rp_status status = drain_once(device, qp, RP__MIN(left_ms, DRAIN_SLICE_MS));
+        status = drain_once(device, qp, RP__MIN(left_ms, DRAIN_SLICE_MS));
+        if (status == RP_ERR_DEVICE_LOST && device->line.ending.status != RP_OK)
+            rp__proxy_lose(device);
         pthread_mutex_unlock(&device->base.mutex);
-        if (status == RP_ERR_DEVICE_LOST) /* the device's thread is about to flush the work */
-            sched_yield();
-        else if (status != RP_ERR_AGAIN && status != RP_ERR_TIMEOUT)
-            return status;
-        else if (rp__now_ns() >=
-                 deadline_ns +
-                     (status == RP_ERR_AGAIN && deadline_ns != RP__NEVER ? RP__NS_PER_S : 0))
-            return rp_fail(RP_ERR_TIMEOUT,
-                           "cannot drain QP %u in time: the device still has some of its work",
-                           qp->number);
-    }
+    } while (status == RP_ERR_AGAIN || (status == RP_ERR_TIMEOUT && rp__now_ns() < deadline_ns));
+    if (status == RP_ERR_TIMEOUT)
+        return rp_fail(status, "cannot drain QP %u in time: the device still has some of its work",
+                       qp->number);
+    return status == RP_ERR_DEVICE_LOST ? RP_OK : status;
 }
 
 void rp__proxy_qp_backlog(rp_qp *base, struct rp__qp_backlog *backlog)

@@ -38,11 +38,11 @@ struct rp__ring {
     alignas(2 * RP__CACHE_LINE) struct rp__cell cells[RP__RING_CELLS];
 };
 
-/* The client changes an alarm to be told, once, of the CQ's next completion. */
+/* How the client wants to be told of a CQ's completions. */
 struct rp__proxy_alarms {
-    alignas(16) _Atomic uint32_t by_nudge;
-    _Atomic uint32_t by_futex; /* on coherent links only, as is the futex itself */
-    _Atomic uint32_t wakes;
+    alignas(16) _Atomic uint32_t by_nudge; /* for as long as this is not 0 */
+    _Atomic uint32_t by_futex; /* once, for each change; on coherent links only */
+    _Atomic uint32_t wakes;    /* the futex */
 };
 
 struct rp__proxy_shared {

@@ -140,7 +140,7 @@ static void flush_everything(struct proxy_device *device, bool wake)
 }
 
 /* Work is flushed before the news, and again for what was posted until core shut the gates. */
-static void lose(struct proxy_device *device)
+void rp__proxy_lose(struct proxy_device *device)
 {
     const struct rp__proxy_failure *ending = &device->line.ending;
     rp__loop_unwatch(device->base.loop, &device->socket_watch);
@@ -173,7 +173,7 @@ static void serve(struct proxy_device *device)
         free(queued);
     }
     if (line->ending.status != RP_OK)
-        lose(device);
+        rp__proxy_lose(device);
     else if (unsent != device->watches_output)
         rp__loop_rewatch(device->base.loop, &device->socket_watch,
                          unsent ? EPOLLIN | EPOLLOUT : EPOLLIN);

@@ -7,7 +7,7 @@
 #include "proxy/server/session.h"
 
 /* What a session and its open device take before the client has made anything. */
-#define SESSION_DESCRIPTORS 12
+#define SESSION_DESCRIPTORS 16
 #define RELEASE_RETRY_NS (100 * RP__NS_PER_MS)
 
 static const struct {

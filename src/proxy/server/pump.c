@@ -203,22 +203,17 @@ static void nudge(struct rp__session *session)
     rp__session_send(session, RP__PROXY_NUDGE, NULL, 0, -1);
 }
 
-static bool changed(const _Atomic uint32_t *alarm, uint32_t *last)
-{
-    const uint32_t before = *last;
-    *last = atomic_load_explicit(alarm, memory_order_relaxed);
-    return *last != before;
-}
-
 static void sound_alarms(struct rp__session *session, struct rp__held *object)
 {
     struct rp__proxy_alarms *alarms = &session->shared->alarms[rp__handle_index(object->handle)];
     rp__ring_fence(&session->completions);
-    if (changed(&alarms->by_futex, &object->cq.futex_alarm)) {
+    const uint32_t futex_alarm = atomic_load_explicit(&alarms->by_futex, memory_order_relaxed);
+    if (futex_alarm != object->cq.futex_alarm) {
+        object->cq.futex_alarm = futex_alarm;
         atomic_fetch_add(&alarms->wakes, 1);
         syscall(SYS_futex, &alarms->wakes, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
     }
-    if (changed(&alarms->by_nudge, &object->cq.nudge_alarm))
+    if (atomic_load_explicit(&alarms->by_nudge, memory_order_relaxed) != 0)
         nudge(session);
 }
 

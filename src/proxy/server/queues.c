@@ -52,7 +52,6 @@ rp_status rp__serve_cq_create(struct rp__session *session, struct rp__held *obje
                  ? rp_cq_create(session->device, &attr, &cq->real)
                  : rp_fail(RP_ERR_LIMIT, "a client has at most %u CQs", RP__PROXY_CQS_MAX);
     if (status == RP_OK) {
-        cq->nudge_alarm = atomic_load(&session->shared->alarms[index].by_nudge);
         cq->futex_alarm = atomic_load(&session->shared->alarms[index].by_futex);
         cq->fd = rp_cq_fd(cq->real);
         status = cq->fd < 0 ? (rp_status)cq->fd
@@ -153,16 +152,22 @@ void rp__cq_fired(struct rp__session *session, struct rp__held *object)
     rp__session_send(session, RP__PROXY_NOTICE, &notice, sizeof(notice), -1);
 }
 
+bool rp__collect(struct rp__session *session, uint32_t handle)
+{
+    const struct rp__handles *cqs = &session->tables[RP__PROXY_CQ];
+    for (uint32_t i = 0; i < cqs->used; i++) {
+        if (cqs->slots[i].item != NULL && (handle == 0 || handle == cqs->slots[i].handle) &&
+            !rp__pump_all_completions(session, cqs->slots[i].item))
+            return false;
+    }
+    return true;
+}
+
 rp_status rp__serve_cq_collect(struct rp__session *session, struct rp__held *object,
                                const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
     (void)object;
-    const struct rp__handles *cqs = &session->tables[RP__PROXY_CQ];
-    for (uint32_t i = 0; i < cqs->used && !reply->more; i++) {
-        if (cqs->slots[i].item != NULL &&
-            (call->handle == 0 || call->handle == cqs->slots[i].handle))
-            reply->more = !rp__pump_all_completions(session, cqs->slots[i].item);
-    }
+    reply->more = !rp__collect(session, call->handle);
     return RP_OK;
 }
 

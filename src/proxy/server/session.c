@@ -270,6 +270,7 @@ static void *run(void *argument)
 {
     struct rp__session *session = argument;
     serve(session);
+    rp__collect(session, 0); /* or the client would take finished work for flushed */
     const bool released = rp__release_all(session);
     if (session->device != NULL && released) {
         rp_pd_destroy(session->own_pd);

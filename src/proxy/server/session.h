@@ -29,7 +29,6 @@ struct rp__held_cq {
     bool broken;
     bool solicited; /* armed for solicited completions, and so not for others */
     bool armed_any; /* an arming for any completion may be pending */
-    uint32_t nudge_alarm;
     uint32_t futex_alarm;
     uint32_t client_depth;
     uint64_t send_slots; /* of its QPs: a client may signal more requests than it shows */
@@ -256,6 +255,8 @@ void rp__memory_free(struct rp__session *session, struct rp__held_memory *memory
 rp__handler rp__serve_cq_create, rp__serve_cq_resize, rp__serve_cq_solicit, rp__serve_cq_collect,
     rp__serve_qp_create, rp__serve_qp_modify, rp__serve_qp_query, rp__serve_qp_drain,
     rp__serve_srq_create, rp__serve_srq_arm, rp__serve_srq_query;
+/* Forwards what a CQ holds, or every CQ for handle 0; false if the ring filled first. */
+bool rp__collect(struct rp__session *session, uint32_t handle);
 /* Its descriptor became readable. */
 void rp__cq_fired(struct rp__session *session, struct rp__held *cq);
 void rp__cq_unsolicit(struct rp__session *session, struct rp__held *cq);
