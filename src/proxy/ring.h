@@ -41,8 +41,8 @@ struct rp__ring {
 /* How the client wants to be told of a CQ's completions. */
 struct rp__proxy_alarms {
     alignas(16) _Atomic uint32_t by_nudge; /* for as long as this is not 0 */
-    _Atomic uint32_t by_futex; /* once, for each change; on coherent links only */
-    _Atomic uint32_t wakes;    /* the futex */
+    _Atomic uint32_t by_futex;             /* once, for each change; on coherent links only */
+    _Atomic uint32_t wakes;                /* the futex */
 };
 
 struct rp__proxy_shared {
