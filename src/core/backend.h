@@ -138,7 +138,7 @@ struct rp__backend {
     const struct rp__device_ops *ops;
     /* As rp_device_list(). With no devices it fails, saying why and what would cure it. */
     int (*list)(rp_device_entry *entries, int max);
-    /* Whether the name is this backend's to open. The first in the list that claims it wins. */
+    /* Whether the name is this backend's to open. The last in the list that claims it wins. */
     bool (*claims)(const char *device_name);
     /* Names the device that reaches an IP address, or fails. Null if it routes nothing. */
     rp_status (*route)(const struct rp__address *address, char device_name[RP_NAME_MAX]);

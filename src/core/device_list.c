@@ -12,11 +12,16 @@
 #define FIRST_GUESS 32
 #define NAMES_SHOWN 8
 
+/* Adapters head the list but are asked last: they can have any name, and looking for one loads
+ * every verbs provider, which may print warnings. */
 const struct rp__backend *rp__backend_for(const char *device_name)
 {
-    for (const struct rp__backend *const *backend = rp__backends; *backend != NULL; backend++) {
-        if ((*backend)->claims(device_name))
-            return *backend;
+    size_t count = 0;
+    while (rp__backends[count] != NULL)
+        count++;
+    while (count-- > 0) {
+        if (rp__backends[count]->claims(device_name))
+            return rp__backends[count];
     }
     return NULL;
 }

@@ -403,6 +403,7 @@ static int list_shm(rp_device_entry *entries, int max)
 
 static bool claims_adapter(const char *name)
 {
+    fake.adapter_look_ups++;
     return strncmp(name, "fake", 4) == 0;
 }
 

@@ -26,6 +26,7 @@ struct fake {
     rp_gid_type gid_type;
     rp_gid gids[3]; /* zero: a hole */
     _Atomic unsigned live_objects;
+    _Atomic unsigned adapter_look_ups;
     _Atomic unsigned rejects;
     _Atomic unsigned disconnects;
     _Atomic unsigned attachments;

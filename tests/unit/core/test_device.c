@@ -37,6 +37,12 @@ static void the_default_follows_the_order_of_preference(void **state)
     assert_ok(rp_device_close(device));
 }
 
+static void opening_another_device_leaves_adapters_alone(void **state)
+{
+    (void)state;
+    expect_equal(fake.adapter_look_ups, 0);
+}
+
 static void lists_count_everything_and_explain_gaps(void **state)
 {
     (void)state;
@@ -340,6 +346,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         RIG_TEST(the_default_follows_the_order_of_preference),
+        cmocka_unit_test_setup_teardown(opening_another_device_leaves_adapters_alone, rig_up_shm,
+                                        rig_down),
         RIG_TEST(lists_count_everything_and_explain_gaps),
         RIG_TEST(port_zero_is_the_first_active_one),
         RIG_TEST(each_kind_of_port_finds_its_host),
