@@ -226,11 +226,33 @@ def proxy_rows() -> list[Row]:
 
 def messaging_rows() -> list[Row]:
     small, large, stream = Case("msg-lat", 8), Case("msg-bw", MIB), Case("stream-bw", 64 * KIB)
+    cache = probes.program("bench/msg_costs", "cache")
+    heap = replace(probes.program("bench/msg_costs", "heap"), steady=True)
+    failover = probes.program("bench/msg_costs", "failover", 10)
     return [
         small.row("", small.ours(), 1.25, [Case("send-lat", 8).ours(label="send-lat")]),
         large.row("", large.ours(), 0.9, [Case("send-bw", MIB).ours(label="send-bw")]),
         stream.row(" against a socket", stream.ours(), 2, [stream.socket()]),
         stream.row(" against UCX", stream.ours(), 1, stream.ucx()),
+        Row(
+            "cache hit among 100,000 regions",
+            "ns",
+            LOWER,
+            reading(cache, "cache_hit_ns"),
+            100,
+            beside=[[reading(cache, "cache_hit_new_address_ns", label="a new address")]],
+        ),
+        Row(
+            "heap growth over 10 million messages",
+            "B",
+            LOWER,
+            reading(heap, "heap_growth_bytes"),
+            0,
+        ),
+        *(
+            Row(f"failover at the {end} end, worst of 10", "ms", LOWER, reading(failover, key), 50)
+            for end, key in (("dialling", "resume_worst_ms"), ("listening", "resume_far_worst_ms"))
+        ),
     ]
 
 
