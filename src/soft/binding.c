@@ -38,10 +38,33 @@ void rp__soft_drop_offers(struct soft_qp *qp)
         offer_free(RP__CONTAINER(node, struct offer, node));
 }
 
+static void keep_offer(struct soft_qp *qp, struct soft_peer *peer,
+                       const struct soft_mailbox_note *note)
+{
+    size_t count = 0;
+    RP__LIST_EACH (node, &qp->binding.offers)
+        count++;
+    if (count == OFFERS_MAX)
+        offer_free(RP__CONTAINER(qp->binding.offers.next, struct offer, node));
+    struct offer *offer = malloc(sizeof *offer);
+    if (offer == NULL) {
+        peer->broken = true;
+        return;
+    }
+    *offer = (struct offer){.peer = peer, .note = *note};
+    rp__list_append(&qp->binding.offers, &offer->node);
+}
+
+static bool has_carried_messages(const struct soft_qp *qp)
+{
+    return qp->tx.position != SOFT_FIRST_POSITION || qp->rx.position != SOFT_FIRST_POSITION ||
+           soft_slot_is_ready(soft_slot_at(qp->mailbox->ring, SOFT_FIRST_POSITION),
+                              SOFT_FIRST_POSITION);
+}
+
 static void unbind(struct soft_qp *qp)
 {
-    qp->binding.spent |=
-        qp->tx.position != SOFT_FIRST_POSITION || qp->rx.position != SOFT_FIRST_POSITION;
+    qp->binding.spent |= has_carried_messages(qp);
     qp->binding.peer = NULL;
     qp->binding.window = NULL;
     qp->tx.mailbox = NULL;
@@ -57,8 +80,7 @@ static void bind_to(struct soft_qp *qp, const struct offer *offer)
         return;
     qp->binding.peer = offer->peer;
     qp->binding.window = window;
-    qp->binding.offset = offer->note.offset;
-    qp->binding.serial = offer->note.serial;
+    qp->binding.offer = offer->note;
     qp->binding.offer_seen = true;
     qp->tx.mailbox = (struct soft_mailbox *)(void *)(window->mapping.base + offer->note.offset);
     qp->tx.rung = 0;
@@ -164,6 +186,9 @@ void rp__soft_withdraw(struct soft_qp *qp)
 {
     if (qp->mailbox == NULL)
         return;
+    /* The peer may have been reset first, and made this offer for what the QP becomes next. */
+    if (qp->binding.peer != NULL && !has_carried_messages(qp))
+        keep_offer(qp, qp->binding.peer, &qp->binding.offer);
     unbind(qp);
     retire_mailbox(qp);
     qp->mailbox = NULL;
@@ -194,24 +219,6 @@ static void on_released(struct soft_peer *peer, uint32_t serial)
     }
 }
 
-static void on_offer(struct soft_qp *qp, struct soft_peer *peer,
-                     const struct soft_mailbox_note *note)
-{
-    size_t count = 0;
-    RP__LIST_EACH (node, &qp->binding.offers)
-        count++;
-    if (count == OFFERS_MAX)
-        offer_free(RP__CONTAINER(qp->binding.offers.next, struct offer, node));
-    struct offer *offer = malloc(sizeof *offer);
-    if (offer == NULL) {
-        peer->broken = true;
-        return;
-    }
-    *offer = (struct offer){.peer = peer, .note = *note};
-    rp__list_append(&qp->binding.offers, &offer->node);
-    try_to_bind(qp);
-}
-
 /* With `all`, whatever their serial. */
 static void forget_offers(struct soft_qp *qp, const struct soft_peer *peer, uint32_t serial,
                           bool all)
@@ -221,7 +228,7 @@ static void forget_offers(struct soft_qp *qp, const struct soft_peer *peer, uint
         if (offer->peer == peer && (all || offer->note.serial == serial))
             offer_free(offer);
     }
-    if (qp->binding.peer == peer && (all || qp->binding.serial == serial)) {
+    if (qp->binding.peer == peer && (all || qp->binding.offer.serial == serial)) {
         rp__soft_catch_up(qp);
         unbind(qp);
     }
@@ -232,7 +239,8 @@ static void apply_note(struct soft_qp *qp, struct soft_peer *peer, uint32_t type
 {
     const struct soft_hold held = soft_visit(qp->member.domain);
     if (type == SOFT_OFFER) {
-        on_offer(qp, peer, note);
+        keep_offer(qp, peer, note);
+        try_to_bind(qp);
     } else if (type == SOFT_OFFER_SEEN) {
         qp->binding.offer_seen |=
             qp->binding.offered_to == peer && qp->binding.offer_serial == note->serial;

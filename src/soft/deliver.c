@@ -120,6 +120,7 @@ uint32_t rp__soft_deliver(struct soft_qp *qp, rp_wc *restrict wcs, uint32_t max)
     rp__count(&qp->base.counters.received.requests, count);
     rp__count(&qp->base.counters.received.bytes, bytes);
     soft_recv_pop(queue, count);
-    soft_acknowledge(qp, ack);
+    soft_acknowledge(qp);
+    soft_take_ack(qp, ack);
     return count;
 }

@@ -204,6 +204,7 @@ static void unplug(rp_device *base)
     RP__LIST_EACH (node, &base->objects[RP__KIND_QP]) {
         struct soft_qp *qp = soft_qp_of_object(node);
         const struct soft_hold held = soft_visit(qp->member.domain);
+        rp__soft_catch_up(qp);
         if (soft_qp_state(qp) != RP_QP_RESET)
             rp__soft_qp_fail(qp, RP_WC_FLUSH_ERR, RP_WC_SUCCESS);
         soft_unlock(held);

@@ -99,12 +99,16 @@ static struct soft_peer *find_by_gid(struct soft_device *device, const rp_gid *g
 static rp_status become_ready(struct soft_peer *peer)
 {
     struct soft_peer *known = find_by_gid(peer->device, &peer->gid, true);
-    if (known != NULL && peer->dialled_by_port && !soft_gid_equal(&peer->gid, &peer->device->gid)) {
+    /* Of two that were made at once both stay, or each side might close the one that the other
+     * kept. */
+    if (known != NULL && (int32_t)(known->serial - peer->serial) < 0 && peer->dialled_by_port &&
+        !soft_gid_equal(&peer->gid, &peer->device->gid)) {
         remember_port(known, peer->node_dialled, peer->ports[0]);
         rp__soft_cm_meet_peer(peer, known);
         return rp__fail_static(RP_ERR_CANCELED, "the peer is already connected");
     }
     peer->state = SOFT_PEER_READY;
+    peer->serial = ++peer->device->next_serial;
     rp__soft_cm_meet_peer(peer, peer);
     rp__soft_binding_meet_peer(peer);
     return RP_OK;
@@ -112,9 +116,11 @@ static rp_status become_ready(struct soft_peer *peer)
 
 static rp_status dispatch(struct soft_peer *peer, const struct rp__wire_message *message)
 {
-    if (peer->state == SOFT_PEER_GREETING)
+    /* The peer may post datagrams while it is still dialling, ahead of its greeting. */
+    const bool in_turn = message->type != SOFT_DATAGRAM;
+    if (in_turn && peer->state == SOFT_PEER_GREETING)
         return rp__soft_on_hello(peer, message);
-    if (peer->state == SOFT_PEER_GREETED) {
+    if (in_turn && peer->state == SOFT_PEER_GREETED) {
         const rp_status status = rp__soft_on_board(peer, message);
         return status == RP_OK ? become_ready(peer) : status;
     }
@@ -235,6 +241,7 @@ static struct soft_peer *peer_new(struct soft_device *device, struct rp__link_so
     memset(peer, 0, offsetof(struct soft_peer, wire));
     peer->device = device;
     peer->socket = socket;
+    peer->serial = ++device->next_serial;
     peer->stream = (struct rp__watch){.fd = socket->fd, .ready = on_stream};
     peer->process = (struct rp__watch){.fd = -1, .ready = on_process_exit};
     peer->redial.fire = on_redial;

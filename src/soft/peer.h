@@ -32,6 +32,7 @@ struct soft_peer {
     struct rp__list node;
     enum soft_peer_state state;
     rp_gid gid;
+    uint32_t serial; /* from when it was made, and then from when it became ready */
     bool dialled_by_port;
     uint32_t node_dialled;
     uint16_t ports[SOFT_PEER_PORTS]; /* where it has been found listening */

@@ -88,13 +88,18 @@ RP__INLINE void soft_notify(struct soft_qp *qp, enum soft_news news)
         rp__soft_notify(qp, news);
 }
 
-/* After taking messages: publishes how far, and takes in the acknowledgement that rode on them. */
-RP__INLINE void soft_acknowledge(struct soft_qp *qp, uint32_t ack)
+/* After taking messages. */
+RP__INLINE void soft_acknowledge(struct soft_qp *qp)
 {
-    struct soft_transmitter *tx = &qp->tx;
     atomic_store_explicit(&qp->mailbox->consumed, qp->rx.position, memory_order_release);
     soft_notify(qp, SOFT_NEWS_ACK);
-    tx->expects_reply = true;
+    qp->tx.expects_reply = true;
+}
+
+/* For the acknowledgement that rode on a message. */
+RP__INLINE void soft_take_ack(struct soft_qp *qp, uint32_t ack)
+{
+    struct soft_transmitter *tx = &qp->tx;
     if (soft_has_outstanding(qp) && ack != tx->acked &&
         ack - tx->acked <= tx->position - tx->acked) {
         tx->acked = ack;

@@ -65,6 +65,8 @@ void rp__soft_qp_fail(struct soft_qp *qp, rp_wc_status first, rp_wc_status refus
 
 void rp__soft_qp_fail_fatally(struct soft_qp *qp)
 {
+    if (soft_has_outstanding(qp))
+        rp__soft_fetch_acks(qp);
     if (soft_qp_state(qp) == RP_QP_ERROR || soft_qp_state(qp) == RP_QP_RESET)
         return;
     rp__raise_object_event(&qp->base.object, RP_EVENT_QP_FATAL);

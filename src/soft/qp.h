@@ -118,8 +118,7 @@ struct soft_receiver {
 struct soft_binding {
     struct soft_peer *peer; /* whose mailbox `tx` has */
     const struct soft_window *window;
-    size_t offset;
-    uint32_t serial;
+    struct soft_mailbox_note offer;
     bool spent; /* it carried traffic and ended, so another would lose sequence */
     /* Our own mailbox, and the connection that it is offered on. */
     struct soft_block block;

@@ -140,14 +140,17 @@ static bool take_one(struct soft_qp *qp)
     const struct soft_slot *slot = soft_slot_at(qp->rx.ring, qp->rx.position);
     const struct soft_header header =
         soft_header_unpack(atomic_load_explicit(&slot->first.header, memory_order_relaxed));
-    const uint32_t ack = atomic_load_explicit(&slot->ack, memory_order_relaxed);
+    /* First, since the message may fail this QP, and what the peer has taken must not flush. */
+    soft_take_ack(qp, atomic_load_explicit(&slot->ack, memory_order_relaxed));
+    if (soft_qp_state(qp) == RP_QP_ERROR)
+        return false;
     const enum soft_verdict verdict = consider(qp, header);
     qp->rx.quick = verdict == SOFT_TAKEN && !qp->rx.has_claim;
     if (verdict != SOFT_TAKEN)
         return false;
     qp->rx.position = soft_message_end(qp->rx.position, header);
 
-    soft_acknowledge(qp, ack);
+    soft_acknowledge(qp);
     return true;
 }
 

@@ -88,7 +88,8 @@ static inline enum soft_step soft_step_fail(struct soft_qp *qp, rp_wc_status sta
 static inline struct soft_remote soft_staging_at(const struct soft_qp *qp, uint32_t staged_at)
 {
     return (struct soft_remote){.window = &qp->binding.window->mapping,
-                                .offset = qp->binding.offset + SOFT_STAGING_OFFSET + staged_at};
+                                .offset =
+                                    qp->binding.offer.offset + SOFT_STAGING_OFFSET + staged_at};
 }
 
 RP__INLINE struct soft_deferred *soft_deferred_at(const struct soft_send_queue *sq,

@@ -39,7 +39,7 @@ static void a_bad_greeting_fails_the_connection_and_says_why(void **state)
 {
     (void)state;
     connect_to_impostor(SOFT_HELLO, SOFT_VERSION + 1, RP_ERR_PROTOCOL, "same release");
-    connect_to_impostor(SOFT_DATAGRAM, SOFT_VERSION, RP_ERR_PROTOCOL, "not a software device");
+    connect_to_impostor(SOFT_KICK, SOFT_VERSION, RP_ERR_PROTOCOL, "not a software device");
     connect_to_impostor(SOFT_UNWELCOME, SOFT_VERSION, RP_ERR_PERMISSION, "shm_any_user");
 }
 
@@ -78,11 +78,36 @@ static void a_peer_cannot_take_back_its_board(void **state)
     loopback_close(&loop);
 }
 
+static void a_datagram_may_come_before_the_greeting(void **state)
+{
+    (void)state;
+    struct loopback loop;
+    struct stranger stranger;
+    loopback_open(&loop);
+    assert_ok(rp_cq_create(loop.device, NULL, &loop.cqs[0]));
+    const rp_qp_attr attr = {.size = sizeof attr, .send_cq = loop.cqs[0], .type = RP_QP_UD};
+    assert_ok(rp_qp_create(loop.pd, &attr, &loop.qps[0]));
+    assert_ok(loopback_post_recv(&loop, 0, 0, 64));
+    const struct soft_datagram datagram = {.to_qp = rp_qp_num(loop.qps[0]),
+                                           .qkey = RP_DEFAULT_QKEY};
+    stranger_dial(&stranger, loop.device);
+    assert_ok(rp__wire_send(&stranger.wire, SOFT_DATAGRAM, &datagram,
+                            offsetof(struct soft_datagram, data), -1));
+    rp_wc wc;
+    assert_int_equal(rp_cq_wait(loop.cqs[0], &wc, 1, LOOPBACK_PATIENCE_MS), 1);
+    assert_int_equal(wc.length, RP_GRH_SIZE);
+    assert_ok(rp_qp_destroy(loop.qps[0]));
+    assert_ok(rp_cq_destroy(loop.cqs[0]));
+    loopback_close(&loop);
+    stranger_await_hang_up(&stranger);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_bad_greeting_fails_the_connection_and_says_why),
         cmocka_unit_test(a_malformed_message_costs_only_its_sender),
+        cmocka_unit_test(a_datagram_may_come_before_the_greeting),
         cmocka_unit_test(a_peer_cannot_take_back_its_board),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -185,11 +185,58 @@ static void a_copy_in_progress_holds_up_deregistration(void **state)
     assert_ok(rp_qp_drain(loop.qps[1], 0));
 }
 
+static void a_bad_reply_does_not_flush_the_send_that_it_answers(void **state)
+{
+    (void)state;
+    assert_ok(loopback_post_recv(&loop, 0, 0, 8));
+    assert_ok(loopback_post_recv(&loop, 1, 0, 8));
+    assert_ok(loopback_post(&loop, 0, RP_OP_SEND, rp_mr_sge(loop.mr, 64, 8)));
+    next_completion(1, RP_WC_SUCCESS);
+    assert_ok(loopback_post(&loop, 1, RP_OP_SEND, rp_mr_sge(loop.mr, 64, 32)));
+    assert_int_equal(next_completion(0, RP_WC_SUCCESS).opcode, RP_WC_SEND);
+    next_completion(0, RP_WC_LOC_LEN_ERR);
+}
+
+static void reconnect(int side)
+{
+    rp_qp_info peer = {.size = sizeof peer};
+    assert_ok(rp_qp_query(loop.qps[1 - side], &peer));
+    assert_ok(rp_qp_modify(loop.qps[side], RP_QP_RESET, NULL));
+    assert_ok(rp_qp_modify(loop.qps[side], RP_QP_INIT, NULL));
+    assert_ok(rp_connect_endpoint(loop.qps[side], &peer.local));
+    usleep(20000); /* for the other side to act on the new offer, which is the harder order */
+}
+
+static void qps_reconnect_one_after_the_other(void **state)
+{
+    (void)state;
+    for (int round = 0; round < 2; round++) {
+        reconnect(0);
+        reconnect(1);
+        send_and_check(rp_mr_sge(loop.mr, 0, 8), rp_mr_data(loop.mr));
+    }
+}
+
+static void a_message_that_was_given_up_is_never_delivered(void **state)
+{
+    (void)state;
+    rp_wc wc;
+    assert_ok(loopback_post(&loop, 0, RP_OP_SEND, rp_mr_sge(loop.mr, 64, 8)));
+    reconnect(0);
+    assert_ok(loopback_post_recv(&loop, 1, 0, 8));
+    assert_int_equal(rp_cq_wait(loop.cqs[1], &wc, 1, 20), 0);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup_teardown(every_index_passes_its_wrap, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_malformed_message_fails_the_qp, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_bad_reply_does_not_flush_the_send_that_it_answers, set_up,
+                                        tear_down),
+        cmocka_unit_test_setup_teardown(qps_reconnect_one_after_the_other, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_message_that_was_given_up_is_never_delivered, set_up,
+                                        tear_down),
         cmocka_unit_test_setup_teardown(a_missed_bell_is_made_up_for, set_up, tear_down),
         cmocka_unit_test_setup_teardown(an_idle_qp_gives_back_its_staging_pages, set_up, tear_down),
         cmocka_unit_test_setup_teardown(an_idle_device_stops_its_tick, set_up, tear_down),
