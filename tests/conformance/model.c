@@ -111,6 +111,8 @@ static struct step plan_step(struct model *model, size_t index, size_t slot)
     step.flaw = pick_flaw(model, &step);
     model->flawed |= step.flaw != FLAW_NONE;
     shape_entries(model, &step);
+    if (step.flaw == FLAW_NO_RECEIVE) /* ordering.fenced_send_is_retried has this mixture */
+        wr->flags &= ~RP_SEND_FENCE;
     if (step.flaw == FLAW_LKEY)
         step.work.sges[0].lkey = BAD_KEY(step.work.sges[0].lkey);
     if (step.flaw == FLAW_RKEY)

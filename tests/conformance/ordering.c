@@ -95,6 +95,18 @@ static void fence(const struct variant *variant)
     expect_copied(&pair.remote, BULK, &pair.remote, BULK - SMALL, SMALL);
 }
 
+/* The fence concerns earlier reads only, also on a second try. */
+static void fenced_send_is_retried(const struct variant *variant)
+{
+    const struct pair pair =
+        PAIR(variant, .requester.tuning.rnr_retries = 2, .responder.tuning.rnr_delay_us = 1000);
+    struct work fenced = work_between(&pair, 1, RP_OP_SEND, KIB, 0, SMALL);
+    fenced.wr.flags |= RP_SEND_FENCE;
+    post_both(&pair, fenced, pair_work(&pair, 2, 0, SMALL));
+    expect_sent(&pair.requester, 1, RP_WC_RNR_RETRY_EXC_ERR);
+    expect_sent(&pair.requester, 2, RP_WC_FLUSH_ERR);
+}
+
 static void small_does_not_overtake_large(const struct variant *variant)
 {
     const struct pair pair = PAIR(variant, .size = 4 * BULK);
@@ -218,6 +230,7 @@ const struct conformance_case ordering_cases[] = {
     CASE(read_sees_earlier_request, ON_SEND | ON_WRITE, IN_MIXED),
     CASE(later_write_wins, ON_SEND | ON_WRITE, IN_MIXED),
     CASE(fence, ON_SEND | ON_WRITE, IN_MIXED),
+    CASE(fenced_send_is_retried, ON_READ),
     CASE(small_does_not_overtake_large, ON_TRANSFERS, IN_BOTH),
     CASE(target_makes_no_calls, ON_EACH_PATH | ON_WRITE_IMM, IN_BOTH),
     CASE(target_stops_polling, ON_EACH_PATH, IN_BOTH),

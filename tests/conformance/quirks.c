@@ -40,6 +40,8 @@ static const struct quirk quirks[] = {
     {"rxe*", "datagram.failed_send_stops_only_sends", "state RP_QP_ERROR", "rxe has no SQE state"},
     {"rxe*", "datagram.multicast_reaches*", "receive none",
      "rxe does not deliver multicast within one host"},
+    {"rxe*", "ordering.fenced_send_is_retried*", "send none",
+     "rxe makes a retried request's fence wait for a later read, for ever"},
     {"rxe*", "posting.earlier_failure_wins", "send none",
      "rxe stops retrying, and completes nothing, once a later request has a local error"},
 };
