@@ -32,9 +32,13 @@ def parse_arguments() -> argparse.Namespace:
     add("--list", action="store_true", help="print the names of the rows, and run nothing")
     add("--rounds", metavar="N", type=int, default=5, help="default: 5")
     add(
-        "--time", metavar="SECONDS", type=float, default=0.2, help="of a measurement (default: 0.2)"
+        "--time",
+        metavar="SECONDS",
+        type=float,
+        default=0.15,
+        help="of a measurement (default: 0.15)",
     )
-    add("--fine", action="store_true", help="sweep every power of two, not every second one")
+    add("--fine", action="store_true", help="sweep every power of two, not every third one")
     add("--cpus", metavar="A,B", help="default: the first two cores allowed")
     add(
         "--ucx",

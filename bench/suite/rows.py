@@ -276,7 +276,7 @@ def sweep(
 
 def sweeps(fine: bool) -> list[Sweep]:
     """In the single-thread mode, which is UCX's default."""
-    sizes = [1 << shift for shift in range(0, 27, 1 if fine else 2)]
+    sizes = [1 << shift for shift in (*range(0, 26, 1 if fine else 3), 26)]
     single = ["--threads", "single"]
     compared: dict[str, Callable[[Case], list[Figure]]] = {
         "rdmaproxy": lambda case: [case.ours(*single)],
