@@ -1,5 +1,6 @@
 /* After a timeout, a cancellation or a close, a buffer is the caller's alone. */
 #include <pthread.h>
+#include <stdatomic.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -140,7 +141,7 @@ static void cancel_ends_a_blocked_call(const void *unused)
     _Atomic int result = 1;
     pthread_t thread;
     expect(pthread_create(&thread, NULL, receive_for_ever, &result) == 0);
-    for (; result == 1; sleep_us(1000))
+    for (; atomic_load(&result) == 1; sleep_us(1000))
         expect_ok(rp_channel_cancel(me.channel, RP_RECEIVING));
     pthread_join(thread, NULL);
     expect_equal(result, RP_ERR_CANCELED);
