@@ -48,7 +48,7 @@ static void enter_phase(struct round *round, enum phase phase)
 
 static rp_status live_one_session(struct session *session, struct round *round)
 {
-    rp_request *request;
+    rp_request *request = NULL;
     enter_phase(round, PHASE_OPEN);
     TRY(session_open(session));
     if (round->victim_listens)
