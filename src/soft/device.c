@@ -65,8 +65,7 @@ static void describe(struct soft_device *device)
     info->port_count = 1;
     info->default_port = 1;
     info->caps = RP_CAP_IMMEDIATE | RP_CAP_ATOMIC | RP_CAP_SRQ | RP_CAP_UD | RP_CAP_CQ_RESIZE |
-                 RP_CAP_REMOTE_REGISTERED | RP_CAP_FAULTS |
-                 (device->link->coherent ? RP_CAP_MR_IMPORT : 0) |
+                 RP_CAP_REMOTE_REGISTERED | RP_CAP_FAULTS | RP_CAP_MR_IMPORT |
                  (device->link->groups != NULL ? RP_CAP_MULTICAST : 0);
     info->max_mr_size = machine_memory();
     info->max_message_size = SOFT_MAX_MESSAGE;

@@ -84,6 +84,9 @@ rp_status rp__soft_mr_register(rp_mr *base)
 rp_status rp__soft_mr_import(rp_mr *base, int fd)
 {
     struct soft_mr *mr = (struct soft_mr *)base;
+    /* Without descriptor passing, peers reach it as they do registered memory. */
+    if (!soft_device_of(&base->object)->link->coherent)
+        return assign_key(mr);
     const rp_status status = rp__soft_heap_import(soft_device_of(&base->object), fd,
                                                   base->file_offset + base->length, &mr->block);
     if (status != RP_OK)
