@@ -36,8 +36,6 @@ static void schedule_cq_chore(struct soft_cq *cq)
 
 void rp__soft_cq_alert(struct soft_cq *cq, bool solicited)
 {
-    if ((cq->alerts & SOFT_CQ_BROKEN) != 0)
-        return;
     if ((cq->alerts & SOFT_CQ_DELAYING) == 0) {
         cq->visible = ++cq->tail;
         rp__soft_cq_signal(cq, solicited);
@@ -78,13 +76,12 @@ static void mark_broken(struct soft_cq *cq)
     schedule_cq_chore(cq);
 }
 
-union soft_cqe *rp__soft_cq_overrun(struct soft_cq *cq)
+void rp__soft_cq_overrun(struct soft_cq *cq)
 {
     if ((cq->alerts & SOFT_CQ_BROKEN) == 0) {
         mark_broken(cq);
         rp__raise_object_event(&cq->base.object, RP_EVENT_CQ_ERR);
     }
-    return &cq->overflow;
 }
 
 void rp__soft_cq_break(rp_cq *base)

@@ -41,26 +41,40 @@ struct soft_cq {
     uint32_t sleepers;
     uint32_t delay_us;
     struct rp__flag flag;
-    union soft_cqe overflow; /* takes what a broken CQ loses */
 };
 
-union soft_cqe *rp__soft_cq_overrun(struct soft_cq *cq) RP__COLD;
+void rp__soft_cq_overrun(struct soft_cq *cq) RP__COLD;
 void rp__soft_cq_alert(struct soft_cq *cq, bool solicited);
 
-/* Fill in the completion, then commit it. Polling it sets `*released` to `release_to`. */
-RP__INLINE rp_wc *soft_cq_reserve(struct soft_cq *cq, uint32_t *released, uint32_t release_to)
+typedef uint32_t soft_quad __attribute__((vector_size(16), aligned(8), may_alias));
+
+/* Stores the fields that every kind of completion has, and zeroes the rest. It goes in the same
+ * pieces that a poll copies, since a wide load of narrow stores stalls until they retire. */
+RP__INLINE void soft_wc_store(rp_wc *to, const rp_wc *wc)
 {
-    union soft_cqe *entry = RP__LIKELY(cq->tail - cq->head < cq->depth)
-                                ? &cq->entries[cq->tail & cq->mask]
-                                : rp__soft_cq_overrun(cq);
-    __builtin_memset(entry->private_part.public_part, 0, SOFT_WC_PUBLIC_BYTES);
-    entry->private_part.released = released;
-    entry->private_part.release_to = release_to;
-    return &entry->wc;
+    soft_quad *quads = (soft_quad *)(void *)to;
+    uint32_t id[2];
+    __builtin_memcpy(id, &wc->id, sizeof id);
+    quads[0] = (soft_quad){id[0], id[1], wc->status, wc->opcode};
+    quads[1] = (soft_quad){0, wc->length, wc->imm, wc->qp_num};
+    quads[2] = (soft_quad){wc->source_qp, wc->flags, 0, 0};
 }
 
-RP__INLINE void soft_cq_commit(struct soft_cq *cq, bool solicited)
+_Static_assert(offsetof(rp_wc, vendor_error) == 16 && offsetof(rp_wc, source_qp) == 32,
+               "soft_wc_store() follows the layout");
+
+/* Polling the completion sets `*released` to `release_to`. */
+RP__INLINE void soft_cq_push(struct soft_cq *cq, const rp_wc *wc, bool solicited,
+                             uint32_t *released, uint32_t release_to)
 {
+    if (RP__UNLIKELY(cq->tail - cq->head >= cq->depth)) {
+        rp__soft_cq_overrun(cq);
+        return;
+    }
+    union soft_cqe *entry = &cq->entries[cq->tail & cq->mask];
+    soft_wc_store(&entry->wc, wc);
+    entry->private_part.released = released;
+    entry->private_part.release_to = release_to;
     if (RP__LIKELY(cq->alerts == 0))
         cq->visible = ++cq->tail;
     else

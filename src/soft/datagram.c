@@ -142,12 +142,11 @@ static void fill_receive(struct soft_qp *qp, const struct soft_datagram *datagra
     };
     rp__soft_spans_scatter(&local, (const uint8_t *)&route, sizeof route);
     rp__soft_spans_scatter(&local, datagram->data, length);
-    qp->rx.has_claim = false;
-    rp_wc *wc = soft_begin_receive_completion(qp, qp->rx.claimed->id, datagram->header,
-                                              RP_GRH_SIZE + length);
-    wc->source_qp = datagram->from_qp;
-    wc->flags |= RP_WC_HAS_GRH;
-    soft_commit_receive(qp, datagram->header);
+    rp_wc wc =
+        soft_receive_completion(qp, qp->rx.claimed->id, datagram->header, RP_GRH_SIZE + length);
+    wc.source_qp = datagram->from_qp;
+    wc.flags |= RP_WC_HAS_GRH;
+    rp__soft_finish_claimed(qp, &wc, (datagram->header.form & SOFT_FORM_SOLICITED) != 0);
 }
 
 void rp__soft_deliver_datagram(struct soft_qp *qp, const struct soft_datagram *datagram)

@@ -91,9 +91,9 @@ static enum soft_verdict place(struct soft_qp *qp, const struct soft_message *me
             return SOFT_TAKEN;
     }
     if (message->header.opcode != RP_OP_WRITE) {
-        qp->rx.has_claim = false;
-        soft_begin_receive_completion(qp, qp->rx.claimed->id, message->header, body->length);
-        soft_commit_receive(qp, message->header);
+        const rp_wc wc =
+            soft_receive_completion(qp, qp->rx.claimed->id, message->header, body->length);
+        rp__soft_finish_claimed(qp, &wc, (message->header.form & SOFT_FORM_SOLICITED) != 0);
     }
     return SOFT_TAKEN;
 }

@@ -89,7 +89,7 @@ static RP__NOINLINE int poll_contended(struct soft_cq *cq, rp_wc *wcs, uint32_t 
     return poll_locked(cq, wcs, max, rp__soft_lock_contended(&cq->member).hold);
 }
 
-/* A poll that finds nothing calls nothing, so that the next one comes soon. */
+/* A poll that finds nothing, or the one completion that it wants, calls nothing. */
 int rp__soft_cq_poll(rp_cq *base, rp_wc *wcs, int max)
 {
     struct soft_cq *cq = (struct soft_cq *)base;
@@ -97,6 +97,13 @@ int rp__soft_cq_poll(rp_cq *base, rp_wc *wcs, int max)
     if (RP__UNLIKELY(hold == NULL))
         return poll_contended(cq, wcs, (uint32_t)max);
     struct soft_domain *domain = soft_domain_of(&cq->member);
+    if (max == 1 && cq->visible != cq->head &&
+        ((cq->skipped_polls + 1) & POLLS_WITHOUT_PROGRESS) != 0) {
+        cq->skipped_polls++;
+        copy_out(cq, wcs, 1);
+        rp__unlock_biased(hold);
+        return 1;
+    }
     if (cq->visible != cq->head || RP__UNLIKELY(cq->depth == 0 || !soft_poll_is_routine(domain)))
         return poll_locked(cq, wcs, (uint32_t)max, hold);
     for (struct rp__list *node = domain->active.next; node != &domain->active; node = node->next) {

@@ -231,8 +231,8 @@ static RP__NOINLINE rp_status post_batch(rp_qp *base, const rp_send_wr *wrs, uin
     return status;
 }
 
-/* One short request is most of all posting. Each kind has a function that calls nothing until its
- * end, so it saves few registers: stores to the stack would queue up behind the one to the peer. */
+/* One short request is most of all posting. Each kind has a function that rarely calls another,
+ * so it saves few registers: stores to the stack would queue up behind the one to the peer. */
 
 RP__INLINE bool admit_one(struct soft_qp *qp, const rp_send_wr *wr, uint32_t *length)
 {
@@ -272,14 +272,6 @@ static RP__NOINLINE rp_status post_one_send(struct soft_qp *qp, const rp_send_wr
     return RP_OK;
 }
 
-static RP__NOINLINE rp_status complete_one(struct soft_qp *qp, const rp_send_wr *wr,
-                                           uint32_t length, rp__lock_hold hold)
-{
-    soft_complete_send(qp, wr->id, wr->opcode, length, RP_WC_SUCCESS);
-    rp__unlock_biased(hold);
-    return RP_OK;
-}
-
 RP__INLINE rp_status post_one_operation(struct soft_qp *qp, const rp_send_wr *wr, uint32_t *posted,
                                         rp_opcode opcode)
 {
@@ -295,7 +287,7 @@ RP__INLINE rp_status post_one_operation(struct soft_qp *qp, const rp_send_wr *wr
         return retry_as_batch(qp, wr, posted, hold);
     count_one(qp, opcode, length, posted);
     if (is_signaled(qp, wr))
-        return complete_one(qp, wr, length, hold);
+        soft_complete_send(qp, wr->id, opcode, length, RP_WC_SUCCESS);
     rp__unlock_biased(hold);
     return RP_OK;
 }
@@ -309,7 +301,11 @@ static RP__NOINLINE rp_status post_one_write(struct soft_qp *qp, const rp_send_w
 static RP__NOINLINE rp_status post_one_fetch(struct soft_qp *qp, const rp_send_wr *wr,
                                              uint32_t *posted)
 {
-    return post_one_operation(qp, wr, posted, wr->opcode);
+    if (wr->opcode == RP_OP_FETCH_ADD)
+        return post_one_operation(qp, wr, posted, RP_OP_FETCH_ADD);
+    if (wr->opcode == RP_OP_READ)
+        return post_one_operation(qp, wr, posted, RP_OP_READ);
+    return post_one_operation(qp, wr, posted, RP_OP_COMPARE_SWAP);
 }
 
 rp_status rp__soft_post_send(rp_qp *base, const rp_send_wr *wrs, uint32_t count, uint32_t *posted)

@@ -3,7 +3,9 @@
 
 #include "soft/peer.h"
 
+/* A sweep comes after this many polls, or sooner if they add up to this many looks at a QP. */
 #define POLLS_PER_SWEEP 256U
+#define LOOKS_PER_SWEEP 8192U
 /* An idle QP stays active until looking at it has cost about this many sweeps of one QP. */
 #define IDLE_SWEEP_BUDGET 64U
 #define SWEEPS_BEFORE_REMINDER 32U
@@ -218,9 +220,13 @@ void rp__soft_attend_fully(struct soft_domain *domain)
     soft_walk(domain);
     if (sweep_due)
         sweep(domain);
-    RP__LIST_EACH (node, &domain->active)
+    uint32_t count = 1;
+    RP__LIST_EACH (node, &domain->active) {
+        count++;
         if (active_qp(node)->announced >= SOFT_WAKE_RING)
             announce(active_qp(node), SOFT_WAKE_FENCE);
+    }
+    domain->next_sweep = polls + RP__MIN(domain->next_sweep - polls, LOOKS_PER_SWEEP / count + 2);
 }
 
 bool rp__soft_serve(struct soft_domain *domain)

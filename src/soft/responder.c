@@ -35,16 +35,21 @@ rp_wc_status rp__soft_check_claimed(const struct soft_qp *qp, uint64_t length,
                : RP_WC_LOC_PROT_ERR;
 }
 
+void rp__soft_finish_claimed(struct soft_qp *qp, const rp_wc *wc, bool solicited)
+{
+    qp->rx.has_claim = false;
+    if (wc->status == RP_WC_SUCCESS)
+        rp__count_traffic(&qp->base.counters.received, wc->length);
+    else
+        rp__count(&qp->base.counters.errors[wc->status], 1);
+    soft_cq_push((struct soft_cq *)qp->base.attr.recv_cq, wc, solicited, qp->rx.released,
+                 qp->rx.queue->head);
+}
+
 void rp__soft_fail_claimed(struct soft_qp *qp, rp_wc_status status)
 {
-    struct soft_cq *cq = (struct soft_cq *)qp->base.attr.recv_cq;
-    rp_wc *wc = soft_cq_reserve(cq, qp->rx.released, qp->rx.queue->head);
-    wc->id = qp->rx.claimed->id;
-    wc->status = status;
-    wc->qp_num = qp->base.local.qp_num;
-    qp->rx.has_claim = false;
-    rp__count(&qp->base.counters.errors[status], 1);
-    soft_cq_commit(cq, true);
+    const rp_wc wc = {.id = qp->rx.claimed->id, .status = status, .qp_num = qp->base.local.qp_num};
+    rp__soft_finish_claimed(qp, &wc, true);
 }
 
 void rp__soft_flush_receives(struct soft_qp *qp)
@@ -165,10 +170,8 @@ static bool deliver_to_cq(struct soft_qp *qp)
     rp__soft_dma_begin();
     const uint32_t count = rp__soft_deliver(qp, wcs, DELIVERY_BURST);
     rp__soft_dma_end();
-    for (uint32_t i = 0; i < count; i++) {
-        memcpy(soft_cq_reserve(cq, qp->rx.released, ++head), &wcs[i], SOFT_WC_PUBLIC_BYTES);
-        soft_cq_commit(cq, false);
-    }
+    for (uint32_t i = 0; i < count; i++)
+        soft_cq_push(cq, &wcs[i], false, qp->rx.released, ++head);
     return count != 0;
 }
 

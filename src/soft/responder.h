@@ -32,29 +32,22 @@ RP__INLINE void soft_copy_body(const struct soft_slot *ring, uint32_t position, 
 /* Carries out a message whose shape has been checked. */
 enum soft_verdict rp__soft_execute(struct soft_qp *qp, const struct soft_message *message);
 
-/* Fill in the rest, then call soft_cq_commit(). */
-RP__INLINE rp_wc *soft_begin_receive_completion(struct soft_qp *qp, uint64_t id,
-                                                struct soft_header header, uint32_t length)
+RP__INLINE rp_wc soft_receive_completion(const struct soft_qp *qp, uint64_t id,
+                                         struct soft_header header, uint32_t length)
 {
-    rp_wc *wc = soft_cq_reserve((struct soft_cq *)qp->base.attr.recv_cq, qp->rx.released,
-                                qp->rx.queue->head);
     const bool has_imm = header.opcode != RP_OP_SEND;
-    wc->id = id;
-    wc->opcode = header.opcode == RP_OP_WRITE_IMM ? RP_WC_RECV_WRITE_IMM : RP_WC_RECV;
-    wc->length = length;
-    wc->imm = has_imm ? header.imm : 0;
-    wc->qp_num = qp->base.local.qp_num;
-    wc->flags = has_imm ? RP_WC_HAS_IMM : 0;
-    rp__count_traffic(&qp->base.counters.received, length);
-    return wc;
+    return (rp_wc){
+        .id = id,
+        .opcode = header.opcode == RP_OP_WRITE_IMM ? RP_WC_RECV_WRITE_IMM : RP_WC_RECV,
+        .length = length,
+        .imm = has_imm ? header.imm : 0,
+        .qp_num = qp->base.local.qp_num,
+        .flags = has_imm ? RP_WC_HAS_IMM : 0,
+    };
 }
 
-RP__INLINE void soft_commit_receive(struct soft_qp *qp, struct soft_header header)
-{
-    soft_cq_commit((struct soft_cq *)qp->base.attr.recv_cq,
-                   (header.form & SOFT_FORM_SOLICITED) != 0);
-}
-
+/* Completes the claimed receive. */
+void rp__soft_finish_claimed(struct soft_qp *qp, const rp_wc *wc, bool solicited);
 /* Moves the next receive to `rx.claimed`, unless one is there. False if there is none. */
 bool rp__soft_claim_receive(struct soft_qp *qp);
 void rp__soft_fail_claimed(struct soft_qp *qp, rp_wc_status status);

@@ -105,19 +105,16 @@ RP__INLINE void soft_complete_send(struct soft_qp *qp, uint64_t id, rp_opcode op
     static const uint8_t completion_opcodes[] = {RP_WC_SEND,     RP_WC_SEND, RP_WC_WRITE,
                                                  RP_WC_WRITE,    RP_WC_READ, RP_WC_COMPARE_SWAP,
                                                  RP_WC_FETCH_ADD};
-    struct soft_cq *cq = (struct soft_cq *)qp->base.attr.send_cq;
-    rp_wc *wc = soft_cq_reserve(cq, &qp->sq.released, qp->sq.completed);
-    wc->id = id;
-    wc->status = status;
-    wc->qp_num = qp->base.local.qp_num;
+    rp_wc wc = {.id = id, .status = status, .qp_num = qp->base.local.qp_num};
     /* An adapter leaves the rest undefined after a failure, so nothing may rely on it here. */
     if (RP__LIKELY(status == RP_WC_SUCCESS)) {
-        wc->opcode = (rp_wc_opcode)completion_opcodes[opcode];
-        wc->length = opcode >= RP_OP_READ ? length : 0;
+        wc.opcode = (rp_wc_opcode)completion_opcodes[opcode];
+        wc.length = opcode >= RP_OP_READ ? length : 0;
     } else {
         rp__count(&qp->base.counters.errors[status], 1);
     }
-    soft_cq_commit(cq, status != RP_WC_SUCCESS);
+    soft_cq_push((struct soft_cq *)qp->base.attr.send_cq, &wc, status != RP_WC_SUCCESS,
+                 &qp->sq.released, qp->sq.completed);
 }
 
 #endif
