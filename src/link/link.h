@@ -75,7 +75,8 @@ struct rp__link {
     void (*close)(struct rp__link_socket *socket);
 
     /* Each returns the bytes moved, at least 1, or RP_ERR_AGAIN, RP_ERR_DISCONNECTED or another
-     * status. A descriptor (-1 for none) goes with the first byte; the receiver owns it. */
+     * status. A descriptor (-1 for none) goes with the first byte; the receiver owns it, or gets
+     * RP__FD_LOST. */
     int (*send)(struct rp__link_socket *socket, const uint8_t *bytes, size_t length, int fd);
     int (*recv)(struct rp__link_socket *socket, uint8_t *bytes, size_t length, int *fd);
 

@@ -78,6 +78,8 @@ rp_status rp__segment_create(const char *label, size_t size, struct rp__segment 
 
 rp_status rp__segment_map_sealed(int fd, size_t size, uint8_t **base)
 {
+    if (fd == RP__FD_LOST)
+        return rp__fail_errno(EMFILE, "cannot take a descriptor from the peer");
     struct stat file;
     const int seals = fcntl(fd, F_GET_SEALS);
     if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(fd, &file) != 0 || size == 0 ||

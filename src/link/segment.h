@@ -6,6 +6,9 @@
 
 #define RP__HUGE_PAGE ((size_t)2 << 20)
 
+/* Stands for a descriptor that a peer sent and this process had no room for. */
+#define RP__FD_LOST (-2)
+
 struct rp__segment {
     uint8_t *base;
     size_t size;

@@ -147,7 +147,7 @@ static rp_status read_more(struct rp__wire *wire)
     if (got < 0)
         return (rp_status)got;
     wire->in_end += (size_t)got;
-    if (fd < 0)
+    if (fd == -1)
         return RP_OK;
     if (wire->fd_count == RP__COUNT(wire->fds)) {
         close(fd);

@@ -50,7 +50,8 @@ rp_status rp__wire_flush(struct rp__wire *wire);
 /* Call it until RP_ERR_AGAIN: messages already read do not make the socket readable.
  * RP_ERR_PROTOCOL for an oversized message or unclaimed descriptors. */
 rp_status rp__wire_receive(struct rp__wire *wire, struct rp__wire_message *message);
-/* The oldest descriptor received, now the caller's, or -1. Call it for a message that has one. */
+/* The oldest descriptor received, now the caller's; RP__FD_LOST; or -1. Call it for a message that
+ * has one. */
 int rp__wire_take_fd(struct rp__wire *wire);
 
 #endif

@@ -242,7 +242,7 @@ int rp__shm_recv(struct rp__link_socket *socket, uint8_t *bytes, size_t length, 
         errno = EPIPE;
         return transfer_failure("read from");
     }
-    if (header == NULL && (message.msg_flags & MSG_CTRUNC) != 0)
-        return rp__fail_errno(EMFILE, "cannot take a descriptor from the peer");
+    if (*fd < 0 && (message.msg_flags & MSG_CTRUNC) != 0)
+        *fd = RP__FD_LOST;
     return (int)got;
 }

@@ -129,9 +129,12 @@ rp_status rp__soft_on_board(struct soft_peer *peer, const struct rp__wire_messag
 static bool on_segment(struct soft_peer *peer, const struct soft_segment_note *note)
 {
     struct soft_window *window;
-    if (attach(peer, note, &window) != RP_OK)
+    const rp_status status = attach(peer, note, &window);
+    if (status != RP_OK)
         RP_LOG(RP_LOG_ERROR, "%s", rp_last_error());
-    if (window == NULL) {
+    /* It may have held a mailbox, whose QP would wait in vain. */
+    if (window == NULL || status == RP_ERR_NO_RESOURCES) {
+        free(window);
         peer->broken = true;
         return true;
     }
