@@ -78,9 +78,16 @@ static int fill(void *args)
     return 0;
 }
 
+/* Null without the thread sanitizer. */
+void AnnotateIgnoreReadsBegin(const char *file, int line) __attribute__((weak));
+void AnnotateIgnoreReadsEnd(const char *file, int line) __attribute__((weak));
+
+/* Some cases watch data land, which is a race by design. */
 static int compare(void *args)
 {
     struct pattern_call *call = args;
+    if (AnnotateIgnoreReadsBegin != NULL)
+        AnnotateIgnoreReadsBegin(__FILE__, __LINE__);
     for (call->same = 0; call->same < call->length;) {
         size_t length = call->length - call->same;
         const uint8_t *bytes = pattern_at(call->pattern, call->position + call->same, &length);
@@ -92,6 +99,8 @@ static int compare(void *args)
         }
         call->same += length;
     }
+    if (AnnotateIgnoreReadsEnd != NULL)
+        AnnotateIgnoreReadsEnd(__FILE__, __LINE__);
     return 0;
 }
 
