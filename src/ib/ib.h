@@ -100,6 +100,9 @@ struct ib_qp {
     struct ib_member members[IB_SIDES];
     _Atomic bool left_srq; /* RP_EVENT_QP_LAST_WQE_REACHED has been raised */
     bool fatal_raised;
+    /* The caller's bounds, which a connection lowers to suit its peer; 0 before one does. */
+    uint32_t own_mtu;
+    uint32_t own_reads_in_flight;
     struct ib_exchange *exchange;
 };
 

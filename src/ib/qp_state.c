@@ -118,8 +118,11 @@ rp_status rp__ib_qp_step(struct ib_qp *qp, struct ibv_qp_attr *attr, int mask, r
         return fail_step(qp, attr, rp__ib_errno(result));
     tuning->rnr_delay_us = rp__ib_rnr_delay_us(attr->min_rnr_timer);
     tuning->ack_timeout_us = rp__ib_ack_timeout_us(attr->timeout);
-    if ((mask & IBV_QP_PATH_MTU) != 0)
+    if ((mask & IBV_QP_PATH_MTU) != 0) {
+        qp->own_mtu = tuning->mtu;
+        qp->own_reads_in_flight = tuning->reads_in_flight;
         tuning->mtu = qp->handle.local.mtu = rp__ib_mtu_bytes(attr->path_mtu);
+    }
     return RP_OK;
 }
 
@@ -177,8 +180,22 @@ static rp_status fail_from_reset(struct ib_qp *qp, struct rp__transition *transi
     return status;
 }
 
-static void begin_new_life(struct ib_qp *qp)
+/* What the last peer lowered goes back up, unless the reset itself brings another value. */
+static void restore_bounds(struct ib_qp *qp, rp_qp_tuning *next)
 {
+    const rp_qp_tuning *granted = &qp->handle.attr.tuning;
+    if (qp->own_mtu == 0)
+        return;
+    if (next->mtu == granted->mtu)
+        next->mtu = qp->own_mtu;
+    if (next->reads_in_flight == granted->reads_in_flight)
+        next->reads_in_flight = qp->own_reads_in_flight;
+    qp->own_mtu = 0;
+}
+
+static void begin_new_life(struct ib_qp *qp, rp_qp_tuning *tuning)
+{
+    restore_bounds(qp, tuning);
     rp__ib_forget_drain(qp);
     rp__ib_qp_renumber(qp);
     atomic_store(&qp->left_srq, false);
@@ -200,7 +217,7 @@ rp_status rp__ib_qp_modify(rp_qp *handle, struct rp__transition *transition)
         return status;
     handle->local.qkey = transition->qkey;
     if (to == RP_QP_RESET && transition->from != RP_QP_RESET)
-        begin_new_life(qp);
+        begin_new_life(qp, &transition->tuning);
     if (to == RP_QP_ERROR)
         rp__ib_qp_failed(qp);
     else

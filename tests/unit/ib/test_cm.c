@@ -304,6 +304,28 @@ static void counts_a_farewell_as_a_lost_confirmation(void **state)
     next_event(RP_EVENT_DISCONNECTED);
 }
 
+static void owes_nothing_to_the_peer_of_a_former_life(void **state)
+{
+    (void)state;
+    fake.ports[1].active_mtu = IBV_MTU_4096;
+    fake.route_mtu = IBV_MTU_512;
+    struct rdma_cm_id *listener = listen_at("*:5", 0);
+    make_qp((rp_qp_attr){.tuning = {.mtu = 2048, .reads_in_flight = 4}});
+    assert_ok(rp_accept(take_request(listener, "10.0.0.2"), rig.qp, NULL));
+    assert_int_equal(query_qp().tuning.mtu, 512);
+    assert_int_equal(query_qp().tuning.reads_in_flight, 1);
+    assert_ok(rp_qp_modify(rig.qp, RP_QP_RESET, NULL));
+    assert_int_equal(query_qp().tuning.mtu, 2048);
+    assert_int_equal(query_qp().tuning.reads_in_flight, 4);
+
+    assert_ok(rp_qp_modify(rig.qp, RP_QP_INIT, NULL));
+    fake.route_mtu = IBV_MTU_2048;
+    assert_ok(rp_accept(take_request(listener, "10.0.0.2"), rig.qp, NULL));
+    const rp_qp_change lower = {.size = sizeof lower, .tuning.mtu = 256};
+    assert_ok(rp_qp_modify(rig.qp, RP_QP_RESET, &lower));
+    assert_int_equal(query_qp().tuning.mtu, 256);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -324,6 +346,7 @@ int main(void)
         TEST(refuses_an_mtu_above_the_qps_bound),
         TEST(notices_a_requester_that_gave_up),
         TEST(counts_a_farewell_as_a_lost_confirmation),
+        TEST(owes_nothing_to_the_peer_of_a_former_life),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
