@@ -166,6 +166,9 @@ rp_wc_status rp__fault_screen_work(rp_qp *qp, rp_opcode opcode);
  * error state for each QP, ignoring failures. The backend flushes the work. Repeats are ignored. */
 void rp__device_lose(rp_device *device, rp_event_type type, const char *reason);
 
+/* Wakes those who wait on a CQ whose `poll` now fails, where its descriptor cannot. */
+void rp__cq_failed(rp_cq *cq);
+
 /* Queues a request, for the backend to fill in with its own state and the addresses. Null if the
  * backlog is full or memory ran out: the backend then rejects it. */
 rp_request *rp__request_arrived(rp_listener *listener, struct rp__private_data data);

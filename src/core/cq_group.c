@@ -16,7 +16,7 @@ struct rp_cq_group {
     uint32_t fork_generation;
     int epoll_fd;
     size_t member_count;
-    /* Members to report once whatever their descriptors say: new ones, and a lost device's. */
+    /* Members to report once whatever their descriptors say: new ones, and those that failed. */
     struct rp__list notices;
     struct rp__flag has_notices;
 };
@@ -95,7 +95,7 @@ static void withdraw_notice(rp_cq_group *group, rp_cq *cq)
     rp__flag_set(&group->has_notices, !rp__list_empty(&group->notices));
 }
 
-void rp__cq_device_lost(rp_cq *cq)
+void rp__cq_tell_group(rp_cq *cq)
 {
     rp_cq_group *group = cq->core.group;
     if (group == NULL)

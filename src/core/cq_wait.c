@@ -125,10 +125,31 @@ static bool take_turn(rp_cq *cq, uint64_t deadline_ns)
 static int end_turn(rp_cq *cq, int result)
 {
     pthread_mutex_lock(&cq->core.turn_mutex);
+    const bool roused = cq->core.roused;
+    cq->core.roused = false;
     cq->core.turn_taken = false;
     pthread_cond_signal(&cq->core.turn_free);
     pthread_mutex_unlock(&cq->core.turn_mutex);
+    if (roused) {
+        rp_device *device = cq->object.device;
+        pthread_mutex_lock(&device->mutex);
+        rp__flag_set(&device->core.alarm, --device->core.roused_cqs != 0 || device->lost);
+        pthread_mutex_unlock(&device->mutex);
+    }
     return result;
+}
+
+void rp__cq_failed(rp_cq *cq)
+{
+    rp_device *device = cq->object.device;
+    pthread_mutex_lock(&cq->core.turn_mutex);
+    if (cq->core.turn_taken && !cq->core.roused) {
+        cq->core.roused = true;
+        device->core.roused_cqs++;
+        rp__flag_set(&device->core.alarm, true);
+    }
+    pthread_mutex_unlock(&cq->core.turn_mutex);
+    rp__cq_tell_group(cq);
 }
 
 /* A lost device's flushed work comes first. */
@@ -160,7 +181,7 @@ static int sleep_on_descriptor(rp_cq *cq, rp_wc *wcs, int max, uint64_t deadline
     if (count != 0 || fd < 0)
         return count != 0 ? count : fd;
     struct pollfd fds[] = {{.fd = fd, .events = POLLIN},
-                           {.fd = cq->object.device->core.loss.fd, .events = POLLIN}};
+                           {.fd = cq->object.device->core.alarm.fd, .events = POLLIN}};
     if (poll(fds, RP__COUNT(fds), rp__timeout_until(deadline_ns)) < 0 && errno != EINTR)
         return rp__fail_errno(errno, "cannot wait on CQ %u", cq->object.id);
     return 0;

@@ -129,8 +129,8 @@ void rp__device_lose(rp_device *device, rp_event_type type, const char *reason)
     RP__LIST_EACH (node, &device->objects[RP__KIND_LISTENER])
         rp__listener_device_lost(RP__OBJECT_AT(node, rp_listener));
     RP__LIST_EACH (node, &device->objects[RP__KIND_CQ])
-        rp__cq_device_lost(RP__OBJECT_AT(node, rp_cq));
-    rp__flag_set(&device->core.loss, true);
+        rp__cq_tell_group(RP__OBJECT_AT(node, rp_cq));
+    rp__flag_set(&device->core.alarm, true);
 }
 
 /* The backend's type and then the completed table of operations, in one block. */
@@ -156,7 +156,7 @@ static rp_device *allocate_device(const struct rp__backend *backend, const char 
     for (size_t kind = 0; kind < RP__KIND_COUNT; kind++)
         rp__list_init(&device->objects[kind]);
     device->core.fork_generation = rp__fork_generation();
-    device->core.loss.fd = -1;
+    device->core.alarm.fd = -1;
     rp__list_init(&device->core.source.pending);
     rp__list_init(&device->core.watchers);
     return device;
@@ -173,7 +173,7 @@ static void free_device(rp_device *device)
     }
     if (device->core.owns_events)
         rp_event_queue_destroy(device->events);
-    rp__flag_close(&device->core.loss);
+    rp__flag_close(&device->core.alarm);
     pthread_mutex_destroy(&device->mutex);
     free(device);
 }
@@ -199,7 +199,7 @@ static rp_status start_device(rp_device *device, const rp_device_attr *attr)
     rp__events_bind(device->events);
     /* No callback may see the handle before the open is sure to succeed. */
     rp__events_hold(&device->core.source);
-    RP__TRY(rp__flag_open(&device->core.loss));
+    RP__TRY(rp__flag_open(&device->core.alarm));
 
     char thread_name[RP_NAME_MAX + sizeof("rp-")];
     snprintf(thread_name, sizeof(thread_name), "rp-%s", device->info.name);

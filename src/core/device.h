@@ -68,7 +68,7 @@ struct rp__object_name rp__object_name(const struct rp__object *object);
 #define RP__HANDLE(pointer, type) RP__CONTAINER(pointer, type, object)
 
 /* Each part's share in rp__device_lose(). */
-void rp__cq_device_lost(rp_cq *cq);
+void rp__cq_tell_group(rp_cq *cq);
 void rp__conn_device_lost(rp_qp *qp);
 void rp__listener_device_lost(rp_listener *listener);
 

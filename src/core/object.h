@@ -64,7 +64,8 @@ struct rp_device {
         bool owns_events;
         struct rp__event_source source;
         struct rp__list watchers;
-        struct rp__flag loss; /* wakes threads asleep on a CQ's descriptor */
+        struct rp__flag alarm; /* wakes threads asleep on a CQ's descriptor */
+        uint32_t roused_cqs;   /* it is raised while there are any, and once the device is lost */
         char loss_sentence[RP_TEXT_MAX];
     } core;
 };
@@ -105,8 +106,9 @@ struct rp_cq {
         _Atomic uint32_t spin_rest;   /* waits that go straight to sleep before the next spin */
         _Atomic int fd;               /* -1 until something needs it */
         _Atomic bool fd_shared;       /* an event loop may be watching it */
-        /* One thread at a time arms and sleeps; `turn_mutex` guards the flag. */
+        /* One thread at a time arms and sleeps; `turn_mutex` guards the flags. */
         bool turn_taken;
+        bool roused; /* the device's alarm is raised for the thread whose turn it is */
         pthread_mutex_t turn_mutex;
         pthread_cond_t turn_free;
         rp_cq_group *group;

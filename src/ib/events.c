@@ -78,6 +78,7 @@ static void cq_overrun(struct ib_device *device, struct ib_cq *cq)
         rp__ib_qp_failed(qp);
         qp_fatal(qp);
     }
+    rp__cq_failed(&cq->handle);
 }
 
 static void qp_event(struct ib_qp *qp, enum ibv_event_type type)
@@ -86,11 +87,15 @@ static void qp_event(struct ib_qp *qp, enum ibv_event_type type)
     if (type == IBV_EVENT_QP_FATAL || type == IBV_EVENT_QP_REQ_ERR ||
         type == IBV_EVENT_QP_ACCESS_ERR || type == IBV_EVENT_QP_LAST_WQE_REACHED)
         rp__ib_qp_refresh(&qp->handle);
-    if (type == IBV_EVENT_QP_FATAL)
+    /* Such an old one is passed on, but must not count as this life's. */
+    const bool failed = atomic_load(&qp->handle.state) == RP_QP_ERROR;
+    const bool said_already =
+        type == IBV_EVENT_QP_LAST_WQE_REACHED && ib_device_of(&qp->handle.object)->soft_roce;
+    if (type == IBV_EVENT_QP_FATAL && failed)
         qp_fatal(qp);
-    else if (type == IBV_EVENT_QP_LAST_WQE_REACHED)
+    else if (type == IBV_EVENT_QP_LAST_WQE_REACHED && failed)
         rp__ib_qp_left_srq(qp);
-    else
+    else if (!said_already)
         rp__raise_object_event(&qp->handle.object, (rp_event_type)type);
 }
 

@@ -129,6 +129,24 @@ static void makes_soft_roce_flush_a_late_receive(void **state)
     assert_flushed((uint64_t[]){1}, 1);
 }
 
+static void takes_no_event_of_a_former_life_for_its_own(void **state)
+{
+    (void)state;
+    make_qp_on_srq();
+    const struct ibv_async_event fatal = {.element.qp = &fake.qp->verbs,
+                                          .event_type = IBV_EVENT_QP_FATAL};
+    assert_ok(rp_qp_modify(rig.qp, RP_QP_ERROR, NULL));
+    assert_ok(rp_qp_modify(rig.qp, RP_QP_RESET, NULL));
+    assert_ok(rp_qp_modify(rig.qp, RP_QP_INIT, NULL));
+    for (int life = 0; life < 2; life++) {
+        fake_raise(fatal);
+        raise_last_wqe();
+        next_event(RP_EVENT_QP_FATAL);
+        next_event(RP_EVENT_QP_LAST_WQE_REACHED);
+        assert_status(rp_qp_drain(rig.qp, 0), life == 0 ? RP_ERR_TIMEOUT : RP_OK);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -141,6 +159,7 @@ int main(void)
         TEST(waits_until_the_qp_has_left_its_srq),
         TEST(speaks_for_soft_roce_once),
         TEST(makes_soft_roce_flush_a_late_receive),
+        TEST(takes_no_event_of_a_former_life_for_its_own),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,4 +1,7 @@
 /* Async events, and the loss of a device. */
+#include <pthread.h>
+
+#include "core/object.h"
 #include "fixture.h"
 
 enum subject { DEVICE, PORT, CQ, QP, SRQ };
@@ -176,6 +179,50 @@ static void hears_of_a_removal_from_the_connection_manager(void **state)
     }
 }
 
+static void *wait_on_cq(void *result)
+{
+    rp_wc wc;
+    *(int *)result = rp_cq_wait(rig.cq, &wc, 1, 2 * PATIENCE_MS);
+    return NULL;
+}
+
+static bool cq_is_armed(void)
+{
+    fake_lock();
+    const bool armed = fake.cq->armed;
+    fake_unlock();
+    return armed;
+}
+
+/* The caller may have emptied the CQ before the event is read, and nothing completes after it. */
+static void tells_those_who_wait_on_an_overrun_cq(void **state)
+{
+    (void)state;
+    rp_cq_group *group = NULL;
+    rp_cq *ready = NULL;
+    pthread_t thread;
+    int result = 0;
+    open_rig();
+    assert_ok(rp_cq_group_create(&group));
+    assert_ok(rp_cq_group_add(group, rig.cq));
+    assert_int_equal(rp_cq_group_wait(group, &ready, 1, 0), 1);
+    const int64_t start = now_ms();
+    assert_int_equal(pthread_create(&thread, NULL, wait_on_cq, &result), 0);
+    while (!cq_is_armed() && now_ms() - start < PATIENCE_MS)
+        sleep_us(1000);
+    sleep_us(20000);
+    raise_about(CQ, IBV_EVENT_CQ_ERR);
+    pthread_join(thread, NULL);
+    const int64_t elapsed = now_ms() - start;
+    const int reported = rp_cq_group_wait(group, &ready, 1, PATIENCE_MS);
+    assert_ok(rp_cq_group_remove(group, rig.cq));
+    assert_ok(rp_cq_group_destroy(group));
+    assert_int_equal(result, RP_ERR_OVERRUN);
+    assert_true(elapsed < 2 * PATIENCE_MS);
+    assert_int_equal(reported, 1);
+    assert_false(is_readable(rig.device->core.alarm.fd)); /* other CQs' sleepers would spin */
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -186,6 +233,7 @@ int main(void)
         TEST(survives_a_driver_that_takes_the_device_back),
         TEST(notices_a_removal_that_raises_no_event),
         TEST(hears_of_a_removal_from_the_connection_manager),
+        TEST(tells_those_who_wait_on_an_overrun_cq),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
