@@ -9,7 +9,8 @@
 RP_BEGIN_DECLS
 
 /** A promise that one thread at a time polls the CQ or posts to the QPs that complete to it, so
- *  that polling needs no lock. Give those QPs RP_QP_SINGLE_THREAD to spare posting its lock too. */
+ *  that polling can be cheaper. Give those QPs RP_QP_SINGLE_THREAD to do the same for posting.
+ *  Control calls and drains may still come from any thread. */
 #define RP_CQ_SINGLE_THREAD 0x1U
 
 /** How to create a CQ. */

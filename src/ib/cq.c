@@ -55,8 +55,8 @@ rp_status rp__ib_cq_create(rp_cq *handle)
     }
     handle->depth = (uint32_t)cq->verbs->cqe;
     forget_recent(cq);
-    rp__lock_init(&cq->lock, false);
-    rp__ib_poll_install(cq);
+    rp__lock_init(&cq->lock, (handle->flags & RP_CQ_SINGLE_THREAD) != 0);
+    handle->poll = rp__ib_poll;
     return RP_OK;
 }
 

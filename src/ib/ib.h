@@ -253,7 +253,7 @@ void rp__ib_cq_leave(struct ib_qp *qp, enum ib_side side);
 
 /* poll.c */
 
-void rp__ib_poll_install(struct ib_cq *cq);
+int rp__ib_poll(rp_cq *handle, rp_wc *wcs, int max);
 /* Needs the CQ's lock. Moves all that the adapter has completed to `held`. */
 rp_status rp__ib_cq_collect(struct ib_cq *cq);
 /* The id of a drain marker, which polling absorbs. No caller's id points at our statics. */

@@ -253,20 +253,16 @@ RP__INLINE int poll_locked(struct ib_cq *cq, rp_wc *wcs, int max)
     return finish_all(cq, wcs, (uint32_t)count) ? count : sift_or_poll_again(cq, wcs, count);
 }
 
-static int poll_single_thread(rp_cq *handle, rp_wc *wcs, int max)
-{
-    return poll_locked(ib_cq(handle), wcs, max);
-}
-
 static RP__NOINLINE int poll_contended(rp_cq *handle, rp_wc *wcs, int max)
 {
     rp__lock_contended(&ib_cq(handle)->lock);
-    const int count = poll_single_thread(handle, wcs, max);
+    const int count = poll_locked(ib_cq(handle), wcs, max);
     rp__unlock(&ib_cq(handle)->lock, NULL);
     return count;
 }
 
-static int poll_shared(rp_cq *handle, rp_wc *wcs, int max)
+/* Even a CQ that one thread polls needs the lock: another may create, drain or destroy its QPs. */
+int rp__ib_poll(rp_cq *handle, rp_wc *wcs, int max)
 {
     struct ib_cq *cq = ib_cq(handle);
     rp__lock_hold hold = rp__lock_try_biased(&cq->lock);
@@ -275,10 +271,4 @@ static int poll_shared(rp_cq *handle, rp_wc *wcs, int max)
     const int count = poll_locked(cq, wcs, max);
     rp__unlock(&cq->lock, hold);
     return count;
-}
-
-void rp__ib_poll_install(struct ib_cq *cq)
-{
-    const bool single_thread = (cq->handle.flags & RP_CQ_SINGLE_THREAD) != 0;
-    cq->handle.poll = single_thread ? poll_single_thread : poll_shared;
 }

@@ -331,6 +331,44 @@ static void resizes_without_loss(void **state)
         assert_int_equal(wcs[id].id, id);
 }
 
+enum { DRAINED_QPS = 300 };
+
+/* Returns non-null if every call succeeded. */
+static void *drain_qps(void *unused)
+{
+    (void)unused;
+    const rp_qp_attr attr = {.size = sizeof attr, .send_cq = rig.cq};
+    bool fine = true;
+    for (uint64_t id = 0; id < DRAINED_QPS && fine; id++) {
+        rp_qp *qp = NULL;
+        fine = rp_qp_create(rig.pd, &attr, &qp) == RP_OK &&
+               rp_post_recv(qp, &(rp_recv_wr){.id = id}, 1, NULL) == RP_OK &&
+               rp_qp_drain(qp, PATIENCE_MS) == RP_OK;
+        rp_qp_destroy(qp);
+    }
+    return fine ? &rig : NULL;
+}
+
+/* Without the lock, this is a data race that ThreadSanitizer reports. */
+static void lets_another_thread_drain_into_a_single_thread_cq(void **state)
+{
+    (void)state;
+    const rp_cq_attr alone = {.size = sizeof alone, .flags = RP_CQ_SINGLE_THREAD, .depth = 100};
+    pthread_t thread;
+    void *fine = NULL;
+    uint64_t next = 0;
+    rp_wc wc;
+    open_rig();
+    assert_ok(rp_cq_destroy(rig.cq));
+    assert_ok(rp_cq_create(rig.device, &alone, &rig.cq));
+    assert_int_equal(pthread_create(&thread, NULL, drain_qps, NULL), 0);
+    while (next < DRAINED_QPS && rp_cq_wait(rig.cq, &wc, 1, PATIENCE_MS) == 1 && wc.id == next)
+        next++;
+    pthread_join(thread, &fine);
+    assert_non_null(fine);
+    assert_int_equal(next, DRAINED_QPS);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -343,6 +381,7 @@ int main(void)
         TEST(loses_no_count_between_threads),
         TEST(arms_quiets_and_acknowledges),
         TEST(resizes_without_loss),
+        TEST(lets_another_thread_drain_into_a_single_thread_cq),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
