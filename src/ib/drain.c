@@ -69,17 +69,41 @@ static rp_status advance_locked(const struct drain *drain, enum ib_side side)
     return RP_ERR_AGAIN;
 }
 
+static rp_status advance_queue(const struct drain *drain, enum ib_side side)
+{
+    struct ib_cq *cq = ib_cq_of(drain->qp, side);
+    rp__lock_visit(&cq->lock);
+    const rp_status status = advance_locked(drain, side);
+    rp__unlock(&cq->lock, NULL);
+    return status;
+}
+
+/* A port that is down may have no GID to make an address handle from. The caller keeps its own
+ * until its sends complete, so either one can be borrowed or no send is pending. */
+static rp_status advance_with_borrowed_ah(struct drain drain)
+{
+    rp_device *device = drain.qp->handle.object.device;
+    pthread_mutex_lock(&device->mutex);
+    for (const struct rp__list *head = &device->objects[RP__KIND_AH], *node = head->next;
+         node != head && drain.ah == NULL; node = node->next) {
+        const rp_ah *ah = RP__CONTAINER(node, rp_ah, object.node);
+        if (ah->pd == drain.qp->handle.pd)
+            drain.ah = ib_ah(ah)->verbs;
+    }
+    const rp_status status = drain.ah != NULL ? advance_queue(&drain, IB_SEND) : RP_OK;
+    pthread_mutex_unlock(&device->mutex);
+    return status;
+}
+
 static rp_status advance(const struct drain *drain, enum ib_side side)
 {
     if (side == IB_RECV && drain->qp->handle.attr.srq != NULL)
         return atomic_load(&drain->qp->left_srq) ? RP_OK : RP_ERR_AGAIN;
     if (side == IB_SEND && drain->ahead[IB_SEND] == 0)
         return RP_OK;
-    struct ib_cq *cq = ib_cq_of(drain->qp, side);
-    rp__lock_visit(&cq->lock);
-    const rp_status status = advance_locked(drain, side);
-    rp__unlock(&cq->lock, NULL);
-    return status;
+    if (side == IB_SEND && drain->qp->handle.attr.type == RP_QP_UD && drain->ah == NULL)
+        return advance_with_borrowed_ah(*drain);
+    return advance_queue(drain, side);
 }
 
 static rp_status drain_queue(const struct drain *drain, enum ib_side side, uint64_t deadline_ns)
@@ -113,6 +137,8 @@ rp_status rp__ib_qp_drain(rp_qp *handle, uint64_t deadline_ns)
         const rp_ah_attr self = {
             .gid = handle->local.gid, .lid = handle->local.lid, .port = handle->attr.port};
         status = rp__ib_make_ah(handle->pd, &self, &drain.ah);
+        if (status == RP_ERR_UNREACHABLE)
+            status = RP_OK;
     }
     for (enum ib_side side = IB_SEND; side < IB_SIDES && status == RP_OK; side++)
         status = drain_queue(&drain, side, deadline_ns);

@@ -147,6 +147,24 @@ static void takes_no_event_of_a_former_life_for_its_own(void **state)
     }
 }
 
+static void drains_datagrams_after_the_port_lost_its_addresses(void **state)
+{
+    (void)state;
+    make_qp((rp_qp_attr){.type = RP_QP_UD});
+    make_ah();
+    post_sends(1, 1);
+    fake.gid_count = 0;
+    fake.holds_work = true;
+    assert_refused(rp_qp_drain(rig.qp, 0), RP_ERR_TIMEOUT, "send queue");
+    fake.holds_work = false;
+    fake_flush(fake.qp);
+    assert_ok(rp_qp_drain(rig.qp, 0));
+    assert_flushed((uint64_t[]){1}, 1);
+    assert_ok(rp_ah_destroy(rig.ah));
+    rig.ah = NULL;
+    assert_ok(rp_qp_drain(rig.qp, 0));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -160,6 +178,7 @@ int main(void)
         TEST(speaks_for_soft_roce_once),
         TEST(makes_soft_roce_flush_a_late_receive),
         TEST(takes_no_event_of_a_former_life_for_its_own),
+        TEST(drains_datagrams_after_the_port_lost_its_addresses),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
