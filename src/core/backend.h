@@ -138,6 +138,8 @@ struct rp__backend {
     const struct rp__device_ops *ops;
     /* As rp_device_list(). With no devices it fails, saying why and what would cure it. */
     int (*list)(rp_device_entry *entries, int max);
+    /* The same without `active_ports`, for looking often. Null if `list` is as cheap. */
+    int (*list_names)(rp_device_entry *entries, int max);
     /* Whether the name is this backend's to open. The last in the list that claims it wins. */
     bool (*claims)(const char *device_name);
     /* Names the device that reaches an IP address, or fails. Null if it routes nothing. */

@@ -35,7 +35,9 @@ static bool take_census(struct census *census)
     census->count = 0;
     for (const struct rp__backend *const *backend = rp__backends; *backend != NULL; backend++) {
         const int room = DEVICES_MAX - census->count;
-        const int found = (*backend)->list(census->entries + census->count, room);
+        rp_device_entry *next = census->entries + census->count;
+        const int found = (*backend)->list_names != NULL ? (*backend)->list_names(next, room)
+                                                         : (*backend)->list(next, room);
         complete &= found != RP_ERR_NO_MEMORY && found != RP_ERR_NO_RESOURCES;
         census->count += found > 0 ? RP__MIN(found, room) : 0;
     }

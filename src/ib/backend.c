@@ -61,6 +61,7 @@ const struct rp__backend rp__ib_backend = {
     .name = "ib",
     .ops = &ops,
     .list = rp__ib_list,
+    .list_names = rp__ib_list_names,
     .claims = rp__ib_claims,
     .route = rp__ib_route,
 };

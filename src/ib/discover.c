@@ -8,6 +8,35 @@
 
 #define SOFT_ROCE_CURE "`rdma link add rxe0 type rxe netdev INTERFACE` makes one in software"
 
+static pthread_mutex_t listing_mutex = PTHREAD_MUTEX_INITIALIZER;
+
+static void lock_listing(void)
+{
+    pthread_mutex_lock(&listing_mutex);
+}
+
+static void unlock_listing(void)
+{
+    pthread_mutex_unlock(&listing_mutex);
+}
+
+static void guard_fork(void)
+{
+    pthread_atfork(lock_listing, unlock_listing, unlock_listing);
+}
+
+/* libibverbs holds a lock for this. Our threads list in the background, and a child forked
+ * meanwhile would inherit it locked and hang in opening a device. So fork() waits. */
+static struct ibv_device **get_device_list(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, guard_fork);
+    lock_listing();
+    struct ibv_device **list = ibv_get_device_list(NULL);
+    unlock_listing();
+    return list;
+}
+
 static bool any_file_matches(const char *pattern)
 {
     glob_t found = {0};
@@ -40,7 +69,7 @@ static rp_status explain_absence(void)
 /* Null, with the sentence set, if there are no devices. */
 static struct ibv_device **list_devices(rp_status *status)
 {
-    struct ibv_device **list = ibv_get_device_list(NULL);
+    struct ibv_device **list = get_device_list();
     if (list != NULL && list[0] != NULL)
         return list;
     if (list != NULL)
@@ -80,7 +109,7 @@ static uint32_t count_active_ports(struct ibv_device *device)
     return active;
 }
 
-int rp__ib_list(rp_device_entry *entries, int max)
+static int list_entries(rp_device_entry *entries, int max, bool with_ports)
 {
     rp_status status = RP_OK;
     struct ibv_device **list = list_devices(&status);
@@ -91,18 +120,29 @@ int rp__ib_list(rp_device_entry *entries, int max)
         if (count >= max)
             continue;
         rp_device_entry *entry = &entries[count];
-        *entry =
-            (rp_device_entry){.backend = "ib", .active_ports = count_active_ports(list[count])};
+        *entry = (rp_device_entry){.backend = "ib"};
+        if (with_ports)
+            entry->active_ports = count_active_ports(list[count]);
         snprintf(entry->name, sizeof entry->name, "%s", ibv_get_device_name(list[count]));
     }
     ibv_free_device_list(list);
     return count;
 }
 
+int rp__ib_list(rp_device_entry *entries, int max)
+{
+    return list_entries(entries, max, true);
+}
+
+int rp__ib_list_names(rp_device_entry *entries, int max)
+{
+    return list_entries(entries, max, false);
+}
+
 /* With `same`, a newcomer that took the name does not count. */
 static bool is_listed(const char *name, const struct ibv_device *same)
 {
-    struct ibv_device **list = ibv_get_device_list(NULL);
+    struct ibv_device **list = get_device_list();
     if (list == NULL)
         return same != NULL && errno != ENOSYS; /* a failure to look proves no departure */
     bool listed = same == NULL && find_by_name(list, name) != NULL;

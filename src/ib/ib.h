@@ -192,6 +192,7 @@ uint32_t rp__ib_mtu_within(uint32_t mtu, uint32_t bound);
 /* discover.c */
 
 int rp__ib_list(rp_device_entry *entries, int max);
+int rp__ib_list_names(rp_device_entry *entries, int max);
 bool rp__ib_claims(const char *name);
 rp_status rp__ib_open_context(const char *name, struct ibv_context **context);
 bool rp__ib_still_present(const struct ib_device *device);

@@ -419,9 +419,13 @@ static rp_status route(const struct rp__address *address, char name[RP_NAME_MAX]
     return address->port == 1 ? RP_OK : RP_ERR_UNREACHABLE;
 }
 
-static const struct rp__backend adapters = {"ib", &adapter_ops, list_adapters, claims_adapter,
-                                            route};
-static const struct rp__backend shm = {"shm", &shm_ops, list_shm, claims_shm, NULL};
+static const struct rp__backend adapters = {.name = "ib",
+                                            .ops = &adapter_ops,
+                                            .list = list_adapters,
+                                            .claims = claims_adapter,
+                                            .route = route};
+static const struct rp__backend shm = {
+    .name = "shm", .ops = &shm_ops, .list = list_shm, .claims = claims_shm};
 const struct rp__backend *const rp__backends[] = {&adapters, &shm, NULL};
 
 static unsigned descriptors_at_start;

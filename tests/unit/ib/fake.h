@@ -76,6 +76,7 @@ struct fake {
     int gid_count;
     uint32_t max_inline;
     bool can_resize;
+    int listing_ms; /* how long ibv_get_device_list takes, if it is to be slow and counted */
     enum fake_sign sign;
     bool holds_work;    /* a failed QP does not flush until fake_flush() */
     bool discards_work; /* queues never fill */
@@ -93,6 +94,8 @@ struct fake {
     int live; /* objects of any kind */
     int live_ids;
     int allocations;
+    int listings_begun;
+    int listings_ended;
     char complaint[200];
     struct fake_qp *qp; /* the latest of each kind */
     struct fake_cq *cq;

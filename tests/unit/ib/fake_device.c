@@ -95,8 +95,23 @@ void fake_use_infiniband(void)
 }
 
 /* Adapters leave from the front, so that "fake0" can be removed while "fake1" stays. */
+static void list_slowly(void)
+{
+    const int ms = fake_read(&fake.listing_ms);
+    if (ms == 0)
+        return;
+    fake_lock();
+    fake.listings_begun++;
+    fake_unlock();
+    usleep((useconds_t)ms * 1000);
+    fake_lock();
+    fake.listings_ended++;
+    fake_unlock();
+}
+
 struct ibv_device **ibv_get_device_list(int *num_devices)
 {
+    list_slowly();
     FAKE_CALL(NULL);
     struct ibv_device **list = fake_new((FAKE_ADAPTERS + 1) * sizeof(struct ibv_device *));
     for (int i = 0; i < fake.adapter_count; i++)

@@ -1,5 +1,7 @@
 /* Async events, and the loss of a device. */
 #include <pthread.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "core/object.h"
 #include "fixture.h"
@@ -223,6 +225,43 @@ static void tells_those_who_wait_on_an_overrun_cq(void **state)
     assert_false(is_readable(rig.device->core.alarm.fd)); /* other CQs' sleepers would spin */
 }
 
+static void watches_for_devices_without_opening_them(void **state)
+{
+    (void)state;
+    rp_event_queue *queue = NULL;
+    rp_event event;
+    fake_fail("ibv_open_device", EIO);
+    assert_ok(rp_event_queue_create(NULL, &queue));
+    assert_ok(rp_event_queue_watch(queue, NULL));
+    set_adapter_count(1);
+    assert_ok(rp_event_wait(queue, &event, PATIENCE_MS));
+    assert_ok(rp_event_queue_destroy(queue));
+    assert_int_equal(event.type, RP_EVENT_DEVICE_REMOVED);
+    assert_null(fake_failed_call());
+}
+
+static void *list_devices(void *unused)
+{
+    rp_device_list(NULL, 0);
+    return unused;
+}
+
+static void never_forks_in_the_middle_of_a_listing(void **state)
+{
+    (void)state;
+    pthread_t thread;
+    int status = -1;
+    fake.listing_ms = 100;
+    assert_int_equal(pthread_create(&thread, NULL, list_devices, NULL), 0);
+    await_count(&fake.listings_begun, 1);
+    const pid_t child = fork();
+    if (child == 0) /* by exec, since sanitizers object to an exit with threads unjoined */
+        _exit(execl(fake.listings_ended == 1 ? "/bin/true" : "/bin/false", "child", NULL));
+    pthread_join(thread, NULL);
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(status, 0);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -234,6 +273,8 @@ int main(void)
         TEST(notices_a_removal_that_raises_no_event),
         TEST(hears_of_a_removal_from_the_connection_manager),
         TEST(tells_those_who_wait_on_an_overrun_cq),
+        TEST(watches_for_devices_without_opening_them),
+        TEST(never_forks_in_the_middle_of_a_listing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
