@@ -285,6 +285,18 @@ static void reuse_after_error(const struct variant *variant)
     }
 }
 
+/* Nothing marks the first connection as used, so only its end tells it from the second. */
+static void reuse_without_traffic(const struct variant *variant)
+{
+    const struct pair pair = PLAIN_PAIR(variant);
+    for (int round = 0; round < 8; round++) {
+        pair_reconnect(&pair);
+        sleep_us(QUIET_MS * 1000);
+        pair_reconnect(&pair);
+        expect_works(&pair, 0, SMALL);
+    }
+}
+
 static void reset_drops_pending_work(const struct variant *variant)
 {
     const struct pair pair = PAIR(variant, .requester.tuning.rnr_retries = RP_RETRY_FOREVER);
@@ -332,6 +344,7 @@ const struct conformance_case state_cases[] = {
     CASE(no_receive_waits_forever, ON_SEND | ON_WRITE_IMM),
     PLAIN_CASE(receive_within_retries),
     CASE(reuse_after_error, ON_TRANSFERS, IN_BOTH),
+    CASE(reuse_without_traffic, ON_SEND | ON_READ),
     CASE(reset_drops_pending_work, 0, IN_BOTH),
     CASE(reuse_with_another_peer, ON_TRANSFERS),
     {0},
