@@ -88,7 +88,7 @@ struct rp__call {
 
 void rp__hub_lock_contended(rp_hub *hub);
 
-RP__INLINE rp__lock_hold rp__hub_lock(rp_hub *hub)
+__attribute__((nonnull)) RP__INLINE rp__lock_hold rp__hub_lock(rp_hub *hub)
 {
     rp__lock_hold hold = rp__lock_try_biased(&hub->lock);
     if (RP__UNLIKELY(hold == NULL))

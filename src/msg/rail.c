@@ -326,17 +326,23 @@ static void drain(struct rp__link *link, int timeout_ms)
         mark_broken(link->rail);
 }
 
+/* While the port is down, the QP is only drained, and the connection ends when the port is back.
+ * The peer could not be told sooner, and trying to can deafen Soft-RoCE's connection manager for
+ * good (seen on Linux 6.1). */
 void rp__link_drop(struct rp__link *link, int patience_ms)
 {
     link->channel = NULL;
-    rp_disconnect(link->qp);
+    if (rp__rail_has_active_port(link->rail))
+        rp_disconnect(link->qp);
     drain(link, patience_ms);
     rp__list_append(&link->rail->dropped_links, &link->dropped_node);
     rp__hub_schedule(link->rail->hub, 0);
 }
 
-void rp__rail_reap(struct rp__rail *rail)
+bool rp__rail_reap(struct rp__rail *rail)
 {
+    if (rp__list_empty(&rail->dropped_links) || !rp__rail_has_active_port(rail))
+        return false;
     struct rp__list drained;
     rp__list_init(&drained);
     RP__LIST_EACH (node, &rail->dropped_links) {
@@ -349,7 +355,7 @@ void rp__rail_reap(struct rp__rail *rail)
         }
     }
     if (rp__list_empty(&drained))
-        return;
+        return true;
     /* Destroying a QP may drop its completions, and with them buffers of the SRQ. */
     uint32_t batches = rp_cq_depth(rail->cq);
     while (batches-- > 0 && rp__rail_poll(rail, false))
@@ -359,4 +365,5 @@ void rp__rail_reap(struct rp__rail *rail)
         if (link_destroy(RP__CONTAINER(node, struct rp__link, dropped_node)) != RP_OK)
             rp__list_append(&rail->dropped_links, node);
     }
+    return !rp__list_empty(&rail->dropped_links);
 }

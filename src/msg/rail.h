@@ -108,7 +108,8 @@ void rp__rail_vacate(struct rp__rail *rail, uint32_t slot);
 rp_status rp__link_create(struct rp__rail *rail, rp_channel *channel, struct rp__link **link);
 /* Ends the connection. `patience_ms` is how long to wait for the device to let go. */
 void rp__link_drop(struct rp__link *link, int patience_ms);
-/* Destroys the dropped links that have drained. Not from within rp__rail_poll(). */
-void rp__rail_reap(struct rp__rail *rail);
+/* Destroys the dropped links that have drained, and says whether to call again soon. Not from
+ * within rp__rail_poll(). */
+bool rp__rail_reap(struct rp__rail *rail);
 
 #endif

@@ -156,7 +156,7 @@ RP__INLINE int send_locking(rp_channel *channel, const void *data, uint32_t leng
 {
     if (RP__UNLIKELY(timeout_ms < RP_FOREVER))
         return rp__check_timeout(timeout_ms);
-    const rp__lock_hold hold = rp__hub_lock(channel->hub);
+    rp__lock_hold hold = rp__hub_lock(channel->hub);
     if (RP__LIKELY(send_inline(channel, data, length))) {
         rp__unlock(&channel->hub->lock, hold);
         return channel->is_stream ? (int)length : RP_OK;

@@ -76,6 +76,8 @@ static void on_port_change(struct rp__rail *rail, const rp_event *event)
     rp_port_info port = {.size = sizeof(port)};
     const bool is_back =
         rp_port_query(rail->device, event->port, &port) == RP_OK && port.state == RP_PORT_ACTIVE;
+    if (is_back)
+        rp__hub_schedule(rail->hub, 0);
     RP__LIST_EACH (node, &rail->hub->channels) {
         rp_channel *channel = RP__CONTAINER(node, rp_channel, hub_node);
         const struct rp__link *link = channel->link;
@@ -124,8 +126,7 @@ static void tend_device(rp_hub *hub, uint32_t index, uint64_t now_ns)
         lose_device(hub->rails[index], "its queues have stopped working");
     struct rp__rail *rail = hub->rails[index];
     if (rail != NULL) {
-        rp__rail_reap(rail);
-        if (!rp__list_empty(&rail->dropped_links))
+        if (rp__rail_reap(rail))
             rp__hub_schedule(hub, now_ns + REAP_INTERVAL_NS);
         return;
     }
