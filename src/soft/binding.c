@@ -76,13 +76,20 @@ static void bind_to(struct soft_qp *qp, const struct offer *offer)
 {
     const struct soft_window *window = soft_window_find(offer->peer, offer->note.segment);
     if (window == NULL || offer->note.offset % SOFT_MAILBOX_SIZE != 0 ||
-        !soft_range_within(offer->note.offset, SOFT_MAILBOX_SIZE, window->mapping.size))
+        !soft_range_within(offer->note.offset, SOFT_MAILBOX_SIZE, window->mapping.size)) {
+        /* The offer will not come again, so waiting for it would only delay the failure. */
+        qp->tx.gone = true;
+        return;
+    }
+    struct soft_mailbox *mailbox = (void *)(window->mapping.base + offer->note.offset);
+    qp->binding.offer_seen = true;
+    /* A mailbox never reopens. Its withdrawal may be on its way, and a new offer after that. */
+    if (atomic_load(&mailbox->condition) == SOFT_CLOSED)
         return;
     qp->binding.peer = offer->peer;
     qp->binding.window = window;
     qp->binding.offer = offer->note;
-    qp->binding.offer_seen = true;
-    qp->tx.mailbox = (struct soft_mailbox *)(void *)(window->mapping.base + offer->note.offset);
+    qp->tx.mailbox = mailbox;
     qp->tx.rung = 0;
     qp->announced = SOFT_WAKE_FENCE;
     rp__soft_qp_publish(qp);

@@ -122,10 +122,11 @@ static enum soft_obstacle find_obstacle(const struct soft_qp *qp)
     /* Until the peer's service thread has spoken, its QP may be as ready as ours. */
     if (mailbox == NULL)
         return qp->binding.offer_seen ? SOFT_OBSTACLE_NO_ANSWER : SOFT_OBSTACLE_SLOW;
-    if (qp->tx.position == qp->tx.acked)
-        return qp->sq.not_before_ns != 0 ? SOFT_OBSTACLE_NONE : SOFT_OBSTACLE_SLOW;
     if (atomic_load(&mailbox->condition) != SOFT_READY)
         return SOFT_OBSTACLE_NO_ANSWER;
+    if (qp->tx.position == qp->tx.acked)
+        return qp->sq.not_before_ns != 0 ? SOFT_OBSTACLE_NONE : SOFT_OBSTACLE_SLOW;
+
     return atomic_load(&mailbox->starved) != 0 ? SOFT_OBSTACLE_NO_RECEIVE : SOFT_OBSTACLE_SLOW;
 }
 

@@ -33,10 +33,18 @@ RP__INLINE struct soft_header soft_header_of(const rp_send_wr *wr, enum soft_car
                                 (uint8_t)(carriage | solicited)};
 }
 
+/* A first message ties the QP to this mailbox for good. So it is not sent to one that is closed:
+ * the peer may have been reset, and its next offer be on the way. */
+RP__INLINE bool soft_ring_is_open(const struct soft_qp *qp)
+{
+    return RP__LIKELY(qp->tx.position != SOFT_FIRST_POSITION) ||
+           atomic_load(&qp->tx.mailbox->condition) != SOFT_CLOSED;
+}
+
 RP__INLINE bool soft_ring_has_room(const struct soft_qp *qp, uint32_t end)
 {
     /* Whole slots, since a message in a first half clears the second's marker. */
-    return end - (qp->tx.acked & ~1U) <= SOFT_RING_LENGTH;
+    return end - (qp->tx.acked & ~1U) <= SOFT_RING_LENGTH && soft_ring_is_open(qp);
 }
 
 RP__INLINE struct soft_slot *soft_ring_slot(const struct soft_qp *qp, uint32_t position)
