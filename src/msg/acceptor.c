@@ -115,6 +115,7 @@ rp_status rp__acceptor_listen(rp_hub *hub, const char *paths, uint32_t backlog, 
     RP__REQUIRE(acceptor);
     struct rp__paths parsed;
     RP__TRY(rp__paths_parse(paths, &hub->devices, true, rp__resolve_once, &parsed));
+    RP__TRY(rp__hub_check_process(hub));
     struct rp__call call = rp__call_enter(hub, 0);
     const rp_status status = listen_on_all(hub, &parsed, acceptor);
     if (status == RP_OK) {
@@ -125,37 +126,38 @@ rp_status rp__acceptor_listen(rp_hub *hub, const char *paths, uint32_t backlog, 
     return status;
 }
 
-/* It listens at the address that the peer already sees, on whichever devices have it. */
-static rp_acceptor *listen_beside(const rp_channel *channel)
+/* Listens at the address that the peer now sees, on whichever devices have it. */
+static void listen_beside(rp_acceptor *acceptor, const rp_channel *channel)
 {
-    rp_hub *hub = channel->hub;
-    rp_acceptor *acceptor = acceptor_create(hub);
-    if (acceptor == NULL)
-        return NULL;
-    acceptor->closed = true;
-    for (uint32_t i = 0; i < hub->devices.count; i++) {
-        struct rp__path *path = &acceptor->paths.list[acceptor->paths.count];
-        path->device = (channel->device + i) % hub->devices.count;
+    const uint32_t devices = channel->hub->devices.count;
+    struct rp__paths *paths = &acceptor->paths;
+    char address[RP_ADDRESS_MAX];
+    rp__with_port(channel->local_address, rp__port_of(paths->list[0].address), address);
+    if (paths->count > 0 && strcmp(address, paths->list[0].address) == 0)
+        return;
+    while (paths->count > 0)
+        unlisten(acceptor, --paths->count);
+    for (uint32_t i = 0; i < devices; i++) {
+        struct rp__path *path = &paths->list[paths->count];
+        path->device = (channel->device + i) % devices;
         rp__with_port(channel->local_address, 0, path->address);
-        if (bind_path(acceptor, acceptor->paths.count) == RP_OK)
-            acceptor->paths.count++;
+        if (bind_path(acceptor, paths->count) == RP_OK)
+            paths->count++;
     }
-    if (acceptor->paths.count > 0)
-        return acceptor;
-    acceptor_destroy(acceptor);
-    return NULL;
 }
 
 uint16_t rp__acceptor_open_for(rp_channel *channel)
 {
-    if (channel->acceptor == NULL) {
-        channel->acceptor = listen_beside(channel);
-        if (channel->acceptor == NULL)
-            return 0;
-        channel->acceptor->users++;
-    }
     if (!channel->link->dialled)
         return rp__port_of(channel->local_address);
+    if (channel->acceptor == NULL) {
+        channel->acceptor = acceptor_create(channel->hub);
+        if (channel->acceptor == NULL)
+            return 0;
+        channel->acceptor->closed = true;
+        channel->acceptor->users = 1;
+    }
+    listen_beside(channel->acceptor, channel);
     return rp__port_of(channel->acceptor->paths.list[0].address);
 }
 
@@ -200,6 +202,7 @@ rp_status rp__acceptor_take(rp_acceptor *acceptor, bool is_stream, rp_channel **
     if (acceptor->is_stream != is_stream)
         return rp_fail(RP_ERR_INVALID, "cannot accept: use rp_%s_accept() on this acceptor",
                        acceptor->is_stream ? "stream" : "channel");
+    RP__TRY(rp__hub_check_process(acceptor->hub));
     struct rp__call call = rp__call_enter(acceptor->hub, timeout_ms);
     while (rp__list_empty(&acceptor->queue) && rp__call_doze(&call, &acceptor->bell))
         continue;
@@ -261,6 +264,7 @@ const char *rp_acceptor_address(const rp_acceptor *acceptor)
 int rp_acceptor_fd(rp_acceptor *acceptor)
 {
     RP__REQUIRE(acceptor);
+    RP__TRY(rp__hub_check_process(acceptor->hub));
     struct rp__call call = rp__call_enter(acceptor->hub, 0);
     rp_status status = RP_OK;
     if (acceptor->flag.fd < 0)
@@ -275,6 +279,7 @@ rp_status rp_acceptor_close(rp_acceptor *acceptor)
 {
     if (acceptor == NULL)
         return RP_OK;
+    RP__TRY(rp__hub_check_process(acceptor->hub));
     struct rp__call call = rp__call_enter(acceptor->hub, 0);
     RP__LIST_EACH (node, &acceptor->hub->channels) {
         rp_channel *channel = RP__CONTAINER(node, rp_channel, hub_node);

@@ -63,6 +63,9 @@ static enum rp__refusal admit_new(struct applicant *applicant)
         return RP__REFUSAL_FULL;
     channel->id = hello->id;
     memcpy(channel->secret, hello->proof, RP__SECRET_SIZE);
+    memcpy(channel->local_address, applicant->info.local_address, RP_ADDRESS_MAX);
+    memcpy(channel->peer_address, applicant->info.peer_address, RP_ADDRESS_MAX);
+    channel->device = applicant->rail->index;
     channel->accept_epoch = hello->epoch;
     channel->holder = RP__HELD_BY_ACCEPTOR;
     channel->acceptor = acceptor;

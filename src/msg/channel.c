@@ -186,6 +186,7 @@ rp_status rp__channel_connect(rp_hub *hub, const char *paths, bool is_stream, rp
     if (getrandom(&identity, sizeof(identity), 0) != sizeof(identity))
         return rp__fail_errno(errno, "cannot draw a channel's secret");
 
+    RP__TRY(rp__hub_check_process(hub));
     struct rp__call call = rp__call_enter(hub, timeout_ms);
     rp_channel *created = NULL;
     rp_status status = rp__channel_create(hub, is_stream, &created);
@@ -265,6 +266,7 @@ int rp_channel_finish(rp_channel *channel, rp_direction direction)
 int rp_channel_cancel(rp_channel *channel, rp_direction direction)
 {
     RP__TRY(check_direction(channel, direction));
+    RP__TRY(rp__hub_check_process(channel->hub));
     struct rp__call call = rp__call_enter(channel->hub, 0);
     channel->cancels[direction]++;
     rp__bell_ring(channel->hub, &channel->bell);
@@ -277,6 +279,7 @@ int rp_channel_fd(rp_channel *channel)
 {
     RP__REQUIRE(channel);
     rp_hub *hub = channel->hub;
+    RP__TRY(rp__hub_check_process(hub));
     struct rp__call call = rp__call_enter(hub, 0);
     rp_status status = RP_OK;
     if (!channel->readiness.open) {
@@ -294,6 +297,7 @@ rp_status rp_channel_query(rp_channel *channel, rp_channel_info *info)
 {
     RP__REQUIRE(channel);
     RP__REQUIRE(info);
+    RP__TRY(rp__hub_check_process(channel->hub));
     struct rp__call call = rp__call_enter(channel->hub, 0);
     rp_channel_info now = {.state = rp__channel_state(channel),
                            .id = channel->id,
@@ -333,6 +337,7 @@ static rp_status close_channel(rp_channel *channel, int timeout_ms)
     if (channel == NULL)
         return RP_OK;
     const rp_status timeout_check = rp__check_timeout(timeout_ms);
+    RP__TRY(rp__hub_check_process(channel->hub));
     struct rp__call call = rp__call_enter(channel->hub, 0);
     close_descriptor(channel);
     stop_receiving(channel, &call);

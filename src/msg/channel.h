@@ -154,7 +154,8 @@ struct rp_channel {
     uint64_t handshake_ns; /* how long that success took */
     rp_acceptor *acceptor;
     bool wants_port; /* an export waits for the peer to listen */
-    bool has_port;
+    bool asked_port;
+    bool has_port; /* kept, so that an export can be polled */
     uint16_t peer_port;
     uint16_t own_port;
 

@@ -113,6 +113,7 @@ int rp_hub_dump(rp_hub *hub, char *text, size_t size)
     if (size > 0)
         RP__REQUIRE(text);
     struct page page = {text, size, 0};
+    RP__TRY(rp__hub_check_process(hub));
     struct rp__call call = rp__call_enter(hub, 0);
     print(&page, "hub: channels %u of %u\n", hub->channel_count, hub->attr.max_channels);
     for (uint32_t i = 0; i < hub->devices.count; i++)

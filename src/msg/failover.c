@@ -67,6 +67,7 @@ void rp__channel_unlink(rp_channel *channel)
     rp__incoming_void_offer(channel);
     rp__outgoing_unlink(channel);
     channel->pending = 0;
+    channel->has_port = channel->asked_port = false;
     if (landing && !link->drained) {
         link->rail->broken = true;
         rp__channel_fail(channel, RP_ERR_BUSY, "the device did not end a read within %d ms",
@@ -96,8 +97,10 @@ static void attempt_failed(rp_channel *channel, rp_status status, const char *te
     const uint32_t paths = channel->paths.count;
     note_problem(channel, status, text);
     rp__channel_unlink(channel);
-    if (paths == 0)
+    if (paths == 0) {
+        act_at(channel, 0);
         return;
+    }
     channel->timeouts += status == RP_ERR_TIMEOUT;
     channel->next_path = (channel->next_path + 1) % paths;
     if (++channel->attempts % paths != 0)
@@ -162,7 +165,7 @@ void rp__channel_come_up(rp_channel *channel)
     channel->hub->stirred = true;
     act_at(channel, next_tick(channel, now));
     /* The greeting goes first, even if there is data to send. */
-    rp__queue_control(channel, channel->wants_port ? RP__FRAME_ASK_PORT : RP__FRAME_NOOP);
+    rp__queue_control(channel, RP__FRAME_NOOP);
     rp__frames_post_controls(channel);
 }
 
@@ -268,6 +271,12 @@ void rp__channel_tick(rp_channel *channel, uint64_t now_ns)
 {
     channel->due_ns = channel->holder == RP__HELD_BY_HUB ? channel->abandon_at_ns : RP__NEVER;
     channel->starved = false;
+    /* A peer can come, send and close before this end hears that the connection stood. */
+    if (channel->holder == RP__HELD_BY_ACCEPTOR && channel->state == RP_CHANNEL_CONNECTING &&
+        channel->link == NULL && rp__peer_closed(channel)) {
+        channel->state = RP_CHANNEL_RESUMING;
+        rp__acceptor_enqueue(channel);
+    }
     if (channel->state == RP_CHANNEL_UP) {
         if (now_ns >= channel->act_at_ns)
             keep_alive(channel, now_ns);

@@ -234,12 +234,13 @@ static bool dispatch_control(rp_channel *channel, const struct rp__control *cont
         /* If both ends want to leave, the opener goes first and the other asks again later. */
         if (channel->wants_port && channel->is_opener)
             return true;
-        channel->has_port = false;
+        channel->has_port = channel->asked_port = false;
         channel->own_port = channel->is_stream ? rp__acceptor_open_for(channel) : 0;
         rp__queue_control(channel, RP__FRAME_PORT);
         return true;
     case RP__FRAME_PORT:
-        channel->has_port = true;
+        channel->has_port |= channel->asked_port;
+        channel->asked_port = false;
         channel->peer_port = (uint16_t)control->length;
         return true;
     default:

@@ -53,8 +53,9 @@ static rp_status put(struct file *file, const void *bytes, size_t length)
 
 static rp_status not_a_stream(void)
 {
-    return rp_fail(RP_ERR_PROTOCOL, "cannot import: the descriptor holds no exported stream of "
-                                    "this version, or it has been imported already");
+    rp_fail(RP_ERR_PROTOCOL, "cannot import: the descriptor holds no exported stream of "
+                             "this version, or it has been imported already");
+    return RP_ERR_PROTOCOL;
 }
 
 static rp_status get(struct file *file, void *bytes, size_t length)
@@ -132,10 +133,11 @@ static bool can_leave(const rp_channel *channel)
 /* The new owner has no listener, so an end that is dialled asks the peer to change roles. */
 static rp_status prepare_to_leave(rp_channel *channel, struct rp__call *call)
 {
-    channel->has_port = false;
+    channel->wants_port = true;
     do {
-        if (channel->acceptor != NULL && !channel->wants_port) {
-            channel->wants_port = true;
+        if (channel->acceptor != NULL && channel->can_post && !channel->has_port &&
+            !channel->asked_port) {
+            channel->asked_port = true;
             rp__queue_control(channel, RP__FRAME_ASK_PORT);
             rp__channel_advance(channel);
         }
@@ -146,8 +148,10 @@ static rp_status prepare_to_leave(rp_channel *channel, struct rp__call *call)
         return (rp_status)rp__channel_explain(channel, "export", channel->problem);
     if (!can_leave(channel))
         return rp__fail_waiting(call->timeout_ms, "the peer is not ready for a hand-over");
-    if (channel->has_port && channel->peer_port == 0)
+    if (channel->has_port && channel->peer_port == 0) {
+        channel->has_port = false;
         return rp_fail(RP_ERR_REFUSED, "cannot export: the peer could not open a port");
+    }
     return RP_OK;
 }
 
@@ -156,6 +160,7 @@ int rp_stream_export(rp_stream *stream, int timeout_ms)
     RP__REQUIRE(stream);
     RP__TRY(rp__check_timeout(timeout_ms));
     rp_channel *channel = &stream->channel;
+    RP__TRY(rp__hub_check_process(channel->hub));
     struct file file = {.fd = memfd_create("rdmaproxy-stream", MFD_CLOEXEC)};
     if (file.fd < 0)
         return rp__fail_errno(errno, "cannot export the stream");
@@ -288,6 +293,7 @@ rp_status rp_stream_import(rp_hub *hub, int fd, rp_stream **stream)
 {
     RP__REQUIRE(hub);
     RP__REQUIRE(stream);
+    RP__TRY(rp__hub_check_process(hub));
     /* Unlike flock, this tells apart processes that share the open file. */
     if (lockf(fd, F_TLOCK, 0) != 0)
         return not_a_stream();

@@ -37,6 +37,8 @@ static rp_status settle_attr(rp_hub *hub, const rp_hub_attr *given)
         return rp_fail(RP_ERR_INVALID, "spin_us is %d; use RP_HUB_SPIN_NONE, 0 or more",
                        attr->spin_us);
     hub->spin_ns = attr->spin_us > 0 ? (uint64_t)attr->spin_us * RP__NS_PER_US : 0;
+    if (attr->zero_copy_threshold != 0)
+        attr->zero_copy_threshold = RP__MAX(attr->zero_copy_threshold, RP__INLINE_PAYLOAD + 1);
     hub->hub_memory_threshold =
         RP__OR_DEFAULT(attr->zero_copy_threshold, DEFAULT_HUB_MEMORY_THRESHOLD);
     hub->other_memory_threshold =
@@ -90,6 +92,7 @@ static rp_status open_hub(const char *devices, const rp_hub_attr *attr, rp_hub *
     rp_hub *hub = calloc(1, sizeof(*hub));
     if (hub == NULL)
         return rp_fail(RP_ERR_NO_MEMORY, "cannot open a hub: memory ran out");
+    hub->process = getpid();
     rp__lock_init(&hub->lock, false);
     rp__list_init(&hub->channels);
     rp__list_init(&hub->acceptors);
@@ -117,6 +120,7 @@ static rp_status close_hub(rp_hub *hub)
     uint32_t channels = 0;
     uint32_t acceptors = 0;
     uint32_t regions = 0;
+    RP__TRY(rp__hub_check_process(hub));
     struct rp__call call = rp__call_enter(hub, 0);
     RP__LIST_EACH (node, &hub->channels)
         channels += RP__CONTAINER(node, rp_channel, hub_node)->holder == RP__HELD_BY_CALLER;
@@ -136,6 +140,16 @@ static rp_status close_hub(rp_hub *hub)
 rp_status rp_hub_close(rp_hub *hub)
 {
     return hub != NULL ? RP__TRACED(close_hub(hub)) : RP_OK;
+}
+
+rp_status rp__hub_check_process(const rp_hub *hub)
+{
+    if (hub->process == getpid())
+        return RP_OK;
+    return rp_fail(RP_ERR_STATE,
+                   "the hub belongs to process %d; a forked child opens its own, and can import an "
+                   "exported stream",
+                   (int)hub->process);
 }
 
 struct rp__rail *rp__hub_any_rail(const rp_hub *hub)
@@ -178,6 +192,7 @@ rp_status rp_hub_wait_event(rp_hub *hub, rp_hub_event *event, int timeout_ms)
     RP__REQUIRE(hub);
     RP__REQUIRE(event);
     RP__TRY(rp__check_timeout(timeout_ms));
+    RP__TRY(rp__hub_check_process(hub));
     struct rp__call call = rp__call_enter(hub, timeout_ms);
     while (hub->events_taken == hub->events_raised && rp__call_doze(&call, &hub->event_bell))
         continue;
@@ -195,6 +210,7 @@ rp_status rp_hub_wait_event(rp_hub *hub, rp_hub_event *event, int timeout_ms)
 int rp_hub_fd(rp_hub *hub)
 {
     RP__REQUIRE(hub);
+    RP__TRY(rp__hub_check_process(hub));
     struct rp__call call = rp__call_enter(hub, 0);
     const rp_status status = hub->event_flag.fd < 0 ? rp__flag_open(&hub->event_flag) : RP_OK;
     show_events(hub);

@@ -48,6 +48,7 @@ struct rp_hub {
     uint32_t channel_count;
     bool may_shrink; /* max_channels is a default, and the hub is still being opened */
 
+    pid_t process;
     pthread_t thread;
     bool has_thread;
     bool stopping;
@@ -86,6 +87,9 @@ struct rp__call {
     uint64_t expect_ns;
 };
 
+/* Without the lock, which a forked child may find held for ever: refuses such a child, whose calls
+ * would act on descriptors and rings that it shares with its parent. */
+rp_status rp__hub_check_process(const rp_hub *hub);
 void rp__hub_lock_contended(rp_hub *hub);
 
 __attribute__((nonnull)) RP__INLINE rp__lock_hold rp__hub_lock(rp_hub *hub)

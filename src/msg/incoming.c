@@ -13,6 +13,9 @@ static rp_status ending(const rp_channel *channel)
 
 int rp__incoming_peek(const rp_channel *channel)
 {
+    if (channel->in.active && !channel->in.complete && !rp__frames_waiting(channel) &&
+        ending(channel) != RP_ERR_AGAIN)
+        return ending(channel);
     if (channel->in.active)
         return channel->in.copy != NULL ? (int)channel->in.length : RP_ERR_AGAIN;
     if (rp__frames_waiting(channel))
@@ -151,7 +154,7 @@ bool rp__incoming_on_offer(rp_channel *channel, const struct rp__control *offer)
 bool rp__incoming_on_key(rp_channel *channel, const struct rp__control *key)
 {
     struct rp__segment *segment = &channel->taking;
-    if (segment->phase != RP__PHASE_WANTED || key->offer != segment->offer)
+    if (segment->phase != RP__PHASE_WANTED || key->offer != segment->offer || !channel->in.active)
         return true;
     if (key->length != segment->length || !channel->can_post)
         return rp__channel_violated(channel, "lent another segment than was wanted");

@@ -50,6 +50,8 @@ int rp__receive_conclude(rp_channel *channel, struct rp__call *call, rp_status s
         rp__incoming_reset(channel);
     } else if (in->active && channel->is_stream) {
         rp__incoming_decline(channel);
+    } else if (in->copy == NULL && result != RP_ERR_AGAIN) {
+        rp__incoming_reset(channel); /* the rest of it will never come */
     } else if (in->active && in->copy == NULL && collect_in_copy(channel, call) != RP_OK) {
         result = RP_ERR_NO_MEMORY;
     }

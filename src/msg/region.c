@@ -168,13 +168,14 @@ static rp_status enlist(rp_hub *hub, struct region *region, void *memory, size_t
 /* Allocates if `*memory` is null. */
 static rp_status add_region(rp_hub *hub, void **memory, size_t length)
 {
+    RP__TRY(rp__hub_check_process(hub));
     struct region *region = calloc(1, sizeof(*region));
     if (region == NULL)
         return rp_fail(RP_ERR_NO_MEMORY, "no memory to describe hub memory");
     struct rp__call call = rp__call_enter(hub, 0);
     const rp_status status =
         *memory == NULL ? allocate(&call, region, length) : enlist(hub, region, *memory, length);
-    if (status == RP_OK)
+    if (rp__list_linked(&region->node))
         *memory = (void *)region->range.start;
     else
         free(region);
@@ -233,6 +234,7 @@ rp_status rp_hub_free(rp_hub *hub, void *memory)
     RP__REQUIRE(hub);
     if (memory == NULL)
         return RP_OK;
+    RP__TRY(rp__hub_check_process(hub));
     struct rp__call call = rp__call_enter(hub, 0);
     const rp_status status = RP__TRACED(remove_region(hub, memory));
     rp__call_leave(&call);

@@ -55,6 +55,7 @@ rp_status rp_stream_shutdown(rp_stream *stream)
 {
     RP__REQUIRE(stream);
     rp_channel *channel = &stream->channel;
+    RP__TRY(rp__hub_check_process(channel->hub));
     struct rp__call call = rp__call_enter(channel->hub, 0);
     channel->ends |= RP__END_FIN;
     rp__channel_advance(channel);

@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "party.h"
 
@@ -75,6 +77,13 @@ static void zero_copy_thresholds(const void *unused)
     expect_equal(zero_copy_bytes_for(peer, 999, true), 0);
     expect_equal(zero_copy_bytes_for(peer, 1000, true), 1000);
     expect_equal(zero_copy_bytes_for(peer, 1000, false), lends ? 1000 : 0);
+    part(peer);
+
+    peer = pair_up(&(struct setup){.attr.zero_copy_threshold = 1});
+    uint8_t *tiny = memory_get(32, true);
+    expect_ok(rp_channel_start_send(me.channel, tiny, 32));
+    expect_ok(rp_channel_finish(me.channel, RP_SENDING));
+    memory_put(tiny, true);
     part(peer);
 }
 
@@ -283,6 +292,24 @@ static void first_working_path_is_taken(const void *unused)
     party_leave(NULL);
 }
 
+static void forked_child_leaves_the_parent_alone(const void *unused)
+{
+    (void)unused;
+    struct setup setup = {.accept_here = true};
+    struct side *peer = pair_up(&setup);
+    const pid_t child = fork();
+    if (child == 0)
+        _exit(rp_acceptor_close(me.acceptor) != RP_ERR_STATE ||
+              rp_channel_close(me.channel, 0) != RP_ERR_STATE ||
+              rp_hub_close(me.hub) != RP_ERR_STATE);
+    int status = -1;
+    expect(waitpid(child, &status, 0) == child && status == 0);
+    cut_path(NULL);
+    await_event(RP_HUB_PATH_UP);
+    send_to(peer, (struct parcel){.length = 1});
+    part(peer);
+}
+
 static void bad_arguments(const void *unused)
 {
     (void)unused;
@@ -330,5 +357,6 @@ void add_channel_cases(void)
     CASE("channel", large_messages_without_blocking);
     CASE("channel", connecting);
     CASE("channel", first_working_path_is_taken);
+    CASE("channel", forked_child_leaves_the_parent_alone);
     CASE("channel", bad_arguments);
 }

@@ -117,13 +117,20 @@ rp_hub_event await_event(rp_hub_event_type type)
     return event;
 }
 
+static char dump[64 * KIB];
+
+bool dump_says(const char *words)
+{
+    expect_ok(rp_hub_dump(me.hub, dump, sizeof dump));
+    return strstr(dump, words) != NULL;
+}
+
 void await_dump(const char *words)
 {
-    static char text[64 * KIB];
     const int64_t deadline = now_ms() + PATIENCE_MS;
-    while (expect_ok(rp_hub_dump(me.hub, text, sizeof text)), strstr(text, words) == NULL) {
+    while (!dump_says(words)) {
         if (now_ms() > deadline)
-            fail_at(HERE, "the dump never said \"%s\":\n%s", words, text);
+            fail_at(HERE, "the dump never said \"%s\":\n%s", words, dump);
         sleep_us(500);
     }
 }

@@ -44,6 +44,7 @@ rp_channel *my_channel(void);
 rp_channel_info my_info(void);
 /* Takes events until one of this type comes. */
 rp_hub_event await_event(rp_hub_event_type type);
+bool dump_says(const char *words);
 /* Waits until the hub's dump holds these words. */
 void await_dump(const char *words);
 /* Waits for poll(2) events on the descriptor, and returns whether they came. */

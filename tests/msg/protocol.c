@@ -166,6 +166,35 @@ static void listener_must_prove_itself(const void *unused)
     leave_alone();
 }
 
+static int visit_briefly(void *args)
+{
+    expect_ok(party_connect(args));
+    send_parcel(&(struct parcel){.length = 9});
+    rp_channel_close(me.channel, 0);
+    me.channel = NULL;
+    return party_leave(NULL);
+}
+
+/* The visitor's frames and its departure can all be waiting before the news of its arrival. */
+static void brief_visitors_leave_nothing_behind(const void *unused)
+{
+    (void)unused;
+    struct side *peer = side_spawn();
+    struct setup setup = {.attr.failover_ms = (uint32_t)scaled_ms(300)};
+    party_listen(&setup);
+    for (uint32_t i = 0; i < suite_rounds(30); i++) {
+        expect_ok(SIDE_CALL(peer, party_open, &setup));
+        SIDE_CALL(peer, visit_briefly, &setup);
+    }
+    for (const int64_t deadline = now_ms() + PATIENCE_MS; !dump_says("channels 0 of");) {
+        expect(now_ms() < deadline);
+        if (rp_channel_accept(me.acceptor, &me.channel, 5) == RP_OK)
+            rp_channel_close(me.channel, 0);
+    }
+    me.channel = NULL;
+    party_leave(NULL);
+}
+
 /* The reference vectors of SipHash-2-4, for the key and the message 00 01 02 ... */
 static void siphash_is_standard(const void *unused)
 {
@@ -182,5 +211,6 @@ void add_protocol_cases(void)
     CASE("protocol", lies_fail_the_channel);
     CASE("protocol", resuming_needs_proof);
     CASE("protocol", listener_must_prove_itself);
+    CASE("protocol", brief_visitors_leave_nothing_behind);
     CASE("protocol", siphash_is_standard);
 }

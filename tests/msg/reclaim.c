@@ -69,6 +69,8 @@ static void late_read(const void *argument)
     side_finish(peer, &parcel, sizeof parcel);
     if (from_hub)
         memory_put(data, true);
+    if (me.channel == NULL)
+        await_dump("channels 0 of");
     part(peer);
 }
 
@@ -128,6 +130,25 @@ static void timeout_in_mid_message(const void *unused)
     part(peer);
 }
 
+static void peer_dies_in_mid_message(const void *unused)
+{
+    (void)unused;
+    struct side *peer =
+        pair_up(&(struct setup){.attr = {.window = 2, .failover_ms = (uint32_t)scaled_ms(300)}});
+    struct parcel parcel = {.length = 100 * KIB};
+    uint8_t *data = memory_get(parcel.length, false);
+    expect_ok(SIDE_CALL(peer, send_without_waiting, &parcel));
+    expect_equal(rp_channel_peek(me.channel, PATIENCE_MS), parcel.length);
+    side_kill(peer);
+    expect_status(rp_channel_recv(me.channel, data, parcel.length, 0), RP_ERR_AGAIN);
+    expect_status(rp_channel_recv(me.channel, data, parcel.length, PATIENCE_MS),
+                  RP_ERR_UNREACHABLE);
+    expect_status(rp_channel_peek(me.channel, 0), RP_ERR_UNREACHABLE);
+    expect_status(rp_channel_recv(me.channel, data, 1, 0), RP_ERR_UNREACHABLE);
+    memory_put(data, false);
+    leave_alone();
+}
+
 static void *receive_for_ever(void *result)
 {
     *(_Atomic int *)result = rp_channel_recv(me.channel, NULL, 0, RP_FOREVER);
@@ -166,6 +187,7 @@ void add_reclaim_cases(void)
     suite_add("reclaim.late_landing/hub", late_landing, "hub");
     suite_add("reclaim.late_landing/heap", late_landing, NULL);
     CASE("reclaim", timeout_in_mid_message);
+    CASE("reclaim", peer_dies_in_mid_message);
     CASE("reclaim", cancel_ends_a_blocked_call);
     suite_add("reclaim.impatient_traffic/channel", impatient_traffic, NULL);
     suite_add("reclaim.impatient_traffic/stream", impatient_traffic, "stream");

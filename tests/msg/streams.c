@@ -237,7 +237,11 @@ static void failed_hand_over_loses_nothing(const void *unused)
     side_stop(peer);
     expect_status(rp_stream_export(me.stream, 5), RP_ERR_TIMEOUT);
     side_continue(peer);
-    const int fd = expect_ok(rp_stream_export(me.stream, PATIENCE_MS));
+    int fd = RP_ERR_AGAIN;
+    for (const int64_t deadline = now_ms() + PATIENCE_MS; fd == RP_ERR_AGAIN && now_ms() < deadline;
+         sleep_us(1000))
+        fd = rp_stream_export(me.stream, 0);
+    expect_ok(fd);
     me.stream = NULL;
 
     rp_hub *narrow = NULL;
