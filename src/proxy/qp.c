@@ -176,6 +176,9 @@ static void fall_silent(struct proxy_device *device, struct proxy_qp *qp)
     rp__list_remove(&qp->sends.stalled);
     rp__list_remove(&qp->receives.stalled);
     rp__unlock(&device->lock, NULL);
+    /* A device may purge the completions that tell which of an SRQ's buffers it has used. */
+    if (qp->base.attr.srq != NULL && device->line.ending.status == RP_OK)
+        rp__proxy_collect(device, ((struct proxy_cq *)qp->base.attr.recv_cq)->handle);
 }
 
 /* Needs the lock. */

@@ -149,6 +149,8 @@ static void clients_killed_at_random_leave_nothing(void)
     kill_visitors(suite_rounds(40), &state);
     expect_works(&bystander, 0, MIB);
     side_exit(bystander.requester.side);
+    expect_back_to(before);
+    expect_equal(daemon_counter("clients_now"), 0); /* answered only once the heap is trimmed */
     const struct footprint after = expect_back_to(before);
     printf("the daemon had %" PRIu64 " descriptors and %" PRIu64 " KiB, and has %" PRIu64
            " and %" PRIu64 " KiB\n",

@@ -471,6 +471,43 @@ static void memory_has_a_quota(void)
     expect_equal(daemon_counter("quota_refusals"), 3);
 }
 
+static void what_grows_behind_the_scenes_is_charged(void)
+{
+    daemon_start("client_memory 16MiB\n");
+    rogue_enter();
+    const uint64_t before = daemon_counter("memory");
+    prepare(RP__PROXY_QP_CREATE, rogue.pd)->qp.send_depth = 4096;
+    rogue.call.qp.send_cq = rogue.call.qp.recv_cq = rogue.cq;
+    const uint32_t deep = create();
+    prepare(RP__PROXY_DESTROY, deep)->number = RP__PROXY_QP;
+    expect_ok(call());
+    expect(daemon_counter("memory") >= before + 4096 * sizeof(rp_wc));
+
+    const uint32_t memory = rogue_memory(8 * MIB);
+    for (int regions = 0; rogue_bind(memory, 0, 8 * MIB, IOVA) == RP_OK; regions++)
+        expect(regions < 64);
+    expect_mention("client_memory");
+    rogue_leave();
+}
+
+static void destroyed_memory_is_freed_whoever_keeps_it(void)
+{
+    if (over_scif())
+        skip_because("SCIF pins a window until it is unmapped");
+    daemon_start("");
+    rogue_enter();
+    prepare(RP__PROXY_MEMORY_CREATE, 0)->memory_size = PAGE;
+    const uint32_t memory = create();
+    const int fd = rp__wire_take_fd(&rogue.line.wire);
+    char byte = 'x';
+    expect_equal(pwrite(fd, &byte, 1, 0), 1);
+    prepare(RP__PROXY_DESTROY, memory)->number = RP__PROXY_MEMORY;
+    expect_ok(call());
+    expect(pread(fd, &byte, 1, 0) == 1 && byte == 0);
+    close(fd);
+    rogue_leave();
+}
+
 static uint32_t allocate_until_refused(rp_pd *pd)
 {
     for (uint32_t count = 0;; count++) {
@@ -618,6 +655,8 @@ const struct proxy_case trust_cases[] = {
     CASE(no_address_of_the_daemon_is_disclosed),
     CASE(the_daemon_looks_up_no_names),
     CASE(memory_has_a_quota),
+    CASE(what_grows_behind_the_scenes_is_charged),
+    CASE(destroyed_memory_is_freed_whoever_keeps_it),
     CASE(objects_have_a_quota),
     CASE(regions_cannot_use_up_the_daemons_descriptors),
     CASE(connections_have_a_quota),

@@ -13,8 +13,10 @@
 #include "common/cli.h"
 #include "proxy/server/server.h"
 
-/* Each client has threads, and an arena for each thread would keep memory long after it left. */
-#define MALLOC_ARENAS 2
+/* malloc_trim() does not shrink the arenas of threads, nor does a moving threshold, so either would
+ * keep memory long after its client left. */
+#define MALLOC_ARENAS 1
+#define MALLOC_MMAP_THRESHOLD (128 * 1024)
 
 enum { GO_ON = -1 };
 
@@ -164,6 +166,7 @@ static int serve(const struct options *options)
     pthread_sigmask(SIG_BLOCK, &signals, NULL);
     signal(SIGPIPE, SIG_IGN);
     mallopt(M_ARENA_MAX, MALLOC_ARENAS);
+    mallopt(M_MMAP_THRESHOLD, MALLOC_MMAP_THRESHOLD);
     raise_to_hard_limit(RLIMIT_NOFILE);
     raise_to_hard_limit(RLIMIT_MEMLOCK);
 

@@ -139,7 +139,13 @@ static rp_status serve_destroy(struct rp__session *session, struct rp__held *obj
     if (call->number >= RP__PROXY_KIND_COUNT)
         return rp_fail(RP_ERR_INVALID, "%u is not a kind of object", call->number);
     object = rp__find(session, (enum rp__proxy_kind)call->number, call->handle);
-    return object != NULL ? rp__release(session, object) : RP_ERR_INVALID;
+    if (object == NULL)
+        return RP_ERR_INVALID;
+    /* A client that kept the descriptor would otherwise keep pages that the daemon paid for. */
+    if (object->kind == RP__PROXY_MEMORY && object->memory.shared && object->memory.regions == 0 &&
+        session->socket->link->coherent)
+        rp__segment_discard(&object->memory.segment, 0, object->memory.segment.size);
+    return rp__release(session, object);
 }
 
 static const struct {

@@ -1,4 +1,5 @@
 /* PDs, memory that the daemon shares with a client, and the regions bound to it. */
+#include <fcntl.h>
 #include <inttypes.h>
 #include <linux/magic.h>
 #include <sys/vfs.h>
@@ -10,6 +11,9 @@
 
 /* Keeps rounding to pages from overflowing; quotas refuse far less. */
 #define MEMORY_SIZE_MAX (UINT64_C(1) << 60)
+/* Each further region on the same memory is mapped and pinned again, for this part of its length.
+ */
+#define REBINDING_SHARE 64
 
 rp_status rp__serve_pd_create(struct rp__session *session, struct rp__held *object,
                               const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
@@ -78,7 +82,9 @@ static rp_status adopt(struct rp__session *session, int fd, uint64_t size, struc
 {
     /* Touching a hole in a huge-page file raises SIGBUS once the system has no such pages left. */
     struct statfs filesystem;
-    if (fstatfs(fd, &filesystem) != 0 || filesystem.f_type != TMPFS_MAGIC) {
+    /* Seals first: asking a remote filesystem about itself could block for good. */
+    if (fcntl(fd, F_GET_SEALS) < 0 || fstatfs(fd, &filesystem) != 0 ||
+        filesystem.f_type != TMPFS_MAGIC) {
         rp_fail(RP_ERR_BAD_MEMORY, "the proxy imports only ordinary memfds, not MFD_HUGETLB");
         return RP_ERR_BAD_MEMORY;
     }
@@ -114,7 +120,8 @@ rp_status rp__serve_mr_create(struct rp__session *session, struct rp__held *pd,
         call->mr.length > segment->size - call->mr.offset)
         return rp_fail(RP_ERR_INVALID, "a region has no address, or lies outside its memory");
     struct rp__held *region = NULL;
-    rp_status status = rp__hold(session, RP__PROXY_MR, 0, &region);
+    const uint64_t bytes = memory->memory.regions != 0 ? call->mr.length / REBINDING_SHARE : 0;
+    rp_status status = rp__hold(session, RP__PROXY_MR, bytes, &region);
     if (status != RP_OK)
         return status;
     status = rp_mr_import(pd->pd, segment->fd, call->mr.offset, call->mr.length, call->mr.iova,

@@ -354,7 +354,7 @@ bool rp__pump_rest(struct rp__session *session)
     const uint32_t unread = rp__ring_unread(&session->completions);
     if (unread > RP__RING_CELLS)
         rp__session_drop(session, "the client claims completions that it was never given");
-    else if (unread != 0 || atomic_load(&shared->client_needs_room) != 0)
+    else if (full || unread != 0 || atomic_load(&shared->client_needs_room) != 0)
         nudge(session);
     return true;
 }

@@ -26,13 +26,24 @@ static uint32_t real_depth(const struct rp__session *session, uint64_t wanted)
     return (uint32_t)RP__MIN(wanted + CQ_SLACK, info.max_cq_depth);
 }
 
-/* A client that keeps within its own depth must not overrun the real CQ. */
-static rp_status fit_cq(const struct rp__session *session, struct rp__held_cq *cq)
+/* A client that keeps within its own depth must not overrun the real CQ, which only ever grows. */
+static rp_status fit_cq(struct rp__session *session, struct rp__held *object, uint32_t client_depth)
 {
+    struct rp__held_cq *cq = &object->cq;
     const uint32_t depth = rp_cq_depth(cq->real);
-    const uint64_t needed = cq->client_depth + cq->send_slots;
+    const uint64_t needed = client_depth + cq->send_slots;
     const uint32_t grown = needed < depth ? 0 : real_depth(session, needed + cq->send_slots);
-    return grown > depth ? rp_cq_resize(cq->real, grown) : RP_OK;
+    const uint64_t charged = object->cost.of[RP__PROXY_BYTES];
+    rp_status status = RP_OK;
+    if (grown > depth)
+        status = rp__recharge(session, object, RP__PROXY_BYTES, queue_bytes(grown, 0, 0));
+    if (grown > depth && status == RP_OK)
+        status = rp_cq_resize(cq->real, grown);
+    if (status == RP_OK)
+        cq->client_depth = client_depth;
+    else
+        rp__recharge(session, object, RP__PROXY_BYTES, charged);
+    return status;
 }
 
 rp_status rp__serve_cq_create(struct rp__session *session, struct rp__held *object,
@@ -76,15 +87,7 @@ rp_status rp__serve_cq_resize(struct rp__session *session, struct rp__held *obje
                               const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
     (void)reply;
-    const uint32_t depth = real_depth(session, call->number);
-    if (call->number <= object->cq.client_depth)
-        return RP_OK;
-    const rp_status status =
-        rp__recharge(session, object, RP__PROXY_BYTES, queue_bytes(depth, 0, 0));
-    if (status != RP_OK)
-        return status;
-    object->cq.client_depth = RP__MIN(call->number, depth);
-    return fit_cq(session, &object->cq);
+    return fit_cq(session, object, call->number);
 }
 
 static bool readable(int fd, int timeout_ms)
@@ -230,8 +233,8 @@ static rp_status create_qp(struct rp__session *session, rp_pd *pd,
     qp->datagram = attr.type == RP_QP_UD;
     qp->send_depth = attr.send_depth;
     qp->send_cq->cq.send_slots += qp->send_depth;
-    fit_cq(session, &qp->send_cq->cq);
-    return RP_OK;
+    const rp_status fitted = fit_cq(session, qp->send_cq, qp->send_cq->cq.client_depth);
+    return fitted == RP_ERR_UNSUPPORTED ? RP_OK : fitted;
 }
 
 rp_status rp__serve_qp_create(struct rp__session *session, struct rp__held *pd,

@@ -16,6 +16,7 @@
 #include "proxy/server/session.h"
 
 #define ACCEPT_PAUSE_NS (100 * RP__NS_PER_MS)
+#define STOP_PATIENCE_NS (30 * RP__NS_PER_S)
 #define LOCK_PATH_MAX (RP_SETTING_VALUE_MAX + 8)
 
 enum { SOCKET_LOCK, NAMED_LOCK };
@@ -50,7 +51,7 @@ static void refuse(struct rp__server *server, struct rp__link_socket *peer, rp_s
     rp__wire_init(&wire, peer, 0);
     rp__wire_send(&wire, RP__PROXY_FAREWELL, &farewell, sizeof(farewell), -1);
     rp__wire_destroy(&wire);
-    peer->link->close(peer);
+    rp__socket_discard(peer);
 }
 
 static void admit(struct rp__server *server, struct rp__link_socket *peer)
@@ -74,7 +75,10 @@ static void on_knock(struct rp__watch *watch, uint32_t events)
     (void)events;
     struct rp__door *door = RP__CONTAINER(watch, struct rp__door, watch);
     struct rp__link_socket *peer = NULL;
-    const rp_status status = door->socket->link->accept(door->socket, &peer);
+    const rp_status status =
+        rp__socket_can_discard()
+            ? door->socket->link->accept(door->socket, &peer)
+            : rp_fail(RP_ERR_NO_RESOURCES, "too many refused clients are still being closed");
     if (status == RP_OK) {
         admit(door->server, peer);
     } else if (status != RP_ERR_AGAIN) {
@@ -346,19 +350,25 @@ void rp__server_stop(struct rp__server *server)
     atomic_store(&server->stopping, true);
     RP__LIST_EACH (node, &server->sessions)
         rp__session_wake(RP__CONTAINER(node, struct rp__session, node));
-    while (server->session_count != 0)
-        pthread_cond_wait(&server->emptied, &server->mutex);
+    const uint64_t deadline = rp__now_ns() + STOP_PATIENCE_NS;
+    while (server->session_count != 0 && rp__cond_wait(&server->emptied, &server->mutex, deadline))
+        continue;
     reap(server);
+    const uint32_t stuck = server->session_count;
     pthread_mutex_unlock(&server->mutex);
 
-    if (server->loop != NULL)
-        rp__loop_stop(server->loop);
-    for (uint32_t i = 0; i < server->worker_count; i++)
-        rp__worker_stop(&server->workers[i]);
     char path[LOCK_PATH_MAX];
     socket_lock_path(server, path);
     rp__lock_file_release(server->config.lock_path, server->locks[NAMED_LOCK]);
     rp__lock_file_release(path, server->locks[SOCKET_LOCK]);
+    if (stuck != 0) {
+        RP_LOG(RP_LOG_ERROR, "leaving %u stuck clients to the end of the process", stuck);
+        return;
+    }
+    if (server->loop != NULL)
+        rp__loop_stop(server->loop);
+    for (uint32_t i = 0; i < server->worker_count; i++)
+        rp__worker_stop(&server->workers[i]);
     rp__flag_close(&server->reap);
     pthread_cond_destroy(&server->emptied);
     pthread_mutex_destroy(&server->mutex);

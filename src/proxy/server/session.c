@@ -20,6 +20,7 @@
 #define SOURCES_PER_WAIT 32
 /* A CQ armed for solicited completions tells nothing of the others, so they are looked for. */
 #define SOLICITED_POLL_NS (50 * RP__NS_PER_MS)
+#define LAST_COMPLETIONS_NS RP__NS_PER_S
 #define ADDRESS_DIGITS_MIN 9
 
 void rp__copy_sentence(char text[RP_TEXT_MAX], const char *sentence)
@@ -266,11 +267,23 @@ static void log_departure(const struct rp__session *session)
         RP_LOG(RP_LOG_INFO, "client %u left:%s", session->id, line);
 }
 
+/* A client that is about to lose its device would otherwise take finished work for flushed. */
+static void forward_last_completions(struct rp__session *session)
+{
+    const rp_status reason = (rp_status)session->farewell.status;
+    const uint64_t deadline = rp__now_ns() + LAST_COMPLETIONS_NS;
+    while ((reason == RP_ERR_DEVICE_LOST || reason == RP_ERR_NO_DEVICE) &&
+           !rp__collect(session, 0) && rp__now_ns() < deadline) {
+        rp__pump_rest(session); /* for its nudge */
+        poll(NULL, 0, 1);
+    }
+}
+
 static void *run(void *argument)
 {
     struct rp__session *session = argument;
     serve(session);
-    rp__collect(session, 0); /* or the client would take finished work for flushed */
+    forward_last_completions(session);
     const bool released = rp__release_all(session);
     if (session->device != NULL && released) {
         rp_pd_destroy(session->own_pd);
@@ -286,6 +299,7 @@ static void *run(void *argument)
     rp__memory_free(session, &session->rings);
     /* Closing what a client sent may block, so it is not left to the thread that reaps. */
     rp__wire_destroy(&session->wire);
+    rp__socket_empty(session->socket);
     rp__server_retire(session);
     return NULL;
 }

@@ -188,6 +188,13 @@ void rp__server_enrol(struct rp__session *session, const char *device_name);
 /* The last thing that a session's thread does. */
 void rp__server_retire(struct rp__session *session);
 
+/* hangup.c */
+/* Ends the stream and drops what is unread, after which closing cannot block. This may. */
+void rp__socket_empty(struct rp__link_socket *socket);
+/* Closes a socket without blocking, so long as rp__socket_can_discard(). */
+void rp__socket_discard(struct rp__link_socket *socket);
+bool rp__socket_can_discard(void);
+
 /* lockfile.c */
 rp_status rp__lock_file_take(const char *path, int *fd);
 void rp__lock_file_release(const char *path, int fd);
