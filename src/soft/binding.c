@@ -126,8 +126,10 @@ static struct soft_mailbox_note describe_mailbox(const struct soft_qp *qp)
 static void send_offer(struct soft_qp *qp)
 {
     struct soft_peer *peer = qp->binding.offered_to;
-    if (rp__soft_share_segment(peer, qp->binding.block.segment) != RP_OK) {
-        RP_LOG(RP_LOG_ERROR, "%s", rp_last_error());
+    const rp_status status = rp__soft_share_segment(peer, qp->binding.block.segment);
+    if (status != RP_OK) {
+        if (status != RP_ERR_DISCONNECTED)
+            RP_LOG(RP_LOG_ERROR, "%s", rp_last_error());
         qp->tx.gone = true;
         return;
     }

@@ -130,7 +130,7 @@ static bool on_segment(struct soft_peer *peer, const struct soft_segment_note *n
 {
     struct soft_window *window;
     const rp_status status = attach(peer, note, &window);
-    if (status != RP_OK)
+    if (status != RP_OK && status != RP_ERR_DISCONNECTED)
         RP_LOG(RP_LOG_ERROR, "%s", rp_last_error());
     /* It may have held a mailbox, whose QP would wait in vain. */
     if (window == NULL || status == RP_ERR_NO_RESOURCES) {
@@ -153,7 +153,9 @@ static bool on_segment(struct soft_peer *peer, const struct soft_segment_note *n
 static void on_want(struct soft_peer *peer, uint32_t id)
 {
     struct soft_segment *segment = rp__soft_segment_find(peer->device, id);
-    if (segment != NULL && rp__soft_share_segment(peer, segment) == RP_OK)
+    const rp_status status =
+        segment != NULL ? rp__soft_share_segment(peer, segment) : RP_ERR_NOT_FOUND;
+    if (status == RP_OK || status == RP_ERR_DISCONNECTED)
         return;
     if (segment != NULL)
         RP_LOG(RP_LOG_ERROR, "%s", rp_last_error());
