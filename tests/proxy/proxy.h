@@ -15,7 +15,8 @@ struct proxy_case {
 #function, function \
     }
 
-extern const struct proxy_case parts_cases[], staging_cases[], life_cases[], trust_cases[];
+extern const struct proxy_case parts_cases[], staging_cases[], life_cases[], trust_cases[],
+    limits_cases[];
 
 /* `settings` are the lines of its settings file. It is stopped, and must exit cleanly, after the
  * case. */
