@@ -293,12 +293,12 @@ RP__INLINE void wake_daemon(struct proxy_device *device)
 
 /* memory.c */
 
-rp_status rp__proxy_pd_create(rp_pd *pd);
-void rp__proxy_pd_destroy(rp_pd *pd);
-rp_status rp__proxy_mr_alloc(rp_mr *mr);
-rp_status rp__proxy_mr_register(rp_mr *mr);
-rp_status rp__proxy_mr_import(rp_mr *mr, int fd);
-rp_status rp__proxy_mr_destroy(rp_mr *mr);
+rp_status rp__proxy_pd_create(rp_pd *base);
+void rp__proxy_pd_destroy(rp_pd *base);
+rp_status rp__proxy_mr_alloc(rp_mr *base);
+rp_status rp__proxy_mr_register(rp_mr *base);
+rp_status rp__proxy_mr_import(rp_mr *base, int fd);
+rp_status rp__proxy_mr_destroy(rp_mr *base);
 rp_status rp__proxy_memory_create(struct proxy_device *device, size_t size,
                                   struct proxy_memory **memory);
 void rp__proxy_memory_drop(struct proxy_device *device, struct proxy_memory *memory);
@@ -358,12 +358,12 @@ RP__INLINE int translate_sges(const struct proxy_device *device, const rp_sge *s
 
 /* cq.c */
 
-rp_status rp__proxy_cq_create(rp_cq *cq);
-void rp__proxy_cq_destroy(rp_cq *cq);
-rp_status rp__proxy_cq_resize(rp_cq *cq, uint32_t depth);
-int rp__proxy_cq_open_fd(rp_cq *cq);
-rp_status rp__proxy_cq_arm(rp_cq *cq, rp_arm arm);
-void rp__proxy_cq_sleep(rp_cq *cq, uint64_t deadline_ns);
+rp_status rp__proxy_cq_create(rp_cq *base);
+void rp__proxy_cq_destroy(rp_cq *base);
+rp_status rp__proxy_cq_resize(rp_cq *base, uint32_t depth);
+int rp__proxy_cq_open_fd(rp_cq *base);
+rp_status rp__proxy_cq_arm(rp_cq *base, rp_arm arm);
+void rp__proxy_cq_sleep(rp_cq *base, uint64_t deadline_ns);
 /* These need the lock. */
 void rp__proxy_cq_push(struct proxy_cq *cq, const rp_wc *wc, struct proxy_qp *sender,
                        uint32_t request);
@@ -374,7 +374,7 @@ void rp__proxy_cq_disown(struct proxy_cq *cq, const struct proxy_qp *sender);
 /* send.c. All but the first two need the lock. */
 
 rp_status rp__send_queue_init(struct proxy_qp *qp, uint32_t real_depth);
-rp_status rp__proxy_post_send(rp_qp *qp, const rp_send_wr *wrs, uint32_t count, uint32_t *posted);
+rp_status rp__proxy_post_send(rp_qp *base, const rp_send_wr *wrs, uint32_t count, uint32_t *posted);
 void rp__send_queue_advance(struct proxy_qp *qp);
 void rp__send_queue_complete(struct proxy_qp *qp, uint32_t place, rp_wc *wc);
 /* Empties the queue, with a flushed completion for each request or with none. */
@@ -384,8 +384,8 @@ void rp__send_queue_clear(struct proxy_qp *qp, bool flush);
 
 rp_status rp__recv_queue_init(struct recv_queue *queue, rp_pd *pd, uint32_t depth,
                               uint32_t max_sge);
-rp_status rp__proxy_post_recv(rp_qp *qp, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted);
-rp_status rp__proxy_post_srq_recv(rp_srq *srq, const rp_recv_wr *wrs, uint32_t count,
+rp_status rp__proxy_post_recv(rp_qp *base, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted);
+rp_status rp__proxy_post_srq_recv(rp_srq *base, const rp_recv_wr *wrs, uint32_t count,
                                   uint32_t *posted);
 void rp__recv_queue_advance(struct recv_queue *queue);
 void rp__recv_queue_complete(struct recv_queue *queue, uint32_t place, struct proxy_cq *cq,
@@ -394,14 +394,14 @@ void rp__recv_queue_clear(struct recv_queue *queue, bool flush);
 
 /* qp.c */
 
-rp_status rp__proxy_qp_create(rp_qp *qp);
-void rp__proxy_qp_destroy(rp_qp *qp);
-rp_status rp__proxy_qp_modify(rp_qp *qp, struct rp__transition *transition);
-rp_status rp__proxy_qp_refresh(rp_qp *qp);
-rp_status rp__proxy_qp_drain(rp_qp *qp, uint64_t deadline_ns);
-void rp__proxy_qp_backlog(rp_qp *qp, struct rp__qp_backlog *backlog);
-rp_status rp__proxy_srq_create(rp_srq *srq);
-void rp__proxy_srq_destroy(rp_srq *srq);
+rp_status rp__proxy_qp_create(rp_qp *base);
+void rp__proxy_qp_destroy(rp_qp *base);
+rp_status rp__proxy_qp_modify(rp_qp *base, struct rp__transition *transition);
+rp_status rp__proxy_qp_refresh(rp_qp *base);
+rp_status rp__proxy_qp_drain(rp_qp *base, uint64_t deadline_ns);
+void rp__proxy_qp_backlog(rp_qp *base, struct rp__qp_backlog *backlog);
+rp_status rp__proxy_srq_create(rp_srq *base);
+void rp__proxy_srq_destroy(rp_srq *base);
 rp_status rp__proxy_srq_arm(rp_srq *srq, uint32_t limit);
 rp_status rp__proxy_srq_limit(rp_srq *srq, uint32_t *limit);
 /* These need the device's mutex. */
@@ -418,8 +418,8 @@ void rp__proxy_qp_note_failure(struct proxy_qp *qp, rp_wc_status status, bool se
 
 /* datagram.c */
 
-rp_status rp__proxy_ah_create(rp_ah *ah);
-void rp__proxy_ah_destroy(rp_ah *ah);
+rp_status rp__proxy_ah_create(rp_ah *base);
+void rp__proxy_ah_destroy(rp_ah *base);
 rp_status rp__proxy_ah_reply_attr(rp_device *device, const rp_wc *wc, const uint8_t *grh,
                                   rp_ah_attr *attr);
 rp_status rp__proxy_multicast_attach(rp_qp *qp, const rp_gid *group, uint16_t lid);
@@ -428,13 +428,13 @@ void rp__proxy_multicast_detach(rp_qp *qp, const rp_gid *group, uint16_t lid);
 /* connection.c */
 
 rp_status rp__proxy_resolve(rp_device *device, struct rp__address *address);
-rp_status rp__proxy_listen(rp_listener *listener, const struct rp__address *address);
-void rp__proxy_unlisten(rp_listener *listener);
-rp_status rp__proxy_connect(rp_qp *qp, const struct rp__address *address,
+rp_status rp__proxy_listen(rp_listener *base, const struct rp__address *address);
+void rp__proxy_unlisten(rp_listener *base);
+rp_status rp__proxy_connect(rp_qp *base, const struct rp__address *address,
                             struct rp__private_data data);
-rp_status rp__proxy_accept(rp_request *request, rp_qp *qp, struct rp__private_data data);
-void rp__proxy_reject(rp_request *request, struct rp__private_data data);
-void rp__proxy_disconnect(rp_qp *qp);
+rp_status rp__proxy_accept(rp_request *request, rp_qp *base, struct rp__private_data data);
+void rp__proxy_reject(rp_request *base, struct rp__private_data data);
+void rp__proxy_disconnect(rp_qp *base);
 void rp__proxy_on_arrival(struct proxy_device *device, const struct rp__proxy_notice *notice);
 void rp__proxy_on_connection_event(struct proxy_qp *qp, const struct rp__proxy_notice *notice);
 

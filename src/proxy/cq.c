@@ -104,7 +104,7 @@ static int poll_cq(rp_cq *base, rp_wc *wcs, int max)
 {
     struct proxy_cq *cq = (struct proxy_cq *)base;
     struct proxy_device *device = device_of(&base->object);
-    const rp__lock_hold hold = rp__lock(&device->lock);
+    rp__lock_hold hold = rp__lock(&device->lock);
     if (rp__ring_has_entry(&device->completions) || RP__UNLIKELY(device->needs_room))
         rp__proxy_harvest(device);
     const int count = take(cq, wcs, max);
@@ -253,7 +253,7 @@ rp_status rp__proxy_cq_arm(rp_cq *base, rp_arm arm)
 {
     struct proxy_cq *cq = (struct proxy_cq *)base;
     struct proxy_device *device = device_of(&base->object);
-    const rp__lock_hold hold = rp__lock(&device->lock);
+    rp__lock_hold hold = rp__lock(&device->lock);
     rp__proxy_harvest(device);
     rp__flag_set(&cq->ready, false);
     const bool needs_call = arm == RP_ARM_SOLICITED && cq->arming == DISARMED;

@@ -204,7 +204,7 @@ rp_status rp__proxy_post_recv(rp_qp *base, const rp_recv_wr *wrs, uint32_t count
 {
     struct recv_queue *queue = &((struct proxy_qp *)base)->receives;
     struct proxy_device *device = device_of(&base->object);
-    const rp__lock_hold hold = rp__lock(&device->lock);
+    rp__lock_hold hold = rp__lock(&device->lock);
     /* Before RTR no peer can send, and the call that changes that takes the ring's posts first. */
     const bool listening = base->state != RP_QP_INIT || ((struct proxy_qp *)base)->dialled;
     const bool urgent = listening && (queue->count < CUSHION || base->attr.type == RP_QP_UD);
@@ -231,7 +231,7 @@ rp_status rp__proxy_post_srq_recv(rp_srq *base, const rp_recv_wr *wrs, uint32_t 
 {
     struct recv_queue *queue = &((struct proxy_srq *)base)->receives;
     struct proxy_device *device = device_of(&base->object);
-    const rp__lock_hold hold = rp__lock(&device->lock);
+    rp__lock_hold hold = rp__lock(&device->lock);
     const bool urgent = queue->count < CUSHION;
     rp_status status = RP_OK;
     for (*posted = 0; *posted < count; ++*posted) {

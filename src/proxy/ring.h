@@ -214,7 +214,8 @@ RP__INLINE enum rp__ring_result rp__ring_read(struct rp__ring_reader *reader,
     if (RP__UNLIKELY(head->length > sizeof(struct rp__proxy_post)))
         return RP__RING_CORRUPT;
     const uint32_t count = rp__entry_cells(head->length);
-    for (uint32_t i = 0; i < count; i++) {
+    /* Even an empty entry has a cell, so its first words are always set. */
+    for (uint32_t i = 0; i == 0 || i < count; i++) {
         const struct rp__cell *cell = &cells[(start + i) % RP__RING_CELLS];
         for (uint32_t word = 0; word < RP__CELL_WORDS; word++)
             entry->words[i * RP__CELL_WORDS + word] =

@@ -385,7 +385,7 @@ rp_status rp__proxy_post_send(rp_qp *base, const rp_send_wr *wrs, uint32_t count
 {
     struct proxy_qp *qp = (struct proxy_qp *)base;
     struct proxy_device *device = device_of(&base->object);
-    const rp__lock_hold hold = rp__lock(&device->lock);
+    rp__lock_hold hold = rp__lock(&device->lock);
     rp_status status = RP_OK;
     uint32_t taken = 0;
     while (taken < count && (status = post_one(device, qp, &wrs[taken])) == RP_OK)

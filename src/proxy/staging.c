@@ -68,6 +68,7 @@ static void trim_pool(struct proxy_device *device, struct pool *pool, bool all)
     struct rp__list doomed;
     rp__list_init(&doomed);
     rp__lock_visit(&device->lock);
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it cannot tell that freed chunks were unlinked
     RP__LIST_EACH (node, &pool->extras) {
         struct chunk *chunk = RP__CONTAINER(node, struct chunk, node);
         if (chunk->granules.taken == 0 && (chunk->idle || all)) {

@@ -99,6 +99,7 @@ static void bind_to(struct soft_qp *qp, const struct offer *offer)
 /* Not before our own offer is out: the peer must hold our board before we touch its memory. */
 static void try_to_bind(struct soft_qp *qp)
 {
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it cannot tell that freed offers were unlinked
     RP__LIST_EACH (node, &qp->binding.offers) {
         if (!qp->binding.offer_sent || qp->binding.peer != NULL || qp->binding.spent)
             return;

@@ -42,6 +42,8 @@ static const struct quirk quirks[] = {
      "rxe does not deliver multicast within one host"},
     {"rxe*", "ordering.fenced_send_is_retried*", "send none",
      "rxe makes a retried request's fence wait for a later read, for ever"},
+    {"rxe*", "memory.remote_deregistered_in_flight/read/*", "send RP_WC_RETRY_EXC_ERR",
+     "on rxe, a read whose region goes while it is answered sometimes times out instead"},
     {"rxe*", "posting.earlier_failure_wins", "send none",
      "rxe stops retrying, and completes nothing, once a later request has a local error"},
 };

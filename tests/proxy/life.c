@@ -65,8 +65,9 @@ static void a_clients_death_frees_all_and_tells_its_peer(void)
 static int fork_a_sleeper(void *args)
 {
     const pid_t child = fork();
-    while (child == 0)
-        pause();
+    if (child == 0)
+        for (;;)
+            pause();
     *(pid_t *)args = child;
     return 0;
 }

@@ -9,7 +9,7 @@ struct rp__server;
 
 /* Serves as the settings say, on threads of its own. Devices of other daemons are hidden from this
  * process from then on: one would otherwise ask itself for its list. */
-rp_status rp__server_start(struct rp__server **server);
+rp_status rp__server_start(struct rp__server **started);
 /* Where it listens, in words. */
 const char *rp__server_describe(const struct rp__server *server);
 /* Bids every client farewell, releases what they held and frees the server. It gives up on

@@ -202,7 +202,7 @@ void rp__lock_file_release(const char *path, int fd);
 /* session.c */
 /* On success the session owns the socket. */
 rp_status rp__session_start(struct rp__server *server, struct rp__link_socket *socket,
-                            struct rp__session **session);
+                            struct rp__session **started);
 /* Joins its thread and frees it. */
 void rp__session_free(struct rp__session *session);
 /* From any thread. */
@@ -240,7 +240,7 @@ rp_status rp__recharge(struct rp__session *session, struct rp__held *object,
                        enum rp__proxy_resource resource, uint64_t amount);
 /* Makes an empty object, if the quotas allow. */
 rp_status rp__hold(struct rp__session *session, enum rp__proxy_kind kind, uint64_t bytes,
-                   struct rp__held **object);
+                   struct rp__held **held);
 /* Ends a creation: names the object in the reply, or releases what there is of it. */
 rp_status rp__conclude(struct rp__session *session, struct rp__held *object, rp_status status,
                        struct rp__proxy_reply *reply);
@@ -265,12 +265,12 @@ rp__handler rp__serve_cq_create, rp__serve_cq_resize, rp__serve_cq_solicit, rp__
 /* Forwards what a CQ holds, or every CQ for handle 0; false if the ring filled first. */
 bool rp__collect(struct rp__session *session, uint32_t handle);
 /* Its descriptor became readable. */
-void rp__cq_fired(struct rp__session *session, struct rp__held *cq);
-void rp__cq_unsolicit(struct rp__session *session, struct rp__held *cq);
-rp_status rp__cq_release(struct rp__session *session, struct rp__held *cq);
-rp_status rp__qp_release(struct rp__session *session, struct rp__held *qp);
+void rp__cq_fired(struct rp__session *session, struct rp__held *object);
+void rp__cq_unsolicit(struct rp__session *session, struct rp__held *object);
+rp_status rp__cq_release(struct rp__session *session, struct rp__held *object);
+rp_status rp__qp_release(struct rp__session *session, struct rp__held *object);
 /* Also forwards the completions that led to the state it reports. */
-rp_status rp__qp_view(struct rp__session *session, struct rp__held *qp,
+rp_status rp__qp_view(struct rp__session *session, struct rp__held *object,
                       struct rp__proxy_qp_view *view);
 
 /* datagrams.c */
@@ -296,7 +296,7 @@ void rp__pump(struct rp__session *session);
 void rp__pump_all_posts(struct rp__session *session);
 /* Forwards all that a CQ holds; false if the ring filled first. */
 bool rp__pump_all_completions(struct rp__session *session, struct rp__held *cq);
-void rp__pump_heat(struct rp__session *session, struct rp__held *cq);
+void rp__pump_heat(struct rp__session *session, struct rp__held *object);
 /* Stops polling the CQs that saw nothing since the last sweep. */
 void rp__pump_sweep(struct rp__session *session);
 /* Arranges to be woken for whatever comes next; false if something came already. */
