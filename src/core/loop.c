@@ -1,6 +1,7 @@
 #include "core/loop.h"
 
 #include <errno.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -29,6 +30,7 @@ struct rp__loop {
     /* The thread looks at the timers by then. It is not put off when a timer stops, so that a run
      * of short-lived timers wakes the thread once. */
     uint64_t alarm_ns;
+    uint64_t awake_until_ns;
     /* Sorted lists, one for each power of two of delay: a new timer nearly always goes last. */
     struct rp__list lanes[TIMER_LANES];
 };
@@ -143,12 +145,29 @@ void rp__loop_unwatch(struct rp__loop *loop, struct rp__watch *watch)
     }
 }
 
+void rp__loop_stay_awake(struct rp__loop *loop, uint64_t duration_ns)
+{
+    loop->awake_until_ns = rp__now_ns() + duration_ns;
+}
+
+static int await_events(struct rp__loop *loop, uint64_t awake_until_ns, int timeout_ms)
+{
+    while (timeout_ms != 0 && rp__now_ns() < awake_until_ns) {
+        const int count = epoll_wait(loop->epoll_fd, loop->batch, BATCH_MAX, 0);
+        if (count != 0)
+            return count;
+        sched_yield();
+    }
+    return epoll_wait(loop->epoll_fd, loop->batch, BATCH_MAX, timeout_ms);
+}
+
 static void gather_batch(struct rp__loop *loop)
 {
     const int timeout_ms = rp__timeout_until(loop->alarm_ns);
+    const uint64_t awake_until_ns = loop->awake_until_ns;
     loop->batch_stale = false;
     pthread_mutex_unlock(loop->mutex);
-    int count = epoll_wait(loop->epoll_fd, loop->batch, BATCH_MAX, timeout_ms);
+    int count = await_events(loop, awake_until_ns, timeout_ms);
     pthread_mutex_lock(loop->mutex);
     if (loop->batch_stale)
         count = epoll_wait(loop->epoll_fd, loop->batch, BATCH_MAX, 0);

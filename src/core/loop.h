@@ -33,6 +33,9 @@ rp_status rp__loop_watch(struct rp__loop *loop, struct rp__watch *watch, uint32_
 void rp__loop_rewatch(struct rp__loop *loop, struct rp__watch *watch, uint32_t epoll_events);
 void rp__loop_unwatch(struct rp__loop *loop, struct rp__watch *watch);
 
+/* Polls instead of sleeping for this long, when the next event is likely sooner than a wake-up. */
+void rp__loop_stay_awake(struct rp__loop *loop, uint64_t duration_ns);
+
 /* One shot, rounded up to a millisecond; starting a pending timer moves it. Neither can fail. */
 void rp__timer_start(struct rp__loop *loop, struct rp__timer *timer, uint64_t delay_ns);
 void rp__timer_stop(struct rp__timer *timer);

@@ -87,7 +87,8 @@ uint32_t rp__soft_deliver(struct soft_qp *qp, rp_wc *restrict wcs, uint32_t max)
     /* A reply is likely, and taking its line from the peer overlaps with the work until then. */
     if (qp->tx.position != qp->tx.position_at_delivery) {
         qp->tx.position_at_delivery = qp->tx.position;
-        soft_prefetch_for_write(soft_ring_slot(qp, qp->tx.position));
+        for (uint32_t i = 0; i <= qp->rx.more_slots; i++)
+            soft_prefetch_for_write(soft_ring_slot(qp, qp->tx.position + 2 * i));
     }
     for (; count < limit && bytes < BURST_BYTES; count++) {
         const struct soft_slot *slot = soft_slot_at(ring, position);
@@ -116,6 +117,7 @@ uint32_t rp__soft_deliver(struct soft_qp *qp, rp_wc *restrict wcs, uint32_t max)
     }
     if (count == 0)
         return 0;
+    qp->rx.more_slots = count == 1 ? (uint8_t)((position - qp->rx.position - 1) / 2) : 0;
     qp->rx.position = position;
     rp__count(&qp->base.counters.received.requests, count);
     rp__count(&qp->base.counters.received.bytes, bytes);

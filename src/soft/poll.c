@@ -110,6 +110,9 @@ int rp__soft_cq_poll(rp_cq *base, rp_wc *wcs, int max)
         struct soft_qp *qp = RP__CONTAINER(node, struct soft_qp, active_node);
         if (soft_has_mail(qp) || (soft_has_outstanding(qp) && soft_advance_is_due(qp)))
             return poll_locked(cq, wcs, (uint32_t)max, hold);
+        /* So that all the lines of a message arrive together, not one after the first. */
+        for (uint32_t i = 1; i <= qp->rx.more_slots; i++)
+            __builtin_prefetch(soft_slot_at(qp->rx.ring, qp->rx.position + 2 * i));
     }
     soft_count_poll(domain);
     rp__unlock_biased(hold);

@@ -77,7 +77,11 @@ RP__INLINE bool send_short(struct soft_qp *qp, const rp_send_wr *wr, uint32_t le
 
 static RP__NOINLINE bool send_long(struct soft_qp *qp, const rp_send_wr *wr, uint32_t length)
 {
-    if (!rp__soft_transmit_whole(qp, wr, length))
+    const bool plain =
+        wr->opcode <= RP_OP_SEND_IMM && wr->sge_count == 1 && length <= SOFT_MAX_INLINE;
+    const uint8_t *data = plain ? local_buffer(qp, wr, length, 0) : NULL;
+    if (data != NULL ? !rp__soft_put(qp, soft_header_of(wr, SOFT_INLINE, length), data)
+                     : !rp__soft_transmit_whole(qp, wr, length))
         return false;
     record_sent(qp, wr);
     return true;

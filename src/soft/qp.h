@@ -101,6 +101,7 @@ struct soft_receiver {
     uint32_t *released;
     uint32_t position;
     bool awaits_pieces; /* and has not yet reminded the sender of them */
+    uint8_t more_slots; /* that the last message had, and so probably the next */
     bool deaf;          /* a message could not be had, so none after it may be */
     bool quick;         /* small sends need no more than their own checks */
     bool starved;

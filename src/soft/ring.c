@@ -38,14 +38,11 @@ static enum soft_step blocked(struct soft_qp *qp)
     return SOFT_STEP_BLOCKED;
 }
 
-static bool put_if_room(struct soft_qp *qp, struct soft_header header, const uint8_t *body)
+bool rp__soft_put(struct soft_qp *qp, struct soft_header header, const uint8_t *body)
 {
     const bool fits = soft_ring_has_room(qp, soft_message_end(qp->tx.position, header));
-    if (fits) {
-        rp__soft_dma_begin();
+    if (fits)
         put(qp, header, body);
-        rp__soft_dma_end();
-    }
     return fits;
 }
 
@@ -132,24 +129,22 @@ static void describe_target(struct soft_body *body, const rp_send_wr *wr, uint32
 static bool send_whole(struct soft_qp *qp, const rp_send_wr *wr, uint32_t length,
                        struct soft_spans *source)
 {
-    if (wr->opcode <= RP_OP_SEND_IMM && length <= SOFT_MAX_INLINE && source->count == 1)
-        return put_if_room(qp, soft_header_of(wr, SOFT_INLINE, length), source->spans[0].data);
     struct soft_body body;
     describe_target(&body, wr, length);
     if (length > SOFT_MAX_INLINE) {
         for (uint32_t i = 0; i < wr->sge_count; i++)
             body.sges[i] = wr->sges[i];
         qp->tx.last_referenced = length;
-        return put_if_room(
+        return rp__soft_put(
             qp,
             soft_header_of(wr, SOFT_REFERENCE, SOFT_BODY_PREFIX + wr->sge_count * sizeof(rp_sge)),
             (const uint8_t *)&body);
     }
     rp__soft_spans_gather(source, body.data, length);
     return wr->opcode <= RP_OP_SEND_IMM
-               ? put_if_room(qp, soft_header_of(wr, SOFT_INLINE, length), body.data)
-               : put_if_room(qp, soft_header_of(wr, SOFT_INLINE, SOFT_BODY_PREFIX + length),
-                             (const uint8_t *)&body);
+               ? rp__soft_put(qp, soft_header_of(wr, SOFT_INLINE, length), body.data)
+               : rp__soft_put(qp, soft_header_of(wr, SOFT_INLINE, SOFT_BODY_PREFIX + length),
+                              (const uint8_t *)&body);
 }
 
 bool rp__soft_transmit_whole(struct soft_qp *qp, const rp_send_wr *wr, uint32_t length)

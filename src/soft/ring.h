@@ -79,6 +79,8 @@ RP__INLINE bool soft_needs_receive(rp_opcode opcode)
     return opcode <= RP_OP_SEND_IMM || opcode == RP_OP_WRITE_IMM;
 }
 
+/* False if there is no room. */
+bool rp__soft_put(struct soft_qp *qp, struct soft_header header, const uint8_t *body);
 /* Sends a request that is valid and needs no staging, if there is room; else does nothing. */
 bool rp__soft_transmit_whole(struct soft_qp *qp, const rp_send_wr *wr, uint32_t length);
 /* Sends the request at `sq.sent`, or as much of it as there is room for. */
