@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <poll.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "traffic.h"
@@ -103,8 +104,9 @@ static void ping(struct side *peer)
 static void moves_to_another_device(const void *unused)
 {
     (void)unused;
-    if (strcmp(side_here()->info.name, "shm") != 0)
-        skip_because("only shm has a sibling device");
+    const char *device = getenv("RDMAPROXY_DEVICE");
+    if (device == NULL || strcmp(device, "shm") != 0)
+        skip_because("it needs RDMAPROXY_DEVICE=shm, which has a sibling device");
     struct side *peer = pair_up(&(struct setup){.two_devices = true});
     const int fd = rp_hub_fd(me.hub);
     expect(strcmp(my_info().device_name, "shm") == 0 && !polls(fd, POLLIN, 0));

@@ -79,7 +79,7 @@ static void on_knock(struct rp__watch *watch, uint32_t events)
         rp__socket_can_discard()
             ? door->socket->link->accept(door->socket, &peer)
             : rp_fail(RP_ERR_NO_RESOURCES, "too many refused clients are still being closed");
-    if (status == RP_OK) {
+    if (status == RP_OK && peer != NULL) {
         admit(door->server, peer);
     } else if (status != RP_ERR_AGAIN) {
         /* The client still waits, so trying again at once would spin. */
