@@ -49,6 +49,7 @@ void rp__soft_notify(struct soft_qp *qp, enum soft_news news)
         (news == SOFT_NEWS_ACK && (wake & SOFT_WAKE_ON_ACK) == 0))
         return;
     qp->tx.rung = wake;
+    qp->tx.rung_at = qp->tx.position;
     ring(qp);
 }
 

@@ -81,7 +81,10 @@ static void look_last(struct soft_qp *qp)
         rp__list_remove(&qp->active_node);
         return;
     }
-    if (qp->tx.mailbox != NULL && qp->tx.position != qp->tx.acked)
+    /* In case the peer went to sleep just as this was published. Once is enough, and more would
+     * have two QPs that wait for each other answer every bell with another. */
+    if (qp->tx.mailbox != NULL && qp->tx.position != qp->tx.acked &&
+        qp->tx.position != qp->tx.rung_at)
         soft_notify(qp, SOFT_NEWS_MESSAGE);
     soft_keep_ticking(soft_domain_of(&qp->member));
 }

@@ -65,7 +65,8 @@ struct soft_transmitter {
     struct soft_mailbox *mailbox; /* the peer's; null unless bound */
     uint32_t position;
     uint32_t acked;
-    uint32_t rung; /* the last wake value answered with a bell */
+    uint32_t rung;    /* the last wake value answered with a bell */
+    uint32_t rung_at; /* the position then */
     uint32_t idle_passes;
     uint32_t position_at_delivery;
     uint32_t last_referenced; /* the latest such length, which the peer needs time to copy */

@@ -227,6 +227,27 @@ static void a_message_that_was_given_up_is_never_delivered(void **state)
     assert_int_equal(rp_cq_wait(loop.cqs[1], &wc, 1, 20), 0);
 }
 
+static uint32_t bells_asked_for(void)
+{
+    struct soft_qp *qp = loopback_qp(&loop, 0);
+    const struct soft_hold held = soft_lock(&qp->member);
+    const uint32_t count = qp->wake_epoch / SOFT_WAKE_EPOCH;
+    soft_unlock(held);
+    return count;
+}
+
+/* Only the tick may look at them, and it comes at most once a millisecond. */
+static void qps_that_wait_for_each_other_do_not_keep_ringing(void **state)
+{
+    (void)state;
+    const uint64_t start_ns = rp__now_ns();
+    for (int side = 0; side < 2; side++)
+        assert_ok(loopback_post(&loop, side, RP_OP_SEND, rp_mr_sge(loop.mr, 0, 8)));
+    usleep(100000);
+    const uint32_t count = bells_asked_for();
+    assert_in_range(count, 1, 20 + 2 * (rp__now_ns() - start_ns) / RP__NS_PER_MS);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -236,6 +257,8 @@ int main(void)
                                         tear_down),
         cmocka_unit_test_setup_teardown(qps_reconnect_one_after_the_other, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_message_that_was_given_up_is_never_delivered, set_up,
+                                        tear_down),
+        cmocka_unit_test_setup_teardown(qps_that_wait_for_each_other_do_not_keep_ringing, set_up,
                                         tear_down),
         cmocka_unit_test_setup_teardown(a_missed_bell_is_made_up_for, set_up, tear_down),
         cmocka_unit_test_setup_teardown(an_idle_qp_gives_back_its_staging_pages, set_up, tear_down),
