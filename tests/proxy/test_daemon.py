@@ -9,6 +9,7 @@ import signal
 import socket
 import stat
 import subprocess
+import tempfile
 import time
 import unittest
 from pathlib import Path
@@ -85,7 +86,11 @@ class DaemonTest(ProgramTest):
         copy = self.folder / "rdmaproxy"  # The build folder may be closed to other users.
         if not copy.exists():
             shutil.copy(BUILD / "bin/rdmaproxy", copy)
-        return self.start(copy, *words, env=self.env, **{"group": NOBODY, "extra_groups": [], **options})
+        # In a coverage build it writes counts as it exits, and complains if it cannot.
+        counts = Path(tempfile.mkdtemp(dir=self.folder))
+        counts.chmod(0o777)
+        return self.start(copy, *words, env={**self.env, "GCOV_PREFIX": str(counts)},
+                          **{"group": NOBODY, "extra_groups": [], **options})
 
     def status(self, **options: Any) -> dict[str, Any]:
         return dict(json.loads(self.succeeds(self.tool("stat", "--json", **options))))
