@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "msg/acceptor.h"
 #include "party.h"
 
 static void partial_reads(const void *unused)
@@ -262,6 +263,71 @@ static void failed_hand_over_loses_nothing(const void *unused)
     part(peer);
 }
 
+static bool knows_the_peers_port(void)
+{
+    struct rp__call call = rp__call_enter(me.hub, 0);
+    const bool known = my_channel()->has_port;
+    rp__call_leave(&call);
+    return known;
+}
+
+/* A test has only one address. So the port that was opened for a hand-over is put down to another
+ * host, with a number at which nothing listens here. */
+static int leave_the_port_behind(void *unused)
+{
+    char address[RP_ADDRESS_MAX];
+    rp_acceptor *gone = NULL;
+    test_address(address, 0);
+    expect_ok(rp_stream_listen(me.hub, address, 0, &gone));
+    const uint16_t port = rp__port_of(rp_acceptor_address(gone));
+    expect_ok(rp_acceptor_close(gone));
+    struct rp__call call = rp__call_enter(me.hub, 0);
+    struct rp__paths *paths = &my_channel()->acceptor->paths;
+    for (uint32_t i = 0; i < paths->count; i++)
+        rp__with_port("127.0.0.2:0", port, paths->list[i].address);
+    rp__call_leave(&call);
+    (void)unused;
+    return RP_OK;
+}
+
+static int listens_at_its_address(void *unused)
+{
+    char address[RP_ADDRESS_MAX];
+    struct rp__call call = rp__call_enter(me.hub, 0);
+    const char *listening = my_channel()->acceptor->paths.list[0].address;
+    rp__with_port(my_channel()->local_address, rp__port_of(listening), address);
+    const bool same = strcmp(address, listening) == 0;
+    rp__call_leave(&call);
+    (void)unused;
+    return same;
+}
+
+/* An export that is given up leaves a port open, which a failover can make useless to the next. */
+static void hand_over_after_the_address_changed(const void *unused)
+{
+    (void)unused;
+    struct setup setup = {.stream = true, .accept_here = true};
+    struct side *peer = pair_up(&setup);
+    struct side *heir = side_spawn();
+    struct parcel parcel = {.length = 100};
+    expect_ok(SIDE_CALL(heir, party_open, &setup));
+    side_stop(peer);
+    expect_status(rp_stream_export(me.stream, 0), RP_ERR_AGAIN);
+    side_continue(peer);
+    for (const int64_t deadline = now_ms() + PATIENCE_MS; !knows_the_peers_port(); sleep_us(500))
+        expect(now_ms() < deadline);
+
+    side_call(peer, leave_the_port_behind, NULL, 0);
+    cut_path(NULL);
+    await_event(RP_HUB_PATH_UP);
+    pass(side_here(), heir);
+    expect(side_call(peer, listens_at_its_address, NULL, 0));
+    SIDE_CALL(heir, send_parcel, &parcel);
+    SIDE_CALL(peer, expect_parcel, &parcel);
+    side_call(heir, party_leave, NULL, 0);
+    part(peer);
+}
+
 void add_stream_cases(void)
 {
     CASE("stream", partial_reads);
@@ -273,5 +339,6 @@ void add_stream_cases(void)
     suite_add("stream.hand_over/opened", hand_over, NULL);
     suite_add("stream.hand_over/accepted", hand_over, "accepted");
     CASE("stream", hand_over_after_the_peer_closed);
+    CASE("stream", hand_over_after_the_address_changed);
     CASE("stream", failed_hand_over_loses_nothing);
 }
