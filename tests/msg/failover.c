@@ -189,12 +189,12 @@ static void old_events_make_way(const void *unused)
 
 static void dead_peer(const void *argument)
 {
-    const uint32_t failover_ms = (uint32_t)scaled_ms(400);
-    struct side *peer =
-        pair_up(&(struct setup){.accept_here = argument != NULL, .attr.failover_ms = failover_ms});
+    const int failover_ms = scaled_ms(400);
+    struct side *peer = pair_up(&(struct setup){.accept_here = argument != NULL});
     struct parcel parcel = {.length = 50};
     SIDE_CALL(peer, send_parcel, &parcel);
     expect_equal(rp_channel_peek(me.channel, PATIENCE_MS), 50);
+    shorten_failover(failover_ms);
     const int64_t start = now_ms();
     side_kill(peer);
     await_event(RP_HUB_CHANNEL_FAILED);

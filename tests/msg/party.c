@@ -151,6 +151,15 @@ int cut_path(void *args)
     return RP_OK;
 }
 
+void shorten_failover(int failover_ms)
+{
+    struct rp__call call = rp__call_enter(me.hub, 0);
+    me.hub->attr.failover_ms = (uint32_t)failover_ms;
+    RP__LIST_EACH (node, &me.hub->channels)
+        rp__channel_set_timer(RP__CONTAINER(node, rp_channel, hub_node), 0);
+    rp__call_leave(&call);
+}
+
 bool device_has(rp_cap cap)
 {
     return (side_here()->info.caps & cap) != 0;

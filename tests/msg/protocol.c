@@ -180,12 +180,13 @@ static void brief_visitors_leave_nothing_behind(const void *unused)
 {
     (void)unused;
     struct side *peer = side_spawn();
-    struct setup setup = {.attr.failover_ms = (uint32_t)scaled_ms(300)};
+    struct setup setup = {0};
     party_listen(&setup);
     for (uint32_t i = 0; i < suite_rounds(30); i++) {
         expect_ok(SIDE_CALL(peer, party_open, &setup));
         SIDE_CALL(peer, visit_briefly, &setup);
     }
+    shorten_failover(scaled_ms(300));
     for (const int64_t deadline = now_ms() + PATIENCE_MS; !dump_says("channels 0 of");) {
         expect(now_ms() < deadline);
         if (rp_channel_accept(me.acceptor, &me.channel, 5) == RP_OK)

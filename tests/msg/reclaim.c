@@ -47,7 +47,7 @@ static void late_read(const void *argument)
     const bool from_hub = strstr(argument, "hub") != NULL;
     struct side *peer = pair_up(&(struct setup){0});
     struct parcel parcel = {.length = MIB, .tag = 9};
-    uint64_t delay_us = 400000;
+    uint64_t delay_us = 1000 * (uint64_t)scaled_ms(400);
     expect_ok(SIDE_CALL(peer, delay_reads, &delay_us));
     side_start(peer, expect_parcel, &parcel, sizeof parcel);
 
@@ -81,7 +81,7 @@ static void late_landing(const void *argument)
     struct side *peer = pair_up(&(struct setup){.attr.zero_copy_threshold = KIB});
     struct parcel parcel = {.length = MIB, .tag = 3, .from_hub = true};
     uint8_t *data = memory_get(MIB, argument != NULL);
-    uint64_t delay_us = 400000;
+    uint64_t delay_us = 1000 * (uint64_t)scaled_ms(400);
     expect_ok(delay_reads(&delay_us));
     side_start(peer, send_parcel, &parcel, sizeof parcel);
     expect_ok(rp_channel_start_recv(me.channel, data, MIB));
@@ -133,12 +133,12 @@ static void timeout_in_mid_message(const void *unused)
 static void peer_dies_in_mid_message(const void *unused)
 {
     (void)unused;
-    struct side *peer =
-        pair_up(&(struct setup){.attr = {.window = 2, .failover_ms = (uint32_t)scaled_ms(300)}});
+    struct side *peer = pair_up(&(struct setup){.attr.window = 2});
     struct parcel parcel = {.length = 100 * KIB};
     uint8_t *data = memory_get(parcel.length, false);
     expect_ok(SIDE_CALL(peer, send_without_waiting, &parcel));
     expect_equal(rp_channel_peek(me.channel, PATIENCE_MS), parcel.length);
+    shorten_failover(scaled_ms(300));
     side_kill(peer);
     expect_status(rp_channel_recv(me.channel, data, parcel.length, 0), RP_ERR_AGAIN);
     expect_status(rp_channel_recv(me.channel, data, parcel.length, PATIENCE_MS),

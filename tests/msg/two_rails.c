@@ -9,7 +9,8 @@
 
 #include "traffic.h"
 
-static void await_device(const char *name)
+/* With `steer`, a path on another device is cut, and the channel then dials the next. */
+static void await_device(const char *name, bool steer)
 {
     const int64_t deadline = now_ms() + PATIENCE_MS;
     for (rp_channel_info info = my_info();
@@ -17,6 +18,11 @@ static void await_device(const char *name)
         if (now_ms() > deadline || info.state == RP_CHANNEL_FAILED)
             fail_at(HERE, "the channel is %s on %s, not up on %s",
                     rp_channel_state_name(info.state), info.device_name, name);
+        if (steer && info.state == RP_CHANNEL_UP) {
+            cut_path(NULL);
+            while (my_info().resumes == info.resumes && now_ms() <= deadline)
+                sleep_us(5000);
+        }
         sleep_us(5000);
     }
 }
@@ -25,8 +31,11 @@ int main(int argc, char **argv)
 {
     expect(argc == 3);
     const bool listening = strcmp(argv[1], "listen") == 0;
-    const rp_hub_attr attr = {
-        .size = sizeof attr, .max_channels = 2, .window = 8, .failover_ms = (uint32_t)PATIENCE_MS};
+    const rp_hub_attr attr = {.size = sizeof attr,
+                              .max_channels = 2,
+                              .window = 8,
+                              .keepalive_ms = (uint32_t)PATIENCE_MS / 2,
+                              .failover_ms = (uint32_t)PATIENCE_MS};
     expect_ok(rp_hub_open("rxe0,rxe1", &attr, &me.hub));
     if (listening) {
         expect_ok(rp_channel_listen(me.hub, argv[2], 0, &me.acceptor));
@@ -37,9 +46,11 @@ int main(int argc, char **argv)
     struct traffic traffic = {.seed_out = listening, .seed_in = !listening, .largest = 300 * KIB};
     traffic_start(&traffic);
 
-    for (char line[RP_NAME_MAX]; fgets(line, sizeof line, stdin) != NULL;) {
+    /* While both rails are up, a stalled guest can send the channel to either. */
+    bool steer = !listening;
+    for (char line[RP_NAME_MAX]; fgets(line, sizeof line, stdin) != NULL; steer = false) {
         line[strcspn(line, "\n")] = '\0';
-        await_device(line);
+        await_device(line, steer);
         traffic_await(20);
         for (rp_hub_event event; rp_hub_wait_event(me.hub, &event, 0) == RP_OK;)
             fprintf(stderr, "%s: %s\n", event.device_name, event.text);
