@@ -95,8 +95,9 @@ void daemon_start_under(const char *limit, const char *settings)
 static int end_with(int signal)
 {
     int status = 0;
-    kill(pid, signal);
+    /* In this order: a SIGCONT that finds LeakSanitizer stopping the threads hangs the exit. */
     kill(pid, SIGCONT);
+    kill(pid, signal);
     waitpid(pid, &status, 0);
     pid = 0;
     const char *const leftovers[] = {"conf", "socket", "socket.lock"};

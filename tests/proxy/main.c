@@ -8,7 +8,9 @@ static void run_case(const void *argument)
 {
     const struct proxy_case *test = argument;
     test->run();
+    suite_step("releasing its objects");
     sides_clear();
+    suite_step("stopping the daemon");
     daemon_stop();
 }
 
