@@ -8,14 +8,14 @@ target_link_libraries(proxy_tests PRIVATE test_support)
 add_dependencies(proxy_tests rdmaproxyd)
 
 set(with_device ${PROJECT_SOURCE_DIR}/tests/support/with-device)
-foreach(area parts staging life trust limits)
+foreach(area parts staging life trust isolation limits)
   add_test(NAME proxy-${area} COMMAND proxy_tests "${area}.*")
   list(APPEND tests proxy-${area})
 endforeach()
 # `with-device scif` only puts the stand-in library in reach.
 add_test(NAME proxy-over-scif COMMAND ${with_device} scif env RP_TEST_PROXY_LINK=scif
                                       $<TARGET_FILE:proxy_tests> "staging.*" "life.*" "trust.*"
-                                      "limits.*")
+                                      "isolation.*" "limits.*")
 list(APPEND tests proxy-over-scif)
 
 find_package(Python3 COMPONENTS Interpreter)

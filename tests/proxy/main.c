@@ -20,8 +20,8 @@ static void add_cases(void)
         const char *name;
         const struct proxy_case *cases;
     } areas[] = {
-        {"parts", parts_cases}, {"staging", staging_cases}, {"life", life_cases},
-        {"trust", trust_cases}, {"limits", limits_cases},
+        {"parts", parts_cases}, {"staging", staging_cases},     {"life", life_cases},
+        {"trust", trust_cases}, {"isolation", isolation_cases}, {"limits", limits_cases},
     };
     for (size_t i = 0; i < COUNT_OF(areas); i++) {
         for (const struct proxy_case *test = areas[i].cases; test->name != NULL; test++) {

@@ -16,7 +16,7 @@ struct proxy_case {
     }
 
 extern const struct proxy_case parts_cases[], staging_cases[], life_cases[], trust_cases[],
-    limits_cases[];
+    isolation_cases[], limits_cases[];
 
 /* `settings` are the lines of its settings file. It is stopped, and must exit cleanly, after the
  * case. */
