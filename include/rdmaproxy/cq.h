@@ -76,7 +76,8 @@ RP_API int rp_cq_fd(rp_cq *cq);
 /**
  * Quiets the descriptor and arms it once, for new completions only: poll again before sleeping.
  * RP_ARM_ANY overrides RP_ARM_SOLICITED, not the reverse.
- * Thread-safe unless RP_CQ_SINGLE_THREAD. Never blocks. Errors: the common ones.
+ * Thread-safe unless RP_CQ_SINGLE_THREAD. Never blocks, except that RP_ARM_SOLICITED asks the proxy
+ * daemon. Errors: the common ones.
  */
 RP_API rp_status rp_cq_arm(rp_cq *cq, rp_arm arm);
 

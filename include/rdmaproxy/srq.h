@@ -46,7 +46,7 @@ RP_API rp_status rp_srq_arm(rp_srq *srq, uint32_t limit);
 
 /**
  * Posts receive buffers, as rp_post_recv() does. They are not flushed when a QP fails.
- * Thread-safe, never blocks. Errors: RP_ERR_QUEUE_FULL, RP_ERR_LIMIT.
+ * Thread-safe, never waits for a peer. Errors: RP_ERR_QUEUE_FULL, RP_ERR_LIMIT.
  */
 RP_API rp_status rp_post_srq_recv(rp_srq *srq, const rp_recv_wr *wrs, uint32_t count,
                                   uint32_t *posted);

@@ -125,7 +125,8 @@ typedef struct rp_wc {
 RP_API rp_status rp_post_send(rp_qp *qp, const rp_send_wr *wrs, uint32_t count, uint32_t *posted);
 
 /**
- * Posts receive buffers, under the same rules as rp_post_send(). Legal from INIT on.
+ * Posts receive buffers, under the same rules as rp_post_send(). Legal from INIT on. Through the
+ * proxy it may wait briefly for the daemon.
  * Errors: RP_ERR_QUEUE_FULL, RP_ERR_STATE in RESET, RP_ERR_LIMIT, RP_ERR_INVALID on a QP that uses
  * an SRQ.
  */
