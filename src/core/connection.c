@@ -222,6 +222,11 @@ static void begin_attempt(rp_qp *qp, const rp_conn_attr *attr, struct rp__conn_w
            qp->core.accepting ? "accepting" : "connecting to", qp->conn.peer_address);
 }
 
+static bool has_outcome(const void *waiter)
+{
+    return ((const struct rp__conn_waiter *)waiter)->done;
+}
+
 /* `started` is what the backend returned. A failure that is returned raises no event. */
 static rp_status finish_attempt(rp_qp *qp, rp_status started, struct rp__conn_waiter *waiter)
 {
@@ -233,6 +238,7 @@ static rp_status finish_attempt(rp_qp *qp, rp_status started, struct rp__conn_wa
         qp->core.conn_waiter = waiter;
         flush_and_conclude(qp, started, rp_last_error());
     }
+    rp__loop_stand_in(device->loop, has_outcome, waiter);
     while (!waiter->done)
         pthread_cond_wait(&waiter->woken, &device->mutex);
     pthread_cond_destroy(&waiter->woken);

@@ -8,10 +8,6 @@
 #include "core/log_data.h"
 
 #define POLLS_PER_CLOCK_READ 64
-/* After this many spins in a row have found nothing, each further miss doubles the number of waits
- * that sleep at once. At the cap, probing costs under 1% of the spin time for each wait. */
-#define MISSES_FORGIVEN 2
-#define REST_DOUBLINGS_MAX 8
 
 /* A timeout that costs no clock read until something has to know the time. */
 struct patience {
@@ -62,31 +58,6 @@ static rp_status arm_cq(rp_cq *cq, rp_arm arm)
 rp_status rp_cq_arm(rp_cq *cq, rp_arm arm)
 {
     return RP__TRACED(arm_cq(cq, arm));
-}
-
-/* Spinning. Its history is a hint, so threads may overwrite each other's. */
-
-static void record_spin(rp_cq *cq, bool paid)
-{
-    const uint32_t misses = atomic_load_explicit(&cq->core.spin_misses, memory_order_relaxed);
-    if (paid) {
-        if (misses != 0)
-            atomic_store_explicit(&cq->core.spin_misses, 0, memory_order_relaxed);
-        return;
-    }
-    if (misses < MISSES_FORGIVEN + REST_DOUBLINGS_MAX)
-        atomic_store_explicit(&cq->core.spin_misses, misses + 1, memory_order_relaxed);
-    if (misses >= MISSES_FORGIVEN)
-        atomic_store_explicit(&cq->core.spin_rest, 1U << (misses - MISSES_FORGIVEN),
-                              memory_order_relaxed);
-}
-
-static bool worth_spinning(rp_cq *cq)
-{
-    const uint32_t rest = atomic_load_explicit(&cq->core.spin_rest, memory_order_relaxed);
-    if (rest != 0)
-        atomic_store_explicit(&cq->core.spin_rest, rest - 1, memory_order_relaxed);
-    return rest == 0 && cq->core.spin_ns != 0;
 }
 
 static int spin(rp_cq *cq, rp_wc *wcs, int max, struct patience *patience)
@@ -224,9 +195,9 @@ RP__INLINE int wait_for_any(rp_cq *cq, rp_wc *wcs, int max, struct patience *pat
         return count;
     if (patience->timeout_ms == 0)
         return give_up(cq, wcs, max);
-    if (worth_spinning(cq)) {
+    if (cq->core.spin_ns != 0 && rp__spin_is_due(&cq->core.spins)) {
         count = spin(cq, wcs, max, patience);
-        record_spin(cq, count != 0);
+        rp__spin_record(&cq->core.spins, count != 0);
         if (count != 0)
             return count;
     }

@@ -137,6 +137,12 @@ rp_request *rp__request_arrived(rp_listener *listener, struct rp__private_data d
     return request;
 }
 
+static bool has_news(const void *subject)
+{
+    const rp_listener *listener = subject;
+    return listener->core.request_count != 0 || listener->object.device->lost;
+}
+
 static rp_status wait_for_request(rp_listener *listener, rp_request **request, int timeout_ms)
 {
     RP__REQUIRE(listener);
@@ -145,8 +151,10 @@ static rp_status wait_for_request(rp_listener *listener, rp_request **request, i
     const uint64_t deadline = rp__deadline(timeout_ms);
     rp_device *device = listener->object.device;
     RP__TRY(rp__device_enter(device));
+    if (timeout_ms != 0)
+        rp__loop_stand_in(device->loop, has_news, listener);
     bool in_time = true;
-    while (listener->core.request_count == 0 && !device->lost && in_time)
+    while (!has_news(listener) && in_time)
         in_time = rp__cond_wait(&listener->core.changed, &device->mutex, deadline);
 
     rp_status status = rp__device_check_alive(device);

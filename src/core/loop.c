@@ -11,26 +11,33 @@
 #include <rdmaproxy/log.h>
 
 #include "core/error.h"
+#include "core/spin.h"
 #include "core/wait.h"
 
 #define BATCH_MAX 64
 #define TIMER_LANES 24
 #define THREAD_NAME_MAX 16
+/* Long enough for a sleeping peer to wake and answer. */
+#define STAND_IN_NS (200 * RP__NS_PER_US)
 
+/* Whoever holds the mutex may take a turn, which gathers what is ready and runs its callbacks. The
+ * thread sleeps on a second epoll set, which holds `wake` and the first, so a caller that stands in
+ * can mute all the watches at once. That loses nothing: they are level-triggered, and unmuting
+ * wakes the thread if any is ready. */
 struct rp__loop {
     pthread_mutex_t *mutex;
     pthread_t thread;
-    int epoll_fd;
+    int watches_fd;
+    int sleep_fd;
     struct rp__flag wake;
     bool stopping;
-    /* A watch went while the thread slept, so what epoll returned may name freed memory. */
-    bool batch_stale;
+    bool has_stand_in;
+    struct rp__spin_history stand_ins;
     int batch_count;
     struct epoll_event batch[BATCH_MAX];
     /* The thread looks at the timers by then. It is not put off when a timer stops, so that a run
      * of short-lived timers wakes the thread once. */
     uint64_t alarm_ns;
-    uint64_t awake_until_ns;
     /* Sorted lists, one for each power of two of delay: a new timer nearly always goes last. */
     struct rp__list lanes[TIMER_LANES];
 };
@@ -120,7 +127,7 @@ static void fire_timers(struct rp__loop *loop)
 static int control(struct rp__loop *loop, int operation, struct rp__watch *watch, uint32_t events)
 {
     struct epoll_event event = {.events = events, .data.ptr = watch};
-    return epoll_ctl(loop->epoll_fd, operation, watch->fd, &event);
+    return epoll_ctl(loop->watches_fd, operation, watch->fd, &event);
 }
 
 rp_status rp__loop_watch(struct rp__loop *loop, struct rp__watch *watch, uint32_t epoll_events)
@@ -138,40 +145,57 @@ void rp__loop_rewatch(struct rp__loop *loop, struct rp__watch *watch, uint32_t e
 void rp__loop_unwatch(struct rp__loop *loop, struct rp__watch *watch)
 {
     control(loop, EPOLL_CTL_DEL, watch, 0);
-    loop->batch_stale = true;
     for (int i = 0; i < loop->batch_count; i++) {
         if (loop->batch[i].data.ptr == watch)
             loop->batch[i].data.ptr = NULL;
     }
 }
 
-void rp__loop_stay_awake(struct rp__loop *loop, uint64_t duration_ns)
+static void take_turn(struct rp__loop *loop)
 {
-    loop->awake_until_ns = rp__now_ns() + duration_ns;
-}
-
-static int await_events(struct rp__loop *loop, uint64_t awake_until_ns, int timeout_ms)
-{
-    while (timeout_ms != 0 && rp__now_ns() < awake_until_ns) {
-        const int count = epoll_wait(loop->epoll_fd, loop->batch, BATCH_MAX, 0);
-        if (count != 0)
-            return count;
-        sched_yield();
+    loop->batch_count = epoll_wait(loop->watches_fd, loop->batch, BATCH_MAX, 0);
+    for (int i = 0; i < loop->batch_count && !loop->stopping; i++) {
+        struct rp__watch *watch = loop->batch[i].data.ptr;
+        if (watch != NULL)
+            watch->ready(watch, loop->batch[i].events);
     }
-    return epoll_wait(loop->epoll_fd, loop->batch, BATCH_MAX, timeout_ms);
+    loop->batch_count = 0;
 }
 
-static void gather_batch(struct rp__loop *loop)
+static void set_stand_in(struct rp__loop *loop, bool present)
+{
+    struct epoll_event event = {.events = present ? 0 : EPOLLIN};
+    loop->has_stand_in = present;
+    epoll_ctl(loop->sleep_fd, EPOLL_CTL_MOD, loop->watches_fd, &event);
+}
+
+void rp__loop_stand_in(struct rp__loop *loop, bool (*done)(const void *subject),
+                       const void *subject)
+{
+    if (done(subject) || loop->has_stand_in || !rp__spin_is_due(&loop->stand_ins))
+        return;
+    const struct rp__sentence before = rp__save_sentence();
+    const uint64_t until_ns = rp__now_ns() + STAND_IN_NS;
+    bool in_time = true;
+    set_stand_in(loop, true);
+    for (take_turn(loop); !done(subject) && in_time; take_turn(loop)) {
+        pthread_mutex_unlock(loop->mutex);
+        sched_yield(); /* the peer may be waiting for this core */
+        pthread_mutex_lock(loop->mutex);
+        in_time = rp__now_ns() < until_ns;
+    }
+    set_stand_in(loop, false);
+    rp__spin_record(&loop->stand_ins, in_time);
+    rp_fail(RP_OK, "%s", before.text);
+}
+
+static void sleep_until_needed(struct rp__loop *loop)
 {
     const int timeout_ms = rp__timeout_until(loop->alarm_ns);
-    const uint64_t awake_until_ns = loop->awake_until_ns;
-    loop->batch_stale = false;
+    struct epoll_event ignored;
     pthread_mutex_unlock(loop->mutex);
-    int count = await_events(loop, awake_until_ns, timeout_ms);
+    epoll_wait(loop->sleep_fd, &ignored, 1, timeout_ms);
     pthread_mutex_lock(loop->mutex);
-    if (loop->batch_stale)
-        count = epoll_wait(loop->epoll_fd, loop->batch, BATCH_MAX, 0);
-    loop->batch_count = RP__MAX(count, 0);
     rp__flag_set(&loop->wake, false);
 }
 
@@ -180,13 +204,8 @@ static void *serve(void *argument)
     struct rp__loop *loop = argument;
     pthread_mutex_lock(loop->mutex);
     while (!loop->stopping) {
-        gather_batch(loop);
-        for (int i = 0; i < loop->batch_count && !loop->stopping; i++) {
-            struct rp__watch *watch = loop->batch[i].data.ptr;
-            if (watch != NULL)
-                watch->ready(watch, loop->batch[i].events);
-        }
-        loop->batch_count = 0;
+        sleep_until_needed(loop);
+        take_turn(loop);
         if (!loop->stopping)
             fire_timers(loop);
     }
@@ -197,9 +216,25 @@ static void *serve(void *argument)
 static void free_loop(struct rp__loop *loop)
 {
     rp__flag_close(&loop->wake);
-    if (loop->epoll_fd >= 0)
-        close(loop->epoll_fd);
+    if (loop->sleep_fd >= 0)
+        close(loop->sleep_fd);
+    if (loop->watches_fd >= 0)
+        close(loop->watches_fd);
     free(loop);
+}
+
+static rp_status open_epoll_sets(struct rp__loop *loop)
+{
+    loop->watches_fd = -1;
+    const rp_status status = rp__flag_open_in_epoll(&loop->wake, &loop->sleep_fd);
+    if (status != RP_OK)
+        return status;
+    struct epoll_event event = {.events = EPOLLIN};
+    loop->watches_fd = epoll_create1(EPOLL_CLOEXEC);
+    if (loop->watches_fd < 0 ||
+        epoll_ctl(loop->sleep_fd, EPOLL_CTL_ADD, loop->watches_fd, &event) != 0)
+        return rp__fail_errno(errno, "cannot create an epoll set");
+    return RP_OK;
 }
 
 rp_status rp__loop_start(pthread_mutex_t *mutex, const char *thread_name, struct rp__loop **loop)
@@ -212,7 +247,7 @@ rp_status rp__loop_start(pthread_mutex_t *mutex, const char *thread_name, struct
     for (size_t lane = 0; lane < TIMER_LANES; lane++)
         rp__list_init(&made->lanes[lane]);
 
-    rp_status status = rp__flag_open_in_epoll(&made->wake, &made->epoll_fd);
+    rp_status status = open_epoll_sets(made);
     if (status == RP_OK)
         status = rp__thread_start(&made->thread, thread_name, serve, made);
     if (status != RP_OK) {

@@ -1,7 +1,8 @@
 /* A service thread that runs descriptor and timer callbacks under one mutex, and sleeps when idle.
  *
  * Call everything but start, stop and rewatch with that mutex held. Once a watch or timer has been
- * removed its callback does not run, so its owner can be freed at once, even from a callback. */
+ * removed its callback does not run, so its owner can be freed at once, even from a callback.
+ * A callback must not release the mutex. */
 #ifndef RP_CORE_LOOP_H
 #define RP_CORE_LOOP_H
 
@@ -33,8 +34,11 @@ rp_status rp__loop_watch(struct rp__loop *loop, struct rp__watch *watch, uint32_
 void rp__loop_rewatch(struct rp__loop *loop, struct rp__watch *watch, uint32_t epoll_events);
 void rp__loop_unwatch(struct rp__loop *loop, struct rp__watch *watch);
 
-/* Polls instead of sleeping for this long, when the next event is likely sooner than a wake-up. */
-void rp__loop_stay_awake(struct rp__loop *loop, uint64_t duration_ns);
+/* For a thread about to sleep until a callback makes `done` true. It runs the descriptors'
+ * callbacks itself for a moment first, which spares two wake-ups if the answer comes soon. As with
+ * a condition, the mutex is released meanwhile, and `done` may still be false afterwards. */
+void rp__loop_stand_in(struct rp__loop *loop, bool (*done)(const void *subject),
+                       const void *subject);
 
 /* One shot, rounded up to a millisecond; starting a pending timer moves it. Neither can fail. */
 void rp__timer_start(struct rp__loop *loop, struct rp__timer *timer, uint64_t delay_ns);

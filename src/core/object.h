@@ -13,6 +13,7 @@
 #include "core/counters.h"
 #include "core/list.h"
 #include "core/loop.h"
+#include "core/spin.h"
 #include "core/wait.h"
 
 enum rp__kind {
@@ -102,10 +103,9 @@ struct rp_cq {
     _Atomic uint32_t depth;
     struct {
         uint64_t spin_ns;
-        _Atomic uint32_t spin_misses; /* spins in a row that found nothing */
-        _Atomic uint32_t spin_rest;   /* waits that go straight to sleep before the next spin */
-        _Atomic int fd;               /* -1 until something needs it */
-        _Atomic bool fd_shared;       /* an event loop may be watching it */
+        struct rp__spin_history spins;
+        _Atomic int fd;         /* -1 until something needs it */
+        _Atomic bool fd_shared; /* an event loop may be watching it */
         /* One thread at a time arms and sleeps; `turn_mutex` guards the flags. */
         bool turn_taken;
         bool roused; /* the device's alarm is raised for the thread whose turn it is */

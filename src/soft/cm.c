@@ -2,8 +2,6 @@
 
 #include "soft/qp.h"
 
-#define BURST_GAP_NS (600 * RP__NS_PER_US)
-
 static const struct rp__private_data no_data;
 
 static void put_data(struct soft_cm_note *note, struct rp__private_data data)
@@ -275,15 +273,6 @@ static void on_answer(struct soft_peer *peer, uint32_t type, const struct soft_c
     }
 }
 
-/* In a run of connections, waking two idle cores for each costs more than all the work. */
-static void keep_pace(struct soft_device *device)
-{
-    const uint64_t now_ns = rp__now_ns();
-    if (now_ns - device->last_connection_ns < BURST_GAP_NS)
-        rp__loop_stay_awake(device->base.loop, BURST_GAP_NS / 4);
-    device->last_connection_ns = now_ns;
-}
-
 bool rp__soft_on_cm_note(struct soft_peer *peer, const struct rp__wire_message *message)
 {
     struct soft_cm_note note;
@@ -292,8 +281,6 @@ bool rp__soft_on_cm_note(struct soft_peer *peer, const struct rp__wire_message *
         return false;
     if (soft_device_offline(peer->device))
         return true;
-    if (message->type <= SOFT_CM_ACCEPT)
-        keep_pace(peer->device);
     if (message->type == SOFT_CM_REQUEST)
         on_request(peer, &note);
     else

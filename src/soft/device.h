@@ -53,7 +53,6 @@ struct soft_device {
     struct rp__list peers;
     struct rp__list groups;
     uint32_t next_serial;
-    uint64_t last_connection_ns;
 
     struct soft_segment *board_segment;
     struct soft_segment **segments;

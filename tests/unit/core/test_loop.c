@@ -134,6 +134,102 @@ static void a_busy_timer_starves_nothing(void **state)
     await(calls == 1);
 }
 
+static pthread_t called_on;
+
+static void note_thread(struct rp__watch *watch, uint32_t events)
+{
+    (void)watch;
+    (void)events;
+    rp__flag_set(&flags[0], false);
+    rp_fail(RP_ERR_SYSTEM, "the callback's sentence");
+    called_on = pthread_self();
+    calls++;
+}
+
+static struct rp__watch noting_watch = {.ready = note_thread};
+
+static int start_noting_loop(void **state)
+{
+    assert_ok(start_loop(state));
+    assert_ok(rp__flag_open(&flags[0]));
+    noting_watch.fd = flags[0].fd;
+    pthread_mutex_lock(&mutex);
+    const rp_status status = rp__loop_watch(loop, &noting_watch, EPOLLIN);
+    pthread_mutex_unlock(&mutex);
+    return status;
+}
+
+static int stop_noting_loop(void **state)
+{
+    stop_loop(state);
+    rp__flag_close(&flags[0]);
+    return 0;
+}
+
+static bool was_called(const void *subject)
+{
+    (void)subject;
+    return calls != 0;
+}
+
+static void a_stand_in_runs_the_callback_once_and_keeps_its_sentence(void **state)
+{
+    (void)state;
+    rp_fail(RP_ERR_INVALID, "the caller's sentence");
+    pthread_mutex_lock(&mutex);
+    rp__flag_set(&flags[0], true);
+    sleep_us(2000); /* the thread has seen it too, and waits for the mutex */
+    rp__loop_stand_in(loop, was_called, NULL);
+    pthread_mutex_unlock(&mutex);
+    expect(pthread_equal(called_on, pthread_self()));
+    expect_mention("the caller's sentence");
+    sleep_us(2000);
+    expect_equal(calls, 1);
+}
+
+/* The first look comes before the stand-in begins, and the second after its first turn. */
+static bool raise_and_leave(const void *subject)
+{
+    (void)subject;
+    static unsigned looks;
+    if (++looks % 2 != 0)
+        return false;
+    rp__flag_set(&flags[0], true);
+    return true;
+}
+
+static void what_a_stand_in_leaves_wakes_the_thread(void **state)
+{
+    (void)state;
+    for (unsigned round = 1; round <= 20; round++) {
+        pthread_mutex_lock(&mutex);
+        rp__loop_stand_in(loop, raise_and_leave, NULL);
+        pthread_mutex_unlock(&mutex);
+        await(calls == round);
+    }
+}
+
+static bool count_look(const void *subject)
+{
+    (void)subject;
+    calls++;
+    return false;
+}
+
+static void standing_in_stops_while_it_does_not_pay(void **state)
+{
+    (void)state;
+    unsigned attempts = 0;
+    pthread_mutex_lock(&mutex);
+    for (unsigned wait = 0; wait < 1000; wait++) {
+        calls = 0;
+        rp__loop_stand_in(loop, count_look, NULL);
+        attempts += calls > 1;
+    }
+    pthread_mutex_unlock(&mutex);
+    expect(attempts > 0 && attempts < 20);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -141,6 +237,12 @@ int main(void)
                                         stop_loop),
         cmocka_unit_test_setup_teardown(a_removed_watch_is_never_called, start_loop, stop_loop),
         cmocka_unit_test_setup_teardown(a_busy_timer_starves_nothing, start_loop, stop_loop),
+        cmocka_unit_test_setup_teardown(a_stand_in_runs_the_callback_once_and_keeps_its_sentence,
+                                        start_noting_loop, stop_noting_loop),
+        cmocka_unit_test_setup_teardown(what_a_stand_in_leaves_wakes_the_thread, start_noting_loop,
+                                        stop_noting_loop),
+        cmocka_unit_test_setup_teardown(standing_in_stops_while_it_does_not_pay, start_loop,
+                                        stop_loop),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
