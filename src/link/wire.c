@@ -101,14 +101,6 @@ rp_status rp__wire_send(struct rp__wire *wire, uint32_t type, const void *body, 
     return status;
 }
 
-size_t rp__wire_queued_bytes(struct rp__wire *wire)
-{
-    pthread_mutex_lock(&wire->send_mutex);
-    const size_t bytes = wire->queued_bytes;
-    pthread_mutex_unlock(&wire->send_mutex);
-    return bytes;
-}
-
 static rp_status flush_queue(struct rp__wire *wire)
 {
     RP__LIST_EACH (node, &wire->queue) {

@@ -4,6 +4,7 @@
 #define RP_LINK_WIRE_H
 
 #include <pthread.h>
+#include <stdatomic.h>
 
 #include "core/list.h"
 #include "link/link.h"
@@ -25,7 +26,7 @@ struct rp__wire {
     struct rp__link_socket *socket; /* null until connected: messages queue meanwhile */
     pthread_mutex_t send_mutex;
     struct rp__list queue;
-    size_t queued_bytes;
+    _Atomic size_t queued_bytes; /* changed under the mutex */
     size_t queue_limit;
     size_t in_start;
     size_t in_end;
@@ -43,9 +44,13 @@ void rp__wire_destroy(struct rp__wire *wire);
  * flush when the socket is writable. RP_ERR_QUEUE_FULL means that it was dropped whole. */
 rp_status rp__wire_send(struct rp__wire *wire, uint32_t type, const void *body, size_t length,
                         int fd);
-size_t rp__wire_queued_bytes(struct rp__wire *wire);
 /* RP_OK once the queue is empty, else RP_ERR_AGAIN or a failure. */
 rp_status rp__wire_flush(struct rp__wire *wire);
+
+static inline size_t rp__wire_queued_bytes(const struct rp__wire *wire)
+{
+    return atomic_load_explicit(&wire->queued_bytes, memory_order_relaxed);
+}
 
 /* Call it until RP_ERR_AGAIN: messages already read do not make the socket readable.
  * RP_ERR_PROTOCOL for an oversized message or unclaimed descriptors. */
