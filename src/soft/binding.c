@@ -143,13 +143,10 @@ static void send_offer(struct soft_qp *qp)
 rp_status rp__soft_prepare_offer(struct soft_qp *qp, const rp_endpoint *endpoint)
 {
     struct soft_peer *peer = qp->cm.peer;
-    if (peer == NULL) {
-        /* As on an adapter, naming a QP that is not there fails only the requests sent to it. */
-        const rp_status status = rp__soft_peer_by_gid(qp->device, &endpoint->gid, &peer);
-        if (status != RP_OK && status != RP_ERR_REFUSED && status != RP_ERR_UNREACHABLE)
-            return status;
-    }
-    const rp_status status = rp__soft_heap_alloc(qp->device, SOFT_MAILBOX_SIZE, &qp->binding.block);
+    rp_status status =
+        peer != NULL ? RP_OK : rp__soft_peer_by_gid(qp->device, &endpoint->gid, &peer);
+    if (status == RP_OK)
+        status = rp__soft_heap_alloc(qp->device, SOFT_MAILBOX_SIZE, &qp->binding.block);
     if (status != RP_OK)
         return status;
     const struct soft_hold held = soft_visit(qp->member.domain);

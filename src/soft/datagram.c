@@ -27,7 +27,7 @@ rp_status rp__soft_ah_create(rp_ah *base)
             ? RP_OK
             : rp__soft_peer_by_gid(soft_device_of(&base->object), &base->attr.gid, &peer);
     ((struct soft_ah *)base)->peer = peer;
-    return status == RP_ERR_REFUSED || status == RP_ERR_UNREACHABLE ? RP_OK : status;
+    return status;
 }
 
 rp_status rp__soft_ah_reply_attr(rp_device *device, const rp_wc *wc, const uint8_t *grh,

@@ -285,8 +285,9 @@ rp_status rp__soft_peer_by_gid(struct soft_device *device, const rp_gid *gid,
                                struct soft_peer **peer)
 {
     static const rp_gid unknown;
+    *peer = NULL;
     if (soft_gid_equal(gid, &unknown))
-        return rp_fail(RP_ERR_REFUSED, "no device has the zero GID");
+        return RP_OK;
     *peer = find_by_gid(device, gid, false);
     if (*peer != NULL)
         return RP_OK;
@@ -294,7 +295,7 @@ rp_status rp__soft_peer_by_gid(struct soft_device *device, const rp_gid *gid,
     const rp_status status = dial(device, &address, peer);
     if (*peer != NULL)
         (*peer)->gid = *gid;
-    return status;
+    return status == RP_ERR_REFUSED || status == RP_ERR_UNREACHABLE ? RP_OK : status;
 }
 
 rp_status rp__soft_peer_by_port(struct soft_device *device, uint32_t node, uint16_t port,

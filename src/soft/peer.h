@@ -68,11 +68,13 @@ void rp__soft_peer_send_lossy(struct soft_peer *peer, enum soft_message_type typ
 
 /* The rest need the device's mutex. */
 
-/* Each finds a connection or starts one, and fails only if it cannot even start. */
-rp_status rp__soft_peer_by_gid(struct soft_device *device, const rp_gid *gid,
-                               struct soft_peer **peer);
+/* Finds a connection or starts one, and fails only if it cannot even start. */
 rp_status rp__soft_peer_by_port(struct soft_device *device, uint32_t node, uint16_t port,
                                 struct soft_peer **found);
+/* The same, but gives RP_OK and null if no device has the GID. As on an adapter, naming one that is
+ * not there affects only what is sent to it. */
+rp_status rp__soft_peer_by_gid(struct soft_device *device, const rp_gid *gid,
+                               struct soft_peer **peer);
 void rp__soft_peer_forget_port(struct soft_peer *peer, uint16_t port);
 /* Takes the socket, also on failure. */
 rp_status rp__soft_peer_adopt(struct soft_device *device, struct rp__link_socket *socket);
