@@ -308,21 +308,32 @@ rp_status rp_device_open_route(const char *address, const rp_device_attr *attr, 
     return RP__TRACED(open_route(address, attr, device));
 }
 
+/* Until the last object has gone, its callback can start, and may be what destroys it. So the
+ * device is free to close only if it is seen empty and out of every callback at once. */
+static rp_status hold_if_empty(rp_device *device)
+{
+    rp_status status = RP_OK;
+    for (bool in_callback = true; in_callback;) {
+        if (!rp__events_hold(&device->core.source))
+            return rp__fail_callback_stuck(device->info.name);
+        pthread_mutex_lock(&device->mutex);
+        status = rp__device_check_empty(device);
+        in_callback = status == RP_OK && rp__events_in_callback(&device->core.source);
+        pthread_mutex_unlock(&device->mutex);
+    }
+    if (status == RP_OK && device->core.owns_events)
+        status = rp__events_check_sole_user(device);
+    if (status != RP_OK)
+        rp__events_resume(&device->core.source);
+    return status;
+}
+
 static rp_status close_device(rp_device *device)
 {
     if (device == NULL)
         return RP_OK;
     RP__TRY(rp__device_check_process(device));
-    if (!rp__events_hold(&device->core.source))
-        return rp__fail_callback_stuck(device->info.name);
-    pthread_mutex_lock(&device->mutex);
-    rp_status status = rp__device_leave(device, rp__device_check_empty(device));
-    if (status == RP_OK && device->core.owns_events)
-        status = rp__events_check_sole_user(device);
-    if (status != RP_OK) {
-        rp__events_resume(&device->core.source);
-        return status;
-    }
+    RP__TRY(hold_if_empty(device));
     rp__fault_detach(device);
     stop_backend(device);
     RP_LOG(RP_LOG_INFO, "closed %s", device->info.name);

@@ -323,6 +323,14 @@ bool rp__events_hold(struct rp__event_source *source)
     return !in_use;
 }
 
+bool rp__events_in_callback(const struct rp__event_source *source)
+{
+    pthread_mutex_lock(&mutex);
+    const bool in_use = other_callback_has(source);
+    pthread_mutex_unlock(&mutex);
+    return in_use;
+}
+
 void rp__events_resume(struct rp__event_source *source)
 {
     pthread_mutex_lock(&mutex);

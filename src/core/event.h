@@ -30,6 +30,9 @@ void rp__events_drop_watchers(rp_device *device);
 /* Stops delivering the source's events, and waits until no other thread's callback has it. Call it
  * without the device's mutex. False, with nothing changed, if such a callback does not return. */
 bool rp__events_hold(struct rp__event_source *source);
+/* Whether another thread's callback has the source now. A callback has the device of its object
+ * too, and holding a device does not stop its objects' events. */
+bool rp__events_in_callback(const struct rp__event_source *source);
 void rp__events_resume(struct rp__event_source *source);
 rp_status rp__fail_callback_stuck(const char *name);
 

@@ -1,6 +1,7 @@
 /* The dispatcher: each event once, and no destroy that hangs or leaves a dangling handle. */
 #include "fake.h"
 
+#include "core/device.h"
 #include "core/hotplug.h"
 
 /* What a callback does and has seen. */
@@ -218,6 +219,46 @@ static void a_stuck_callback_gives_busy_and_loses_nothing(void **state)
     assert_ok(rp_event_queue_destroy(observer.queue));
 }
 
+static void *close_device(void *argument)
+{
+    struct observer *observer = argument;
+    observer->result = rp_device_close(observer->device);
+    expect_equal(observer->left, observer->entered);
+    return NULL;
+}
+
+static bool holds_back_events(rp_device *device)
+{
+    rp__raise_device_event(device, RP_EVENT_PORT_ACTIVE, 1, 0);
+    return rp_event_wait(rp_device_events(device), &(rp_event){0}, 0) == RP_ERR_AGAIN;
+}
+
+/* The device's mutex stops the close halfway, so this thread frees the object for the callback. */
+static void close_waits_for_a_callback_that_starts_meanwhile(void **state)
+{
+    (void)state;
+    struct observer observer = {.act = block};
+    open_observer(&observer);
+    assert_ok(rp_device_open("fake0", NULL, &observer.device));
+    pthread_mutex_lock(&observer.device->mutex);
+    rp_status status = RP_OK;
+    struct rp__object *last = rp__object_new(observer.device, RP__KIND_CQ, &status);
+    assert_ok(status);
+    rp__object_set_events(last, observer.queue, NULL);
+
+    const pthread_t thread = start_thread(close_device, &observer);
+    await(holds_back_events(observer.device));
+    rp__raise_object_event(last, RP_EVENT_CQ_ERR);
+    await(observer.entered == 1);
+    rp__object_free(last);
+    pthread_mutex_unlock(&observer.device->mutex);
+    sleep_us(20000);
+    observer.released = true;
+    pthread_join(thread, NULL);
+    expect_equal(observer.result, RP_OK);
+    assert_ok(rp_event_queue_destroy(observer.queue));
+}
+
 #define SHARED_EVENTS 3000
 static _Atomic unsigned seen[SHARED_EVENTS];
 
@@ -256,6 +297,7 @@ int main(void)
         RIG_TEST(a_callback_may_destroy_its_object_device_and_queue),
         RIG_TEST(destroy_waits_for_a_callback_that_uses_the_object),
         RIG_TEST(a_stuck_callback_gives_busy_and_loses_nothing),
+        RIG_TEST(close_waits_for_a_callback_that_starts_meanwhile),
         RIG_TEST(threads_share_a_queue_without_repeats),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
