@@ -1,15 +1,10 @@
-/* Peers that are not what they should be. */
+/* Peers that are not what they should be, or that speak at awkward moments. */
 #include "stranger.h"
 #include "unit.h"
 
-static void connect_to_impostor(uint32_t type, uint32_t version, rp_status expected,
-                                const char *words)
+/* Has the QP dial a port where the stranger listens, and takes the call. */
+static void stranger_answer(struct stranger *stranger, rp_qp *qp)
 {
-    struct loopback loop;
-    loopback_open(&loop);
-    loopback_connect(&loop);
-    assert_ok(rp_qp_modify(loop.qps[0], RP_QP_RESET, NULL));
-    assert_ok(rp_qp_modify(loop.qps[0], RP_QP_INIT, NULL));
     struct rp__link_address address = {.fabric = "shm"};
     struct rp__link_socket *listener = NULL;
     struct rp__link_socket *socket = NULL;
@@ -17,11 +12,27 @@ static void connect_to_impostor(uint32_t type, uint32_t version, rp_status expec
     char text[RP_ADDRESS_MAX];
     rp__shm_link.format(0, (uint16_t)address.port, text);
     const rp_conn_attr attr = {.size = sizeof attr, .flags = RP_CONN_NONBLOCK};
-    assert_ok(rp_connect(loop.qps[0], text, &attr));
-
-    struct stranger stranger;
+    assert_ok(rp_connect(qp, text, &attr));
     assert_ok(rp__shm_link.accept(listener, &socket));
-    stranger_open(&stranger, socket);
+    rp__shm_link.close(listener);
+    stranger_open(stranger, socket);
+}
+
+static void open_with_idle_qp(struct loopback *loop)
+{
+    loopback_open(loop);
+    loopback_connect(loop);
+    assert_ok(rp_qp_modify(loop->qps[0], RP_QP_RESET, NULL));
+    assert_ok(rp_qp_modify(loop->qps[0], RP_QP_INIT, NULL));
+}
+
+static void connect_to_impostor(uint32_t type, uint32_t version, rp_status expected,
+                                const char *words)
+{
+    struct loopback loop;
+    struct stranger stranger;
+    open_with_idle_qp(&loop);
+    stranger_answer(&stranger, loop.qps[0]);
     const struct soft_hello hello = {.magic = SOFT_MAGIC, .version = version};
     assert_ok(rp__wire_send(&stranger.wire, type, &hello, sizeof hello, -1));
     stranger_await_hang_up(&stranger);
@@ -30,7 +41,6 @@ static void connect_to_impostor(uint32_t type, uint32_t version, rp_status expec
     assert_int_equal(event.type, RP_EVENT_CONNECT_FAILED);
     assert_int_equal(event.status, expected);
     assert_non_null(strstr(event.text, words));
-    rp__shm_link.close(listener);
     loopback_disconnect(&loop);
     loopback_close(&loop);
 }
@@ -102,6 +112,64 @@ static void a_datagram_may_come_before_the_greeting(void **state)
     stranger_await_hang_up(&stranger);
 }
 
+static void expect_message(struct stranger *stranger, enum soft_message_type type)
+{
+    struct pollfd readable = {.fd = stranger->wire.socket->fd, .events = POLLIN};
+    for (struct rp__wire_message message = {0}; message.type != type;) {
+        const rp_status status = rp__wire_receive(&stranger->wire, &message);
+        if (status == RP_ERR_AGAIN)
+            assert_int_equal(poll(&readable, 1, LOOPBACK_PATIENCE_MS), 1);
+        else
+            assert_ok(status);
+    }
+}
+
+/* Only a peer that the device counts as ready has its withdrawals answered. */
+static void dial_until_ready(struct stranger *stranger, const rp_device *device)
+{
+    stranger_dial(stranger, device);
+    stranger_greet(stranger, SOFT_VERSION);
+    const struct soft_mailbox_note note = {0};
+    assert_ok(rp__wire_send(&stranger->wire, SOFT_WITHDRAW, &note, sizeof note, -1));
+    expect_message(stranger, SOFT_RELEASED);
+}
+
+/* Each side may see the other's call succeed first. If both then gave up their own, none would be
+ * left. */
+static void calls_that_cross_both_stay(void **state)
+{
+    (void)state;
+    struct loopback loop;
+    struct stranger called;
+    struct stranger calling;
+    open_with_idle_qp(&loop);
+    stranger_answer(&called, loop.qps[0]);
+    dial_until_ready(&calling, loop.device);
+    stranger_greet(&called, SOFT_VERSION);
+    expect_message(&called, SOFT_CM_REQUEST);
+    loopback_disconnect(&loop);
+    loopback_close(&loop);
+    stranger_await_hang_up(&called);
+    stranger_await_hang_up(&calling);
+}
+
+static void a_call_to_a_known_peer_gives_way_to_the_older_one(void **state)
+{
+    (void)state;
+    struct loopback loop;
+    struct stranger called;
+    struct stranger calling;
+    open_with_idle_qp(&loop);
+    dial_until_ready(&calling, loop.device);
+    stranger_answer(&called, loop.qps[0]);
+    stranger_greet(&called, SOFT_VERSION);
+    expect_message(&calling, SOFT_CM_REQUEST);
+    stranger_await_hang_up(&called);
+    loopback_disconnect(&loop);
+    loopback_close(&loop);
+    stranger_await_hang_up(&calling);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -109,6 +177,8 @@ int main(void)
         cmocka_unit_test(a_malformed_message_costs_only_its_sender),
         cmocka_unit_test(a_datagram_may_come_before_the_greeting),
         cmocka_unit_test(a_peer_cannot_take_back_its_board),
+        cmocka_unit_test(calls_that_cross_both_stay),
+        cmocka_unit_test(a_call_to_a_known_peer_gives_way_to_the_older_one),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

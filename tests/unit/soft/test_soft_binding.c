@@ -1,0 +1,90 @@
+/* QPs that are reset before the news of their peer's reset has been read. Holding the device's
+ * mutex keeps that news in the socket, so these call the backend directly. */
+#include "loopback.h"
+#include "unit.h"
+
+#define MESSAGE_BYTES 8
+
+static struct loopback loop;
+
+static int set_up(void **state)
+{
+    (void)state;
+    must(rp_setting_set("ack_timeout", "10s"));
+    loopback_open(&loop);
+    loopback_connect(&loop);
+    return 0;
+}
+
+static int tear_down(void **state)
+{
+    (void)state;
+    loopback_disconnect(&loop);
+    loopback_close(&loop);
+    return 0;
+}
+
+static void move(int side, rp_qp_state state)
+{
+    struct rp__transition transition = {.from = soft_qp_state(loopback_qp(&loop, side)),
+                                        .to = state,
+                                        .tuning = loop.qps[side]->attr.tuning,
+                                        .peer = loop.qps[1 - side]->local};
+    must(rp__soft_qp_modify(loop.qps[side], &transition));
+}
+
+static void reconnect(int side)
+{
+    move(side, RP_QP_RESET);
+    move(side, RP_QP_INIT);
+    move(side, RP_QP_RTS);
+}
+
+static void post_first_message(void)
+{
+    must(loopback_post(&loop, 0, RP_OP_SEND, rp_mr_sge(loop.mr, 0, MESSAGE_BYTES)));
+}
+
+static void expect_delivery(void)
+{
+    assert_ok(loopback_post_recv(&loop, 1, MESSAGE_BYTES, MESSAGE_BYTES));
+    for (int side = 1; side >= 0; side--) {
+        rp_wc wc;
+        assert_int_equal(rp_cq_wait(loop.cqs[side], &wc, 1, LOOPBACK_PATIENCE_MS), 1);
+        assert_int_equal(wc.status, RP_WC_SUCCESS);
+    }
+}
+
+static void a_first_message_waits_for_the_mailbox_after_a_reset(void **state)
+{
+    (void)state;
+    pthread_mutex_lock(&loop.device->mutex);
+    reconnect(1);
+    post_first_message();
+    pthread_mutex_unlock(&loop.device->mutex);
+    expect_delivery();
+}
+
+static void a_qp_that_is_reset_second_passes_over_the_closed_mailbox(void **state)
+{
+    (void)state;
+    pthread_mutex_lock(&loop.device->mutex);
+    reconnect(1);
+    reconnect(0);
+    const bool bound = loopback_qp(&loop, 0)->binding.peer != NULL;
+    post_first_message();
+    pthread_mutex_unlock(&loop.device->mutex);
+    assert_false(bound);
+    expect_delivery();
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_setup_teardown(a_first_message_waits_for_the_mailbox_after_a_reset, set_up,
+                                        tear_down),
+        cmocka_unit_test_setup_teardown(a_qp_that_is_reset_second_passes_over_the_closed_mailbox,
+                                        set_up, tear_down),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
