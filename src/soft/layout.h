@@ -76,8 +76,9 @@ struct soft_board {
 #define SOFT_RING_LENGTH (2 * SOFT_RING_SLOTS)
 #define SOFT_MAILBOX_SIZE (256U << 10)
 #define SOFT_STAGING_SIZE (SOFT_MAILBOX_SIZE - (36U << 10))
-/* Positions start just short of wrapping, so that every busy connection exercises the wrap. */
-#define SOFT_FIRST_POSITION (0U - SOFT_RING_SLOTS)
+/* Positions start one lap short of wrapping, so that every busy connection exercises the wrap, and
+ * a quiet one touches only its mailbox's first page. */
+#define SOFT_FIRST_POSITION (0U - SOFT_RING_LENGTH)
 
 /* Where a message's data is. */
 enum soft_carriage {

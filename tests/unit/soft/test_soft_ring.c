@@ -58,7 +58,7 @@ static void every_index_passes_its_wrap(void **state)
     for (size_t i = 0; i < RP__COUNT(indices); i++)
         assert_true(*indices[i] > UINT32_MAX - 8 * SOFT_RING_SLOTS);
     uint8_t *data = rp_mr_data(loop.mr);
-    for (uint32_t i = 0; i < 2 * SOFT_RING_SLOTS; i++) {
+    for (uint32_t i = 0; i < 2 * SOFT_RING_LENGTH; i++) {
         for (uint32_t at = 0; at < SOFT_MAX_INLINE + 20; at++)
             data[at] = (uint8_t)(i + at);
         send_and_check(rp_mr_sge(loop.mr, 0, i % (SOFT_MAX_INLINE + 20)), data);
