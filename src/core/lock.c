@@ -11,6 +11,9 @@
 #define STREAK_NEVER UINT32_MAX
 #define SPINS_BEFORE_YIELD 200
 
+/* Where a lock points until it grants a bias. No thread matches it, so it is never written. */
+static struct rp__seat vacant;
+
 static bool membarrier(int command)
 {
     return syscall(SYS_membarrier, command, 0, 0) == 0;
@@ -19,6 +22,7 @@ static bool membarrier(int command)
 void rp__lock_init(struct rp__lock *lock, bool single_thread)
 {
     *lock = (struct rp__lock){
+        .latest = &vacant,
         .streak_needed = single_thread ? STREAK_SINGLE_THREAD : STREAK_FOR_BIAS,
     };
     if (!membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED))
@@ -33,12 +37,12 @@ void rp__lock_destroy(struct rp__lock *lock)
 
 static void revoke_bias(struct rp__lock *lock)
 {
-    const uintptr_t bias = atomic_load_explicit(&lock->bias, memory_order_relaxed);
-    if (bias == 0)
+    struct rp__seat *seat = atomic_load_explicit(&lock->latest, memory_order_relaxed);
+    if (!atomic_load_explicit(&seat->favoured, memory_order_relaxed))
         return;
-    atomic_store(&lock->bias, 0);
+    atomic_store(&seat->favoured, false);
     lock->streak = 0;
-    if ((bias ^ rp__thread_identity()) < RP__LOCK_SEATS)
+    if (seat->thread == rp__thread_identity())
         return;
     if (!membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) {
         /* A seccomp filter arrived after registration. No store stays buffered this long. */
@@ -46,8 +50,7 @@ static void revoke_bias(struct rp__lock *lock)
         nanosleep(&drain, NULL);
         lock->streak_needed = STREAK_NEVER;
     }
-    const _Atomic uint8_t *inside = &lock->inside[bias % RP__LOCK_SEATS];
-    for (uint32_t spins = 0; atomic_load_explicit(inside, memory_order_acquire) != 0; spins++) {
+    for (uint32_t spins = 0; atomic_load_explicit(&seat->inside, memory_order_acquire); spins++) {
         if (spins < SPINS_BEFORE_YIELD)
             rp__cpu_relax();
         else
@@ -57,10 +60,12 @@ static void revoke_bias(struct rp__lock *lock)
 
 static void grant_bias(struct rp__lock *lock, uintptr_t thread)
 {
-    for (uintptr_t seat = 0; seat < RP__LOCK_SEATS; seat++) {
-        if (lock->seat_owner[seat] == 0 || lock->seat_owner[seat] == thread) {
-            lock->seat_owner[seat] = thread;
-            atomic_store_explicit(&lock->bias, thread | seat, memory_order_relaxed);
+    for (struct rp__seat *seat = lock->seats; seat != lock->seats + RP__LOCK_SEATS; seat++) {
+        if (seat->thread == 0)
+            seat->thread = thread;
+        if (seat->thread == thread) {
+            atomic_store_explicit(&seat->favoured, true, memory_order_relaxed);
+            atomic_store_explicit(&lock->latest, seat, memory_order_release);
             return;
         }
     }
@@ -70,8 +75,9 @@ void rp__lock_visit(struct rp__lock *lock)
 {
     pthread_mutex_lock(&lock->mutex);
     /* The favoured thread is here, so it is not inside: it can keep its bias. */
-    const uintptr_t bias = atomic_load_explicit(&lock->bias, memory_order_relaxed);
-    if ((bias ^ rp__thread_identity()) >= RP__LOCK_SEATS) {
+    const struct rp__seat *seat = atomic_load_explicit(&lock->latest, memory_order_relaxed);
+    if (seat->thread != rp__thread_identity() ||
+        !atomic_load_explicit(&seat->favoured, memory_order_relaxed)) {
         revoke_bias(lock);
         lock->streak = 0;
     }

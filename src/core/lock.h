@@ -11,21 +11,26 @@
 
 #define RP__LOCK_SEATS 8
 
+/* A seat is one thread's for good: a thread that lost the bias while preempted may still store to
+ * its flag, and must not overwrite its successor's. */
+struct rp__seat {
+    uintptr_t thread; /* set before the lock first points here */
+    _Atomic bool favoured;
+    _Atomic bool inside;
+};
+
 struct rp__lock {
-    /* The favoured thread, with its seat in the low bits; 0 for none. */
-    _Atomic uintptr_t bias;
-    /* A seat is one thread's for good: a thread that lost the bias while preempted may still store
-     * to its flag, and must not overwrite its successor's. */
-    _Atomic uint8_t inside[RP__LOCK_SEATS];
-    uintptr_t seat_owner[RP__LOCK_SEATS];
+    /* The only seat that can be favoured. It changes only while nobody is inside. */
+    struct rp__seat *_Atomic latest;
+    struct rp__seat seats[RP__LOCK_SEATS];
     uintptr_t last_thread;
     uint32_t streak;
     uint32_t streak_needed;
     pthread_mutex_t mutex;
 };
 
-/* What unlocking needs: the seat's flag, or null if the mutex is held. */
-typedef _Atomic uint8_t *rp__lock_hold;
+/* What unlocking needs: the seat, or null if the mutex is held. */
+typedef struct rp__seat *rp__lock_hold;
 
 /* With `single_thread`, the caller is favoured at once rather than after a streak. */
 void rp__lock_init(struct rp__lock *lock, bool single_thread);
@@ -42,15 +47,16 @@ RP__INLINE uintptr_t rp__thread_identity(void)
 /* Takes the lock if this thread has the bias; null otherwise. */
 RP__INLINE rp__lock_hold rp__lock_try_biased(struct rp__lock *lock)
 {
-    const uintptr_t bias = atomic_load_explicit(&lock->bias, memory_order_relaxed);
-    const uintptr_t seat = bias ^ rp__thread_identity();
-    if (RP__UNLIKELY(seat >= RP__LOCK_SEATS))
+    struct rp__seat *seat = atomic_load_explicit(&lock->latest, memory_order_acquire);
+    if (seat == NULL)
+        __builtin_unreachable(); /* spares callers a second test of the result */
+    if (RP__UNLIKELY(seat->thread != rp__thread_identity()))
         return NULL;
-    atomic_store_explicit(&lock->inside[seat], 1, memory_order_relaxed);
+    atomic_store_explicit(&seat->inside, true, memory_order_relaxed);
     atomic_signal_fence(memory_order_seq_cst);
-    if (RP__LIKELY(atomic_load_explicit(&lock->bias, memory_order_acquire) == bias))
-        return &lock->inside[seat];
-    atomic_store_explicit(&lock->inside[seat], 0, memory_order_release);
+    if (RP__LIKELY(atomic_load_explicit(&seat->favoured, memory_order_acquire)))
+        return seat;
+    atomic_store_explicit(&seat->inside, false, memory_order_release);
     return NULL;
 }
 
@@ -64,7 +70,14 @@ RP__INLINE rp__lock_hold rp__lock(struct rp__lock *lock)
 
 RP__INLINE void rp__unlock_biased(rp__lock_hold hold)
 {
-    atomic_store_explicit(hold, 0, memory_order_release);
+    atomic_store_explicit(&hold->inside, false, memory_order_release);
+}
+
+/* The hold of a thread that is inside by its bias, which is cheaper to load again than to keep
+ * across a call. */
+RP__INLINE rp__lock_hold rp__lock_biased_hold(struct rp__lock *lock)
+{
+    return atomic_load_explicit(&lock->latest, memory_order_relaxed);
 }
 
 RP__INLINE void rp__unlock(struct rp__lock *lock, rp__lock_hold hold)
