@@ -36,7 +36,7 @@ RP__COLD static rp_status post_send_slowly(rp_qp *qp, const rp_send_wr *wrs, uin
 
 rp_status rp_post_send(rp_qp *qp, const rp_send_wr *wrs, uint32_t count, uint32_t *posted)
 {
-    if (RP__UNLIKELY(qp == NULL) || RP__UNLIKELY(wrs == NULL) || RP_LOG_ENABLED(RP__LOG_DATA_PATH))
+    if (RP__UNLIKELY(qp == NULL) || RP__UNLIKELY(rp__null_or_logged(wrs)))
         return post_send_slowly(qp, wrs, count, posted);
     return qp->post_send(qp, wrs, count, posted);
 }
@@ -62,7 +62,7 @@ RP__COLD static rp_status post_recv_slowly(rp_qp *qp, const rp_recv_wr *wrs, uin
 
 rp_status rp_post_recv(rp_qp *qp, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted)
 {
-    if (RP__UNLIKELY(qp == NULL) || RP__UNLIKELY(wrs == NULL) || RP_LOG_ENABLED(RP__LOG_DATA_PATH))
+    if (RP__UNLIKELY(qp == NULL) || RP__UNLIKELY(rp__null_or_logged(wrs)))
         return post_recv_slowly(qp, wrs, count, posted);
     return qp->post_recv(qp, wrs, count, posted);
 }
@@ -71,20 +71,29 @@ static rp_status post_srq_recv(rp_srq *srq, const rp_recv_wr *wrs, uint32_t coun
 {
     *posted = 0;
     RP__REQUIRE(srq);
-    if (RP__UNLIKELY(wrs == NULL))
+    if (wrs == NULL)
         return check_batch(wrs, count);
-    if (RP__UNLIKELY(atomic_load_explicit(&srq->object.device->lost, memory_order_relaxed)))
-        return rp__device_check_alive(srq->object.device);
+    RP__TRY(rp__device_check_alive(srq->object.device));
     const rp_status status = srq->post_recv(srq, wrs, count, posted);
-    if (RP_LOG_ENABLED(RP_LOG_DATA))
-        rp__log_receives("rp_post_srq_recv", &srq->object, wrs, *posted);
+    rp__log_receives("rp_post_srq_recv", &srq->object, wrs, *posted);
     return status;
+}
+
+RP__COLD static rp_status post_srq_recv_slowly(rp_srq *srq, const rp_recv_wr *wrs, uint32_t count,
+                                               uint32_t *posted)
+{
+    uint32_t unwanted = 0;
+    return RP__TRACED_AS("rp_post_srq_recv",
+                         post_srq_recv(srq, wrs, count, posted != NULL ? posted : &unwanted));
 }
 
 rp_status rp_post_srq_recv(rp_srq *srq, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted)
 {
-    uint32_t unwanted = 0;
-    return RP__TRACED(post_srq_recv(srq, wrs, count, posted != NULL ? posted : &unwanted));
+    if (RP__UNLIKELY(srq == NULL) || RP__UNLIKELY(rp__null_or_logged(wrs)) ||
+        RP__UNLIKELY(atomic_load_explicit(&srq->object.device->lost, memory_order_relaxed)))
+        return post_srq_recv_slowly(srq, wrs, count, posted);
+    uint32_t unwanted;
+    return srq->post_recv(srq, wrs, count, posted != NULL ? posted : &unwanted);
 }
 
 static int poll_cq(rp_cq *cq, rp_wc *wcs, int max)
@@ -105,8 +114,7 @@ RP__COLD static int poll_cq_slowly(rp_cq *cq, rp_wc *wcs, int max)
 
 int rp_cq_poll(rp_cq *cq, rp_wc *wcs, int max)
 {
-    if (RP__UNLIKELY(cq == NULL) || RP__UNLIKELY(wcs == NULL) || RP__UNLIKELY(max <= 0) ||
-        RP_LOG_ENABLED(RP__LOG_DATA_PATH))
+    if (RP__UNLIKELY(cq == NULL) || RP__UNLIKELY(rp__null_or_logged(wcs)) || RP__UNLIKELY(max <= 0))
         return poll_cq_slowly(cq, wcs, max);
     return cq->poll(cq, wcs, max);
 }

@@ -14,6 +14,7 @@
 #include "core/api.h"
 #include "core/fault.h"
 #include "core/log.h"
+#include "core/log_data.h"
 #include "core/setting_file.h"
 
 #define PREFIX "RDMAPROXY_"
@@ -75,7 +76,9 @@ static void publish(void)
 {
     for (enum rp__setting setting = 0; setting < RP__SETTING_COUNT; setting++)
         atomic_store_explicit(&numbers[setting], effective(setting)->number, memory_order_relaxed);
-    __atomic_store_n(&rp_log_gate, (uint32_t)effective(RP__SETTING_LOG)->number, __ATOMIC_RELAXED);
+    const uint32_t log_mask = (uint32_t)effective(RP__SETTING_LOG)->number;
+    __atomic_store_n(&rp_log_gate, log_mask, __ATOMIC_RELAXED);
+    rp__log_data_follow(log_mask);
     atomic_store(&loaded, true);
 }
 
