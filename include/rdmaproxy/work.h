@@ -42,8 +42,8 @@ typedef struct rp_send_wr {
     uint64_t remote_addr; /**< Write, read and atomics; 8-byte aligned for atomics. */
     uint32_t rkey;
     uint32_t remote_qp; /**< UD: the destination's QP number. */
-    uint64_t operand;   /**< Atomics: the value to add or to swap in. */
     uint64_t compare;   /**< Compare-swap: the value expected. */
+    uint64_t operand;   /**< Atomics: the value to add or to swap in. */
     const rp_ah *ah;    /**< UD: the destination's port. Keep it until the send completes. */
     uint32_t qkey;      /**< UD: the destination's Q_Key; 0, or the top bit, means this QP's. */
     uint32_t reserved[5];
