@@ -13,30 +13,46 @@
 
 enum { CALLS = 1000, BATCH_MAX = 16, LENGTH = 8 };
 
-enum operation {
-    POST_SEND,
-    POST_WRITE,
-    POST_ATOMIC,
-    POST_RECV,
-    POLL_SEND,
-    POLL_RECV,
-    POLL_MIXED, /* receives, each for another QP than the last */
-    OPERATION_COUNT,
+enum call { POST_SEND, POST_DATAGRAM, POST_RECV, POST_SRQ_RECV, POLL };
+
+struct operation {
+    const char *name;
+    enum call call;
+    rp_opcode opcodes[2]; /* a batch alternates between these */
+    uint32_t flags;
+    enum ibv_wc_opcode completed;
+    bool mixes_qps; /* each completion is for another QP than the last */
 };
 
-static const char *const operation_names[OPERATION_COUNT] = {
-    "post_send", "post_write", "post_atomic", "post_recv", "poll_send", "poll_recv", "poll_mixed"};
-static const rp_opcode our_opcodes[OPERATION_COUNT] = {RP_OP_SEND, RP_OP_WRITE, RP_OP_FETCH_ADD};
-static const enum ibv_wr_opcode raw_opcodes[OPERATION_COUNT] = {IBV_WR_SEND, IBV_WR_RDMA_WRITE,
-                                                                IBV_WR_ATOMIC_FETCH_AND_ADD};
+static const struct operation operations[] = {
+    {"post_send", POST_SEND, .opcodes = {RP_OP_SEND, RP_OP_SEND}},
+    {"post_inline", POST_SEND, .opcodes = {RP_OP_SEND, RP_OP_SEND}, .flags = RP_SEND_INLINE},
+    {"post_send_imm", POST_SEND, .opcodes = {RP_OP_SEND_IMM, RP_OP_SEND_IMM}},
+    {"post_write", POST_SEND, .opcodes = {RP_OP_WRITE, RP_OP_WRITE}},
+    {"post_write_imm", POST_SEND, .opcodes = {RP_OP_WRITE_IMM, RP_OP_WRITE_IMM}},
+    {"post_read", POST_SEND, .opcodes = {RP_OP_READ, RP_OP_READ}},
+    {"post_atomic", POST_SEND, .opcodes = {RP_OP_FETCH_ADD, RP_OP_FETCH_ADD}},
+    {"post_swap", POST_SEND, .opcodes = {RP_OP_COMPARE_SWAP, RP_OP_COMPARE_SWAP}},
+    {"post_mixed", POST_SEND, .opcodes = {RP_OP_WRITE, RP_OP_SEND}},
+    {"post_datagram", POST_DATAGRAM, .opcodes = {RP_OP_SEND, RP_OP_SEND}},
+    {"post_recv", .call = POST_RECV},
+    {"post_srq_recv", .call = POST_SRQ_RECV},
+    {"poll_send", POLL, .completed = IBV_WC_SEND},
+    {"poll_recv", POLL, .completed = IBV_WC_RECV},
+    {"poll_mixed", POLL, .completed = IBV_WC_RECV, .mixes_qps = true},
+    {"poll_write_imm", POLL, .completed = IBV_WC_RECV_RDMA_WITH_IMM, .flags = IBV_WC_WITH_IMM},
+};
 
 struct bench {
     rp_cq *cq;
     rp_qp *qp;
-    rp_qp *other;
+    rp_qp *datagram_qp;
+    rp_ah *ah;
+    rp_srq *srq;
     struct ibv_cq *verbs_cq;
     struct ibv_qp *verbs_qp;
-    enum operation operation;
+    struct ibv_srq *verbs_srq;
+    const struct operation *operation;
     int batch;
 };
 
@@ -60,6 +76,12 @@ static int ignore_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_rec
     (void)bad;
     provider_calls++;
     return 0;
+}
+
+static int ignore_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
+{
+    (void)srq;
+    return ignore_recv(NULL, wr, bad);
 }
 
 static int always_complete(struct ibv_cq *cq, int count, struct ibv_wc *wcs)
@@ -94,7 +116,9 @@ static void require(bool holds)
 static void run_raw(const struct bench *bench)
 {
     struct ibv_qp *const qp = bench->verbs_qp;
+    struct ibv_srq *const srq = bench->verbs_srq;
     struct ibv_cq *const cq = bench->verbs_cq;
+    const enum call call = bench->operation->call;
     const int batch = bench->batch;
     struct ibv_sge sge = {.length = LENGTH};
     struct ibv_send_wr sends[BATCH_MAX];
@@ -108,22 +132,25 @@ static void run_raw(const struct bench *bench)
         sends[i] = (struct ibv_send_wr){.next = last ? NULL : &sends[i + 1],
                                         .sg_list = &sge,
                                         .num_sge = 1,
-                                        .opcode = raw_opcodes[bench->operation],
                                         .send_flags = IBV_SEND_SIGNALED};
         receives[i] = (struct ibv_recv_wr){
             .next = last ? NULL : &receives[i + 1], .sg_list = &sge, .num_sge = 1};
     }
-    if (bench->operation < POST_RECV)
+    if (call < POST_RECV)
         MEASURE(ibv_post_send(qp, sends, &bad_send) == 0);
-    else if (bench->operation == POST_RECV)
+    else if (call == POST_RECV)
         MEASURE(ibv_post_recv(qp, receives, &bad_receive) == 0);
+    else if (call == POST_SRQ_RECV)
+        MEASURE(ibv_post_srq_recv(srq, receives, &bad_receive) == 0);
     else
         MEASURE(ibv_poll_cq(cq, batch, wcs) == batch);
 }
 
 static void run_ours(const struct bench *bench)
 {
-    rp_qp *const qp = bench->qp;
+    const enum call call = bench->operation->call;
+    rp_qp *const qp = call == POST_DATAGRAM ? bench->datagram_qp : bench->qp;
+    rp_srq *const srq = bench->srq;
     rp_cq *const cq = bench->cq;
     const int batch = bench->batch;
     const rp_sge sge = {.length = LENGTH};
@@ -134,14 +161,17 @@ static void run_ours(const struct bench *bench)
     for (int i = 0; i < batch; i++) {
         sends[i] = (rp_send_wr){.sges = &sge,
                                 .sge_count = 1,
-                                .opcode = our_opcodes[bench->operation],
-                                .flags = RP_SEND_SIGNALED};
+                                .opcode = bench->operation->opcodes[i % 2],
+                                .flags = RP_SEND_SIGNALED | bench->operation->flags,
+                                .ah = call == POST_DATAGRAM ? bench->ah : NULL};
         receives[i] = (rp_recv_wr){.sges = &sge, .sge_count = 1};
     }
-    if (bench->operation < POST_RECV)
+    if (call < POST_RECV)
         MEASURE(rp_post_send(qp, sends, (uint32_t)batch, NULL) == RP_OK);
-    else if (bench->operation == POST_RECV)
+    else if (call == POST_RECV)
         MEASURE(rp_post_recv(qp, receives, (uint32_t)batch, NULL) == RP_OK);
+    else if (call == POST_SRQ_RECV)
+        MEASURE(rp_post_srq_recv(srq, receives, (uint32_t)batch, NULL) == RP_OK);
     else
         MEASURE(rp_cq_poll(cq, wcs, batch) == batch);
 }
@@ -152,18 +182,19 @@ static void measure(const struct bench *bench, const char *mode, bool ours)
     void (*const run)(const struct bench *) = ours ? run_ours : run_raw;
     char label[128];
 
-    completion =
-        (struct ibv_wc){.opcode = bench->operation >= POLL_RECV ? IBV_WC_RECV : IBV_WC_SEND,
-                        .byte_len = LENGTH,
-                        .qp_num = bench->verbs_qp->qp_num};
-    qp_num_flip = bench->operation == POLL_MIXED ? completion.qp_num ^ rp_qp_num(bench->other) : 0;
+    completion = (struct ibv_wc){.opcode = bench->operation->completed,
+                                 .byte_len = LENGTH,
+                                 .wc_flags = bench->operation->flags,
+                                 .qp_num = bench->verbs_qp->qp_num};
+    qp_num_flip =
+        bench->operation->mixes_qps ? completion.qp_num ^ rp_qp_num(bench->datagram_qp) : 0;
     run(bench);
     provider_calls = 0;
     const int allocations = fake_read(&fake.allocations);
     CALLGRIND_ZERO_STATS;
     run(bench);
     snprintf(label, sizeof label, "%s %s %s %d %d %lu %d", ours ? "ours" : "raw", mode,
-             operation_names[bench->operation], bench->batch, CALLS, provider_calls,
+             bench->operation->name, bench->batch, CALLS, provider_calls,
              fake_read(&fake.allocations) - allocations);
     CALLGRIND_DUMP_STATS_AT(label);
 }
@@ -174,22 +205,30 @@ static void measure_mode(rp_pd *pd, bool single_thread)
     const rp_cq_attr cq_attr = {.size = sizeof cq_attr,
                                 .flags = single_thread ? RP_CQ_SINGLE_THREAD : 0};
     rp_qp_attr qp_attr = {.size = sizeof qp_attr, .flags = single_thread ? RP_QP_SINGLE_THREAD : 0};
+    const rp_ah_attr peer = {.size = sizeof peer, .gid.bytes = {[10] = 0xff, 0xff, 10, 0, 0, 2}};
     struct bench bench;
 
     require(rp_cq_create(rp_pd_device(pd), &cq_attr, &bench.cq) == RP_OK);
     qp_attr.send_cq = bench.cq;
-    require(rp_qp_create(pd, &qp_attr, &bench.other) == RP_OK);
+    qp_attr.type = RP_QP_UD;
+    require(rp_qp_create(pd, &qp_attr, &bench.datagram_qp) == RP_OK);
+    qp_attr.type = RP_QP_RC;
     require(rp_qp_create(pd, &qp_attr, &bench.qp) == RP_OK);
     require(rp_connect(bench.qp, "10.0.0.2:1", NULL) == RP_OK);
+    require(rp_ah_create(pd, &peer, &bench.ah) == RP_OK);
+    require(rp_srq_create(pd, NULL, &bench.srq) == RP_OK);
+    bench.verbs_srq = &fake.srq->verbs;
     bench.verbs_cq = &fake.cq->verbs;
     bench.verbs_qp = &fake.qp->verbs;
-    for (bench.operation = 0; bench.operation < OPERATION_COUNT; bench.operation++) {
+    for (size_t i = 0; i < sizeof operations / sizeof operations[0]; i++) {
+        bench.operation = &operations[i];
         for (bench.batch = 1; bench.batch <= BATCH_MAX; bench.batch *= 4) {
             measure(&bench, mode, false);
             measure(&bench, mode, true);
         }
     }
-    require(rp_qp_destroy(bench.qp) == RP_OK && rp_qp_destroy(bench.other) == RP_OK);
+    require(rp_qp_destroy(bench.qp) == RP_OK && rp_qp_destroy(bench.datagram_qp) == RP_OK);
+    require(rp_ah_destroy(bench.ah) == RP_OK && rp_srq_destroy(bench.srq) == RP_OK);
     require(rp_cq_destroy(bench.cq) == RP_OK);
 }
 
@@ -202,6 +241,7 @@ int main(void)
     require(rp_device_open("fake0", NULL, &device) == RP_OK && rp_pd_create(device, &pd) == RP_OK);
     fake.context->ops.post_send = ignore_send;
     fake.context->ops.post_recv = ignore_recv;
+    fake.context->ops.post_srq_recv = ignore_srq_recv;
     fake.context->ops.poll_cq = always_complete;
     measure_mode(pd, false);
     measure_mode(pd, true);
