@@ -151,6 +151,9 @@ extern const struct rp__backend *const rp__backends[];
 /* The backend that claims a name, or null. */
 const struct rp__backend *rp__backend_for(const char *device_name);
 
+/* One bit for each opcode that the QP's type and device allow, whatever its state. */
+uint32_t rp__qp_supported_opcodes(const rp_qp *qp);
+
 /* What a backend reports to core. These may be called from any thread, under any backend lock. */
 
 void rp__qp_set_state(rp_qp *qp, rp_qp_state state);

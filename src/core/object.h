@@ -137,6 +137,8 @@ struct rp_qp {
     rp_status (*post_recv)(rp_qp *qp, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted);
     /* One bit per opcode that can be posted now, so that one test covers state, type and device. */
     _Atomic uint32_t send_opcodes;
+    /* RP__OPCODE_COUNT while any can, else 0: one comparison covers state and an index's range. */
+    _Atomic uint32_t opcode_bound;
     _Atomic bool takes_receives;
     _Atomic rp_qp_state state; /* set with rp__qp_set_state() */
     uint32_t max_message_size;

@@ -36,6 +36,12 @@ RP__INLINE bool rp__opcode_fetches(rp_opcode opcode)
     return opcode >= RP_OP_READ;
 }
 
+/* `opcode` is a valid one. */
+RP__INLINE bool rp__takes_opcode(const rp_qp *qp, rp_opcode opcode)
+{
+    return (atomic_load_explicit(&qp->send_opcodes, memory_order_relaxed) >> opcode & 1U) != 0;
+}
+
 /* On success `*length` is the request's total length. */
 RP__INLINE bool rp__send_wr_valid(const rp_qp *qp, const rp_send_wr *wr, uint32_t *length)
 {

@@ -7,7 +7,7 @@
 
 #define BIT(n) (UINT32_C(1) << (n))
 
-static uint32_t supported_opcodes(const rp_qp *qp)
+uint32_t rp__qp_supported_opcodes(const rp_qp *qp)
 {
     const uint64_t caps = qp->object.device->info.caps;
     uint32_t opcodes = BIT(RP_OP_SEND) | BIT(RP_OP_WRITE) | BIT(RP_OP_READ);
@@ -21,13 +21,15 @@ static uint32_t supported_opcodes(const rp_qp *qp)
 void rp__qp_refuse_posts(rp_qp *qp)
 {
     qp->send_opcodes = 0;
+    qp->opcode_bound = 0;
     qp->takes_receives = false;
 }
 
 void rp__qp_set_state(rp_qp *qp, rp_qp_state state)
 {
     /* The gates come first: whoever sees the new state finds that they match it. */
-    qp->send_opcodes = state >= RP_QP_RTS ? supported_opcodes(qp) : 0;
+    qp->send_opcodes = state >= RP_QP_RTS ? rp__qp_supported_opcodes(qp) : 0;
+    qp->opcode_bound = state >= RP_QP_RTS ? RP__OPCODE_COUNT : 0;
     qp->takes_receives = state != RP_QP_RESET && qp->attr.srq == NULL;
     qp->state = state;
     /* Read last, so that a loss at the same moment is not undone. */

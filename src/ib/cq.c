@@ -5,19 +5,10 @@
 
 #include "ib/ib.h"
 
-#define FIRST_BUCKET_COUNT 8
-#define NO_QP UINT32_MAX
-
 /* One more than asked for, so that a drain's marker cannot overflow a CQ that is sized exactly. */
 static int entries_for(const rp_device *device, uint32_t depth)
 {
     return (int)RP__MIN(depth + 1, device->info.max_cq_depth);
-}
-
-static void forget_recent(struct ib_cq *cq)
-{
-    cq->recent_qp_num = NO_QP;
-    cq->recent_received = &cq->unowned;
 }
 
 static rp_status create_verbs_cq(struct ib_cq *cq)
@@ -41,20 +32,24 @@ static rp_status create_verbs_cq(struct ib_cq *cq)
     return status;
 }
 
+static void destroy_members(struct ib_cq *cq)
+{
+    rp__ib_members_destroy(&cq->members[IB_SEND]);
+    rp__ib_members_destroy(&cq->members[IB_RECV]);
+}
+
 rp_status rp__ib_cq_create(rp_cq *handle)
 {
     struct ib_cq *cq = ib_cq(handle);
-    cq->bucket_count = FIRST_BUCKET_COUNT;
-    cq->buckets = calloc(cq->bucket_count, sizeof(struct ib_member *));
-    if (cq->buckets == NULL)
-        return rp__fail_errno(ENOMEM, "cannot create a CQ");
-    const rp_status status = create_verbs_cq(cq);
+    const bool has_tables =
+        rp__ib_members_init(&cq->members[IB_SEND]) && rp__ib_members_init(&cq->members[IB_RECV]);
+    const rp_status status =
+        has_tables ? create_verbs_cq(cq) : rp__fail_errno(ENOMEM, "cannot create a CQ");
     if (status != RP_OK) {
-        free(cq->buckets);
+        destroy_members(cq);
         return status;
     }
     handle->depth = (uint32_t)cq->verbs->cqe;
-    forget_recent(cq);
     rp__lock_init(&cq->lock, (handle->flags & RP_CQ_SINGLE_THREAD) != 0);
     handle->poll = rp__ib_poll;
     return RP_OK;
@@ -68,7 +63,7 @@ void rp__ib_cq_destroy(rp_cq *handle)
                     "a CQ's descriptor");
     rp__lock_destroy(&cq->lock);
     free(cq->held.wcs);
-    free(cq->buckets);
+    destroy_members(cq);
 }
 
 /* Emptying the CQ first gives an exact count, whatever the provider does with a full one. */
@@ -119,55 +114,19 @@ rp_status rp__ib_cq_arm(rp_cq *handle, rp_arm arm)
     return RP_OK;
 }
 
-static void insert(struct ib_cq *cq, struct ib_member *member)
-{
-    struct ib_member **bucket = ib_bucket(cq, member->key);
-    member->next = *bucket;
-    *bucket = member;
-}
-
-/* Without memory the table stays as it is, and only gets slower. */
-static void grow(struct ib_cq *cq)
-{
-    struct ib_member **old = cq->buckets;
-    const uint32_t old_count = cq->bucket_count;
-    struct ib_member **fresh = calloc((size_t)old_count * 2, sizeof(struct ib_member *));
-    if (fresh == NULL)
-        return;
-    cq->buckets = fresh;
-    cq->bucket_count = old_count * 2;
-    for (uint32_t i = 0; i < old_count; i++) {
-        while (old[i] != NULL) {
-            struct ib_member *member = old[i];
-            old[i] = member->next;
-            insert(cq, member);
-        }
-    }
-    free(old);
-}
-
 void rp__ib_cq_join(struct ib_qp *qp, enum ib_side side)
 {
     struct ib_cq *cq = ib_cq_of(qp, side);
-    qp->members[side] = (struct ib_member){.qp = qp, .key = ib_member_key(qp->verbs->qp_num, side)};
+    qp->members[side] = (struct ib_member){.qp_num = qp->verbs->qp_num};
     rp__lock_visit(&cq->lock);
-    if (++cq->member_count > cq->bucket_count)
-        grow(cq);
-    insert(cq, &qp->members[side]);
-    forget_recent(cq);
+    rp__ib_members_add(&cq->members[side], &qp->members[side]);
     rp__unlock(&cq->lock, NULL);
 }
 
 void rp__ib_cq_leave(struct ib_qp *qp, enum ib_side side)
 {
     struct ib_cq *cq = ib_cq_of(qp, side);
-    const struct ib_member *member = &qp->members[side];
     rp__lock_visit(&cq->lock);
-    struct ib_member **link = ib_bucket(cq, member->key);
-    while (*link != member)
-        link = &(*link)->next;
-    *link = member->next;
-    cq->member_count--;
-    forget_recent(cq);
+    rp__ib_members_remove(&cq->members[side], &qp->members[side]);
     rp__unlock(&cq->lock, NULL);
 }

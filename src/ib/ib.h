@@ -7,10 +7,13 @@
 #include "core/api.h"
 #include "core/backend.h"
 #include "core/lock.h"
+#include "core/post.h"
+#include "ib/members.h"
 
 struct rdma_cm_id;
 struct rdma_event_channel;
 struct ib_exchange;
+struct ib_qp;
 
 struct ib_device {
     rp_device handle;
@@ -44,23 +47,21 @@ struct ib_ah {
     struct ibv_ah *verbs;
 };
 
+/* The way into a receive queue or an SRQ. Its fields are as in ib_sender. */
+struct ib_receiver {
+    struct ibv_recv_wr *chain;
+    struct ibv_recv_wr *refused;
+    uint32_t *posted;
+    struct rp__lock lock;
+};
+
 struct ib_srq {
     rp_srq handle;
     struct ibv_srq *verbs;
-    struct rp__lock lock;
-    struct ibv_recv_wr *chain; /* room for `depth` requests */
+    struct ib_receiver receiver;
 };
 
 enum ib_side { IB_SEND, IB_RECV, IB_SIDES };
-
-/* One of a QP's two queues, as its CQ sees it. Guarded by that CQ's lock. */
-struct ib_member {
-    struct ib_member *next; /* in its bucket */
-    struct ib_qp *qp;
-    uint32_t key;
-    bool marker_pending;
-    uint64_t marker_place; /* of the latest drain marker among the queue's requests, from 1 */
-};
 
 /* Completions taken from the adapter on the caller's behalf, oldest first. */
 struct ib_held {
@@ -73,30 +74,39 @@ struct ib_held {
 struct ib_cq {
     rp_cq handle;
     struct ibv_cq *verbs;
-    _Atomic uint8_t detours;             /* IB_CQ_ bits: reasons to leave the fast path */
-    uint32_t recent_qp_num;              /* the QP that received last, */
-    struct rp__traffic *recent_received; /* and where to count for it */
+    _Atomic uint8_t detours; /* IB_CQ_ bits: reasons to leave the fast path */
+    rp_wc *filling;          /* the caller's array, kept here across the provider's call */
+    struct ib_members members[IB_SIDES];
     struct rp__lock lock;
     struct ib_held held;
-    struct ib_member **buckets;
-    uint32_t bucket_count;
-    uint32_t member_count;
-    struct rp__traffic unowned; /* counts what destroyed QPs left behind */
     struct ibv_comp_channel *channel;
 };
 
 #define IB_CQ_HOLDING 0x1U
 #define IB_CQ_OVERRUN 0x2U
 
+/* Posts one request. `index` is its opcode, and is there only to keep `posted` in its register. */
+typedef rp_status ib_post_one_fn(struct ib_qp *qp, const rp_send_wr *wr, size_t index,
+                                 uint32_t *posted);
+
+/* The way into a send queue. The lock guards what changes here, and the queue's counters. */
+struct ib_sender {
+    int (*provider)(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **refused);
+    ib_post_one_fn *post_one[RP__OPCODE_COUNT];
+    uint32_t longest[RP__SEND_FLAGS + 1]; /* for a send or write with these flags */
+    struct ibv_send_wr *chain;            /* room for a whole queue, so that a batch is one call */
+    struct ibv_send_wr *refused;          /* where the provider says how far it got */
+    uint32_t *posted;                     /* the caller's, to be corrected after a refusal */
+    struct rp__lock lock;
+    /* Chains of one request with one buffer, with what never changes filled in. */
+    struct ibv_send_wr singles[RP__OPCODE_COUNT];
+};
+
 struct ib_qp {
     rp_qp handle;
     struct ibv_qp *verbs;
-    struct ibv_send_wr *send_chain; /* room for a whole queue, so that a batch is one call */
-    struct ibv_recv_wr *recv_chain;
-    struct ibv_send_wr *refused_send; /* where the provider says how far it got */
-    struct ibv_recv_wr *refused_recv;
-    struct rp__lock send_lock; /* each lock guards a chain and that queue's counters */
-    struct rp__lock recv_lock;
+    struct ib_sender sender;
+    struct ib_receiver receiver;
     struct ib_member members[IB_SIDES];
     _Atomic bool left_srq; /* RP_EVENT_QP_LAST_WQE_REACHED has been raised */
     bool fatal_raised;
@@ -130,35 +140,16 @@ static inline struct ib_cq *ib_cq_of(const struct ib_qp *qp, enum ib_side side)
     return ib_cq(side == IB_SEND ? qp->handle.attr.send_cq : qp->handle.attr.recv_cq);
 }
 
-/* Undoes rp__lock_try_biased(). Null stands for an object that needs no lock. */
-RP__INLINE void ib_leave(rp__lock_hold hold)
+/* Undoes rp__lock_try_biased(). */
+RP__INLINE void ib_leave(struct rp__lock *lock)
 {
-    if (hold != NULL)
-        rp__unlock(NULL, hold);
+    rp__unlock_biased(rp__lock_biased_hold(lock));
 }
 
-/* A completion names its QP by number only. Each CQ has a hash table, under its lock, to find it.
- */
-
-RP__INLINE uint32_t ib_member_key(uint32_t qp_num, enum ib_side side)
+RP__INLINE void ib_report(uint32_t *posted, uint32_t count)
 {
-    return qp_num * IB_SIDES + side;
-}
-
-RP__INLINE struct ib_member **ib_bucket(const struct ib_cq *cq, uint32_t key)
-{
-    const uint32_t mixed = key * UINT32_C(0x9e3779b1);
-    return &cq->buckets[(uint64_t)mixed * cq->bucket_count >> 32];
-}
-
-/* Null once the QP has been destroyed. */
-RP__INLINE struct ib_member *ib_member(const struct ib_cq *cq, uint32_t qp_num, enum ib_side side)
-{
-    const uint32_t key = ib_member_key(qp_num, side);
-    struct ib_member *member = *ib_bucket(cq, key);
-    while (member != NULL && member->key != key)
-        member = member->next;
-    return member;
+    if (posted != NULL)
+        *posted = count;
 }
 
 /* errors.c */

@@ -57,11 +57,19 @@ static bool is_marker(const rp_wc *wc)
            (wc->id == rp__ib_marker_id(IB_SEND) || wc->id == rp__ib_marker_id(IB_RECV));
 }
 
+/* Null once the QP has been destroyed. */
+RP__INLINE struct ib_qp *find_qp(const struct ib_members *members, enum ib_side side,
+                                 uint32_t qp_num)
+{
+    struct ib_member *member = ib_find_member(members, qp_num);
+    return member != NULL ? RP__CONTAINER(member - side, struct ib_qp, members) : NULL;
+}
+
 static void note_failure(struct ib_cq *cq, rp_wc *wc)
 {
     if (is_marker(wc)) {
         const enum ib_side side = wc->id == rp__ib_marker_id(IB_SEND) ? IB_SEND : IB_RECV;
-        struct ib_member *marked = ib_member(cq, wc->qp_num, side);
+        struct ib_member *marked = ib_find_member(&cq->members[side], wc->qp_num);
         if (marked != NULL)
             marked->marker_pending = false;
         return;
@@ -70,16 +78,15 @@ static void note_failure(struct ib_cq *cq, rp_wc *wc)
                   .status = status_is_ours(wc->status) ? wc->status : RP_WC_GENERAL_ERR,
                   .vendor_error = wc->vendor_error,
                   .qp_num = wc->qp_num};
-    const struct ib_member *member = ib_member(cq, wc->qp_num, IB_SEND);
-    if (member == NULL)
-        member = ib_member(cq, wc->qp_num, IB_RECV);
-    if (member == NULL)
+    struct ib_qp *qp = find_qp(&cq->members[IB_SEND], IB_SEND, wc->qp_num);
+    if (qp == NULL)
+        qp = find_qp(&cq->members[IB_RECV], IB_RECV, wc->qp_num);
+    if (qp == NULL)
         return;
-    rp_qp *qp = &member->qp->handle;
     /* The QP's other CQ may be counting too. */
-    atomic_fetch_add_explicit(&qp->counters.errors[wc->status], 1, memory_order_relaxed);
-    if (qp->attr.type == RP_QP_RC)
-        rp__ib_qp_failed(member->qp);
+    atomic_fetch_add_explicit(&qp->handle.counters.errors[wc->status], 1, memory_order_relaxed);
+    if (qp->handle.attr.type == RP_QP_RC)
+        rp__ib_qp_failed(qp);
 }
 
 /* Deals with the failures among `count` completions, and returns how many are for the caller. */
@@ -95,38 +102,45 @@ static RP__COLD int sift(struct ib_cq *cq, rp_wc *wcs, int count)
     return kept;
 }
 
-RP__INLINE struct rp__traffic *receiver(struct ib_cq *cq, uint32_t qp_num)
+/* The status and the opcode are neighbours, so one comparison tests both. */
+RP__INLINE bool is_good_receive(const rp_wc *wc)
 {
-    if (RP__UNLIKELY(qp_num != cq->recent_qp_num)) {
-        const struct ib_member *member = ib_member(cq, qp_num, IB_RECV);
-        cq->recent_qp_num = qp_num;
-        cq->recent_received = member != NULL ? &member->qp->handle.counters.received : &cq->unowned;
-    }
-    return cq->recent_received;
+    static const uint32_t wanted[] = {RP_WC_SUCCESS, RP_WC_RECV};
+    _Static_assert(offsetof(rp_wc, opcode) == offsetof(rp_wc, status) + sizeof wanted[0],
+                   "the opcode follows the status");
+    return memcmp((const char *)wc + offsetof(rp_wc, status), wanted, sizeof wanted) == 0;
+}
+
+RP__INLINE void finish_receive(const struct ib_members *receivers, rp_wc *wc)
+{
+    if (RP__UNLIKELY((wc->flags & RP_WC_HAS_IMM) != 0))
+        wc->imm = be32toh(wc->imm);
+    struct ib_qp *qp = find_qp(receivers, IB_RECV, wc->qp_num);
+    if (RP__LIKELY(qp != NULL))
+        rp__count_traffic(&qp->handle.counters.received, wc->length);
 }
 
 /* Finishes a completion that has its full width. False if it is a failure, which sift() must see.
  */
-RP__INLINE bool finish(struct ib_cq *cq, rp_wc *wc)
+RP__INLINE bool finish(const struct ib_members *receivers, rp_wc *wc)
 {
     if (RP__UNLIKELY(wc->status != RP_WC_SUCCESS))
         return false;
-    if (wc->opcode < RP_WC_RECV) {
+    if (wc->opcode < RP_WC_RECV)
         wc->flags = 0;
-        return true;
-    }
-    if (RP__UNLIKELY((wc->flags & RP_WC_HAS_IMM) != 0))
-        wc->imm = be32toh(wc->imm);
-    rp__count_traffic(receiver(cq, wc->qp_num), wc->length);
+    else
+        finish_receive(receivers, wc);
     return true;
 }
 
-/* Moves an entry to its place, which it may overlap, without the bits that we do not define. It
- * goes in pieces that compilers keep in registers. */
+/* Entries are handled in pieces that compilers keep in registers. */
+typedef uint8_t piece __attribute__((vector_size(16), aligned(1), may_alias));
+_Static_assert(sizeof(struct ibv_wc) == 3 * sizeof(piece) && sizeof(rp_wc) == 4 * sizeof(piece),
+               "widening adds a fourth piece");
+
+/* Moves an entry to its place, which it may overlap, without the bits that we do not define. */
 RP__INLINE void widen(rp_wc *wc, const char *entry)
 {
-    typedef uint8_t piece __attribute__((vector_size(16), aligned(1), may_alias));
-    _Static_assert(sizeof(struct ibv_wc) == 3 * sizeof(piece), "an entry has three pieces");
     static const rp_wc defined = {.source_qp = UINT32_MAX,
                                   .flags = OUR_FLAGS,
                                   .pkey_index = UINT16_MAX,
@@ -143,19 +157,38 @@ RP__INLINE void widen(rp_wc *wc, const char *entry)
     atomic_signal_fence(memory_order_seq_cst);
 }
 
-/* From the last to the first, so that none is overwritten before it has moved. */
-RP__INLINE bool finish_all(struct ib_cq *cq, rp_wc *wcs, uint32_t count)
+/* The first entry is in its place already. The two pieces overlap to clear the reserved room. */
+RP__INLINE bool finish_first(const struct ib_members *receivers, rp_wc *wc)
 {
+    wc->flags &= OUR_FLAGS;
+    *(piece *)wc->reserved = (piece){0};
+    ((piece *)wc)[3] = (piece){0};
+    atomic_signal_fence(memory_order_seq_cst); /* as in widen() */
+    return finish(receivers, wc);
+}
+
+/* Goes from the last to the first, so that none is overwritten before it has moved. Stops at a
+ * failure and returns it; null if there is none. */
+RP__INLINE rp_wc *finish_until_failure(const struct ib_cq *cq, rp_wc *wcs, size_t count)
+{
+    const struct ib_members receivers = cq->members[IB_RECV]; /* a copy stays in registers */
     const char *entry = (const char *)wcs + (count - 1) * sizeof(struct ibv_wc);
-    bool fine = true;
     for (rp_wc *wc = &wcs[count - 1]; wc != wcs; wc--, entry -= sizeof(struct ibv_wc)) {
         widen(wc, entry);
-        if (!finish(cq, wc))
-            fine = false;
+        if (is_good_receive(wc)) /* they have the most to do, so they get there first */
+            finish_receive(&receivers, wc);
+        else if (!finish(&receivers, wc))
+            return wc;
     }
-    wcs->flags &= OUR_FLAGS;
-    memset(wcs->reserved, 0, sizeof wcs->reserved);
-    return finish(cq, wcs) && fine;
+    return finish_first(&receivers, wcs) ? NULL : wcs;
+}
+
+/* Finishes those before a failure, then sifts all `count`. */
+static RP__COLD int finish_and_sift(struct ib_cq *cq, rp_wc *wcs, int count, const rp_wc *failure)
+{
+    while (failure != NULL && failure != wcs)
+        failure = finish_until_failure(cq, wcs, (size_t)(failure - wcs));
+    return sift(cq, wcs, count);
 }
 
 static RP__COLD rp_status fail_poll(const struct ib_cq *cq, int result)
@@ -175,7 +208,8 @@ static int poll_adapter(struct ib_cq *cq, rp_wc *wcs, int max)
         const int count = ibv_poll_cq(cq->verbs, max, (struct ibv_wc *)wcs);
         if (count <= 0)
             return count == 0 ? 0 : fail_poll(cq, count);
-        const int kept = finish_all(cq, wcs, (uint32_t)count) ? count : sift(cq, wcs, count);
+        const rp_wc *failure = finish_until_failure(cq, wcs, (size_t)count);
+        const int kept = failure == NULL ? count : finish_and_sift(cq, wcs, count, failure);
         if (kept != 0)
             return kept;
     }
@@ -235,40 +269,58 @@ static RP__COLD int poll_detour(struct ib_cq *cq, rp_wc *wcs, int max)
     return (int)count;
 }
 
-static RP__COLD int sift_or_poll_again(struct ib_cq *cq, rp_wc *wcs, int count)
+static int poll_locked(struct ib_cq *cq, rp_wc *wcs, int max)
 {
-    const int kept = sift(cq, wcs, count);
-    return kept != 0 ? kept : poll_adapter(cq, wcs, count);
+    return atomic_load(&cq->detours) != 0 ? poll_detour(cq, wcs, max) : poll_adapter(cq, wcs, max);
 }
 
-RP__INLINE int poll_locked(struct ib_cq *cq, rp_wc *wcs, int max)
+static RP__NOINLINE int poll_any(struct ib_cq *cq, rp_wc *wcs, int max)
 {
-    if (RP__UNLIKELY(atomic_load_explicit(&cq->detours, memory_order_relaxed) != 0))
-        return poll_detour(cq, wcs, max);
-    const int count = ibv_poll_cq(cq->verbs, max, (struct ibv_wc *)wcs);
-    if (count == 1)
-        return finish_all(cq, wcs, 1) ? 1 : sift_or_poll_again(cq, wcs, 1);
-    if (count <= 0)
-        return RP__LIKELY(count == 0) ? 0 : fail_poll(cq, count);
-    return finish_all(cq, wcs, (uint32_t)count) ? count : sift_or_poll_again(cq, wcs, count);
-}
-
-static RP__NOINLINE int poll_contended(rp_cq *handle, rp_wc *wcs, int max)
-{
-    rp__lock_contended(&ib_cq(handle)->lock);
-    const int count = poll_locked(ib_cq(handle), wcs, max);
-    rp__unlock(&ib_cq(handle)->lock, NULL);
-    return count;
-}
-
-/* Even a CQ that one thread polls needs the lock: another may create, drain or destroy its QPs. */
-int rp__ib_poll(rp_cq *handle, rp_wc *wcs, int max)
-{
-    struct ib_cq *cq = ib_cq(handle);
-    rp__lock_hold hold = rp__lock_try_biased(&cq->lock);
-    if (RP__UNLIKELY(hold == NULL))
-        return poll_contended(handle, wcs, max);
+    rp__lock_hold hold = rp__lock(&cq->lock);
     const int count = poll_locked(cq, wcs, max);
     rp__unlock(&cq->lock, hold);
     return count;
+}
+
+/* Undoes rp__lock_try_biased(), and passes a result through. */
+RP__INLINE int leave_with(struct ib_cq *cq, int result)
+{
+    ib_leave(&cq->lock);
+    return result;
+}
+
+static RP__COLD int leave_after_error(struct ib_cq *cq, int result)
+{
+    return leave_with(cq, fail_poll(cq, result));
+}
+
+static RP__COLD int leave_after_failure(struct ib_cq *cq, rp_wc *wcs, int count,
+                                        const rp_wc *failure)
+{
+    const int kept = finish_and_sift(cq, wcs, count, failure);
+    return leave_with(cq, kept != 0 ? kept : poll_adapter(cq, wcs, count));
+}
+
+/* A short cut of poll_any() for the thread that the lock favours. Even a CQ that one thread polls
+ * needs the lock: another may create, drain or destroy its QPs. */
+int rp__ib_poll(rp_cq *handle, rp_wc *wcs, int max)
+{
+    struct ib_cq *cq = ib_cq(handle);
+    if (RP__UNLIKELY(rp__lock_try_biased(&cq->lock) == NULL))
+        return poll_any(cq, wcs, max);
+    if (RP__UNLIKELY(atomic_load_explicit(&cq->detours, memory_order_relaxed) != 0)) {
+        ib_leave(&cq->lock);
+        return poll_any(cq, wcs, max);
+    }
+    cq->filling = wcs;
+    const int count = ibv_poll_cq(cq->verbs, max, (struct ibv_wc *)wcs);
+    wcs = cq->filling;
+    const rp_wc *failure = NULL;
+    if (count > 1)
+        failure = finish_until_failure(cq, wcs, (size_t)count);
+    else if (count == 1)
+        failure = finish_first(&cq->members[IB_RECV], wcs) ? NULL : wcs;
+    else if (RP__UNLIKELY(count < 0))
+        return leave_after_error(cq, count);
+    return failure == NULL ? leave_with(cq, count) : leave_after_failure(cq, wcs, count, failure);
 }

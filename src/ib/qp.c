@@ -69,9 +69,9 @@ static rp_status create_verbs_qp(struct ib_qp *qp)
 static rp_status allocate_chains(struct ib_qp *qp)
 {
     const rp_qp_attr *attr = &qp->handle.attr;
-    qp->send_chain = malloc(attr->send_depth * sizeof *qp->send_chain);
-    qp->recv_chain = malloc(RP__MAX(attr->recv_depth, 1) * sizeof *qp->recv_chain);
-    if (qp->send_chain == NULL || qp->recv_chain == NULL)
+    qp->sender.chain = malloc(attr->send_depth * sizeof *qp->sender.chain);
+    qp->receiver.chain = malloc(RP__MAX(attr->recv_depth, 1) * sizeof *qp->receiver.chain);
+    if (qp->sender.chain == NULL || qp->receiver.chain == NULL)
         return rp__fail_errno(ENOMEM, "cannot create a QP");
     return RP_OK;
 }
@@ -79,8 +79,8 @@ static rp_status allocate_chains(struct ib_qp *qp)
 static void free_queues(struct ib_qp *qp)
 {
     rp__ib_released(qp->handle.object.device, ibv_destroy_qp(qp->verbs), "a QP");
-    free(qp->send_chain);
-    free(qp->recv_chain);
+    free(qp->sender.chain);
+    free(qp->receiver.chain);
 }
 
 void rp__ib_qp_renumber(struct ib_qp *qp)
@@ -101,8 +101,8 @@ rp_status rp__ib_qp_create(rp_qp *handle)
     handle->local.qp_num = qp->verbs->qp_num;
     handle->local.qkey = handle->attr.qkey;
     rp__ib_qp_renumber(qp);
-    rp__lock_init(&qp->send_lock, false);
-    rp__lock_init(&qp->recv_lock, false);
+    rp__lock_init(&qp->sender.lock, false);
+    rp__lock_init(&qp->receiver.lock, false);
     rp__ib_post_send_install(qp);
     rp__ib_post_recv_install(qp);
     rp__ib_cq_join(qp, IB_SEND);
@@ -116,6 +116,6 @@ void rp__ib_qp_destroy(rp_qp *handle)
     rp__ib_cq_leave(qp, IB_SEND);
     rp__ib_cq_leave(qp, IB_RECV);
     free_queues(qp);
-    rp__lock_destroy(&qp->send_lock);
-    rp__lock_destroy(&qp->recv_lock);
+    rp__lock_destroy(&qp->sender.lock);
+    rp__lock_destroy(&qp->receiver.lock);
 }

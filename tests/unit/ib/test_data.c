@@ -20,19 +20,30 @@ static void warm_up(void)
 {
     for (int i = 0; i < WARM_UP; i++) {
         rp_wc wc;
-        post_sends(0, 1);
+        assert_ok(rp_post_send(rig.qp, &(rp_send_wr){.ah = rig.ah}, 1, NULL));
         post_receives(0, 1);
         assert_int_equal(rp_cq_poll(rig.cq, &wc, 1), 0);
         empty_queues();
     }
 }
 
+static void make_ready_qp(rp_qp_attr attr)
+{
+    if (attr.type == RP_QP_RC) {
+        make_connected_qp(attr);
+        return;
+    }
+    make_qp(attr);
+    if (rig.ah == NULL)
+        make_ah();
+}
+
 /* Runs a check on each way into the provider: with the mutex, with the bias, and with no lock. */
 static void in_each_mode(rp_qp_attr attr, void (*check)(void))
 {
-    make_connected_qp(attr);
+    make_ready_qp(attr);
     check();
-    make_connected_qp(attr);
+    make_ready_qp(attr);
     warm_up();
     check();
     release_rig();
@@ -41,7 +52,7 @@ static void in_each_mode(rp_qp_attr attr, void (*check)(void))
     assert_ok(rp_pd_create(rig.device, &rig.pd));
     assert_ok(rp_cq_create(rig.device, &alone, &rig.cq));
     attr.flags |= RP_QP_SINGLE_THREAD;
-    make_connected_qp(attr);
+    make_ready_qp(attr);
     warm_up();
     check();
     release_rig();
@@ -61,9 +72,18 @@ static void assert_converted(const rp_send_wr *wr, const struct ibv_send_wr *out
     assert_int_equal(out->send_flags, wr->flags);
     assert_int_equal(out->num_sge, wr->sge_count);
     assert_ptr_equal(out->sg_list, wr->sges);
-    assert_int_equal(ntohl(out->imm_data), wr->imm);
-    assert_int_equal(out->wr.rdma.remote_addr, wr->remote_addr);
-    assert_int_equal(wr->opcode > RP_OP_READ ? out->wr.atomic.rkey : out->wr.rdma.rkey, wr->rkey);
+    if (wr->opcode == RP_OP_SEND_IMM || wr->opcode == RP_OP_WRITE_IMM)
+        assert_int_equal(ntohl(out->imm_data), wr->imm);
+    if (rig.qp->attr.type == RP_QP_UD) {
+        assert_non_null(out->wr.ud.ah);
+        assert_int_equal(out->wr.ud.remote_qpn, wr->remote_qp);
+        assert_int_equal(out->wr.ud.remote_qkey, rp__datagram_qkey(rig.qp, wr));
+    }
+    if (wr->opcode >= RP_OP_WRITE) {
+        assert_int_equal(out->wr.rdma.remote_addr, wr->remote_addr);
+        assert_int_equal(wr->opcode > RP_OP_READ ? out->wr.atomic.rkey : out->wr.rdma.rkey,
+                         wr->rkey);
+    }
     if (wr->opcode == RP_OP_FETCH_ADD)
         assert_int_equal(out->wr.atomic.compare_add, wr->operand);
     if (wr->opcode == RP_OP_COMPARE_SWAP) {
@@ -86,25 +106,38 @@ static rp_send_wr random_request(uint64_t *seed, rp_sge sges[3])
                         .imm = (uint32_t)random_next(seed),
                         .remote_addr = random_below(seed, 1000) * 4ULL,
                         .rkey = (uint32_t)random_next(seed),
+                        .ah = random_below(seed, 30) == 0 ? NULL : rig.ah,
+                        .remote_qp = RP_MULTICAST_QP + 1 - random_below(seed, 30),
+                        .qkey = (uint32_t)random_next(seed),
                         .operand = random_next(seed),
                         .compare = random_next(seed)};
 }
 
+static bool core_allows(const rp_send_wr *wr, uint32_t *length)
+{
+    return rp__send_wr_valid(rig.qp, wr, length) &&
+           (rig.qp->attr.type == RP_QP_RC || rp__datagram_wr_valid(rig.qp, wr));
+}
+
 static void check_random_batches(void)
 {
+    const struct rp__traffic *counted = rig.qp->counters.posted;
+    struct rp__traffic wanted[RP__OPCODE_COUNT];
     uint64_t seed = 1;
-    uint64_t written = qp_counter(rig.qp, "write.bytes");
-    for (int round = 0; round < 5000; round++) {
+    memcpy(wanted, counted, sizeof wanted);
+    for (int round = 0; round < 20000; round++) {
         rp_sge sges[3][3];
         rp_send_wr wrs[3];
         const uint32_t count = 1 + random_below(&seed, 3);
         uint32_t valid = 0;
         uint32_t posted = 99;
-        for (uint32_t i = 0; i < count; i++)
+        for (uint32_t i = 0; i < count; i++) {
             wrs[i] = random_request(&seed, sges[i]);
-        for (uint32_t length; valid < count && rp__send_wr_valid(rig.qp, &wrs[valid], &length);
-             valid++)
-            written += wrs[valid].opcode == RP_OP_WRITE ? length : 0;
+            if (i != 0 && random_below(&seed, 2) == 0)
+                wrs[i].opcode = wrs[i - 1].opcode;
+        }
+        for (uint32_t length; valid < count && core_allows(&wrs[valid], &length); valid++)
+            rp__count_traffic(&wanted[wrs[valid].opcode], length);
         empty_queues();
         assert_int_equal(rp_post_send(rig.qp, wrs, count, &posted) == RP_OK, valid == count);
         assert_int_equal(posted, valid);
@@ -113,13 +146,46 @@ static void check_random_batches(void)
         for (uint32_t i = 0; i < valid; i++)
             assert_converted(&wrs[i], &fake.sends[i]);
     }
-    assert_int_equal(qp_counter(rig.qp, "write.bytes"), written);
+    assert_memory_equal(counted, wanted, sizeof wanted);
 }
 
 static void posts_just_what_core_allows_in_one_call(void **state)
 {
     (void)state;
     in_each_mode((rp_qp_attr){0}, check_random_batches);
+    in_each_mode((rp_qp_attr){.type = RP_QP_UD, .qkey = 77}, check_random_batches);
+    fake.device.atomic_cap = IBV_ATOMIC_NONE;
+    in_each_mode((rp_qp_attr){0}, check_random_batches);
+}
+
+static void assert_posts_refused(rp_status status)
+{
+    const rp_send_wr send = {.sges = &word, .sge_count = 1};
+    const rp_recv_wr receive = {.sges = &word, .sge_count = 1};
+    for (uint32_t count = 1; count <= 2; count++) {
+        assert_status(rp_post_send(rig.qp, (rp_send_wr[]){send, send}, count, NULL), status);
+        assert_status(rp_post_recv(rig.qp, (rp_recv_wr[]){receive, receive}, count, NULL), status);
+    }
+    assert_int_equal(fake.post_calls, 0);
+}
+
+static void check_reset(void)
+{
+    empty_queues();
+    assert_ok(rp_qp_modify(rig.qp, RP_QP_RESET, NULL));
+    assert_posts_refused(RP_ERR_STATE);
+}
+
+static void refuses_posts_after_a_reset_or_a_loss(void **state)
+{
+    (void)state;
+    in_each_mode((rp_qp_attr){0}, check_reset);
+    make_connected_qp((rp_qp_attr){0});
+    warm_up();
+    fake_raise((struct ibv_async_event){.event_type = IBV_EVENT_DEVICE_FATAL});
+    next_event(RP_EVENT_DEVICE_FATAL);
+    assert_status(rp_qp_modify(rig.qp, RP_QP_RESET, NULL), RP_ERR_DEVICE_LOST);
+    assert_posts_refused(RP_ERR_DEVICE_LOST);
 }
 
 static void check_full_queues(void)
@@ -152,6 +218,13 @@ static void check_full_queues(void)
     assert_status(rp_post_recv(rig.qp, receives, 1, &posted), RP_ERR_QUEUE_FULL);
     assert_int_equal(posted, 0);
     assert_int_equal(qp_counter(rig.qp, "recv.requests"), before + 4);
+
+    empty_queues();
+    assert_ok(rp_post_recv(rig.qp, receives, 2, &posted));
+    assert_int_equal(posted, 2);
+    assert_status(rp_post_recv(rig.qp, receives, 3, &posted), RP_ERR_QUEUE_FULL);
+    assert_int_equal(posted, 2);
+    assert_int_equal(qp_counter(rig.qp, "recv.requests"), before + 8);
 }
 
 static void reports_a_full_queue_whatever_the_providers_sign(void **state)
@@ -181,6 +254,28 @@ static void stops_receives_at_the_first_bad_one(void **state)
     assert_int_equal(posted, 0);
 }
 
+static void fills_an_srq_from_a_favoured_thread(void **state)
+{
+    (void)state;
+    const rp_recv_wr wrs[] = {
+        {.id = 1}, {.id = 2, .sges = &word, .sge_count = 1}, {.sge_count = 1}};
+    const rp_srq_attr attr = {.size = sizeof attr, .depth = 4};
+    uint32_t posted = 0;
+    open_rig();
+    assert_ok(rp_srq_create(rig.pd, &attr, &rig.srq));
+    for (int i = 0; i < WARM_UP; i++) {
+        fake.srq->receives.count = 0;
+        assert_ok(rp_post_srq_recv(rig.srq, wrs, 1, NULL));
+    }
+    assert_status(rp_post_srq_recv(rig.srq, wrs, 3, &posted), RP_ERR_INVALID);
+    assert_int_equal(posted, 2);
+    assert_ptr_equal(fake.receives[1].sg_list, &word);
+    assert_status(rp_post_srq_recv(rig.srq, wrs, 2, &posted), RP_ERR_QUEUE_FULL);
+    assert_int_equal(posted, 1);
+    assert_status(rp_post_srq_recv(rig.srq, wrs, 1, &posted), RP_ERR_QUEUE_FULL);
+    assert_int_equal(posted, 0);
+}
+
 static void addresses_datagrams(void **state)
 {
     (void)state;
@@ -195,6 +290,32 @@ static void addresses_datagrams(void **state)
     assert_int_equal(fake.sends[1].wr.ud.remote_qkey, 9);
 }
 
+static void count_line(const rp_log_record *record, void *lines)
+{
+    *(int *)lines += record->category == RP_LOG_DATA;
+}
+
+static void logs_only_while_switched_on(void **state)
+{
+    (void)state;
+    static int lines;
+    rp_wc wc;
+    make_connected_qp((rp_qp_attr){0});
+    assert_ok(rp_srq_create(rig.pd, NULL, &rig.srq));
+    warm_up();
+    rp_log_set_callback(count_line, &lines);
+    for (int round = 0; round < 3; round++) {
+        assert_ok(rp_setting_set("log", round == 1 ? "data" : NULL));
+        post_sends(0, 1);
+        post_receives(0, 1);
+        assert_ok(rp_post_srq_recv(rig.srq, &(rp_recv_wr){0}, 1, NULL));
+        fake_complete(fake.cq, (struct ibv_wc){0});
+        assert_int_equal(rp_cq_poll(rig.cq, &wc, 1), 1);
+        assert_int_equal(lines, round == 0 ? 0 : 4);
+    }
+    rp_log_set_callback(NULL, NULL);
+}
+
 /* Adds a random completion to the CQ, and returns what polling must make of it. */
 static rp_wc complete_randomly(uint64_t *seed)
 {
@@ -207,14 +328,15 @@ static rp_wc complete_randomly(uint64_t *seed)
     raw.vendor_err = wc.vendor_error;
     raw.qp_num = wc.qp_num;
     raw.status = fails ? IBV_WC_REM_INV_RD_REQ_ERR : IBV_WC_SUCCESS;
-    raw.opcode = received ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RDMA_READ;
+    const bool written = random_below(seed, 2) == 0;
+    raw.opcode = !received ? IBV_WC_RDMA_READ : written ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RECV;
     raw.imm_data = received ? htonl(0x01020304) : 0;
     fake_complete(fake.cq, raw);
     if (fails) {
         wc.status = RP_WC_GENERAL_ERR;
         return wc;
     }
-    wc.opcode = received ? RP_WC_RECV_WRITE_IMM : RP_WC_READ;
+    wc.opcode = !received ? RP_WC_READ : written ? RP_WC_RECV_WRITE_IMM : RP_WC_RECV;
     wc.imm = received ? 0x01020304 : 0;
     wc.flags = received ? RP_WC_HAS_IMM : 0;
     wc.length = wc.source_qp = 0xeeeeeeee;
@@ -375,7 +497,10 @@ int main(void)
         TEST(posts_just_what_core_allows_in_one_call),
         TEST(reports_a_full_queue_whatever_the_providers_sign),
         TEST(stops_receives_at_the_first_bad_one),
+        TEST(refuses_posts_after_a_reset_or_a_loss),
+        TEST(fills_an_srq_from_a_favoured_thread),
         TEST(addresses_datagrams),
+        TEST(logs_only_while_switched_on),
         TEST(widens_completions_in_place),
         TEST(counts_for_each_of_many_qps),
         TEST(loses_no_count_between_threads),

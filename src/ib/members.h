@@ -1,0 +1,47 @@
+/* A completion names its QP by number only. To find it, each CQ has a hash table of the send queues
+ * that complete to it and another of the receive queues, both under its lock. */
+#ifndef RP_IB_MEMBERS_H
+#define RP_IB_MEMBERS_H
+
+#include "core/util.h"
+
+/* One of a QP's two queues, as its CQ sees it. */
+struct ib_member {
+    struct ib_member *next; /* in its bucket */
+    uint32_t qp_num;
+    bool marker_pending;
+    uint64_t marker_place; /* of the latest drain marker among the queue's requests, from 1 */
+};
+
+struct ib_members {
+    struct ib_member **buckets;
+    uint32_t shift; /* leaves as many bits of a hash as it takes to pick a bucket */
+    uint32_t count;
+};
+
+/* False if memory ran out. The table can be destroyed either way. */
+bool rp__ib_members_init(struct ib_members *members);
+void rp__ib_members_destroy(struct ib_members *members);
+void rp__ib_members_add(struct ib_members *members, struct ib_member *member);
+void rp__ib_members_remove(struct ib_members *members, const struct ib_member *member);
+
+/* Multiplying by the golden ratio spreads evenly spaced numbers, as adapters give out, evenly. */
+RP__INLINE struct ib_member **ib_bucket(const struct ib_members *members, uint32_t qp_num)
+{
+    return &members->buckets[qp_num * UINT32_C(0x9e3779b1) >> members->shift];
+}
+
+/* Every bucket ends with an entry that has no QP's number and no `next`, so a hit tests no pointer.
+ */
+RP__INLINE struct ib_member *ib_find_member(const struct ib_members *members, uint32_t qp_num)
+{
+    struct ib_member *member = *ib_bucket(members, qp_num);
+    while (RP__UNLIKELY(member->qp_num != qp_num)) {
+        member = member->next;
+        if (member == NULL)
+            return NULL;
+    }
+    return member;
+}
+
+#endif
