@@ -56,8 +56,9 @@ RP_API rp_status rp_status_from_errno(int error);
 /**
  * Explains this thread's latest failure: the step, the values, the cause and, if known, the cure.
  *
- * The text belongs to the thread and lasts until its next failing call; it is empty before the
- * first. Thread-safe, never blocks or fails.
+ * The text belongs to the thread, and is empty before its first failure. It lasts until the thread
+ * next fails a call, posts, polls or moves a message; releasing things successfully leaves it
+ * alone. Thread-safe, never blocks or fails.
  */
 RP_API const char *rp_last_error(void);
 

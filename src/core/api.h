@@ -1,4 +1,5 @@
-/* What every public call does at its door: tracing, null checks and sized structs. */
+/* What every public call does at its door: tracing, its caller's sentence, null checks and sized
+ * structs. */
 #ifndef RP_CORE_API_H
 #define RP_CORE_API_H
 
@@ -54,12 +55,14 @@ RP__INLINE void rp__trace_entry(const char *function)
 {
     if (RP_LOG_ENABLED(RP_LOG_TRACE))
         rp_log_write(RP_LOG_TRACE, function, "enter");
+    rp__sentence_enter();
 }
 
 RP__INLINE int rp__trace_exit(const char *function, int result)
 {
     if (RP_LOG_ENABLED(RP_LOG_TRACE))
         rp__trace_result(function, result);
+    rp__sentence_leave(result >= 0);
     return result;
 }
 

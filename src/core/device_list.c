@@ -89,12 +89,7 @@ static int collect_devices(rp_device_entry *entries, int max)
 static int list_devices(rp_device_entry *entries, int max)
 {
     RP__TRY(prepare_listing(entries, max));
-    /* A backend without devices is no failure of this call. */
-    const struct rp__sentence before = rp__save_sentence();
-    const int total = collect_devices(entries, max);
-    if (total >= 0)
-        rp_fail(RP_OK, "%s", before.text);
-    return total;
+    return collect_devices(entries, max);
 }
 
 int rp_device_list(rp_device_entry *entries, int max)
@@ -116,13 +111,11 @@ static void describe_backend(const struct rp__backend *backend, rp_backend_entry
 static int list_backends(rp_backend_entry *entries, int max)
 {
     RP__TRY(prepare_listing(entries, max));
-    const struct rp__sentence before = rp__save_sentence();
     int count = 0;
     for (; rp__backends[count] != NULL; count++) {
         if (count < max)
             describe_backend(rp__backends[count], &entries[count]);
     }
-    rp_fail(RP_OK, "%s", before.text);
     return count;
 }
 

@@ -9,12 +9,13 @@
 
 #define CURE_MAX 192
 
-static _Thread_local char formatted[RP_TEXT_MAX];
-static _Thread_local const char *latest;
+_Thread_local struct rp__last_error rp__last_error;
+/* Two, so that failures within a call leave its caller's sentence whole. */
+static _Thread_local char formatted[2][RP_TEXT_MAX];
 
 const char *rp_last_error(void)
 {
-    return latest != NULL ? latest : "";
+    return rp__last_error.text != NULL ? rp__last_error.text : "";
 }
 
 /* The length of the printable character at `text`, or 0 if there is none. */
@@ -66,15 +67,16 @@ rp_status rp_fail(rp_status status, const char *format, ...)
     if (vsnprintf(raw, sizeof(raw), format, arguments) < 0)
         snprintf(raw, sizeof(raw), "%s", rp_status_text(status));
     va_end(arguments);
-    rp__copy_printable(formatted, sizeof(formatted), raw);
-    latest = formatted;
+    char *spare = formatted[rp__last_error.callers_text == formatted[0]];
+    rp__copy_printable(spare, RP_TEXT_MAX, raw);
+    rp__last_error.text = spare;
     errno = saved_errno;
     return status;
 }
 
 rp_status rp__fail_static(rp_status status, const char *sentence)
 {
-    latest = sentence;
+    rp__last_error.text = sentence;
     return status;
 }
 

@@ -13,6 +13,27 @@ rp_status rp__fail_errno(int error, const char *format, ...) RP__PRINTF(2, 3) __
 /* Fails with a string literal, without formatting or copying: for full queues and the like. */
 rp_status rp__fail_static(rp_status status, const char *sentence);
 
+struct rp__last_error {
+    const char *text;
+    const char *callers_text; /* as the outermost public call found it */
+    uint32_t depth;           /* of public calls */
+};
+
+extern _Thread_local struct rp__last_error rp__last_error;
+
+/* A call that succeeds leaves the sentence as it found it, whatever failed on the way. */
+RP__INLINE void rp__sentence_enter(void)
+{
+    if (rp__last_error.depth++ == 0)
+        rp__last_error.callers_text = rp__last_error.text;
+}
+
+RP__INLINE void rp__sentence_leave(bool succeeded)
+{
+    if (--rp__last_error.depth == 0 && succeeded)
+        rp__last_error.text = rp__last_error.callers_text;
+}
+
 /* A copy of the sentence, to put back with rp_fail() after clean-up that may itself fail. */
 struct rp__sentence {
     char text[RP_TEXT_MAX];

@@ -275,7 +275,7 @@ int rp_acceptor_fd(rp_acceptor *acceptor)
     return status == RP_OK ? fd : status;
 }
 
-rp_status rp_acceptor_close(rp_acceptor *acceptor)
+static rp_status close_acceptor(rp_acceptor *acceptor)
 {
     if (acceptor == NULL)
         return RP_OK;
@@ -294,4 +294,9 @@ rp_status rp_acceptor_close(rp_acceptor *acceptor)
         acceptor_destroy(acceptor);
     rp__call_leave(&call);
     return RP_OK;
+}
+
+rp_status rp_acceptor_close(rp_acceptor *acceptor)
+{
+    return RP__TRACED(close_acceptor(acceptor));
 }

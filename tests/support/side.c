@@ -51,7 +51,7 @@ void keep(enum kept_kind kind, void *handle)
     kept[kept_count++] = (struct kept){kind, handle};
 }
 
-static rp_status destroy(struct kept object)
+static rp_status call_destroy(struct kept object)
 {
     switch (object.kind) {
     case KEPT_LISTENER:
@@ -78,6 +78,16 @@ static rp_status destroy(struct kept object)
         buffer_free_memory(object.handle);
         return RP_OK;
     }
+}
+
+/* However the case left the object, releasing it must not lose the caller's sentence. */
+static rp_status destroy(struct kept object)
+{
+    const char *const earlier = "an earlier failure";
+    rp_fail(RP_ERR_INVALID, "%s", earlier);
+    const rp_status status = call_destroy(object);
+    expect(status != RP_OK || strcmp(rp_last_error(), earlier) == 0);
+    return status;
 }
 
 static int release_one(void *args)

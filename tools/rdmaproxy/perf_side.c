@@ -1,5 +1,7 @@
 #include "perf_side.h"
 
+#include <stdio.h>
+
 rp_status perf_side_open(struct perf_side *side, struct perf_session *session,
                          const struct perf_plan *plan, struct perf_target *target)
 {
@@ -19,11 +21,16 @@ rp_status perf_side_connect(struct perf_side *side, struct perf_target peer)
 
 void perf_side_close(struct perf_side *side)
 {
+    char cause[RP_TEXT_MAX];
+
+    /* After a failure closing may fail too, and would take the blame. */
+    snprintf(cause, sizeof(cause), "%s", rp_last_error());
     if (side->kind == PERF_ON_HUB)
         perf_hub_close(&side->hub);
     if (side->kind == PERF_ON_QPS)
         perf_rig_close(&side->rig);
     side->kind = PERF_CLOSED;
+    rp_fail(RP_OK, "%s", cause);
 }
 
 uint64_t perf_side_pass_limit(const struct perf_side *side)

@@ -67,6 +67,25 @@ static void sentences_are_per_thread_and_stay_text(void **state)
     expect_equal(strlen(rp_last_error()), RP_TEXT_MAX - 3);
 }
 
+static rp_status stumble_and_give(rp_status result)
+{
+    rp_fail(RP_ERR_BUSY, "first");
+    RP__TRACED(rp_fail(RP_ERR_BUSY, "second"));
+    rp_fail(RP_ERR_BUSY, "third, after the %s", rp_last_error());
+    return result;
+}
+
+static void only_a_call_that_fails_changes_the_sentence(void **state)
+{
+    (void)state;
+    rp_fail(RP_ERR_BUSY, "the caller's");
+    const char *const held = rp_last_error();
+    expect_ok(RP__TRACED(stumble_and_give(RP_OK)));
+    assert_string_equal(rp_last_error(), "the caller's");
+    assert_string_equal(held, "the caller's");
+    assert_fails(RP__TRACED(stumble_and_give(RP_ERR_BUSY)), RP_ERR_BUSY, "third, after the second");
+}
+
 static void system_failures_name_the_cure(void **state)
 {
     (void)state;
@@ -203,6 +222,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(names_are_safe_for_any_value),
         cmocka_unit_test(sentences_are_per_thread_and_stay_text),
+        cmocka_unit_test(only_a_call_that_fails_changes_the_sentence),
         cmocka_unit_test(errno_values_map_in_either_sign),
         cmocka_unit_test(system_failures_name_the_cure),
         RIG_TEST(structs_of_other_releases_work),
