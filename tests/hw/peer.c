@@ -1,6 +1,6 @@
 /* One end of a connection between two nodes, for the scenarios that disturb the wire between them.
  *
- * Usage: hw_peer traffic|crossed|orphan listen|connect ADDRESS ROUNDS
+ * Usage: hw_peer traffic|lossy|crossed|orphan listen|connect ADDRESS ROUNDS
  *
  * It keeps the device open until its input ends, because a lost disconnect request is sent again
  * only while the device is open.
@@ -16,7 +16,10 @@
 enum {
     PATIENCE_MS = 120000,
     BLOCK = 24 * 1024 + 13, /* Several packets at any MTU, and a short last one. */
-    STEPS = 4,
+    /* Each packet that goes astray uses up one of its request's six retries, so on a bad wire a
+     * request of many packets would fail now and then. This is three at an MTU of 1024. */
+    LOSSY_BLOCK = 2 * 1024 + 13,
+    STEPS = 16,             /* At most. */
     WIRE_DELAY_US = 200000, /* What the crossed-disconnects scenario adds in each direction. */
 };
 
@@ -45,6 +48,8 @@ struct peer {
     rp_qp *qp;
     struct window remote;
     uint32_t round;
+    uint32_t length; /* Of each block. */
+    uint32_t steps;
 };
 
 #define EXPECT(condition) expect(condition, #condition, __LINE__)
@@ -66,7 +71,7 @@ static uint8_t pattern(const struct peer *peer, uint32_t step, uint32_t index)
 
 static bool holds_pattern(const struct peer *peer, uint32_t step, const uint8_t *block)
 {
-    for (uint32_t i = 0; i < BLOCK; i++) {
+    for (uint32_t i = 0; i < peer->length; i++) {
         if (block[i] != pattern(peer, step, i))
             return false;
     }
@@ -83,7 +88,7 @@ static rp_wc next_completion(rp_cq *cq)
 static rp_wc_status try_operation(struct peer *peer, rp_opcode opcode, size_t local, size_t remote)
 {
     bool atomic = opcode == RP_OP_FETCH_ADD;
-    rp_sge sge = rp_mr_sge(peer->mr, local, atomic ? sizeof(uint64_t) : BLOCK);
+    rp_sge sge = rp_mr_sge(peer->mr, local, atomic ? sizeof(uint64_t) : peer->length);
     rp_send_wr wr = {.sges = &sge, .sge_count = 1, .opcode = opcode, .operand = atomic};
     if (opcode != RP_OP_SEND) {
         wr.remote_addr = peer->remote.addr + remote;
@@ -161,8 +166,8 @@ static void tear_down(struct peer *peer, uint32_t received)
 /* The counter shows that a repeated packet does not repeat its operation. */
 static void drive_traffic(struct peer *peer)
 {
-    for (uint32_t step = 0; step < STEPS; step++) {
-        for (uint32_t i = 0; i < BLOCK; i++)
+    for (uint32_t step = 0; step < peer->steps; step++) {
+        for (uint32_t i = 0; i < peer->length; i++)
             peer->memory->source[i] = pattern(peer, step, i);
         operate(peer, RP_OP_WRITE, FIELD(source), FIELD(target));
         operate(peer, RP_OP_READ, FIELD(target), FIELD(target));
@@ -175,13 +180,13 @@ static void drive_traffic(struct peer *peer)
 
 static void check_traffic(struct peer *peer)
 {
-    for (uint32_t step = 0; step < STEPS; step++) {
+    for (uint32_t step = 0; step < peer->steps; step++) {
         rp_wc wc = next_completion(peer->receives);
-        EXPECT(wc.status == RP_WC_SUCCESS && wc.id == step && wc.length == BLOCK);
+        EXPECT(wc.status == RP_WC_SUCCESS && wc.id == step && wc.length == peer->length);
         EXPECT(holds_pattern(peer, step, peer->memory->inbox[step]));
     }
-    EXPECT(peer->memory->counter == STEPS);
-    EXPECT(holds_pattern(peer, STEPS - 1, peer->memory->target));
+    EXPECT(peer->memory->counter == peer->steps);
+    EXPECT(holds_pattern(peer, peer->steps - 1, peer->memory->target));
 }
 
 static void run_traffic(struct peer *peer)
@@ -193,7 +198,7 @@ static void run_traffic(struct peer *peer)
         MUST(rp_disconnect(peer->qp));
     }
     EXPECT(count_disconnects(peer, PATIENCE_MS) == 1);
-    tear_down(peer, peer->listener ? STEPS : 0);
+    tear_down(peer, peer->listener ? peer->steps : 0);
 }
 
 /* The sender's completion comes one wire delay after the receiver's. The receiver waits that long,
@@ -269,13 +274,18 @@ int main(int argc, char **argv)
     static const struct {
         const char *name;
         void (*run)(struct peer *peer);
-    } tests[] = {{"traffic", run_traffic}, {"crossed", run_crossed}, {"orphan", run_orphan}};
+        uint32_t length;
+        uint32_t steps;
+    } tests[] = {{"traffic", run_traffic, BLOCK, 4},
+                 {"lossy", run_traffic, LOSSY_BLOCK, STEPS},
+                 {"crossed", run_crossed, BLOCK, 1},
+                 {"orphan", run_orphan, BLOCK, 4}};
 
     for (size_t i = 0; argc == 5 && i < sizeof tests / sizeof *tests; i++) {
         unsigned long rounds = strtoul(argv[4], NULL, 10);
         if (strcmp(argv[1], tests[i].name) != 0 || rounds == 0)
             continue;
-        struct peer peer = {.address = argv[3]};
+        struct peer peer = {.address = argv[3], .length = tests[i].length, .steps = tests[i].steps};
         open_peer(&peer, strcmp(argv[2], "listen") == 0);
         for (; peer.round < rounds; peer.round++) {
             establish(&peer);
@@ -287,6 +297,6 @@ int main(int argc, char **argv)
         printf("%s: %" PRIu32 " connections came and went\n", argv[1], peer.round);
         return 0;
     }
-    fputs("usage: hw_peer traffic|crossed|orphan listen|connect ADDRESS ROUNDS\n", stderr);
+    fputs("usage: hw_peer traffic|lossy|crossed|orphan listen|connect ADDRESS ROUNDS\n", stderr);
     return 2;
 }

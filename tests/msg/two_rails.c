@@ -10,11 +10,18 @@
 #include "traffic.h"
 
 /* With `steer`, a path on another device is cut, and the channel then dials the next. */
+static void print_events(void)
+{
+    for (rp_hub_event event; rp_hub_wait_event(me.hub, &event, 0) == RP_OK;)
+        fprintf(stderr, "%s: %s\n", event.device_name, event.text);
+}
+
 static void await_device(const char *name, bool steer)
 {
     const int64_t deadline = now_ms() + PATIENCE_MS;
     for (rp_channel_info info = my_info();
          info.state != RP_CHANNEL_UP || strcmp(info.device_name, name) != 0; info = my_info()) {
+        print_events();
         if (now_ms() > deadline || info.state == RP_CHANNEL_FAILED)
             fail_at(HERE, "the channel is %s on %s, not up on %s",
                     rp_channel_state_name(info.state), info.device_name, name);
@@ -52,8 +59,7 @@ int main(int argc, char **argv)
         line[strcspn(line, "\n")] = '\0';
         await_device(line, steer);
         traffic_await(20);
-        for (rp_hub_event event; rp_hub_wait_event(me.hub, &event, 0) == RP_OK;)
-            fprintf(stderr, "%s: %s\n", event.device_name, event.text);
+        print_events();
         printf("flowing on %s\n", line);
         fflush(stdout);
     }

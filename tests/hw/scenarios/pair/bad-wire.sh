@@ -2,12 +2,9 @@
 # Set-up, data and teardown while the wire loses, repeats or reorders 5% of the packets each way.
 source tests/hw/scenario.sh
 
-# Every loss at the end of a message costs one timeout.
-export RDMAPROXY_ACK_TIMEOUT=134ms
-
 # disturbed NETEM-OPTION...
 disturbed() {
-    tc qdisc replace dev rail0 root netem "$@" && with_peer 0 traffic 2 || return
+    tc qdisc replace dev rail0 root netem "$@" && with_peer 0 lossy 2 || return
     tc -s qdisc show dev rail0
     tc qdisc delete dev rail0 root
 }

@@ -9,6 +9,8 @@ if [[ $RP_NODE == 1 ]]; then
     while_running "$END_PID" listening 7497
     barrier listening
 else
+    # With both rails up, one stall of a guest is enough to move the channel to the second.
+    ip link set rail1 down
     barrier listening
     coproc END { exec "$RP_BUILD/tests/bin/two_rails" connect \
         "rxe0@$RP_PEER_HOST:7498,rxe1@$RP_PEER_HOST1:7497"; }
@@ -25,7 +27,7 @@ flows_on() {
 }
 
 flows_on rxe0 at-first
-[[ $RP_NODE == 1 ]] || ip link set rail0 down
+[[ $RP_NODE == 1 ]] || { ip link set rail1 up && ip link set rail0 down; }
 flows_on rxe1 without-rail0
 [[ $RP_NODE == 1 ]] || ip link set rail0 up
 barrier rail0-is-back
