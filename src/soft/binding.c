@@ -65,6 +65,7 @@ static bool has_carried_messages(const struct soft_qp *qp)
 static void unbind(struct soft_qp *qp)
 {
     qp->binding.spent |= has_carried_messages(qp);
+    atomic_store(&qp->mailbox->bound_to, 0);
     qp->binding.peer = NULL;
     qp->binding.window = NULL;
     qp->tx.mailbox = NULL;
@@ -83,9 +84,13 @@ static void bind_to(struct soft_qp *qp, const struct offer *offer)
     }
     struct soft_mailbox *mailbox = (void *)(window->mapping.base + offer->note.offset);
     qp->binding.offer_seen = true;
+    /* Stored first, so that a peer that is reset just now sees this or is seen to have closed. */
+    atomic_store(&qp->mailbox->bound_to, offer->note.serial);
     /* A mailbox never reopens. Its withdrawal may be on its way, and a new offer after that. */
-    if (atomic_load(&mailbox->condition) == SOFT_CLOSED)
+    if (atomic_load(&mailbox->condition) == SOFT_CLOSED) {
+        atomic_store(&qp->mailbox->bound_to, 0);
         return;
+    }
     qp->binding.peer = offer->peer;
     qp->binding.window = window;
     qp->binding.offer = offer->note;

@@ -38,9 +38,9 @@ static uint32_t copy_referenced(struct soft_qp *qp, const struct soft_slot *slot
     return copied ? source.length : 0;
 }
 
-/* For what does not fit in the first slot. Returns the length, or 0 to leave the message. */
-static RP__NOINLINE uint32_t copy_long(struct soft_qp *qp, uint32_t position, uint64_t word,
-                                       const struct soft_recv *recv)
+/* Returns the length, or 0 to leave the message. */
+RP__INLINE uint32_t copy_message(struct soft_qp *qp, uint32_t position, uint64_t word,
+                                 const struct soft_recv *recv)
 {
     const struct soft_header header = soft_header_unpack(word);
     const uint32_t carriage = header.form & SOFT_FORM_CARRIAGE;
@@ -61,7 +61,8 @@ RP__INLINE bool is_short_send(uint64_t word, uint32_t position)
 {
     const uint64_t free_bits = soft_header_pack((struct soft_header){
         .imm = UINT32_MAX, .opcode = RP_OP_SEND_IMM, .form = SOFT_FORM_SOLICITED | SOFT_FORM_HALF});
-    return (word & ~free_bits) >> 32 <= soft_first_body(position);
+    const uint64_t length = (word & ~free_bits) >> 32;
+    return RP__LIKELY(length <= SOFT_HALF_SLOT_BODY) || length <= soft_first_body(position);
 }
 
 RP__INLINE void write_completion(rp_wc *wc, uint64_t id, uint32_t qp_num, uint64_t word,
@@ -75,54 +76,95 @@ RP__INLINE void write_completion(rp_wc *wc, uint64_t id, uint32_t qp_num, uint64
     }
 }
 
-uint32_t rp__soft_deliver(struct soft_qp *qp, rp_wc *restrict wcs, uint32_t max)
+/* What a run of messages came to. */
+struct haul {
+    uint32_t count;
+    uint32_t position; /* after the last */
+    uint32_t ack;
+    uint64_t bytes;
+};
+
+RP__INLINE uint32_t book(struct soft_qp *qp, struct haul haul)
 {
-    struct soft_recv_queue *queue = qp->rx.queue;
-    const struct soft_slot *ring = qp->rx.ring;
-    const uint32_t limit = RP__MIN(max, queue->tail - queue->head);
-    uint32_t position = qp->rx.position;
-    uint32_t count = 0;
-    uint32_t ack = 0;
-    uint64_t bytes = 0;
-    /* A reply is likely, and taking its line from the peer overlaps with the work until then. */
-    if (qp->tx.position != qp->tx.position_at_delivery) {
-        qp->tx.position_at_delivery = qp->tx.position;
-        for (uint32_t i = 0; i <= qp->rx.more_slots; i++)
-            soft_prefetch_for_write(soft_ring_slot(qp, qp->tx.position + 2 * i));
-    }
-    for (; count < limit && bytes < BURST_BYTES; count++) {
-        const struct soft_slot *slot = soft_slot_at(ring, position);
-        if (!soft_slot_is_ready(slot, position))
+    qp->rx.position = haul.position;
+    rp__count(&qp->base.counters.received.requests, haul.count);
+    rp__count(&qp->base.counters.received.bytes, haul.bytes);
+    soft_recv_pop(qp->rx.queue, haul.count);
+    soft_acknowledge(qp);
+    soft_take_ack(qp, haul.ack);
+    return haul.count;
+}
+
+/* Takes sends of any length, empty ones included. */
+static RP__NOINLINE uint32_t deliver_any(struct soft_qp *qp, rp_wc *restrict wcs, uint32_t limit)
+{
+    const struct soft_recv_queue *queue = qp->rx.queue;
+    struct haul haul = {.position = qp->rx.position};
+    for (; haul.count < limit && haul.bytes < BURST_BYTES; haul.count++) {
+        const struct soft_slot *slot = soft_slot_at(qp->rx.ring, haul.position);
+        if (!soft_slot_is_ready(slot, haul.position))
             break;
         const uint64_t word = atomic_load_explicit(&slot->first.header, memory_order_relaxed);
-        const struct soft_recv *recv = soft_recv_at(queue, queue->head + count);
-        uint32_t length = soft_header_unpack(word).body_length;
-        if (RP__LIKELY(is_short_send(word, position))) {
-            uint8_t *buffer = length != 0 ? buffer_of(qp, recv, length) : NULL;
-            if (RP__UNLIKELY(buffer == NULL) && length != 0)
-                break;
-            soft_copy_small(buffer, slot->first.body, length);
-            position = (soft_header_unpack(word).form & SOFT_FORM_HALF) != 0
-                           ? position + 1
-                           : soft_next_slot(position);
-        } else {
-            length = copy_long(qp, position, word, recv);
-            if (length == 0)
-                break;
-            position = soft_message_end(position, soft_header_unpack(word));
-        }
-        ack = atomic_load_explicit(&slot->ack, memory_order_relaxed);
-        bytes += length;
-        write_completion(&wcs[count], recv->id, qp->base.local.qp_num, word, length);
+        const struct soft_recv *recv = soft_recv_at(queue, queue->head + haul.count);
+        const bool empty = is_short_send(word, 0) && soft_header_unpack(word).body_length == 0;
+        const uint32_t length = empty ? 0 : copy_message(qp, haul.position, word, recv);
+        if (length == 0 && !empty)
+            break;
+        haul.position = soft_message_end(haul.position, soft_header_unpack(word));
+        haul.ack = atomic_load_explicit(&slot->ack, memory_order_relaxed);
+        haul.bytes += length;
+        write_completion(&wcs[haul.count], recv->id, qp->base.local.qp_num, word, length);
     }
-    if (count == 0)
+    if (haul.count == 0)
         return 0;
-    qp->rx.more_slots = count == 1 ? (uint8_t)((position - qp->rx.position - 1) / 2) : 0;
-    qp->rx.position = position;
-    rp__count(&qp->base.counters.received.requests, count);
-    rp__count(&qp->base.counters.received.bytes, bytes);
-    soft_recv_pop(queue, count);
-    soft_acknowledge(qp);
-    soft_take_ack(qp, ack);
-    return count;
+    qp->rx.more_slots = haul.count == 1 ? (uint8_t)((haul.position - qp->rx.position - 1) / 2) : 0;
+    return book(qp, haul);
+}
+
+/* Takes a run of sends that each fit their slot, into buffers of one region. */
+uint32_t rp__soft_deliver(struct soft_qp *qp, rp_wc *restrict wcs, uint32_t max)
+{
+    const struct soft_recv_queue *queue = qp->rx.queue;
+    const uint32_t limit = RP__MIN(max, queue->tail - queue->head);
+    const struct soft_recv *recv = soft_recv_at(queue, queue->head);
+    if (RP__UNLIKELY(limit == 0) || RP__UNLIKELY(recv->sge_count != 1))
+        return deliver_any(qp, wcs, limit);
+    /* The region cannot go while the domain's lock is held, so one look serves the run. */
+    const uint32_t lkey = recv->sges[0].lkey;
+    const struct soft_key *key = soft_key_find(qp->device, queue->pd, lkey, RP_ACCESS_LOCAL_WRITE);
+    if (RP__UNLIKELY(key == NULL))
+        return deliver_any(qp, wcs, limit);
+
+    const struct soft_slot *ring = qp->rx.ring;
+    const rp_wc *const end = wcs + RP__MIN(limit, queue->mask + 1 - (queue->head & queue->mask));
+    struct haul haul = {.position = qp->rx.position};
+    rp_wc *wc = wcs;
+    do {
+        const struct soft_slot *slot = soft_slot_at(ring, haul.position);
+        if (!soft_slot_is_ready(slot, haul.position))
+            break;
+        const uint64_t word = atomic_load_explicit(&slot->first.header, memory_order_relaxed);
+        const uint32_t length = soft_header_unpack(word).body_length;
+        const rp_sge *sge = &recv->sges[0];
+        if (RP__UNLIKELY(!is_short_send(word, haul.position)) ||
+            RP__UNLIKELY(recv->sge_count != 1) || RP__UNLIKELY(sge->lkey != lkey) ||
+            RP__UNLIKELY(length > sge->length) ||
+            RP__UNLIKELY(!soft_key_covers(key, sge->addr, sge->length)))
+            break;
+        soft_copy_small(soft_key_data(key, sge->addr), slot->first.body, length);
+        haul.ack = atomic_load_explicit(&slot->ack, memory_order_relaxed);
+        if (haul.position++ % 2 == 0 && (soft_header_unpack(word).form & SOFT_FORM_HALF) == 0) {
+            haul.position++;
+            /* Keeps this a branch, so that the next slot's load need not wait for this one's. */
+            atomic_signal_fence(memory_order_seq_cst);
+        }
+        haul.bytes += length;
+        write_completion(wc, recv->id, qp->base.local.qp_num, word, length);
+        recv = soft_recv_after(queue, recv);
+    } while (++wc != end);
+    haul.count = (uint32_t)(wc - wcs);
+    if (RP__UNLIKELY(haul.count == 0))
+        return deliver_any(qp, wcs, limit);
+    qp->rx.more_slots = 0;
+    return book(qp, haul);
 }

@@ -126,6 +126,11 @@ RP__INLINE struct soft_slot *soft_slot_at(const struct soft_slot *ring, uint32_t
     return (struct soft_slot *)((uintptr_t)ring + position % SOFT_RING_LENGTH * (sizeof *ring / 2));
 }
 
+RP__INLINE struct soft_slot *soft_second_half(const struct soft_slot *slot)
+{
+    return (struct soft_slot *)((uintptr_t)slot + sizeof *slot / 2);
+}
+
 /* How much of a body shares the slot of a message that starts here. */
 RP__INLINE uint32_t soft_first_body(uint32_t position)
 {
@@ -195,6 +200,7 @@ struct soft_mailbox {
     _Atomic uint32_t direct_access; /* the rights that the peer may use without asking */
     _Atomic uint32_t pd;
     _Atomic uint32_t domain;
+    _Atomic uint32_t bound_to; /* the serial of the peer's offer that the owner uses, or 0 */
 
     /* Written by the peer. */
     alignas(2 * RP__CACHE_LINE) _Atomic uint32_t wake;

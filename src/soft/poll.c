@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "soft/progress.h"
+#include "soft/ring.h"
 
 /* A CQ that is never short of completions must still let the domain's other work through. */
 #define POLLS_WITHOUT_PROGRESS 15U
@@ -34,6 +35,19 @@ RP__INLINE bool can_skip_cq(const struct soft_qp *qp, const struct soft_cq *cq)
            cq->alerts == 0;
 }
 
+/* If the QP has sent since its last mail, a reply is likely. Taking that line from the peer
+ * overlaps with the work until then. */
+RP__INLINE void prepare_reply(struct soft_qp *qp)
+{
+    const uint32_t position = qp->tx.position;
+    if (position == qp->tx.position_at_delivery)
+        return;
+    soft_prefetch_for_write(soft_ring_slot(qp, position));
+    qp->tx.position_at_delivery = position;
+    for (uint32_t i = 1; i <= qp->rx.more_slots; i++)
+        soft_prefetch_for_write(soft_ring_slot(qp, position + 2 * i));
+}
+
 /* Like soft_walk(), but this CQ's receives go straight to the caller. */
 RP__INLINE uint32_t walk_into(struct soft_domain *domain, struct soft_cq *cq, rp_wc *wcs,
                               uint32_t max)
@@ -42,6 +56,7 @@ RP__INLINE uint32_t walk_into(struct soft_domain *domain, struct soft_cq *cq, rp
     for (struct rp__list *node = domain->active.next; node != &domain->active; node = node->next) {
         struct soft_qp *qp = RP__CONTAINER(node, struct soft_qp, active_node);
         if (soft_has_mail(qp)) {
+            prepare_reply(qp);
             const uint32_t delivered =
                 can_skip_cq(qp, cq) ? rp__soft_deliver(qp, wcs + count, max - count) : 0;
             if (delivered != 0)
@@ -89,6 +104,24 @@ static RP__NOINLINE int poll_contended(struct soft_cq *cq, rp_wc *wcs, uint32_t 
     return poll_locked(cq, wcs, max, rp__soft_lock_contended(&cq->member).hold);
 }
 
+/* For a domain with one active QP, which has mail, and a CQ with nothing in it. */
+static RP__NOINLINE int poll_sole_qp(struct soft_cq *cq, rp_wc *wcs, uint32_t max,
+                                     rp__lock_hold hold, struct soft_qp *qp)
+{
+    const uint32_t count = rp__soft_deliver(qp, wcs, max);
+    if (RP__LIKELY(count != 0))
+        *qp->rx.released = qp->rx.queue->head;
+    if (RP__UNLIKELY(count == 0))
+        return poll_locked(cq, wcs, max, hold);
+    soft_count_poll(soft_domain_of(&cq->member));
+    if (soft_has_outstanding(qp) && soft_advance_is_due(qp))
+        rp__soft_advance(qp);
+    const uint32_t more =
+        count < max && cq->visible != cq->head ? copy_out(cq, wcs + count, max - count) : 0;
+    rp__unlock_biased(hold);
+    return (int)(count + more);
+}
+
 /* A poll that finds nothing, or the one completion that it wants, calls nothing. */
 int rp__soft_cq_poll(rp_cq *base, rp_wc *wcs, int max)
 {
@@ -108,7 +141,13 @@ int rp__soft_cq_poll(rp_cq *base, rp_wc *wcs, int max)
         return poll_locked(cq, wcs, (uint32_t)max, hold);
     for (struct rp__list *node = domain->active.next; node != &domain->active; node = node->next) {
         struct soft_qp *qp = RP__CONTAINER(node, struct soft_qp, active_node);
-        if (soft_has_mail(qp) || (soft_has_outstanding(qp) && soft_advance_is_due(qp)))
+        if (soft_has_mail(qp)) {
+            prepare_reply(qp);
+            return domain->active.next == domain->active.prev && can_skip_cq(qp, cq)
+                       ? poll_sole_qp(cq, wcs, (uint32_t)max, hold, qp)
+                       : poll_locked(cq, wcs, (uint32_t)max, hold);
+        }
+        if (soft_has_outstanding(qp) && soft_advance_is_due(qp))
             return poll_locked(cq, wcs, (uint32_t)max, hold);
         /* So that all the lines of a message arrive together, not one after the first. */
         for (uint32_t i = 1; i <= qp->rx.more_slots; i++)

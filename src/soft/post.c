@@ -26,52 +26,85 @@ RP__INLINE bool is_signaled(const struct soft_qp *qp, const rp_send_wr *wr)
     return ((wr->flags | qp->signal_all) & RP_SEND_SIGNALED) != 0;
 }
 
-RP__INLINE struct soft_record *add_record(struct soft_qp *qp, const rp_send_wr *wr)
+RP__INLINE bool send_queue_is_full(const struct soft_qp *qp)
+{
+    return qp->sq.tail - qp->sq.released >= qp->base.attr.send_depth;
+}
+
+/* Returns the new tail. */
+RP__INLINE uint32_t add_record(struct soft_qp *qp, const rp_send_wr *wr, uint32_t ring_end)
 {
     struct soft_send_queue *sq = &qp->sq;
-    const bool signaled = is_signaled(qp, wr);
+    const uint32_t signaled = (wr->flags | qp->signal_all) & RP_SEND_SIGNALED;
     const uint32_t tail = sq->tail + 1;
-    struct soft_record *record = &sq->records[sq->tail & sq->mask];
-    record->id = wr->id;
-    record->opcode = (uint16_t)wr->opcode;
-    record->signaled = signaled;
+    sq->records[sq->tail & sq->mask] =
+        (struct soft_record){wr->id, ring_end, (uint16_t)wr->opcode, (uint16_t)signaled};
     sq->tail = tail;
-    if (signaled)
+    if (signaled != 0)
         sq->signaled_tail = tail;
-    return record;
+    return tail;
 }
 
-RP__INLINE void record_sent(struct soft_qp *qp, const rp_send_wr *wr)
+/* Whether a request can start at once, with nothing in front of it. */
+RP__INLINE bool is_unhindered(const struct soft_qp *qp)
 {
-    add_record(qp, wr)->ring_end = qp->tx.position;
-    qp->sq.sent = qp->sq.tail;
+    return RP__LIKELY(qp->quick) && RP__LIKELY(qp->sq.sent == qp->sq.tail);
 }
 
-RP__INLINE bool is_short(const struct soft_qp *qp, uint32_t length)
+/* The one buffer of a send that is valid and has no fence; else null. */
+RP__INLINE const rp_sge *plain_send_buffer(const struct soft_qp *qp, const rp_send_wr *wr)
 {
-    return length <= SOFT_HALF_SLOT_BODY || length <= soft_first_body(qp->tx.position);
+    static const rp_sge nothing;
+    const uint32_t allowed = atomic_load_explicit(&qp->base.send_opcodes, memory_order_relaxed);
+    if (RP__UNLIKELY((uint32_t)wr->opcode > RP_OP_SEND_IMM) ||
+        RP__UNLIKELY((allowed >> wr->opcode & 1U) == 0) ||
+        RP__UNLIKELY((wr->flags & ~(RP__SEND_FLAGS & ~RP_SEND_FENCE)) != 0))
+        return NULL;
+    return RP__LIKELY(wr->sge_count == 1) ? wr->sges : wr->sge_count == 0 ? &nothing : NULL;
 }
 
-RP__INLINE bool send_short(struct soft_qp *qp, const rp_send_wr *wr, uint32_t length)
+/* Does all that a send within one slot needs, its checks included. False, with nothing done, for
+ * any other request. */
+RP__INLINE bool send_short(struct soft_qp *qp, const rp_send_wr *wr)
 {
-    const uint32_t position = qp->tx.position;
-    const uint8_t *data = length != 0 ? local_buffer(qp, wr, length, 0) : NULL;
-    uint32_t end = soft_next_slot(position);
-    if (RP__UNLIKELY(!soft_ring_has_room(qp, end) || (data == NULL && length != 0)))
+    const rp_sge *sge = plain_send_buffer(qp, wr);
+    if (RP__UNLIKELY(sge == NULL) || RP__UNLIKELY(send_queue_is_full(qp)))
         return false;
-    struct soft_slot *slot = soft_ring_slot(qp, position);
-    struct soft_header header = soft_header_of(wr, SOFT_INLINE, length);
-    if (position % 2 == 0 && position - qp->tx.acked >= STREAMING_LENGTH &&
-        length <= SOFT_HALF_SLOT_BODY) {
-        soft_prefetch_for_write(soft_ring_slot(qp, position + PREFETCH_DISTANCE));
-        header.form |= SOFT_FORM_HALF;
-        end = position + 1;
-        atomic_store_explicit(&soft_ring_slot(qp, end)->marker, 0, memory_order_relaxed);
+    const uint32_t length = sge->length;
+    const uint8_t *data = (const uint8_t *)(uintptr_t)sge->addr;
+    if ((wr->flags & RP_SEND_INLINE) != 0) {
+        if (RP__UNLIKELY(length > qp->base.attr.max_inline) || RP__UNLIKELY(data == NULL))
+            return false;
+    } else if (length != 0) {
+        const struct soft_key *key =
+            soft_key_check(qp->device, qp->pd, sge->lkey, sge->addr, length, 0);
+        if (RP__UNLIKELY(key == NULL))
+            return false;
+        data = soft_key_data(key, sge->addr);
     }
+    const uint32_t position = qp->tx.position;
+    if ((RP__UNLIKELY(length > SOFT_HALF_SLOT_BODY) && length > soft_first_body(position)) ||
+        RP__UNLIKELY(position == SOFT_FIRST_POSITION) ||
+        RP__UNLIKELY(position - (qp->tx.acked & ~1U) >= SOFT_RING_LENGTH))
+        return false;
+
+    struct soft_slot *slot = soft_ring_slot(qp, position);
     soft_copy_small(slot->first.body, data, length);
+    uint64_t header = soft_header_pack(soft_header_of(wr, SOFT_INLINE, length));
+    uint32_t end = position + 1;
+    if (position % 2 == 0) {
+        if (position - qp->tx.acked >= STREAMING_LENGTH && length <= SOFT_HALF_SLOT_BODY) {
+            soft_prefetch_for_write(soft_ring_slot(qp, position + PREFETCH_DISTANCE));
+            header |= soft_header_pack((struct soft_header){.form = SOFT_FORM_HALF});
+            atomic_store_explicit(&soft_second_half(slot)->marker, 0, memory_order_relaxed);
+        } else {
+            end++;
+        }
+    }
     soft_slot_label(qp, slot, header);
-    soft_slot_publish(qp, slot, end);
-    record_sent(qp, wr);
+    soft_slot_publish(qp, slot, position, end);
+    rp__count_traffic(&qp->base.counters.posted[wr->opcode], length);
+    qp->sq.sent = add_record(qp, wr, end);
     return true;
 }
 
@@ -83,7 +116,7 @@ static RP__NOINLINE bool send_long(struct soft_qp *qp, const rp_send_wr *wr, uin
     if (data != NULL ? !rp__soft_put(qp, soft_header_of(wr, SOFT_INLINE, length), data)
                      : !rp__soft_transmit_whole(qp, wr, length))
         return false;
-    record_sent(qp, wr);
+    qp->sq.sent = add_record(qp, wr, qp->tx.position);
     return true;
 }
 
@@ -131,15 +164,13 @@ RP__INLINE bool operate_short(struct soft_qp *qp, const rp_send_wr *wr, rp_opcod
 
 RP__INLINE bool may_be_quick(const struct soft_qp *qp, const rp_send_wr *wr)
 {
-    return qp->quick && qp->sq.sent == qp->sq.tail && (wr->flags & RP_SEND_FENCE) == 0;
+    return is_unhindered(qp) && (wr->flags & RP_SEND_FENCE) == 0;
 }
 
 RP__INLINE bool post_quickly(struct soft_qp *qp, const rp_send_wr *wr, uint32_t length)
 {
     if (!may_be_quick(qp, wr))
         return false;
-    if (wr->opcode <= RP_OP_SEND_IMM && is_short(qp, length) && wr->sge_count <= 1)
-        return send_short(qp, wr, length);
     if (soft_needs_receive(wr->opcode))
         return send_long(qp, wr, length);
     if (wr->sge_count != 1 || !operate_short(qp, wr, wr->opcode, length))
@@ -166,7 +197,7 @@ static RP__NOINLINE void defer(struct soft_qp *qp, const rp_send_wr *wr, uint32_
         for (uint32_t i = 0; i < wr->sge_count; i++)
             deferred->sges[i] = wr->sges[i];
     }
-    add_record(qp, wr);
+    add_record(qp, wr, 0);
 }
 
 static RP__NOINLINE void start_deferred(struct soft_qp *qp)
@@ -180,11 +211,6 @@ static RP__NOINLINE void start_deferred(struct soft_qp *qp)
         rp__soft_fetch_acks(qp);
         rp__soft_start_requests(qp);
     }
-}
-
-RP__INLINE bool send_queue_is_full(const struct soft_qp *qp)
-{
-    return qp->sq.tail - qp->sq.released >= qp->base.attr.send_depth;
 }
 
 RP__INLINE bool is_being_polled(const struct soft_qp *qp, const struct soft_domain *domain)
@@ -216,6 +242,8 @@ static RP__NOINLINE rp_status post_batch(rp_qp *base, const rp_send_wr *wrs, uin
     rp_status status = RP_OK;
     uint32_t taken = 0;
     for (const rp_send_wr *wr = wrs; taken < count; taken++, wr++) {
+        if (wr->opcode <= RP_OP_SEND_IMM && is_unhindered(qp) && send_short(qp, wr))
+            continue;
         uint32_t length;
         if (RP__UNLIKELY(!rp__send_wr_valid(base, wr, &length))) {
             status = rp__refuse_send(base, wr);
@@ -259,17 +287,13 @@ RP__INLINE void count_one(struct soft_qp *qp, rp_opcode opcode, uint32_t length,
         *posted = 1;
 }
 
-static RP__NOINLINE rp_status post_one_send(struct soft_qp *qp, const rp_send_wr *wr,
-                                            uint32_t *posted)
+RP__INLINE rp_status post_one_send(struct soft_qp *qp, const rp_send_wr *wr, uint32_t *posted)
 {
-    if (wr->opcode > RP_OP_SEND_IMM)
-        __builtin_unreachable();
     rp__lock_hold hold = soft_try_biased(&qp->member);
-    uint32_t length;
-    if (RP__UNLIKELY(hold == NULL || !admit_one(qp, wr, &length) || !is_short(qp, length) ||
-                     !send_short(qp, wr, length)))
+    if (RP__UNLIKELY(hold == NULL) || !is_unhindered(qp) || RP__UNLIKELY(!send_short(qp, wr)))
         return retry_as_batch(qp, wr, posted, hold);
-    count_one(qp, wr->opcode, length, posted);
+    if (posted != NULL)
+        *posted = 1;
     if (RP__UNLIKELY(soft_peer_may_sleep(qp) || !is_being_polled(qp, soft_domain_of(&qp->member))))
         return finish(qp, hold, true);
     rp__unlock_biased(hold);
@@ -315,10 +339,12 @@ static RP__NOINLINE rp_status post_one_fetch(struct soft_qp *qp, const rp_send_w
 rp_status rp__soft_post_send(rp_qp *base, const rp_send_wr *wrs, uint32_t count, uint32_t *posted)
 {
     struct soft_qp *qp = (struct soft_qp *)base;
-    if (count != 1 || wrs->opcode == RP_OP_WRITE_IMM)
+    if (RP__UNLIKELY(count != 1))
         return post_batch(base, wrs, count, posted);
-    if (wrs->opcode <= RP_OP_SEND_IMM)
+    if (RP__LIKELY(wrs->opcode <= RP_OP_SEND_IMM))
         return post_one_send(qp, wrs, posted);
-    return wrs->opcode == RP_OP_WRITE ? post_one_write(qp, wrs, posted)
-                                      : post_one_fetch(qp, wrs, posted);
+    if (wrs->opcode == RP_OP_WRITE)
+        return post_one_write(qp, wrs, posted);
+    return wrs->opcode == RP_OP_WRITE_IMM ? post_batch(base, wrs, 1, posted)
+                                          : post_one_fetch(qp, wrs, posted);
 }

@@ -100,12 +100,17 @@ RP__INLINE void soft_acknowledge(struct soft_qp *qp)
 RP__INLINE void soft_take_ack(struct soft_qp *qp, uint32_t ack)
 {
     struct soft_transmitter *tx = &qp->tx;
-    if (soft_has_outstanding(qp) && ack != tx->acked &&
-        ack - tx->acked <= tx->position - tx->acked) {
-        tx->acked = ack;
-        tx->idle_passes = 0;
+    struct soft_send_queue *sq = &qp->sq;
+    if (!soft_has_outstanding(qp) || ack - tx->acked - 1 >= tx->position - tx->acked)
+        return;
+    tx->acked = ack;
+    tx->idle_passes = 0;
+    /* A reply mostly covers all that was sent, and none of that asks for a completion. */
+    if (ack == tx->position && sq->sent == sq->tail && tx->staged_head == tx->staged_tail &&
+        (int32_t)(sq->signaled_tail - sq->completed) <= 0)
+        sq->completed = sq->signaled_tail = sq->tail;
+    else
         rp__soft_retire(qp);
-    }
 }
 
 /* ---- tick.c: the service thread's check on domains with work outstanding ---- */

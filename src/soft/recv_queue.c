@@ -37,7 +37,28 @@ RP__INLINE void append(struct soft_recv_queue *queue, const rp_recv_wr *wr)
             recv->sges[i] = wr->sges[i];
 }
 
-rp_status rp__soft_post_recv(rp_qp *base, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted)
+/* Appends all of a batch whose requests have one buffer each and that fits; else nothing. */
+RP__INLINE bool append_plain(struct soft_recv_queue *queue, uint32_t oldest, const rp_recv_wr *wrs,
+                             uint32_t count)
+{
+    const struct soft_recv_queue shape = *queue;
+    if (RP__UNLIKELY(count > shape.depth - (shape.tail - oldest)))
+        return false;
+    uint32_t tail = shape.tail;
+    for (const rp_recv_wr *wr = wrs; wr != wrs + count; wr++) {
+        if (RP__UNLIKELY(wr->sge_count != 1) || RP__UNLIKELY(wr->sges == NULL))
+            return false;
+        struct soft_recv *recv = soft_recv_at(&shape, tail++);
+        recv->id = wr->id;
+        recv->sge_count = 1;
+        recv->sges[0] = wr->sges[0];
+    }
+    queue->tail = tail;
+    return true;
+}
+
+static RP__NOINLINE rp_status post_any_recv(rp_qp *base, const rp_recv_wr *wrs, uint32_t count,
+                                            uint32_t *posted)
 {
     struct soft_qp *qp = (struct soft_qp *)base;
     struct soft_recv_queue *queue = &qp->own_receives;
@@ -66,6 +87,25 @@ rp_status rp__soft_post_recv(rp_qp *base, const rp_recv_wr *wrs, uint32_t count,
     return status;
 }
 
+rp_status rp__soft_post_recv(rp_qp *base, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted)
+{
+    struct soft_qp *qp = (struct soft_qp *)base;
+    rp__lock_hold hold = soft_try_biased(&qp->member);
+    if (RP__UNLIKELY(hold == NULL))
+        return post_any_recv(base, wrs, count, posted);
+    if (RP__UNLIKELY(soft_qp_state(qp) == RP_QP_ERROR) || RP__UNLIKELY(qp->rx.starved) ||
+        RP__UNLIKELY(!atomic_load_explicit(&base->takes_receives, memory_order_relaxed)) ||
+        RP__UNLIKELY(!append_plain(&qp->own_receives, qp->own_receives.released, wrs, count))) {
+        rp__unlock_biased(hold);
+        return post_any_recv(base, wrs, count, posted);
+    }
+    rp__count(&base->counters.receives_posted, count);
+    rp__unlock_biased(hold);
+    if (posted != NULL)
+        *posted = count;
+    return RP_OK;
+}
+
 static void feed_starved(struct soft_srq *srq)
 {
     /* A QP that is still starved afterwards has emptied the queue, and is last in line again. */
@@ -82,7 +122,8 @@ static rp_status post_srq_recv(rp_srq *base, const rp_recv_wr *wrs, uint32_t cou
     struct soft_srq *srq = (struct soft_srq *)base;
     const struct soft_hold held = soft_lock(&srq->member);
     rp_status status = RP_OK;
-    uint32_t taken = 0;
+    uint32_t taken =
+        !srq->broken && append_plain(&srq->queue, srq->queue.head, wrs, count) ? count : 0;
     while (taken < count && status == RP_OK) {
         if (RP__UNLIKELY(!rp__recv_shape_valid(&wrs[taken], base->max_sge)))
             status = rp__refuse_srq_recv(base, &wrs[taken]);

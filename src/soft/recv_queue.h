@@ -36,6 +36,13 @@ RP__INLINE struct soft_recv *soft_recv_at(const struct soft_recv_queue *queue, u
                                         (size_t)(position & queue->mask) * queue->stride);
 }
 
+/* The caller sees to the wrap at the end of `entries`. */
+RP__INLINE struct soft_recv *soft_recv_after(const struct soft_recv_queue *queue,
+                                             const struct soft_recv *recv)
+{
+    return (struct soft_recv *)((uintptr_t)recv + queue->stride);
+}
+
 void rp__soft_srq_limit_reached(struct soft_recv_queue *queue) RP__COLD;
 
 RP__INLINE void soft_recv_pop(struct soft_recv_queue *queue, uint32_t count)

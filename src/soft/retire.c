@@ -14,10 +14,13 @@ static bool acked_up_to(const struct soft_qp *qp, uint32_t ring_end)
 static void complete_acked(struct soft_qp *qp, uint32_t limit)
 {
     struct soft_send_queue *sq = &qp->sq;
+    const struct soft_record *records = sq->records;
+    const uint32_t mask = sq->mask;
+    const uint32_t acked = qp->tx.acked;
     uint32_t at = sq->completed;
-    for (; at != limit && acked_up_to(qp, sq->records[at & sq->mask].ring_end); at++) {
-        const struct soft_record *record = &sq->records[at & sq->mask];
-        if (!record->signaled)
+    for (; at != limit && (int32_t)(acked - records[at & mask].ring_end) >= 0; at++) {
+        const struct soft_record *record = &records[at & mask];
+        if (RP__LIKELY(!record->signaled))
             continue;
         /* Only a fetch reports its length, and one that has a record was deferred. */
         const uint32_t length = record->opcode >= RP_OP_READ ? soft_deferred_at(sq, at)->length : 0;

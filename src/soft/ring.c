@@ -21,11 +21,11 @@ static void put(struct soft_qp *qp, struct soft_header header, const uint8_t *bo
     }
     struct soft_slot *first = soft_ring_slot(qp, qp->tx.position);
     soft_copy_small(first->first.body, body, RP__MIN(first_body, header.body_length));
-    soft_slot_label(qp, first, header);
+    soft_slot_label(qp, first, soft_header_pack(header));
     const bool coherent = qp->device->link->coherent;
     if (!coherent)
         qp->device->link->flush();
-    soft_slot_publish(qp, first, end);
+    soft_slot_publish(qp, first, qp->tx.position, end);
     if (!coherent)
         qp->device->link->flush();
 }

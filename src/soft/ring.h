@@ -33,11 +33,14 @@ RP__INLINE struct soft_header soft_header_of(const rp_send_wr *wr, enum soft_car
                                 (uint8_t)(carriage | solicited)};
 }
 
-/* A first message ties the QP to this mailbox for good. So it is not sent to one that is closed:
- * the peer may have been reset, and its next offer be on the way. */
+/* A first message ties both QPs to their mailboxes for good. So it waits while news of a reset is
+ * on its way: if the peer's mailbox is closed, or the peer still uses our last one. */
 RP__INLINE bool soft_ring_is_open(const struct soft_qp *qp)
 {
-    return RP__LIKELY(qp->tx.position != SOFT_FIRST_POSITION) ||
+    if (RP__LIKELY(qp->tx.position != SOFT_FIRST_POSITION))
+        return true;
+    const uint32_t bound_to = atomic_load(&qp->tx.mailbox->bound_to);
+    return (bound_to == 0 || bound_to == qp->binding.offer_serial) &&
            atomic_load(&qp->tx.mailbox->condition) != SOFT_CLOSED;
 }
 
@@ -61,16 +64,16 @@ RP__INLINE void soft_prefetch_for_write(const void *line)
 #endif
 }
 
-RP__INLINE void soft_slot_label(const struct soft_qp *qp, struct soft_slot *slot,
-                                struct soft_header header)
+RP__INLINE void soft_slot_label(const struct soft_qp *qp, struct soft_slot *slot, uint64_t header)
 {
-    atomic_store_explicit(&slot->first.header, soft_header_pack(header), memory_order_relaxed);
+    atomic_store_explicit(&slot->first.header, header, memory_order_relaxed);
     atomic_store_explicit(&slot->ack, qp->rx.position, memory_order_relaxed);
 }
 
-RP__INLINE void soft_slot_publish(struct soft_qp *qp, struct soft_slot *slot, uint32_t end)
+RP__INLINE void soft_slot_publish(struct soft_qp *qp, struct soft_slot *slot, uint32_t position,
+                                  uint32_t end)
 {
-    atomic_store_explicit(&slot->marker, soft_marker(qp->tx.position), memory_order_release);
+    atomic_store_explicit(&slot->marker, soft_marker(position), memory_order_release);
     qp->tx.position = end;
 }
 

@@ -12,17 +12,29 @@ RP__INLINE uint32_t soft_key_index(uint32_t key)
     return key >> SOFT_KEY_GENERATION_BITS;
 }
 
-/* Null unless the key is good for that range, in that PD, with those rights. */
+/* Null unless the key is good in that PD, with those rights. */
+RP__INLINE const struct soft_key *soft_key_find(const struct soft_device *device, uint32_t pd,
+                                                uint32_t key, uint32_t access)
+{
+    const struct soft_key *entry = &device->keys[soft_key_index(key)];
+    if (RP__UNLIKELY(key == 0 || atomic_load_explicit(&entry->key, memory_order_acquire) != key ||
+                     entry->pd != pd || (entry->access & access) != access))
+        return NULL;
+    return entry;
+}
+
+RP__INLINE bool soft_key_covers(const struct soft_key *entry, uint64_t addr, uint64_t length)
+{
+    return soft_range_within(addr - entry->addr, length, entry->length);
+}
+
+/* The two together. */
 RP__INLINE const struct soft_key *soft_key_check(const struct soft_device *device, uint32_t pd,
                                                  uint32_t key, uint64_t addr, uint64_t length,
                                                  uint32_t access)
 {
-    const struct soft_key *entry = &device->keys[soft_key_index(key)];
-    if (RP__UNLIKELY(key == 0 || atomic_load_explicit(&entry->key, memory_order_acquire) != key ||
-                     entry->pd != pd || (entry->access & access) != access ||
-                     !soft_range_within(addr - entry->addr, length, entry->length)))
-        return NULL;
-    return entry;
+    const struct soft_key *entry = soft_key_find(device, pd, key, access);
+    return RP__LIKELY(entry != NULL && soft_key_covers(entry, addr, length)) ? entry : NULL;
 }
 
 RP__INLINE uint8_t *soft_key_data(const struct soft_key *entry, uint64_t addr)
@@ -87,9 +99,14 @@ RP__INLINE void soft_copy_small(uint8_t *to, const uint8_t *from, uint32_t lengt
         memcpy(to + length - 8, from + length - 8, 8);
     } else if (length == 4) {
         memcpy(to, from, 4);
+    } else if (length > 4) {
+        memcpy(to, from, 4);
+        memcpy(to + length - 4, from + length - 4, 4);
     } else {
-        for (uint32_t i = 0; i < length; i++)
-            ((volatile uint8_t *)to)[i] = from[i];
+        if (length >= 2)
+            memcpy(to, from, 2);
+        if (length % 2 != 0)
+            to[length - 1] = from[length - 1];
     }
 }
 

@@ -1,6 +1,7 @@
 /* QPs that are reset before the news of their peer's reset has been read. Holding the device's
  * mutex keeps that news in the socket, so these call the backend directly. */
 #include "loopback.h"
+#include "soft/binding.h"
 #include "unit.h"
 
 #define MESSAGE_BYTES 8
@@ -45,14 +46,22 @@ static void post_first_message(void)
     must(loopback_post(&loop, 0, RP_OP_SEND, rp_mr_sge(loop.mr, 0, MESSAGE_BYTES)));
 }
 
-static void expect_delivery(void)
+static void expect_arrival(int receiver)
 {
-    assert_ok(loopback_post_recv(&loop, 1, MESSAGE_BYTES, MESSAGE_BYTES));
-    for (int side = 1; side >= 0; side--) {
+    assert_ok(loopback_post_recv(&loop, receiver, MESSAGE_BYTES, MESSAGE_BYTES));
+    for (int i = 0; i < 2; i++) {
         rp_wc wc;
-        assert_int_equal(rp_cq_wait(loop.cqs[side], &wc, 1, LOOPBACK_PATIENCE_MS), 1);
+        assert_int_equal(rp_cq_wait(loop.cqs[receiver ^ i], &wc, 1, LOOPBACK_PATIENCE_MS), 1);
         assert_int_equal(wc.status, RP_WC_SUCCESS);
     }
+}
+
+/* The answer shows that the first message has not cost the receiver its connection. */
+static void expect_delivery(void)
+{
+    expect_arrival(1);
+    must(loopback_post(&loop, 1, RP_OP_SEND, rp_mr_sge(loop.mr, 0, MESSAGE_BYTES)));
+    expect_arrival(0);
 }
 
 static void a_first_message_waits_for_the_mailbox_after_a_reset(void **state)
@@ -78,12 +87,38 @@ static void a_qp_that_is_reset_second_passes_over_the_closed_mailbox(void **stat
     expect_delivery();
 }
 
+static void a_first_message_waits_until_the_peer_has_heard_of_our_reset(void **state)
+{
+    (void)state;
+    pthread_mutex_lock(&loop.device->mutex);
+    struct soft_peer *peer = loopback_qp(&loop, 0)->binding.peer;
+    reconnect(1);
+    reconnect(0);
+    /* Side 0 hears of side 1's reset, and side 1 has yet to hear of side 0's. */
+    const struct soft_binding *theirs = &loopback_qp(&loop, 1)->binding;
+    const struct soft_mailbox_note offer = {.offset = theirs->block.offset,
+                                            .segment = theirs->block.segment->id,
+                                            .serial = theirs->offer_serial,
+                                            .from_qp = loop.qps[1]->local.qp_num,
+                                            .to_qp = loop.qps[0]->local.qp_num};
+    const struct rp__wire_message message = {
+        .type = SOFT_OFFER, .length = sizeof offer, .body = (const uint8_t *)&offer};
+    rp__soft_on_mailbox_note(peer, &message);
+    const bool bound = loopback_qp(&loop, 0)->binding.peer != NULL;
+    post_first_message();
+    pthread_mutex_unlock(&loop.device->mutex);
+    assert_true(bound);
+    expect_delivery();
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup_teardown(a_first_message_waits_for_the_mailbox_after_a_reset, set_up,
                                         tear_down),
         cmocka_unit_test_setup_teardown(a_qp_that_is_reset_second_passes_over_the_closed_mailbox,
+                                        set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_first_message_waits_until_the_peer_has_heard_of_our_reset,
                                         set_up, tear_down),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
