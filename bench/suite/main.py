@@ -133,7 +133,8 @@ def introduction(about: dict[str, Any]) -> str:
     return (
         f"{about['processor']}, cores {about['cpus'][0]} and {about['cpus'][1]}, "
         f"Linux {about['kernel']}, {peer}. Medians of {about['rounds']} interleaved rounds, "
-        "with the lowest and the highest in brackets. Each ratio is ours over the other's.\n"
+        "with the lowest and the highest in brackets. Each ratio is the median of "
+        "the rounds' own ratios, ours over the other's.\n"
     )
 
 
@@ -196,7 +197,10 @@ def write_results(
                     for label, curve in curves.items()
                 },
             }
-    results["readings"] = {probe.name: each for probe, each in readings.items()}
+    results["readings"] = {
+        probe.name + (f" (as {probe.role})" if probe.role else ""): each
+        for probe, each in readings.items()
+    }
     (out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
     (out / "results.md").write_text("\n".join(pages), encoding="utf-8")
     return "\n".join(pages)
@@ -228,8 +232,13 @@ def main() -> int:
     build = (arguments.build or make_build()).resolve()
     machine = Machine(build, find_ucx(arguments.ucx), arguments.cpus, arguments.time)
     out: Path = arguments.out or build / "bench-results"
-    parts: list[Row | Sweep] = [*(row for members in sections.values() for row in members), *sweeps]
-    probes = [figure.probe for part in parts for figure in part.figures()]
+    every_row = [row for members in sections.values() for row in members]
+    figures = [
+        *(figure for row in every_row for figure in row.figures()),
+        *(figure for row in every_row for figure in row.other_figures()),
+        *(figure for sweep in sweeps for figure in sweep.figures()),
+    ]
+    probes = [figure.probe for figure in figures]
     try:
         out.mkdir(parents=True, exist_ok=True)
         readings, failures = measure(probes, machine, arguments.rounds)

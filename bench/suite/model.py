@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import statistics
 from dataclasses import dataclass, field
 from enum import Enum
@@ -31,11 +32,12 @@ class Machine:
 
 @dataclass(frozen=True)
 class Probe:
-    """One run of one program. Probes with the same name are the same, and run once a round."""
+    """One run of one program. Equal probes run once a round, where they are first needed."""
 
     name: str
     run: Callable[[Machine], Reading] = field(compare=False)
     steady: bool = False  # it counts, and does not time, so one round is enough
+    role: str = ""  # sets apart a repeat that has to run next to what it is compared with
 
 
 Readings = dict[Probe, list[Reading]]
@@ -67,6 +69,10 @@ class Summary:
     @property
     def high(self) -> float:
         return max(self.values)
+
+    def paired_with(self, other: Summary, compare: Callable[[float, float], float]) -> Summary:
+        """Round by round, since the machine's speed changes more between rounds than within one."""
+        return Summary(self.label, list(map(compare, self.values, other.values)))
 
 
 def summarize(figure: Figure, readings: Readings) -> Summary | None:
@@ -103,7 +109,10 @@ class Row:
     excess: bool = False  # the target bounds the difference from the rival, not the ratio
 
     def figures(self) -> list[Figure]:
-        return [*self.rivals, self.ours, *(each for group in self.beside for each in group)]
+        return [*self.rivals, self.ours]
+
+    def other_figures(self) -> list[Figure]:
+        return [each for group in self.beside for each in group]
 
 
 @dataclass(frozen=True)
@@ -114,17 +123,17 @@ class Outcome:
     beside: list[Summary]
 
     @property
-    def score(self) -> float | None:
-        """What the target applies to."""
-        if not self.ours:
-            return None
-        if not self.row.rivals:
-            return self.ours.median
+    def scores(self) -> Summary | None:
+        if not self.ours or not self.row.rivals:
+            return self.ours
         if not self.rival:
             return None
-        if self.row.excess:
-            return self.ours.median - self.rival.median
-        return self.ours.median / self.rival.median
+        return self.ours.paired_with(self.rival, operator.sub if self.row.excess else operator.truediv)
+
+    @property
+    def score(self) -> float | None:
+        """What the target applies to."""
+        return self.scores.median if self.scores else None
 
     @property
     def verdict(self) -> str:

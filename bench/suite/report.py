@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +30,13 @@ def table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     )
 
 
+def range_of_scores(outcome: Outcome) -> str:
+    scores = outcome.scores
+    if not scores or not outcome.row.rivals or len(scores.values) == 1:
+        return ""
+    return f"({scores.low:.2f} to {scores.high:.2f})"
+
+
 def outcome_cells(outcome: Outcome) -> list[str]:
     row, ours, rival, score = outcome.row, outcome.ours, outcome.rival, outcome.score
     if not row.rivals:
@@ -41,11 +49,11 @@ def outcome_cells(outcome: Outcome) -> list[str]:
         row.name,
         f"{number(ours.median)} {row.unit} {spread(ours)}" if ours else "",
         f"{rival.label}: {number(rival.median)} {spread(rival)}" if rival else "",
-        "" if score is None else shown,
+        "" if score is None else f"{shown} {range_of_scores(outcome)}",
         f"{row.better.value} {target}",
         "**missed**" if outcome.verdict == "missed" else outcome.verdict,
         "; ".join(
-            f"{other.label}: {number(other.median)} ({ours.median / other.median:.2f}×)"
+            f"{other.label}: {number(other.median)} ({ours.paired_with(other, operator.truediv).median:.2f}×)"
             for other in outcome.beside
             if ours
         ),

@@ -63,6 +63,10 @@ class Case:
     def ours(self, *options: str, label: str = "rdmaproxy", **where: bool) -> Figure:
         return self.figure(label, probes.perf(self.test, self.sizes, *options, **where))
 
+    def again(self, label: str) -> Figure:
+        """Our default, measured once more as another row's rival."""
+        return self.figure(label, replace(probes.perf(self.test, self.sizes), role=label))
+
     def ucx(self, *options: str, multi: bool = False, prefix: str = "UCX") -> list[Figure]:
         tests = [" ".join([test, *options]) for test in UCX_TESTS[self.test]]
         if (self.test, self.size, self.sweep) == ("send-lat", 8, ()):
@@ -82,7 +86,7 @@ class Case:
         return self.figure("libfabric", probes.libfabric(self.sizes))
 
     def memcpy(self) -> Figure:
-        return self.figure("memcpy", probes.baseline("memcpy", self.sizes))
+        return self.figure("memcpy", replace(probes.baseline("memcpy", self.sizes), role=self.test))
 
     def cache_line(self) -> Figure:
         return Case(self.test, 8).figure("cache line", probes.baseline("cacheline", [8]))
@@ -158,7 +162,7 @@ def scale_rows() -> list[Row]:
     asleep = small.ours("--wait", "sleep", one_core=True)
     no_slower = 1.1  # allows for noise
     return [
-        small.row(", 1,000 QPs", small.ours("--qps", "1000"), 1.3, [small.ours(label="one QP")]),
+        small.row(", 1,000 QPs", small.ours("--qps", "1000"), 1.3, [small.again("one QP")]),
         small.row(" --wait sleep, one core", asleep, 2, [small.socket(one_core=True)]),
         Row(
             "10,000 QPs: memory for each",
@@ -206,7 +210,7 @@ def verbs_rows() -> list[Row]:
 def proxy_rows() -> list[Row]:
     write, read = Case("write-bw", MIB), Case("read-lat", 8)
     idle = probes.idle_daemon(32)
-    direct = [write.ours(label="direct")]
+    direct = [write.again("direct")]
     return [
         write.row("", write.ours(proxy=True), 0.9, direct),
         write.row(" --mem malloc", write.ours("--mem", "malloc", proxy=True), 0.5, direct),
@@ -216,7 +220,7 @@ def proxy_rows() -> list[Row]:
             LOWER,
             read.ours(proxy=True),
             0.7,
-            [read.ours(label="direct")],
+            [read.again("direct")],
             excess=True,
         ),
         Row("idle daemon: CPU", "%", LOWER, reading(idle, "cpu_percent"), 0.5),
@@ -230,8 +234,8 @@ def messaging_rows() -> list[Row]:
     heap = replace(probes.program("bench/msg_costs", "heap"), steady=True)
     failover = probes.program("bench/msg_costs", "failover", 10)
     return [
-        small.row("", small.ours(), 1.25, [Case("send-lat", 8).ours(label="send-lat")]),
-        large.row("", large.ours(), 0.9, [Case("send-bw", MIB).ours(label="send-bw")]),
+        small.row("", small.ours(), 1.25, [Case("send-lat", 8).again("send-lat")]),
+        large.row("", large.ours(), 0.9, [Case("send-bw", MIB).again("send-bw")]),
         stream.row(" against a socket", stream.ours(), 2, [stream.socket()]),
         stream.row(" against UCX", stream.ours(), 1, stream.ucx()),
         Row(

@@ -41,6 +41,12 @@ class Judging(unittest.TestCase):
             self.assertEqual((outcome.rival.label, outcome.score, outcome.verdict), expected)
         self.assertIn("3 µs (2 to 100)", report.outcome_table([outcome]))
 
+    def test_ratios_are_taken_round_by_round(self) -> None:
+        ours, rival = self.figure("ours", 1, 3, 3), self.figure("rival", 2, 2, 6)
+        outcome = judge(Row("row", "µs", Better.LOWER, ours, 1, [rival]), self.readings)
+        self.assertEqual(outcome.score, 0.5)
+        self.assertIn("0.50× (0.50 to 1.50)", report.outcome_table([outcome]))
+
     def test_a_difference_and_a_plain_value(self) -> None:
         ours, rival = self.figure("ours", 5), self.figure("direct", 4)
         excess = Row("row", "µs", Better.LOWER, ours, 1, [rival], excess=True)
@@ -88,7 +94,8 @@ class Running(ProgramTest):
         self.assertEqual([row["against"]["label"] for row in rows], ["memcpy", "Unix socket"])
         for row in rows:
             self.assertEqual(len(row["ours"]["rounds"]), 2)
-            self.assertAlmostEqual(row["score"], row["ours"]["median"] / row["against"]["median"])
+            ratios = [a / b for a, b in zip(row["ours"]["rounds"], row["against"]["rounds"])]
+            self.assertAlmostEqual(row["score"], sum(ratios) / 2)
 
     def test_the_scale_programs_run(self) -> None:
         cpu = min(os.sched_getaffinity(0))
