@@ -32,6 +32,16 @@ struct side {
     char *sink;
 };
 
+/* A loop that loads without a break keeps taking the line from its writer. */
+static void relax(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
 static void bounce_line(struct side *side, uint64_t count)
 {
     _Atomic uint64_t *in = &side->lines[side->answers].value;
@@ -44,6 +54,7 @@ static void bounce_line(struct side *side, uint64_t count)
         for (uint16_t spins = 1; atomic_load_explicit(in, memory_order_acquire) != turn; spins++) {
             if (spins == 0)
                 sched_yield();
+            relax();
         }
         if (answers)
             atomic_store_explicit(out, turn, memory_order_release);
