@@ -1,6 +1,7 @@
 /* The responder's fast path: sends with one buffer on each side, whose completions go straight into
  * the caller's array. It only ever succeeds, and leaves anything else in the ring. */
-#include "soft/progress.h"
+#include "soft/deliver.h"
+
 #include "soft/responder.h"
 
 /* Completions that are ready do not wait behind more copying than this. */
@@ -57,25 +58,6 @@ RP__INLINE uint32_t copy_message(struct soft_qp *qp, uint32_t position, uint64_t
     return header.body_length;
 }
 
-RP__INLINE bool is_short_send(uint64_t word, uint32_t position)
-{
-    const uint64_t free_bits = soft_header_pack((struct soft_header){
-        .imm = UINT32_MAX, .opcode = RP_OP_SEND_IMM, .form = SOFT_FORM_SOLICITED | SOFT_FORM_HALF});
-    const uint64_t length = (word & ~free_bits) >> 32;
-    return RP__LIKELY(length <= SOFT_HALF_SLOT_BODY) || length <= soft_first_body(position);
-}
-
-RP__INLINE void write_completion(rp_wc *wc, uint64_t id, uint32_t qp_num, uint64_t word,
-                                 uint32_t length)
-{
-    const struct soft_header header = soft_header_unpack(word);
-    *wc = (rp_wc){.id = id, .opcode = RP_WC_RECV, .length = length, .qp_num = qp_num};
-    if (header.opcode == RP_OP_SEND_IMM) {
-        wc->imm = header.imm;
-        wc->flags = RP_WC_HAS_IMM;
-    }
-}
-
 /* What a run of messages came to. */
 struct haul {
     uint32_t count;
@@ -106,14 +88,14 @@ static RP__NOINLINE uint32_t deliver_any(struct soft_qp *qp, rp_wc *restrict wcs
             break;
         const uint64_t word = atomic_load_explicit(&slot->first.header, memory_order_relaxed);
         const struct soft_recv *recv = soft_recv_at(queue, queue->head + haul.count);
-        const bool empty = is_short_send(word, 0) && soft_header_unpack(word).body_length == 0;
+        const bool empty = soft_is_short_send(word, 0) && soft_header_unpack(word).body_length == 0;
         const uint32_t length = empty ? 0 : copy_message(qp, haul.position, word, recv);
         if (length == 0 && !empty)
             break;
         haul.position = soft_message_end(haul.position, soft_header_unpack(word));
         haul.ack = atomic_load_explicit(&slot->ack, memory_order_relaxed);
         haul.bytes += length;
-        write_completion(&wcs[haul.count], recv->id, qp->base.local.qp_num, word, length);
+        soft_write_received(&wcs[haul.count], recv->id, qp->base.local.qp_num, word, length);
     }
     if (haul.count == 0)
         return 0;
@@ -127,39 +109,23 @@ uint32_t rp__soft_deliver(struct soft_qp *qp, rp_wc *restrict wcs, uint32_t max)
     const struct soft_recv_queue *queue = qp->rx.queue;
     const uint32_t limit = RP__MIN(max, queue->tail - queue->head);
     const struct soft_recv *recv = soft_recv_at(queue, queue->head);
-    if (RP__UNLIKELY(limit == 0) || RP__UNLIKELY(recv->sge_count != 1))
-        return deliver_any(qp, wcs, limit);
     /* The region cannot go while the domain's lock is held, so one look serves the run. */
-    const uint32_t lkey = recv->sges[0].lkey;
-    const struct soft_key *key = soft_key_find(qp->device, queue->pd, lkey, RP_ACCESS_LOCAL_WRITE);
+    const struct soft_key *key = RP__LIKELY(limit != 0) ? soft_region_of(qp, recv) : NULL;
     if (RP__UNLIKELY(key == NULL))
         return deliver_any(qp, wcs, limit);
 
-    const struct soft_slot *ring = qp->rx.ring;
+    const uint32_t lkey = recv->sges[0].lkey;
     const rp_wc *const end = wcs + RP__MIN(limit, queue->mask + 1 - (queue->head & queue->mask));
     struct haul haul = {.position = qp->rx.position};
     rp_wc *wc = wcs;
     do {
-        const struct soft_slot *slot = soft_slot_at(ring, haul.position);
-        if (!soft_slot_is_ready(slot, haul.position))
+        const struct soft_slot *slot = soft_slot_at(qp->rx.ring, haul.position);
+        if (!soft_slot_is_ready(slot, haul.position) || RP__UNLIKELY(recv->sge_count != 1) ||
+            RP__UNLIKELY(recv->sges[0].lkey != lkey) ||
+            RP__UNLIKELY(!soft_take_short(qp, slot, &haul.position, recv, key, wc)))
             break;
-        const uint64_t word = atomic_load_explicit(&slot->first.header, memory_order_relaxed);
-        const uint32_t length = soft_header_unpack(word).body_length;
-        const rp_sge *sge = &recv->sges[0];
-        if (RP__UNLIKELY(!is_short_send(word, haul.position)) ||
-            RP__UNLIKELY(recv->sge_count != 1) || RP__UNLIKELY(sge->lkey != lkey) ||
-            RP__UNLIKELY(length > sge->length) ||
-            RP__UNLIKELY(!soft_key_covers(key, sge->addr, sge->length)))
-            break;
-        soft_copy_small(soft_key_data(key, sge->addr), slot->first.body, length);
         haul.ack = atomic_load_explicit(&slot->ack, memory_order_relaxed);
-        if (haul.position++ % 2 == 0 && (soft_header_unpack(word).form & SOFT_FORM_HALF) == 0) {
-            haul.position++;
-            /* Keeps this a branch, so that the next slot's load need not wait for this one's. */
-            atomic_signal_fence(memory_order_seq_cst);
-        }
-        haul.bytes += length;
-        write_completion(wc, recv->id, qp->base.local.qp_num, word, length);
+        haul.bytes += wc->length;
         recv = soft_recv_after(queue, recv);
     } while (++wc != end);
     haul.count = (uint32_t)(wc - wcs);

@@ -1,8 +1,7 @@
 /* Polling a CQ, which is also how the application does its domain's work. */
 #include <string.h>
 
-#include "soft/progress.h"
-#include "soft/ring.h"
+#include "soft/deliver.h"
 
 /* A CQ that is never short of completions must still let the domain's other work through. */
 #define POLLS_WITHOUT_PROGRESS 15U
@@ -44,7 +43,7 @@ RP__INLINE void prepare_reply(struct soft_qp *qp)
         return;
     soft_prefetch_for_write(soft_ring_slot(qp, position));
     qp->tx.position_at_delivery = position;
-    for (uint32_t i = 1; i <= qp->rx.more_slots; i++)
+    for (uint32_t i = 1; RP__UNLIKELY(i <= qp->rx.more_slots); i++)
         soft_prefetch_for_write(soft_ring_slot(qp, position + 2 * i));
 }
 
@@ -104,56 +103,92 @@ static RP__NOINLINE int poll_contended(struct soft_cq *cq, rp_wc *wcs, uint32_t 
     return poll_locked(cq, wcs, max, rp__soft_lock_contended(&cq->member).hold);
 }
 
-/* For a domain with one active QP, which has mail, and a CQ with nothing in it. */
-static RP__NOINLINE int poll_sole_qp(struct soft_cq *cq, rp_wc *wcs, uint32_t max,
-                                     rp__lock_hold hold, struct soft_qp *qp)
+/* Ends a poll that has put one message of `qp` into `wcs`. */
+static RP__NOINLINE int poll_on(struct soft_cq *cq, rp_wc *wcs, uint32_t max, rp__lock_hold hold,
+                                struct soft_qp *qp, uint32_t ack)
 {
-    const uint32_t count = rp__soft_deliver(qp, wcs, max);
-    if (RP__LIKELY(count != 0))
-        *qp->rx.released = qp->rx.queue->head;
-    if (RP__UNLIKELY(count == 0))
-        return poll_locked(cq, wcs, max, hold);
-    soft_count_poll(soft_domain_of(&cq->member));
-    if (soft_has_outstanding(qp) && soft_advance_is_due(qp))
-        rp__soft_advance(qp);
-    const uint32_t more =
-        count < max && cq->visible != cq->head ? copy_out(cq, wcs + count, max - count) : 0;
-    rp__unlock_biased(hold);
-    return (int)(count + more);
+    soft_notify(qp, SOFT_NEWS_ACK);
+    soft_take_ack(qp, ack);
+    const int more = poll_locked(cq, wcs + 1, max - 1, hold);
+    return more > 0 ? 1 + more : 1;
 }
 
-/* A poll that finds nothing, or the one completion that it wants, calls nothing. */
+/* For a domain's only active QP, which has mail in `slot`, and a CQ with nothing in it. Most of the
+ * time from a message to its answer passes here. */
+static RP__NOINLINE int poll_mail(struct soft_cq *cq, rp_wc *wcs, uint32_t max, rp__lock_hold hold,
+                                  struct soft_qp *qp, const struct soft_slot *slot)
+{
+    struct soft_recv_queue *queue = qp->rx.queue;
+    const struct soft_recv *recv = soft_recv_at(queue, queue->head);
+    const struct soft_key *key =
+        RP__LIKELY(queue->tail - queue->head > queue->limit) ? soft_region_of(qp, recv) : NULL;
+    uint32_t position = qp->rx.position;
+    if (RP__UNLIKELY(key == NULL) ||
+        RP__UNLIKELY(!soft_take_short(qp, slot, &position, recv, key, wcs)))
+        return poll_locked(cq, wcs, max, hold);
+    const uint32_t ack = atomic_load_explicit(&slot->ack, memory_order_relaxed);
+    qp->rx.position = position;
+    qp->rx.more_slots = 0;
+    *qp->rx.released = ++queue->head;
+    rp__count_traffic(&qp->base.counters.received, wcs->length);
+    soft_publish_progress(qp);
+    if (RP__UNLIKELY(soft_peer_may_sleep(qp)) || RP__UNLIKELY(!soft_take_full_ack(qp, ack)) ||
+        (max > 1 && soft_has_mail(qp)))
+        return poll_on(cq, wcs, max, hold, qp, ack);
+    soft_count_poll(soft_domain_of(&cq->member));
+    rp__unlock_biased(hold);
+    return 1;
+}
+
+/* Or a spinning caller's next polls run ahead, and keep taking the ring's line from the peer that
+ * is about to write it. */
+RP__INLINE void stop_speculating(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_lfence();
+#endif
+}
+
+/* For a CQ with nothing in it. It calls nothing, and only jumps if it finds something. */
+static RP__NOINLINE int poll_empty(struct soft_cq *cq, rp_wc *wcs, uint32_t max, rp__lock_hold hold)
+{
+    struct soft_domain *domain = soft_domain_of(&cq->member);
+    if (RP__UNLIKELY(cq->depth == 0) || RP__UNLIKELY(!soft_poll_is_routine(domain)))
+        return poll_locked(cq, wcs, max, hold);
+    for (struct rp__list *node = domain->active.next; node != &domain->active; node = node->next) {
+        struct soft_qp *qp = RP__CONTAINER(node, struct soft_qp, active_node);
+        const uint32_t position = qp->rx.position;
+        const struct soft_slot *slot = soft_slot_at(qp->rx.ring, position);
+        if (soft_slot_is_ready(slot, position)) {
+            prepare_reply(qp);
+            return RP__LIKELY(node->next == node->prev && can_skip_cq(qp, cq))
+                       ? poll_mail(cq, wcs, max, hold, qp, slot)
+                       : poll_locked(cq, wcs, max, hold);
+        }
+        if (soft_has_outstanding(qp) && soft_advance_is_due(qp))
+            return poll_locked(cq, wcs, max, hold);
+        /* So that all the lines of a message arrive together, not one after the first. */
+        for (uint32_t i = 1; RP__UNLIKELY(i <= qp->rx.more_slots); i++)
+            __builtin_prefetch(soft_slot_at(qp->rx.ring, position + 2 * i));
+    }
+    soft_count_poll(domain);
+    rp__unlock_biased(hold);
+    stop_speculating();
+    return 0;
+}
+
 int rp__soft_cq_poll(rp_cq *base, rp_wc *wcs, int max)
 {
     struct soft_cq *cq = (struct soft_cq *)base;
     rp__lock_hold hold = soft_try_biased(&cq->member);
     if (RP__UNLIKELY(hold == NULL))
         return poll_contended(cq, wcs, (uint32_t)max);
-    struct soft_domain *domain = soft_domain_of(&cq->member);
-    if (max == 1 && cq->visible != cq->head &&
-        ((cq->skipped_polls + 1) & POLLS_WITHOUT_PROGRESS) != 0) {
-        cq->skipped_polls++;
-        copy_out(cq, wcs, 1);
-        rp__unlock_biased(hold);
-        return 1;
-    }
-    if (cq->visible != cq->head || RP__UNLIKELY(cq->depth == 0 || !soft_poll_is_routine(domain)))
+    if (cq->visible == cq->head)
+        return poll_empty(cq, wcs, (uint32_t)max, hold);
+    if (max != 1 || ((cq->skipped_polls + 1) & POLLS_WITHOUT_PROGRESS) == 0)
         return poll_locked(cq, wcs, (uint32_t)max, hold);
-    for (struct rp__list *node = domain->active.next; node != &domain->active; node = node->next) {
-        struct soft_qp *qp = RP__CONTAINER(node, struct soft_qp, active_node);
-        if (soft_has_mail(qp)) {
-            prepare_reply(qp);
-            return domain->active.next == domain->active.prev && can_skip_cq(qp, cq)
-                       ? poll_sole_qp(cq, wcs, (uint32_t)max, hold, qp)
-                       : poll_locked(cq, wcs, (uint32_t)max, hold);
-        }
-        if (soft_has_outstanding(qp) && soft_advance_is_due(qp))
-            return poll_locked(cq, wcs, (uint32_t)max, hold);
-        /* So that all the lines of a message arrive together, not one after the first. */
-        for (uint32_t i = 1; i <= qp->rx.more_slots; i++)
-            __builtin_prefetch(soft_slot_at(qp->rx.ring, qp->rx.position + 2 * i));
-    }
-    soft_count_poll(domain);
+    cq->skipped_polls++;
+    copy_out(cq, wcs, 1);
     rp__unlock_biased(hold);
-    return 0;
+    return 1;
 }

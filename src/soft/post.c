@@ -7,7 +7,8 @@
 #define QUICK_COPY_MAX 64U
 /* With this much in flight the QP is streaming, and cache lines moved are what limits it. */
 #define STREAMING_LENGTH 32U
-#define PREFETCH_DISTANCE 16U
+/* In half slots. Between cores that share no cache, twice this gives half the message rate. */
+#define PREFETCH_DISTANCE 8U
 
 /* The one buffer of a request; null if its key does not allow this. */
 RP__INLINE uint8_t *local_buffer(const struct soft_qp *qp, const rp_send_wr *wr, uint32_t length,
@@ -55,9 +56,8 @@ RP__INLINE bool is_unhindered(const struct soft_qp *qp)
 RP__INLINE const rp_sge *plain_send_buffer(const struct soft_qp *qp, const rp_send_wr *wr)
 {
     static const rp_sge nothing;
-    const uint32_t allowed = atomic_load_explicit(&qp->base.send_opcodes, memory_order_relaxed);
     if (RP__UNLIKELY((uint32_t)wr->opcode > RP_OP_SEND_IMM) ||
-        RP__UNLIKELY((allowed >> wr->opcode & 1U) == 0) ||
+        RP__UNLIKELY(!rp__takes_opcode(&qp->base, wr->opcode)) ||
         RP__UNLIKELY((wr->flags & ~(RP__SEND_FLAGS & ~RP_SEND_FENCE)) != 0))
         return NULL;
     return RP__LIKELY(wr->sge_count == 1) ? wr->sges : wr->sge_count == 0 ? &nothing : NULL;

@@ -9,8 +9,6 @@
 /* ---- responder.c: what arrives ---- */
 
 void rp__soft_receive(struct soft_qp *qp);
-/* In deliver.c, for a QP with `rx.quick`. Returns how many completions it wrote. */
-uint32_t rp__soft_deliver(struct soft_qp *qp, rp_wc *restrict wcs, uint32_t max);
 void rp__soft_flush_receives(struct soft_qp *qp);
 
 RP__INLINE bool soft_slot_is_ready(const struct soft_slot *slot, uint32_t position)
@@ -88,29 +86,45 @@ RP__INLINE void soft_notify(struct soft_qp *qp, enum soft_news news)
         rp__soft_notify(qp, news);
 }
 
-/* After taking messages. */
-RP__INLINE void soft_acknowledge(struct soft_qp *qp)
+/* After taking messages. The peer may be asleep for this. */
+RP__INLINE void soft_publish_progress(struct soft_qp *qp)
 {
     atomic_store_explicit(&qp->mailbox->consumed, qp->rx.position, memory_order_release);
-    soft_notify(qp, SOFT_NEWS_ACK);
     qp->tx.expects_reply = true;
+}
+
+RP__INLINE void soft_acknowledge(struct soft_qp *qp)
+{
+    soft_publish_progress(qp);
+    soft_notify(qp, SOFT_NEWS_ACK);
 }
 
 /* For the acknowledgement that rode on a message. */
 RP__INLINE void soft_take_ack(struct soft_qp *qp, uint32_t ack)
 {
     struct soft_transmitter *tx = &qp->tx;
+    if (soft_has_outstanding(qp) && ack != tx->acked &&
+        ack - tx->acked <= tx->position - tx->acked) {
+        tx->acked = ack;
+        tx->idle_passes = 0;
+        rp__soft_retire(qp);
+    }
+}
+
+/* The same for a reply that covers all that was sent, when none of that asks for more than to be
+ * forgotten. False, with nothing done, in any other case. */
+RP__INLINE bool soft_take_full_ack(struct soft_qp *qp, uint32_t ack)
+{
+    struct soft_transmitter *tx = &qp->tx;
     struct soft_send_queue *sq = &qp->sq;
-    if (!soft_has_outstanding(qp) || ack - tx->acked - 1 >= tx->position - tx->acked)
-        return;
+    const uint32_t tail = sq->tail;
+    if (ack != tx->position || sq->sent != tail || tx->staged_head != tx->staged_tail ||
+        (int32_t)(sq->signaled_tail - sq->completed) > 0)
+        return false;
     tx->acked = ack;
     tx->idle_passes = 0;
-    /* A reply mostly covers all that was sent, and none of that asks for a completion. */
-    if (ack == tx->position && sq->sent == sq->tail && tx->staged_head == tx->staged_tail &&
-        (int32_t)(sq->signaled_tail - sq->completed) <= 0)
-        sq->completed = sq->signaled_tail = sq->tail;
-    else
-        rp__soft_retire(qp);
+    sq->completed = sq->signaled_tail = tail;
+    return true;
 }
 
 /* ---- tick.c: the service thread's check on domains with work outstanding ---- */

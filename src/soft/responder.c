@@ -2,7 +2,7 @@
 #include "soft/responder.h"
 
 #include "core/post.h"
-#include "soft/progress.h"
+#include "soft/deliver.h"
 
 #define DELIVERY_BURST 16U
 
