@@ -49,7 +49,7 @@ RP__INLINE uint32_t copy_message(struct soft_qp *qp, uint32_t position, uint64_t
         return 0;
     if (carriage == SOFT_REFERENCE && header.body_length == SOFT_ONE_REFERENCE && position % 2 == 0)
         return copy_referenced(qp, soft_slot_at(qp->rx.ring, position), recv);
-    uint8_t *buffer = carriage == SOFT_INLINE && header.body_length <= SOFT_MAX_INLINE
+    uint8_t *buffer = carriage == SOFT_INLINE && header.body_length <= SOFT_MAX_CARRIED
                           ? buffer_of(qp, recv, header.body_length)
                           : NULL;
     if (buffer == NULL)

@@ -19,6 +19,8 @@
 #define SOFT_MAX_DOMAINS (1U << 14)
 #define SOFT_MAX_SEGMENTS (1U << 14)
 #define SOFT_MAX_INLINE 256U
+/* Data that the peer cannot map goes in the ring up to here, where staging becomes the faster. */
+#define SOFT_MAX_CARRIED 1024U
 #define SOFT_MAX_MESSAGE (1U << 31)
 #define SOFT_MTU 4096U
 
@@ -167,7 +169,7 @@ struct soft_body {
     uint32_t rkey;
     uint32_t length;
     union {
-        uint8_t data[SOFT_MAX_INLINE];
+        uint8_t data[SOFT_MAX_CARRIED];
         rp_sge sges[RP_MAX_SGE];
         struct soft_piece piece;
     };

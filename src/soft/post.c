@@ -108,10 +108,16 @@ RP__INLINE bool send_short(struct soft_qp *qp, const rp_send_wr *wr)
     return true;
 }
 
+RP__INLINE bool is_shareable(const struct soft_qp *qp, const rp_sge *sge)
+{
+    const struct soft_key *key = soft_key_find(qp->device, qp->pd, sge->lkey, 0);
+    return key != NULL && key->segment != SOFT_NO_SEGMENT;
+}
+
 static RP__NOINLINE bool send_long(struct soft_qp *qp, const rp_send_wr *wr, uint32_t length)
 {
-    const bool plain =
-        wr->opcode <= RP_OP_SEND_IMM && wr->sge_count == 1 && length <= SOFT_MAX_INLINE;
+    const bool plain = wr->opcode <= RP_OP_SEND_IMM && wr->sge_count == 1 &&
+                       soft_is_carried(length, is_shareable(qp, wr->sges));
     const uint8_t *data = plain ? local_buffer(qp, wr, length, 0) : NULL;
     if (data != NULL ? !rp__soft_put(qp, soft_header_of(wr, SOFT_INLINE, length), data)
                      : !rp__soft_transmit_whole(qp, wr, length))

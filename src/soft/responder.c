@@ -97,6 +97,7 @@ static bool read_message(const struct soft_qp *qp, struct soft_header header,
     if (message->carriage == SOFT_INLINE)
         return rest == body->length;
     return message->carriage == SOFT_REFERENCE && rest % sizeof(rp_sge) == 0 &&
+           rest <= sizeof body->sges &&
            rp__sge_bytes(body->sges, rest / sizeof(rp_sge)) == body->length;
 }
 

@@ -114,7 +114,7 @@ static bool both_are_polling(const struct soft_qp *qp)
 
 static bool goes_whole(const struct soft_qp *qp, const struct soft_spans *source)
 {
-    return source->length <= SOFT_MAX_INLINE || source->shareable ||
+    return soft_is_carried(source->length, source->shareable) || source->shareable ||
            (source->length >= (uint64_t)PROCESS_COPY_LEAST * source->count &&
             qp->binding.peer->reaches_our_process && !both_are_polling(qp));
 }
@@ -131,7 +131,7 @@ static bool send_whole(struct soft_qp *qp, const rp_send_wr *wr, uint32_t length
 {
     struct soft_body body;
     describe_target(&body, wr, length);
-    if (length > SOFT_MAX_INLINE) {
+    if (!soft_is_carried(length, source->shareable)) {
         for (uint32_t i = 0; i < wr->sge_count; i++)
             body.sges[i] = wr->sges[i];
         qp->tx.last_referenced = length;

@@ -82,6 +82,12 @@ RP__INLINE bool soft_needs_receive(rp_opcode opcode)
     return opcode <= RP_OP_SEND_IMM || opcode == RP_OP_WRITE_IMM;
 }
 
+/* Whether the data itself goes in the ring. */
+RP__INLINE bool soft_is_carried(uint64_t length, bool shareable)
+{
+    return length <= (shareable ? SOFT_MAX_INLINE : SOFT_MAX_CARRIED);
+}
+
 /* False if there is no room. */
 bool rp__soft_put(struct soft_qp *qp, struct soft_header header, const uint8_t *body);
 /* Sends a request that is valid and needs no staging, if there is room; else does nothing. */

@@ -72,14 +72,13 @@ static void every_index_passes_its_wrap(void **state)
     assert_in_range(highest, 1, 64 * SOFT_RING_SLOTS);
 }
 
-static void a_malformed_message_fails_the_qp(void **state)
+static void expect_refusal_of(struct soft_header header)
 {
-    (void)state;
     struct soft_qp *qp = loopback_qp(&loop, 1);
     assert_ok(loopback_post_recv(&loop, 1, 0, 8));
     rp_wc wc;
     struct soft_slot *slot = soft_slot_at(qp->mailbox->ring, SOFT_FIRST_POSITION);
-    slot->first.header = soft_header_pack((struct soft_header){.body_length = UINT16_MAX});
+    slot->first.header = soft_header_pack(header);
     slot->marker = soft_marker(SOFT_FIRST_POSITION);
     const uint32_t index = SOFT_QP_INDEX(rp_qp_num(loop.qps[1]));
     qp->device->board->qp_bells[index] = 1;
@@ -90,6 +89,34 @@ static void a_malformed_message_fails_the_qp(void **state)
     rp_event event;
     assert_ok(rp_event_wait(rp_device_events(loop.device), &event, LOOPBACK_PATIENCE_MS));
     assert_int_equal(event.type, RP_EVENT_QP_REQ_ERR);
+}
+
+static void a_body_longer_than_any_fails_the_qp(void **state)
+{
+    (void)state;
+    expect_refusal_of((struct soft_header){.body_length = UINT16_MAX});
+}
+
+static void too_many_entries_fail_the_qp(void **state)
+{
+    (void)state;
+    expect_refusal_of(
+        (struct soft_header){.body_length = SOFT_BODY_PREFIX + (RP_MAX_SGE + 1) * sizeof(rp_sge),
+                             .form = SOFT_REFERENCE});
+}
+
+static void registered_memory_arrives_at_every_length_around_its_threshold(void **state)
+{
+    (void)state;
+    static uint8_t heap[SOFT_MAX_CARRIED + 20];
+    rp_mr *mr = NULL;
+    assert_ok(rp_mr_register(loop.pd, heap, sizeof heap, 0, &mr));
+    for (uint32_t length = 0; length <= sizeof heap; length++) {
+        for (uint32_t at = 0; at < length; at++)
+            heap[at] = (uint8_t)(length + at);
+        send_and_check(rp_mr_sge(mr, 0, length), heap);
+    }
+    assert_ok(rp_mr_destroy(mr));
 }
 
 /* The sender publishes without seeing the request for a bell, as it can when it is not fencing. */
@@ -252,7 +279,10 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup_teardown(every_index_passes_its_wrap, set_up, tear_down),
-        cmocka_unit_test_setup_teardown(a_malformed_message_fails_the_qp, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_body_longer_than_any_fails_the_qp, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(too_many_entries_fail_the_qp, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(
+            registered_memory_arrives_at_every_length_around_its_threshold, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_bad_reply_does_not_flush_the_send_that_it_answers, set_up,
                                         tear_down),
         cmocka_unit_test_setup_teardown(qps_reconnect_one_after_the_other, set_up, tear_down),
