@@ -8,44 +8,50 @@
 #include "core/api.h"
 #include "core/lock.h"
 #include "mem/defaults.h"
+#include "mem/hints.h"
 #include "mem/range_tree.h"
 
-#define REGIONS_MAX (UINT32_C(1) << 24)
+#define REGIONS_MAX RP__HINT_INDEXES
 #define DEFAULT_REGIONS 4096
 #define DEFAULT_BYTES (UINT64_C(1) << 30)
 #define REMOTE_ACCESS (RP_ACCESS_REMOTE_READ | RP_ACCESS_REMOTE_WRITE | RP_ACCESS_REMOTE_ATOMIC)
 #define HUGE_PAGE (UINT32_C(2) << 20)
 #define HINT_PAGE 4096
-#define HINT_WAYS 8
-#define HINT_TAG_SHIFT 24
+#define SHORT_LENGTH_MAX 0xffffffU
+#define ACCESS_BITS 0x1fU
 
 enum entry_state { ENTRY_FREE, ENTRY_CACHED, ENTRY_FORGOTTEN };
 
-/* A hit reads only the first cache line. */
-struct entry {
-    _Alignas(RP__CACHE_LINE) rp_cached_mr region;
+/* All that a hit touches. These have an array of their own, so that a large cache's stay within
+ * reach of the CPU's caches and TLB. */
+struct summary {
+    rp_cached_mr region;
+    uintptr_t start;
     uint32_t loans;
-    uint8_t state;
-    bool recent; /* spares it from one pass of the eviction hand */
+    unsigned length : 24; /* 0 if it does not fit */
+    unsigned access : 5;
+    unsigned state : 2;
+    unsigned recent : 1; /* spares it from one pass of the eviction hand */
+};
+
+#define ACCESS_BIT(name, value, text) | (value)
+_Static_assert((0 RP_ACCESS_LIST(ACCESS_BIT)) <= ACCESS_BITS, "a summary holds every right");
+
+struct entry {
     struct rp__range range;
     rp_mr *mr;
     struct entry *next_free;
 };
 
-/* Walking a large tree is a dozen cache misses, so a hash table remembers the entry that served a
- * page, or an address if many regions could share its page. A hint is 8 bits of tag and 24 of
- * index. It is always checked against its entry, and so never needs removing. */
-struct hint_set {
-    uint32_t ways[HINT_WAYS];
-};
-
 struct rp_mr_cache {
     struct rp__lock lock;
-    struct entry *entries; /* `max_regions`, of which the first `touched` are initialised */
-    struct hint_set *hints;
-    uint32_t hint_mask;
+    /* `max_regions` of each, of which the first `touched` are initialised. */
+    struct summary *summaries;
+    struct entry *entries;
+    /* Walking a large tree is a dozen cache misses, so these remember the entry that served a page,
+     * or an address if many regions could share its page. */
+    struct rp__hints hints;
     uint32_t touched;
-    uint32_t next_way;
     uint32_t hand;
     struct entry *free;
     struct rp__range *root;
@@ -54,34 +60,33 @@ struct rp_mr_cache {
     rp_pd *pd;
 };
 
-RP__INLINE bool serves(const struct entry *entry, const struct rp__range *wanted)
+RP__INLINE struct summary *summary_of(const rp_mr_cache *cache, const struct entry *entry)
 {
-    const struct rp__range *range = &entry->range;
-    if (entry->state != ENTRY_CACHED || (wanted->access & ~range->access) != 0)
+    return &cache->summaries[entry - cache->entries];
+}
+
+RP__INLINE bool serves(const rp_mr_cache *cache, uint32_t index, const struct rp__range *wanted)
+{
+    const struct summary *summary = &cache->summaries[index];
+    if (summary->state != ENTRY_CACHED || (wanted->access & ~(uint32_t)summary->access) != 0)
         return false;
+    const uintptr_t end = RP__LIKELY(summary->length != 0) ? summary->start + summary->length
+                                                           : cache->entries[index].range.end;
     if ((wanted->access & REMOTE_ACCESS) == 0)
-        return range->start <= wanted->start && range->end >= wanted->end;
-    return range->start == wanted->start && range->end == wanted->end &&
-           ((range->access ^ wanted->access) & REMOTE_ACCESS) == 0;
+        return summary->start <= wanted->start && end >= wanted->end;
+    return summary->start == wanted->start && end == wanted->end &&
+           ((summary->access ^ wanted->access) & REMOTE_ACCESS) == 0;
 }
 
-RP__INLINE struct hint_set *hints_for(const rp_mr_cache *cache, uintptr_t key, uint32_t *tag)
+RP__INLINE struct summary *follow_hints(const rp_mr_cache *cache, uintptr_t key,
+                                        const struct rp__range *wanted)
 {
-    uint64_t hash = key * UINT64_C(0x9e3779b97f4a7c15);
-    hash = (hash ^ hash >> 32) * UINT64_C(0xd6e8feb86659fd93);
-    *tag = (uint32_t)(hash >> 56) | 1;
-    return &cache->hints[(hash >> 32) & cache->hint_mask];
-}
-
-RP__INLINE struct entry *follow_hint(const rp_mr_cache *cache, uintptr_t key,
-                                     const struct rp__range *wanted)
-{
-    uint32_t tag = 0;
-    const struct hint_set *set = hints_for(cache, key, &tag);
-    for (uint32_t way = 0; way < HINT_WAYS; way++) {
-        struct entry *entry = &cache->entries[set->ways[way] % REGIONS_MAX];
-        if (set->ways[way] >> HINT_TAG_SHIFT == tag && serves(entry, wanted))
-            return entry;
+    uint8_t tag = 0;
+    const struct rp__hint_set *set = rp__hint_set_of(&cache->hints, key, &tag);
+    for (uint64_t ways = rp__hint_ways(set, tag); ways != 0; ways &= ways - 1) {
+        const uint32_t index = rp__hint_index(set, rp__hint_first_way(ways));
+        if (RP__LIKELY(serves(cache, index, wanted)))
+            return &cache->summaries[index];
     }
     return NULL;
 }
@@ -90,14 +95,8 @@ static void leave_hint(rp_mr_cache *cache, uintptr_t start, const struct entry *
 {
     const bool by_page = entry->range.end - entry->range.start >= HINT_PAGE / 4 &&
                          (entry->range.access & REMOTE_ACCESS) == 0;
-    uint32_t tag = 0;
-    struct hint_set *set = hints_for(cache, by_page ? start / HINT_PAGE : start, &tag);
-    uint32_t way = 0;
-    while (way < HINT_WAYS && set->ways[way] != 0)
-        way++;
-    if (way == HINT_WAYS)
-        way = cache->next_way++ % HINT_WAYS;
-    set->ways[way] = tag << HINT_TAG_SHIFT | (uint32_t)(entry - cache->entries);
+    rp__hint_leave(&cache->hints, by_page ? start / HINT_PAGE : start,
+                   (uint32_t)(entry - cache->entries));
 }
 
 static struct entry *search(const rp_mr_cache *cache, struct rp__range wanted)
@@ -117,9 +116,10 @@ static struct entry *search(const rp_mr_cache *cache, struct rp__range wanted)
 
 static void forget(rp_mr_cache *cache, struct entry *entry)
 {
-    if (entry->state == ENTRY_CACHED)
+    struct summary *summary = summary_of(cache, entry);
+    if (summary->state == ENTRY_CACHED)
         cache->root = rp__range_remove(cache->root, &entry->range);
-    entry->state = ENTRY_FORGOTTEN;
+    summary->state = ENTRY_FORGOTTEN;
 }
 
 /* After a failure the entry stays forgotten, and eviction tries again. */
@@ -129,7 +129,7 @@ static rp_status discard(rp_mr_cache *cache, struct entry *entry)
     RP__TRY(rp_mr_destroy(entry->mr));
     cache->info.regions--;
     cache->info.bytes -= entry->range.end - entry->range.start;
-    entry->state = ENTRY_FREE;
+    summary_of(cache, entry)->state = ENTRY_FREE;
     entry->next_free = cache->free;
     cache->free = entry;
     return RP_OK;
@@ -141,11 +141,12 @@ static bool evict_one(rp_mr_cache *cache)
         return false;
     for (uint32_t steps = 0; steps < 2 * cache->touched; steps++) {
         struct entry *entry = &cache->entries[cache->hand];
+        struct summary *summary = summary_of(cache, entry);
         cache->hand = (cache->hand + 1) % cache->touched;
-        if (entry->state == ENTRY_FREE || entry->loans > 0)
+        if (summary->state == ENTRY_FREE || summary->loans > 0)
             continue;
-        if (entry->recent) {
-            entry->recent = false;
+        if (summary->recent) {
+            summary->recent = false;
         } else if (discard(cache, entry) == RP_OK) {
             cache->info.evictions++;
             return true;
@@ -191,44 +192,55 @@ static rp_status register_evicting(rp_mr_cache *cache, const struct rp__range *r
 
 static rp_status add(rp_mr_cache *cache, const struct rp__range *wanted, struct entry **added)
 {
+    const size_t length = wanted->end - wanted->start;
     rp_mr *mr = NULL;
     cache->info.misses++;
-    RP__TRY(make_room(cache, wanted->end - wanted->start));
+    RP__TRY(make_room(cache, length));
     RP__TRY(register_evicting(cache, wanted, &mr));
     struct entry *entry = cache->free;
     if (entry != NULL)
         cache->free = entry->next_free;
     else
         entry = &cache->entries[cache->touched++];
-    *entry = (struct entry){.region = {mr, rp_mr_lkey(mr), rp_mr_rkey(mr)},
-                            .state = ENTRY_CACHED,
-                            .range = *wanted,
-                            .mr = mr};
+    *entry = (struct entry){.range = *wanted, .mr = mr};
+    *summary_of(cache, entry) =
+        (struct summary){.region = {mr, rp_mr_lkey(mr), rp_mr_rkey(mr)},
+                         .start = wanted->start,
+                         .length = (length <= SHORT_LENGTH_MAX ? length : 0) & SHORT_LENGTH_MAX,
+                         .access = wanted->access & ACCESS_BITS,
+                         .state = ENTRY_CACHED};
     cache->root = rp__range_insert(cache->root, &entry->range);
     cache->info.regions++;
-    cache->info.bytes += wanted->end - wanted->start;
+    cache->info.bytes += length;
     *added = entry;
     return RP_OK;
 }
 
-RP__INLINE rp_status find_or_add(rp_mr_cache *cache, const struct rp__range *wanted,
-                                 struct entry **found)
+RP__INLINE const rp_cached_mr *lend(rp_mr_cache *cache, struct summary *summary)
 {
-    struct entry *entry = follow_hint(cache, wanted->start / HINT_PAGE, wanted);
-    if (entry == NULL)
-        entry = follow_hint(cache, wanted->start, wanted);
-    const bool hinted = entry != NULL;
-    if (RP__UNLIKELY(!hinted))
-        entry = search(cache, *wanted);
-    if (RP__LIKELY(entry != NULL)) {
-        entry->recent = true;
-        cache->info.hits++;
+    cache->info.in_use += summary->loans++ == 0;
+    return &summary->region;
+}
+
+RP__INLINE const rp_cached_mr *lend_again(rp_mr_cache *cache, struct summary *summary)
+{
+    summary->recent = true;
+    cache->info.hits++;
+    return lend(cache, summary);
+}
+
+RP__NOINLINE static rp_status lend_without_hint(rp_mr_cache *cache, uintptr_t start, uintptr_t end,
+                                                uint32_t access, const rp_cached_mr **region)
+{
+    const struct rp__range wanted = {.start = start, .end = end, .access = access};
+    struct entry *entry = search(cache, wanted);
+    if (entry != NULL) {
+        *region = lend_again(cache, summary_of(cache, entry));
     } else {
-        RP__TRY(add(cache, wanted, &entry));
+        RP__TRY(add(cache, &wanted, &entry));
+        *region = lend(cache, summary_of(cache, entry));
     }
-    if (RP__UNLIKELY(!hinted))
-        leave_hint(cache, wanted->start, entry);
-    *found = entry;
+    leave_hint(cache, start, entry);
     return RP_OK;
 }
 
@@ -243,13 +255,15 @@ rp_status rp_mr_cache_acquire(rp_mr_cache *cache, void *addr, size_t length, uin
     if (RP__UNLIKELY(wanted.end <= wanted.start))
         return rp_fail(RP_ERR_INVALID, "cannot cache %zu bytes at %p: the range is empty or wraps",
                        length, addr);
-    struct entry *entry = NULL;
+    rp_status status = RP_OK;
     rp__lock_hold hold = rp__lock(&cache->lock);
-    const rp_status status = find_or_add(cache, &wanted, &entry);
-    if (RP__LIKELY(status == RP_OK)) {
-        cache->info.in_use += entry->loans++ == 0;
-        *region = &entry->region;
-    }
+    struct summary *summary = follow_hints(cache, wanted.start / HINT_PAGE, &wanted);
+    if (summary == NULL)
+        summary = follow_hints(cache, wanted.start, &wanted);
+    if (RP__LIKELY(summary != NULL))
+        *region = lend_again(cache, summary);
+    else
+        status = lend_without_hint(cache, wanted.start, wanted.end, access, region);
     rp__unlock(&cache->lock, hold);
     return status;
 }
@@ -258,14 +272,15 @@ rp_status rp_mr_cache_release(rp_mr_cache *cache, const rp_cached_mr *region)
 {
     RP__REQUIRE(cache);
     RP__REQUIRE(region);
-    const uintptr_t index = ((uintptr_t)region - (uintptr_t)cache->entries) / sizeof(struct entry);
+    const uintptr_t index =
+        ((uintptr_t)region - (uintptr_t)cache->summaries) / sizeof(struct summary);
     rp__lock_hold hold = rp__lock(&cache->lock);
-    struct entry *entry = index < cache->touched ? &cache->entries[index] : NULL;
-    const bool on_loan = entry != NULL && &entry->region == region && entry->loans > 0;
-    if (RP__LIKELY(on_loan) && --entry->loans == 0) {
+    struct summary *summary = index < cache->touched ? &cache->summaries[index] : NULL;
+    const bool on_loan = summary != NULL && &summary->region == region && summary->loans > 0;
+    if (RP__LIKELY(on_loan) && --summary->loans == 0) {
         cache->info.in_use--;
-        if (RP__UNLIKELY(entry->state == ENTRY_FORGOTTEN))
-            discard(cache, entry);
+        if (RP__UNLIKELY(summary->state == ENTRY_FORGOTTEN))
+            discard(cache, &cache->entries[index]);
     }
     rp__unlock(&cache->lock, hold);
     if (RP__UNLIKELY(!on_loan))
@@ -289,7 +304,7 @@ int rp_mr_cache_invalidate(rp_mr_cache *cache, const void *addr, size_t length)
         struct entry *entry = RP__CONTAINER(range, struct entry, range);
         forget(cache, entry);
         forgotten++;
-        if (entry->loans == 0 && discard(cache, entry) != RP_OK)
+        if (summary_of(cache, entry)->loans == 0 && discard(cache, entry) != RP_OK)
             status = RP_ERR_BUSY;
     }
     rp__unlock(&cache->lock, hold);
@@ -309,11 +324,19 @@ rp_status rp_mr_cache_query(rp_mr_cache *cache, rp_mr_cache_info *info)
 /* In a large cache, a hit would otherwise spend most of its time on TLB misses. */
 static void *allocate_table(size_t size)
 {
-    const size_t alignment = size >= HUGE_PAGE ? HUGE_PAGE : RP__CACHE_LINE;
-    void *table = aligned_alloc(alignment, rp__align_up(size, alignment));
+    const size_t alignment = size >= HUGE_PAGE / 2 ? HUGE_PAGE : RP__CACHE_LINE;
+    const size_t whole = rp__align_up(size, alignment);
+    void *table = aligned_alloc(alignment, whole);
     if (table != NULL && alignment == HUGE_PAGE)
-        madvise(table, size, MADV_HUGEPAGE);
+        madvise(table, whole, MADV_HUGEPAGE);
     return table;
+}
+
+static void free_tables(const rp_mr_cache *cache)
+{
+    free(cache->summaries);
+    free(cache->entries);
+    free(cache->hints.sets);
 }
 
 rp_status rp_mr_cache_create(rp_pd *pd, const rp_mr_cache_attr *attr, rp_mr_cache **cache)
@@ -330,23 +353,24 @@ rp_status rp_mr_cache_create(rp_pd *pd, const rp_mr_cache_attr *attr, rp_mr_cach
     settled.max_regions = RP__OR_DEFAULT(settled.max_regions, DEFAULT_REGIONS);
     settled.max_bytes = RP__OR_DEFAULT(settled.max_bytes, DEFAULT_BYTES);
 
-    const size_t sets = rp__next_power_of_two(settled.max_regions / (HINT_WAYS / 2));
-    rp_mr_cache *created = calloc(1, sizeof(*created));
-    struct entry *entries = allocate_table(settled.max_regions * sizeof(*entries));
-    struct hint_set *hints = allocate_table(sets * sizeof(*hints));
-    if (created == NULL || entries == NULL || hints == NULL) {
+    const size_t sets = rp__hint_sets_for(settled.max_regions);
+    const rp_mr_cache empty = {
+        .summaries = allocate_table(settled.max_regions * sizeof(struct summary)),
+        .entries = allocate_table(settled.max_regions * sizeof(struct entry)),
+        .hints = {.sets = allocate_table(sets * sizeof(struct rp__hint_set)),
+                  .mask = (uint32_t)sets - 1},
+        .attr = settled,
+        .pd = pd};
+    rp_mr_cache *created = malloc(sizeof(*created));
+    if (created == NULL || empty.summaries == NULL || empty.entries == NULL ||
+        empty.hints.sets == NULL) {
         free(created);
-        free(entries);
-        free(hints);
+        free_tables(&empty);
         return rp_fail(RP_ERR_NO_MEMORY, "cannot create a cache of %u regions: memory ran out",
                        settled.max_regions);
     }
-    memset(hints, 0, sets * sizeof(*hints));
-    *created = (rp_mr_cache){.entries = entries,
-                             .hints = hints,
-                             .hint_mask = (uint32_t)sets - 1,
-                             .attr = settled,
-                             .pd = pd};
+    memset(empty.hints.sets, 0, sets * sizeof(struct rp__hint_set));
+    *created = empty;
     rp__lock_init(&created->lock, false);
     *cache = created;
     return RP_OK;
@@ -360,12 +384,11 @@ rp_status rp_mr_cache_destroy(rp_mr_cache *cache)
         return rp_fail(RP_ERR_BUSY, "cannot destroy the cache: %u of its regions are still in use",
                        cache->info.in_use);
     for (uint32_t i = 0; i < cache->touched; i++) {
-        if (cache->entries[i].state != ENTRY_FREE)
+        if (cache->summaries[i].state != ENTRY_FREE)
             RP__TRY(discard(cache, &cache->entries[i]));
     }
     rp__lock_destroy(&cache->lock);
-    free(cache->entries);
-    free(cache->hints);
+    free_tables(cache);
     free(cache);
     return RP_OK;
 }

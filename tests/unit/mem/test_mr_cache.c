@@ -1,6 +1,7 @@
 #include <stdlib.h>
 
 #include "cases.h"
+#include "mem/hints.h"
 #include "mem/range_tree.h"
 
 #define WRITE RP_ACCESS_LOCAL_WRITE
@@ -53,6 +54,25 @@ static void reuses_what_covers(const void *unused)
     expect(!hits(cache, 100, 500, WRITE));
     expect(hits(cache, 200, 10, WRITE));
     expect_ok(rp_mr_cache_destroy(cache));
+}
+
+/* Each is asked twice, since the second answer comes from a hint. */
+static void knows_where_long_regions_end(const void *unused)
+{
+    (void)unused;
+    static const size_t lengths[] = {16 * MIB - 1, 16 * MIB, 16 * MIB + 1};
+    uint8_t *data = malloc(17 * MIB);
+    expect(data != NULL);
+    rp_mr_cache *cache = new_cache(0, 0);
+    for (size_t i = 0; i < 2 * COUNT_OF(lengths); i++) {
+        const rp_cached_mr *region = NULL;
+        expect_ok(rp_mr_cache_acquire(cache, data, lengths[i / 2], WRITE, &region));
+        expect_equal(rp_mr_length(region->mr), lengths[i / 2]);
+        expect_equal(info_of(cache).misses, i / 2 + 1);
+        expect_ok(rp_mr_cache_release(cache, region));
+    }
+    expect_ok(rp_mr_cache_destroy(cache));
+    free(data);
 }
 
 static void never_widens_remote_access(const void *unused)
@@ -201,13 +221,40 @@ static void tree_stays_balanced(const void *unused)
     expect(root == NULL);
 }
 
+static bool is_hinted(const struct rp__hints *hints, uintptr_t key, uint32_t index)
+{
+    uint8_t tag = 0;
+    const struct rp__hint_set *set = rp__hint_set_of(hints, key, &tag);
+    for (uint64_t ways = rp__hint_ways(set, tag); ways != 0; ways &= ways - 1) {
+        if (rp__hint_index(set, rp__hint_first_way(ways)) == index)
+            return true;
+    }
+    return false;
+}
+
+/* A lost hint costs only time, so no other case would notice. */
+static void hints_keep_the_latest(const void *unused)
+{
+    (void)unused;
+    struct rp__hint_set set = {0};
+    struct rp__hints hints = {.sets = &set};
+    for (uint32_t key = 1; key < 1000; key++) {
+        rp__hint_leave(&hints, key, RP__HINT_INDEXES - 9973 * key);
+        for (uint32_t age = 0; age < key && age <= RP__HINT_WAYS; age++)
+            expect_equal(is_hinted(&hints, key - age, RP__HINT_INDEXES - 9973 * (key - age)),
+                         age < RP__HINT_WAYS);
+    }
+}
+
 void add_cache_cases(void)
 {
     suite_add("cache.reuses_what_covers", reuses_what_covers, NULL);
+    suite_add("cache.knows_where_long_regions_end", knows_where_long_regions_end, NULL);
     suite_add("cache.never_widens_remote_access", never_widens_remote_access, NULL);
     suite_add("cache.stays_within_bounds", stays_within_bounds, NULL);
     suite_add("cache.evicts_and_retries", evicts_and_retries, NULL);
     suite_add("cache.invalidates_regions_in_use_later", invalidates_regions_in_use_later, NULL);
     suite_add("cache.agrees_with_a_model", agrees_with_a_model, NULL);
     suite_add("cache.tree_stays_balanced", tree_stays_balanced, NULL);
+    suite_add("cache.hints_keep_the_latest", hints_keep_the_latest, NULL);
 }
