@@ -84,16 +84,6 @@ void rp__frames_post_data(rp_channel *channel)
     }
 }
 
-void rp__frames_acknowledge(rp_channel *channel, uint32_t sequence)
-{
-    /* The peer has these bytes, so the device has read them, even if its completion is to come. */
-    for (; channel->tx.acked != sequence; channel->tx.acked++) {
-        const struct rp__sent_frame *frame = rp__sent_frame(channel, channel->tx.acked);
-        if (frame->buffer != NULL)
-            rp_pool_put(frame->rail->pool, frame->buffer);
-    }
-}
-
 void rp__frames_release(rp_channel *channel)
 {
     for (; channel->rx.released != channel->rx.consumed; channel->rx.released++) {
@@ -271,7 +261,7 @@ RP__NOINLINE static void on_other_frame(rp_channel *channel, uint32_t slot, uint
 {
     struct rp__link *link = channel->link;
     struct rp__control control;
-    memcpy(&control, link->rail->slots[slot]->data, sizeof(control));
+    memcpy(&control, link->rail->slots[slot].buffer->data, sizeof(control));
     control = rp__control_swap(control);
     rp__rail_repost(link->rail, slot);
     if (length != sizeof(control) || control.header.kind == RP__FRAME_DATA)
@@ -285,10 +275,8 @@ RP__NOINLINE static void on_other_frame(rp_channel *channel, uint32_t slot, uint
 void rp__frames_on_receive(rp_channel *channel, uint32_t slot, uint32_t length)
 {
     struct rp__rail *rail = channel->link->rail;
-    const rp_buffer *buffer = rail->slots[slot];
-    struct rp__header header;
-    memcpy(&header, buffer->data, sizeof(header));
-    header = rp__header_swap(header);
+    const rp_buffer *buffer = rail->slots[slot].buffer;
+    const struct rp__header header = rp__header_read(buffer->data);
     if (header.kind != RP__FRAME_DATA || length < sizeof(header) || !channel->link->greeted) {
         on_other_frame(channel, slot, length);
         return;

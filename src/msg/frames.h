@@ -44,14 +44,15 @@ RP__INLINE bool rp__credits_due(const rp_channel *channel)
     return 2 * (channel->rx.consumed - channel->rx.reported) >= channel->window;
 }
 
-/* For the few bytes of an inline frame, where calling memcpy costs more than the copy. */
+/* For the few bytes of an inline frame, a call costs more than the copy. The rest is memmove, since
+ * GCC turns a memcpy of bounded length into a slow `rep movs`. */
 RP__INLINE void rp__copy_payload(uint8_t *to, const uint8_t *from, size_t length)
 {
-    if (length >= 8 && length <= 16) {
+    if (RP__LIKELY(length >= 8 && length <= 16)) {
         memcpy(to, from, 8);
         memcpy(to + length - 8, from + length - 8, 8);
     } else if (length > 0) {
-        memcpy(to, from, length);
+        memmove(to, from, length);
     }
 }
 
@@ -68,13 +69,22 @@ RP__INLINE struct rp__header rp__header_for(rp_channel *channel, enum rp__frame_
                                .remaining = remaining};
 }
 
+RP__INLINE uint64_t rp__send_id(uint32_t posted)
+{
+    return (uint64_t)posted << RP__ID_COUNT_SHIFT | RP__ID_SEND;
+}
+
+RP__INLINE uint32_t rp__signal_if_due(uint32_t posted)
+{
+    return posted % RP__SIGNAL_INTERVAL == 0 ? RP_SEND_SIGNALED : 0;
+}
+
 RP__INLINE bool rp__link_post(rp_channel *channel, rp_send_wr *wr)
 {
     struct rp__link *link = channel->link;
     link->posted++;
-    wr->id |= (uint64_t)link->posted << RP__ID_COUNT_SHIFT | RP__ID_SEND;
-    if (link->posted % RP__SIGNAL_INTERVAL == 0)
-        wr->flags |= RP_SEND_SIGNALED;
+    wr->id |= rp__send_id(link->posted);
+    wr->flags |= rp__signal_if_due(link->posted);
     if (RP__LIKELY(rp_post_send(link->qp, wr, 1, NULL) == RP_OK))
         return true;
     rp__channel_lose_path(channel, rp_last_error());
@@ -101,14 +111,24 @@ RP__INLINE void rp__frame_post(rp_channel *channel, struct rp__sent_frame *frame
     rp__link_post(channel, wr);
 }
 
-/* rp__channel_advance(), unless it is plain that nobody is waiting for anything. */
-RP__INLINE void rp__channel_touch(rp_channel *channel)
+/* Frees the frames that were sent before `sequence`. */
+RP__INLINE void rp__frames_acknowledge(rp_channel *channel, uint32_t sequence)
 {
-    const uint32_t waiting = channel->pending | (channel->tx.next ^ channel->tx.sent) |
-                             channel->bell.sleepers | channel->request.owner | channel->out.owner |
-                             channel->in.active | channel->readiness.open | channel->ends;
-    if (RP__UNLIKELY(waiting != 0))
-        rp__channel_advance(channel);
+    /* The peer has these bytes, so the device has read them, even if its completion is to come. */
+    for (uint32_t acked = channel->tx.acked; acked != sequence; acked++) {
+        const struct rp__sent_frame *frame = rp__sent_frame(channel, acked);
+        if (RP__UNLIKELY(frame->buffer != NULL))
+            rp_pool_put(frame->rail->pool, frame->buffer);
+    }
+    channel->tx.acked = sequence;
+}
+
+/* False if it is plain that rp__channel_advance() has nothing to do after a completion. */
+RP__INLINE bool rp__channel_has_waiters(const rp_channel *channel)
+{
+    return (channel->pending | (channel->tx.next ^ channel->tx.sent) | channel->bell.sleepers |
+            channel->request.owner | channel->out.owner | channel->in.active |
+            channel->readiness.open | channel->ends) != 0;
 }
 
 /* Queues up to a frame's worth of the `remaining` bytes at `data` and returns how many, or
@@ -122,8 +142,6 @@ void rp__frames_post_controls(rp_channel *channel);
 void rp__frames_release(rp_channel *channel);
 /* Takes the unread frames out of the room that was reserved for the link. */
 void rp__frames_outlive_link(rp_channel *channel);
-/* Frees the frames that were sent before `sequence`. */
-void rp__frames_acknowledge(rp_channel *channel, uint32_t sequence);
 
 /* Takes over the slot. */
 void rp__frames_on_receive(rp_channel *channel, uint32_t slot, uint32_t length);

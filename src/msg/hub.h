@@ -149,6 +149,18 @@ RP__INLINE bool rp__hub_poll(rp_hub *hub, bool arm)
     return any;
 }
 
+/* Whether the call has polled every rail, and will do so again before it next reads the clock. */
+RP__INLINE bool rp__call_is_spinning(const struct rp__call *call)
+{
+    return call->effort > 0 && call->effort < RP__EFFORT_PER_CLOCK_READ - 1;
+}
+
+RP__INLINE void rp__call_note_completions(struct rp__call *call)
+{
+    call->heard = true;
+    call->effort += RP__EFFORT_OF_A_BATCH;
+}
+
 /* Makes progress, or sleeps until the bell rings; it may let go of the lock meanwhile. The caller
  * then looks at its condition again. False once the time has run out. */
 RP__INLINE bool rp__call_wait(struct rp__call *call, struct rp__bell *bell)
@@ -157,12 +169,10 @@ RP__INLINE bool rp__call_wait(struct rp__call *call, struct rp__bell *bell)
     if (RP__UNLIKELY(call->effort >= RP__EFFORT_PER_CLOCK_READ))
         return rp__call_take_stock(call, bell);
     atomic_store_explicit(&hub->polled, true, memory_order_relaxed);
-    if (rp__hub_poll(hub, false)) {
-        call->heard = true;
-        call->effort += RP__EFFORT_OF_A_BATCH;
-    } else {
+    if (rp__hub_poll(hub, false))
+        rp__call_note_completions(call);
+    else
         call->effort += call->timeout_ms == 0 || hub->spin_ns == 0 ? RP__EFFORT_PER_CLOCK_READ : 1;
-    }
     return true;
 }
 

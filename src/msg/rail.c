@@ -6,7 +6,6 @@
 #include "msg/acceptor.h"
 #include "msg/frames.h"
 
-#define POLL_BATCH 16
 #define POOL_CHUNK_BUFFERS 64
 #define REDRAIN_MS 1
 #define LOSSLESS_ACK_TIMEOUT_US 1000
@@ -28,6 +27,12 @@ static uint32_t send_depth(const rp_hub *hub)
     return data_slots(hub) + RP__CONTROL_SLOTS + 1;
 }
 
+/* A flush completes unsignalled sends too, so the CQ has room for whole send queues. */
+static uint32_t completion_room(const rp_hub *hub)
+{
+    return receive_room(hub) + send_depth(hub);
+}
+
 static rp_status check_device(struct rp__rail *rail)
 {
     rp_hub *hub = rail->hub;
@@ -37,14 +42,16 @@ static rp_status check_device(struct rp__rail *rail)
         return rp_fail(RP_ERR_UNSUPPORTED, "channels need a shared receive queue, which %s lacks",
                        info.name);
     rail->lends_registered = (info.caps & RP_CAP_REMOTE_REGISTERED) != 0;
-    /* Where nothing is lost or held up on the way, no answer means that the far end is down. */
     rp_port_info port = {.size = sizeof(port)};
-    if (rp_port_query(rail->device, 0, &port) == RP_OK &&
-        (port.link_layer == RP_LINK_SHM || port.link_layer == RP_LINK_SCIF))
+    const bool is_software = rp_port_query(rail->device, 0, &port) == RP_OK &&
+                             (port.link_layer == RP_LINK_SHM || port.link_layer == RP_LINK_SCIF);
+    /* Where nothing is lost or held up on the way, no answer means that the far end is down. */
+    if (is_software)
         rail->ack_timeout_us = LOSSLESS_ACK_TIMEOUT_US;
-    /* A flush completes unsignalled sends too, so the CQ has room for whole send queues. */
-    const uint32_t fits = RP__MIN(info.max_srq_depth / receive_room(hub),
-                                  info.max_cq_depth / (receive_room(hub) + send_depth(hub)));
+    /* There the CPU writes the CQ, and in a long one each entry is a cache miss. */
+    rail->cq_grows = is_software && (info.caps & RP_CAP_CQ_RESIZE) != 0;
+    const uint32_t fits =
+        RP__MIN(info.max_srq_depth / receive_room(hub), info.max_cq_depth / completion_room(hub));
     if (hub->may_shrink && fits > 0)
         hub->attr.max_channels = RP__MIN(hub->attr.max_channels, fits);
     if (hub->attr.max_channels > fits)
@@ -62,7 +69,7 @@ static rp_status create_queues(struct rp__rail *rail)
     rail->slot_count = channels * receive_room(hub);
     const rp_cq_attr cq = {.size = sizeof(cq),
                            .flags = RP_CQ_SINGLE_THREAD,
-                           .depth = rail->slot_count + channels * send_depth(hub),
+                           .depth = (rail->cq_grows ? 1 : channels) * completion_room(hub),
                            .context = rail};
     const rp_srq_attr srq = {.size = sizeof(srq), .depth = rail->slot_count, .context = rail};
     /* Besides its slots, a channel may hold a window from an earlier link, and two to send. */
@@ -74,7 +81,7 @@ static rp_status create_queues(struct rp__rail *rail)
     RP__TRY(rp_cq_create(rail->device, &cq, &rail->cq));
     RP__TRY(rp_srq_create(rail->pd, &srq, &rail->srq));
     RP__TRY(rp_pool_create(rail->pd, &pool, &rail->pool));
-    rail->slots = calloc(rail->slot_count, sizeof(const rp_buffer *));
+    rail->slots = calloc(rail->slot_count, sizeof(*rail->slots));
     if (rail->slots == NULL)
         return rp_fail(RP_ERR_NO_MEMORY, "no memory to track %u buffers", rail->slot_count);
     rail->cq_fd = rp_cq_fd(rail->cq);
@@ -132,8 +139,8 @@ rp_status rp__rail_close(struct rp__rail *rail)
     RP__TRY(rp_cq_destroy(rail->cq));
     rail->cq = NULL;
     for (uint32_t slot = 0; rail->filled > 0; slot++) {
-        if (rail->slots[slot] != NULL) {
-            rp_pool_put(rail->pool, rail->slots[slot]);
+        if (rail->slots[slot].buffer != NULL) {
+            rp_pool_put(rail->pool, rail->slots[slot].buffer);
             rp__rail_vacate(rail, slot);
         }
     }
@@ -192,7 +199,7 @@ RP__COLD static void mark_broken(struct rp__rail *rail)
 
 void rp__rail_vacate(struct rp__rail *rail, uint32_t slot)
 {
-    rail->slots[slot] = NULL;
+    rail->slots[slot].buffer = NULL;
     rail->first_hole = RP__MIN(rail->first_hole, slot);
     rail->filled--;
 }
@@ -200,7 +207,9 @@ void rp__rail_vacate(struct rp__rail *rail, uint32_t slot)
 RP__INLINE rp_status post_slot(struct rp__rail *rail, uint32_t slot)
 {
     const rp_recv_wr wr = {
-        .id = 2 * (uint64_t)slot, .sges = &rail->slots[slot]->sge, .sge_count = 1};
+        .id = rp__receive_id(slot), .sges = &rail->slots[slot].buffer->sge, .sge_count = 1};
+    rail->slots[rail->last_posted].successor = slot;
+    rail->last_posted = slot;
     const rp_status status = rp_post_srq_recv(rail->srq, &wr, 1, NULL);
     if (RP__UNLIKELY(status != RP_OK))
         mark_broken(rail);
@@ -212,7 +221,7 @@ void rp__rail_repost(struct rp__rail *rail, uint32_t slot)
     if (RP__LIKELY(rail->filled <= rail->reserved)) {
         post_slot(rail, slot);
     } else {
-        rp_pool_put(rail->pool, rail->slots[slot]);
+        rp_pool_put(rail->pool, rail->slots[slot].buffer);
         rp__rail_vacate(rail, slot);
     }
 }
@@ -220,9 +229,9 @@ void rp__rail_repost(struct rp__rail *rail, uint32_t slot)
 static rp_status fill_to(struct rp__rail *rail, uint32_t wanted)
 {
     for (; rail->filled < wanted; rail->first_hole++) {
-        if (rail->slots[rail->first_hole] != NULL)
+        if (rail->slots[rail->first_hole].buffer != NULL)
             continue;
-        RP__TRY(rp_pool_get(rail->pool, &rail->slots[rail->first_hole]));
+        RP__TRY(rp_pool_get(rail->pool, &rail->slots[rail->first_hole].buffer));
         rail->filled++;
         RP__TRY(post_slot(rail, rail->first_hole));
     }
@@ -236,36 +245,44 @@ RP__INLINE void complete(struct rp__rail *rail, const rp_wc *wc)
         link = link->next_in_bucket;
     rp_channel *channel = link != NULL ? link->channel : NULL;
     const bool is_receive = (wc->id & RP__ID_SEND) == 0;
+    const uint32_t slot = (uint32_t)(wc->id / 2);
+    if (is_receive)
+        rp__rail_note_filled(rail, slot);
     if (RP__UNLIKELY(channel == NULL || wc->status != RP_WC_SUCCESS)) {
         if (is_receive)
-            rp__rail_repost(rail, (uint32_t)(wc->id / 2));
+            rp__rail_repost(rail, slot);
         if (channel != NULL)
             rp__channel_lose_path(channel, rp_wc_status_text(wc->status));
         return;
     }
     if (is_receive) {
         /* A write with immediate leaves the buffer untouched: it is a frame of no bytes. */
-        rp__frames_on_receive(channel, (uint32_t)(wc->id / 2),
-                              wc->opcode == RP_WC_RECV ? wc->length : 0);
+        rp__frames_on_receive(channel, slot, wc->opcode == RP_WC_RECV ? wc->length : 0);
     } else {
         link->completed = (uint32_t)(wc->id >> RP__ID_COUNT_SHIFT);
         if ((wc->id & RP__ID_READ) != 0)
             rp__incoming_on_read(channel);
     }
-    rp__channel_touch(channel);
+    if (RP__UNLIKELY(rp__channel_has_waiters(channel)))
+        rp__channel_advance(channel);
 }
 
-bool rp__rail_poll(struct rp__rail *rail, bool arm)
+bool rp__rail_handle(struct rp__rail *rail, const rp_wc *wcs, int count)
 {
-    rp_wc wcs[POLL_BATCH];
-    const int count =
-        arm ? rp_cq_wait(rail->cq, wcs, POLL_BATCH, 0) : rp_cq_poll(rail->cq, wcs, rail->batch);
-    rail->batch = count > 0 ? POLL_BATCH : 1;
+    rail->batch = count > 0 ? RP__POLL_BATCH : 1;
     if (RP__UNLIKELY(count < 0))
         mark_broken(rail);
     for (int i = 0; i < count; i++)
         complete(rail, &wcs[i]);
     return count > 0;
+}
+
+bool rp__rail_poll(struct rp__rail *rail, bool arm)
+{
+    rp_wc wcs[RP__POLL_BATCH];
+    const int count =
+        arm ? rp_cq_wait(rail->cq, wcs, RP__POLL_BATCH, 0) : rp_cq_poll(rail->cq, wcs, rail->batch);
+    return rp__rail_handle(rail, wcs, count);
 }
 
 static rp_status create_qp(struct rp__link *link)
@@ -290,12 +307,22 @@ static rp_status create_qp(struct rp__link *link)
     return RP_OK;
 }
 
+static rp_status grow_cq_for(struct rp__rail *rail, uint32_t links)
+{
+    const rp_hub *hub = rail->hub;
+    if (rp_cq_depth(rail->cq) >= links * completion_room(hub))
+        return RP_OK;
+    return rp_cq_resize(rail->cq,
+                        RP__MIN(2 * links, hub->attr.max_channels) * completion_room(hub));
+}
+
 rp_status rp__link_create(struct rp__rail *rail, rp_channel *channel, struct rp__link **link)
 {
     rp__rail_reap(rail);
     const uint32_t wanted = rail->reserved + receive_room(rail->hub);
     if (wanted > rail->slot_count)
         return rp_fail(RP_ERR_LIMIT, "the hub's queues are full until an old QP has drained");
+    RP__TRY(grow_cq_for(rail, wanted / receive_room(rail->hub)));
     RP__TRY(fill_to(rail, wanted));
     struct rp__link *created = calloc(1, sizeof(*created));
     if (created == NULL)
@@ -309,6 +336,8 @@ rp_status rp__link_create(struct rp__rail *rail, rp_channel *channel, struct rp_
     }
     created->channel = channel;
     created->data_wr = (rp_send_wr){.sges = &created->data_sge, .sge_count = 1};
+    created->express.sge.addr = (uintptr_t)&created->express.header;
+    created->express.wr = (rp_send_wr){.sges = &created->express.sge, .sge_count = 1};
     created->qp_num = rp_qp_num(created->qp);
     created->data_slots = data_slots(rail->hub);
     created->next_in_bucket = rail->buckets[created->qp_num % RP__LINK_BUCKETS];

@@ -13,6 +13,7 @@
 #include "msg/wire.h"
 
 #define RP__LINK_BUCKETS 256
+#define RP__POLL_BATCH 16
 #define RP__SIGNAL_INTERVAL 16
 #define RP__INLINE_PAYLOAD 32
 
@@ -20,6 +21,14 @@
 #define RP__ID_SEND 0x1U
 #define RP__ID_READ 0x2U
 #define RP__ID_COUNT_SHIFT 2
+
+/* An inline frame with the request that sends it. */
+struct rp__express_frame {
+    rp_sge sge;
+    struct rp__header header;
+    uint8_t payload[RP__INLINE_PAYLOAD];
+    rp_send_wr wr;
+};
 
 struct rp__link {
     rp_qp *qp;
@@ -36,6 +45,7 @@ struct rp__link {
     /* Ready-made, since clearing a request costs as much as the rest of a small send. */
     rp_send_wr data_wr;
     rp_sge data_sge;
+    struct rp__express_frame express;
 
     /* Control slots, at the peer and here. */
     uint8_t controls_sent;
@@ -58,6 +68,12 @@ struct rp__link {
     struct rp__list dropped_node;
 };
 
+/* A receive buffer, in the SRQ or holding a frame. */
+struct rp__slot {
+    const rp_buffer *buffer; /* null for a hole */
+    uint32_t successor;      /* the slot that was posted after this one */
+};
+
 struct rp__rail {
     rp_cq *cq;
     rp_srq *srq;
@@ -65,9 +81,10 @@ struct rp__rail {
     rp_hub *hub;
     int batch; /* after an empty poll, the next message is handed up without looking for more */
 
-    /* Receive buffers, in the SRQ or holding a frame. Null for a hole. */
-    const rp_buffer **slots;
+    struct rp__slot *slots;
     uint32_t slot_count;
+    uint32_t last_posted;
+    uint32_t next_slot; /* a guess at the one that the SRQ will fill next */
     uint32_t first_hole;
     uint32_t filled;
     uint32_t reserved; /* what the links have been promised */
@@ -76,6 +93,7 @@ struct rp__rail {
     uint32_t users; /* regions that keep a retired rail open */
     bool broken;    /* the service thread is to retire it */
     bool retired;
+    bool cq_grows; /* as links join; else it starts at its full size */
     bool lends_registered;
     uint32_t ack_timeout_us; /* 0 for the device's own */
     int cq_fd;
@@ -85,6 +103,16 @@ struct rp__rail {
     struct rp__list retired_node;
     struct rp__link *buckets[RP__LINK_BUCKETS];
 };
+
+RP__INLINE uint64_t rp__receive_id(uint32_t slot)
+{
+    return 2 * (uint64_t)slot;
+}
+
+RP__INLINE void rp__rail_note_filled(struct rp__rail *rail, uint32_t slot)
+{
+    rail->next_slot = rail->slots[slot].successor;
+}
 
 /* Opens the hub's device `index`, and puts the rail in the hub. */
 rp_status rp__rail_open(rp_hub *hub, uint32_t index);
@@ -99,6 +127,8 @@ bool rp__rail_has_active_port(const struct rp__rail *rail);
 /* Handles one batch of completions, and says whether there were any. If it was asked to arm and
  * there were none, the CQ's descriptor will wake the service thread. */
 bool rp__rail_poll(struct rp__rail *rail, bool arm);
+/* Its second half, for the result of a poll of the rail's CQ. */
+bool rp__rail_handle(struct rp__rail *rail, const rp_wc *wcs, int count);
 /* Gives a slot's buffer back to the SRQ, or to the pool if the SRQ has enough. */
 void rp__rail_repost(struct rp__rail *rail, uint32_t slot);
 /* Takes a slot's buffer out of the rail's count; the caller returns it to the pool. */

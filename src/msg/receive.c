@@ -1,7 +1,7 @@
 /* The calls that receive, and how each gives its buffer back. */
 #include <stdlib.h>
 
-#include "msg/frames.h"
+#include "msg/express.h"
 
 /* Long copies are made without the lock; the request keeps other receivers away meanwhile. */
 static void copy_unlocked(struct rp__call *call, uint8_t *to, const uint8_t *from, uint32_t length)
@@ -107,7 +107,13 @@ RP__INLINE int receive(rp_channel *channel, struct rp__call *call, void *buffer,
         /* Buffers go back now, while there is nothing else to do. */
         if (channel->rx.released != channel->rx.consumed)
             rp__frames_release(channel);
-        RP__TRY(rp__channel_wait(channel, call, RP_RECEIVING, cancels));
+        if (rp__call_is_spinning(call) && rp__express_is_open(channel)) {
+            const uint32_t length = rp__express_receive(channel, call, buffer, capacity);
+            if (RP__LIKELY(length > 0))
+                return (int)length;
+        } else {
+            RP__TRY(rp__channel_wait(channel, call, RP_RECEIVING, cancels));
+        }
     }
     return receive_any(channel, call, buffer, capacity, cancels);
 }

@@ -1,7 +1,7 @@
 /* The calls that send, and how each gives its buffer back. */
 #include <stdlib.h>
 
-#include "msg/frames.h"
+#include "msg/express.h"
 
 /* A healthy segment takes far less, so a timeout seldom has to break a path. */
 #define SEGMENT_GRACE_MS 50
@@ -121,8 +121,7 @@ static rp_status wait_until_sent(rp_channel *channel, struct rp__call *call, uin
     return RP_OK;
 }
 
-RP__NOINLINE static int send_any(rp_channel *channel, struct rp__call *call, const void *data,
-                                 uint32_t length)
+static int send_any(rp_channel *channel, struct rp__call *call, const void *data, uint32_t length)
 {
     const uint32_t cancels = channel->cancels[RP_SENDING];
     rp_status status = RP_OK;
@@ -136,20 +135,13 @@ RP__NOINLINE static int send_any(rp_channel *channel, struct rp__call *call, con
     return result >= 0 ? result : rp__channel_explain(channel, "send", result);
 }
 
-RP__INLINE bool send_inline(rp_channel *channel, const void *data, uint32_t length)
+RP__NOINLINE static int send_and_unlock(rp_channel *channel, const void *data, uint32_t length,
+                                        int timeout_ms, rp__lock_hold hold)
 {
-    struct rp__send_queue *tx = &channel->tx;
-    const uint32_t obstacles = channel->out.owner | channel->ends | (tx->sent ^ tx->next) |
-                               (channel->peer_ends & RP__END_CLOSING);
-    if (length > RP__INLINE_PAYLOAD || obstacles != 0 || !rp__frames_may_post(channel))
-        return false;
-    struct rp__sent_frame *frame = rp__sent_frame(channel, tx->next++);
-    frame->buffer = NULL;
-    frame->length = length;
-    frame->remaining = length;
-    rp__copy_payload(frame->payload, data, length);
-    rp__frame_post(channel, frame);
-    return true;
+    struct rp__call call = {.hub = channel->hub, .hold = hold, .timeout_ms = timeout_ms};
+    const int result = send_any(channel, &call, data, length);
+    rp__call_leave(&call);
+    return result;
 }
 
 RP__INLINE int send_locking(rp_channel *channel, const void *data, uint32_t length, int timeout_ms)
@@ -157,14 +149,11 @@ RP__INLINE int send_locking(rp_channel *channel, const void *data, uint32_t leng
     if (RP__UNLIKELY(timeout_ms < RP_FOREVER))
         return rp__check_timeout(timeout_ms);
     rp__lock_hold hold = rp__hub_lock(channel->hub);
-    if (RP__LIKELY(send_inline(channel, data, length))) {
+    if (RP__LIKELY(rp__express_send(channel, data, length))) {
         rp__unlock(&channel->hub->lock, hold);
         return channel->is_stream ? (int)length : RP_OK;
     }
-    struct rp__call call = {.hub = channel->hub, .hold = hold, .timeout_ms = timeout_ms};
-    const int result = send_any(channel, &call, data, length);
-    rp__call_leave(&call);
-    return result;
+    return send_and_unlock(channel, data, length, timeout_ms, hold);
 }
 
 RP__INLINE rp_status check_message(const rp_channel *channel, const void *data, size_t length)

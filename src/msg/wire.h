@@ -112,6 +112,13 @@ RP__INLINE struct rp__control rp__control_swap(struct rp__control control)
     return control;
 }
 
+RP__INLINE struct rp__header rp__header_read(const void *bytes)
+{
+    struct rp__header header;
+    memcpy(&header, bytes, sizeof(header));
+    return rp__header_swap(header);
+}
+
 /* Fills in the magic and the proof. A refusal has no secret. */
 void rp__hello_encode(struct rp__hello hello, const uint8_t secret[RP__SECRET_SIZE],
                       uint8_t bytes[RP_CONNECT_DATA_MAX]);

@@ -75,6 +75,7 @@ side_function send_parcel;
 side_function expect_parcel;
 
 void add_channel_cases(void);
+void add_express_cases(void);
 void add_flow_cases(void);
 void add_reclaim_cases(void);
 void add_failover_cases(void);

@@ -91,19 +91,27 @@ static inline rp_status put(struct perf_hub *side, uint32_t length)
     return RP_OK;
 }
 
+static rp_status came_short(uint32_t arrived, uint32_t length)
+{
+    return rp_fail(RP_ERR_PROTOCOL, "%u bytes arrived, not %u", arrived, length);
+}
+
 static inline rp_status get(struct perf_hub *side, uint32_t length)
 {
+    if (side->channel != NULL) {
+        const int count = rp_channel_recv(side->channel, side->sink, length, side->timeout_ms);
+
+        if (count == (int)length)
+            return RP_OK;
+        return count < 0 ? (rp_status)count : came_short((uint32_t)count, length);
+    }
     for (uint32_t done = 0; done < length;) {
         const int count =
-            side->channel != NULL
-                ? rp_channel_recv(side->channel, side->sink, length, side->timeout_ms)
-                : rp_stream_read(side->stream, side->sink + done, length - done, side->timeout_ms);
+            rp_stream_read(side->stream, side->sink + done, length - done, side->timeout_ms);
 
-        if (count < 0)
-            return (rp_status)count;
+        if (count <= 0)
+            return count < 0 ? (rp_status)count : came_short(done, length);
         done += (uint32_t)count;
-        if (count == 0 || (side->channel != NULL && done != length))
-            return rp_fail(RP_ERR_PROTOCOL, "%u bytes arrived, not %u", done, length);
     }
     return RP_OK;
 }
