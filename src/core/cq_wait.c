@@ -197,9 +197,11 @@ RP__INLINE int wait_for_any(rp_cq *cq, rp_wc *wcs, int max, struct patience *pat
         return give_up(cq, wcs, max);
     if (cq->core.spin_ns != 0 && rp__spin_is_due(&cq->core.spins)) {
         count = spin(cq, wcs, max, patience);
-        rp__spin_record(&cq->core.spins, count != 0);
-        if (count != 0)
+        if (count != 0) {
+            rp__spin_forgive(&cq->core.spins, UINT32_MAX);
             return count;
+        }
+        rp__spin_missed(&cq->core.spins);
     }
     const uint64_t deadline = deadline_of(patience);
     if (take_turn(cq, deadline))

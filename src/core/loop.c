@@ -1,7 +1,6 @@
 #include "core/loop.h"
 
 #include <errno.h>
-#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -162,6 +161,15 @@ static void take_turn(struct rp__loop *loop)
     loop->batch_count = 0;
 }
 
+static bool await_event(struct rp__loop *loop, int epoll_fd, int timeout_ms)
+{
+    struct epoll_event ignored;
+    pthread_mutex_unlock(loop->mutex);
+    const int count = epoll_wait(epoll_fd, &ignored, 1, timeout_ms);
+    pthread_mutex_lock(loop->mutex);
+    return count > 0;
+}
+
 static void set_stand_in(struct rp__loop *loop, bool present)
 {
     struct epoll_event event = {.events = present ? 0 : EPOLLIN};
@@ -178,25 +186,17 @@ void rp__loop_stand_in(struct rp__loop *loop, bool (*done)(const void *subject),
     const uint64_t until_ns = rp__now_ns() + STAND_IN_NS;
     bool in_time = true;
     set_stand_in(loop, true);
-    for (take_turn(loop); !done(subject) && in_time; take_turn(loop)) {
-        pthread_mutex_unlock(loop->mutex);
-        sched_yield(); /* the peer may be waiting for this core */
-        pthread_mutex_lock(loop->mutex);
-        in_time = rp__now_ns() < until_ns;
-    }
+    /* No sched_yield(): on a busy core it gives away a whole time slice. */
+    for (take_turn(loop); !done(subject) && in_time; in_time = rp__now_ns() < until_ns)
+        if (await_event(loop, loop->watches_fd, 0))
+            take_turn(loop);
     set_stand_in(loop, false);
-    rp__spin_record(&loop->stand_ins, in_time);
+    /* One at a time: with the peer on the same core, every other attempt seems to pay. */
+    if (in_time)
+        rp__spin_forgive(&loop->stand_ins, 1);
+    else
+        rp__spin_missed(&loop->stand_ins);
     rp_fail(RP_OK, "%s", before.text);
-}
-
-static void sleep_until_needed(struct rp__loop *loop)
-{
-    const int timeout_ms = rp__timeout_until(loop->alarm_ns);
-    struct epoll_event ignored;
-    pthread_mutex_unlock(loop->mutex);
-    epoll_wait(loop->sleep_fd, &ignored, 1, timeout_ms);
-    pthread_mutex_lock(loop->mutex);
-    rp__flag_set(&loop->wake, false);
 }
 
 static void *serve(void *argument)
@@ -204,7 +204,8 @@ static void *serve(void *argument)
     struct rp__loop *loop = argument;
     pthread_mutex_lock(loop->mutex);
     while (!loop->stopping) {
-        sleep_until_needed(loop);
+        await_event(loop, loop->sleep_fd, rp__timeout_until(loop->alarm_ns));
+        rp__flag_set(&loop->wake, false);
         take_turn(loop);
         if (!loop->stopping)
             fire_timers(loop);
