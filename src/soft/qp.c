@@ -109,13 +109,10 @@ static void clear_queues(struct soft_qp *qp)
 
 static void free_queues(struct soft_qp *qp)
 {
-    free(qp->sq.records);
-    free(qp->sq.deferred);
-    free(qp->tx.staged);
-    free(qp->rx.claimed);
     free(qp->own_receives.entries);
 }
 
+/* One block that begins with the receives, because each further one would touch a page. */
 static rp_status alloc_queues(struct soft_qp *qp)
 {
     const rp_qp_attr *attr = &qp->base.attr;
@@ -126,18 +123,25 @@ static rp_status alloc_queues(struct soft_qp *qp)
                 sizeof(rp_sge) + rp__align_up(attr->max_inline, sizeof(rp_sge)));
     qp->sq.mask = (uint32_t)slots - 1;
     qp->sq.deferred_stride = (uint32_t)(sizeof(struct soft_deferred) + tail_size);
-    qp->sq.records = malloc(slots * sizeof *qp->sq.records);
-    qp->sq.deferred = malloc(slots * qp->sq.deferred_stride);
-    qp->tx.staged = malloc(SOFT_STAGED_MAX * sizeof *qp->tx.staged);
-    qp->rx.claimed = malloc(sizeof(struct soft_recv) + RP_MAX_SGE * sizeof(rp_sge));
-    if (qp->sq.records == NULL || qp->sq.deferred == NULL || qp->tx.staged == NULL ||
-        qp->rx.claimed == NULL)
-        return rp__fail_errno(ENOMEM, "cannot create a queue of %u sends", attr->send_depth);
+    const size_t records_at = srq != NULL
+                                  ? 0
+                                  : rp__soft_recv_queue_init(&qp->own_receives, qp->base.pd,
+                                                             attr->recv_depth, attr->max_recv_sge);
+    const size_t claimed_at = records_at + slots * sizeof *qp->sq.records;
+    const size_t staged_at = claimed_at + sizeof(struct soft_recv) + RP_MAX_SGE * sizeof(rp_sge);
+    const size_t deferred_at = staged_at + SOFT_STAGED_MAX * sizeof *qp->tx.staged;
+    uint8_t *block = malloc(deferred_at + slots * qp->sq.deferred_stride);
+    if (block == NULL)
+        return rp__fail_errno(ENOMEM, "cannot create a QP for %u sends and %u receives",
+                              attr->send_depth, attr->recv_depth);
+    qp->own_receives.entries = block;
+    qp->sq.records = (void *)(block + records_at);
+    qp->rx.claimed = (void *)(block + claimed_at);
+    qp->tx.staged = (void *)(block + staged_at);
+    qp->sq.deferred = block + deferred_at;
     qp->rx.queue = srq != NULL ? &srq->queue : &qp->own_receives;
     qp->rx.released = srq != NULL ? &qp->rx.unused_release : &qp->own_receives.released;
-    return srq != NULL ? RP_OK
-                       : rp__soft_recv_queue_init(&qp->own_receives, qp->base.pd, attr->recv_depth,
-                                                  attr->max_recv_sge);
+    return RP_OK;
 }
 
 static void join_domain(struct soft_qp *qp)

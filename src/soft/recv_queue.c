@@ -7,8 +7,8 @@
 #include "core/post.h"
 #include "soft/progress.h"
 
-rp_status rp__soft_recv_queue_init(struct soft_recv_queue *queue, const rp_pd *pd, uint32_t depth,
-                                   uint32_t max_sge)
+size_t rp__soft_recv_queue_init(struct soft_recv_queue *queue, const rp_pd *pd, uint32_t depth,
+                                uint32_t max_sge)
 {
     *queue = (struct soft_recv_queue){
         .stride = (uint32_t)(sizeof(struct soft_recv) + RP__MAX(max_sge, 1) * sizeof(rp_sge)),
@@ -19,10 +19,7 @@ rp_status rp__soft_recv_queue_init(struct soft_recv_queue *queue, const rp_pd *p
         .tail = SOFT_FIRST_POSITION,
         .pd = pd->object.id,
     };
-    queue->entries = malloc(((size_t)queue->mask + 1) * queue->stride);
-    return queue->entries != NULL
-               ? RP_OK
-               : rp__fail_errno(ENOMEM, "cannot create a queue of %u receives", depth);
+    return ((size_t)queue->mask + 1) * queue->stride;
 }
 
 RP__INLINE void append(struct soft_recv_queue *queue, const rp_recv_wr *wr)
@@ -153,10 +150,12 @@ rp_status rp__soft_srq_create(rp_srq *base)
     struct soft_srq *srq = (struct soft_srq *)base;
     base->post_recv = post_srq_recv;
     rp__list_init(&srq->starved);
-    rp_status status = rp__soft_recv_queue_init(&srq->queue, base->pd, base->depth, base->max_sge);
-    if (status == RP_OK)
-        status = rp__soft_domain_found(soft_device_of(&base->object), &srq->member, SOFT_MEMBER_SRQ,
-                                       false);
+    const size_t size = rp__soft_recv_queue_init(&srq->queue, base->pd, base->depth, base->max_sge);
+    srq->queue.entries = malloc(size);
+    if (srq->queue.entries == NULL)
+        return rp__fail_errno(ENOMEM, "cannot create a queue of %u receives", base->depth);
+    const rp_status status =
+        rp__soft_domain_found(soft_device_of(&base->object), &srq->member, SOFT_MEMBER_SRQ, false);
     if (status != RP_OK)
         free(srq->queue.entries);
     return status;

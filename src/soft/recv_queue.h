@@ -52,8 +52,9 @@ RP__INLINE void soft_recv_pop(struct soft_recv_queue *queue, uint32_t count)
         rp__soft_srq_limit_reached(queue);
 }
 
-rp_status rp__soft_recv_queue_init(struct soft_recv_queue *queue, const rp_pd *pd, uint32_t depth,
-                                   uint32_t max_sge);
+/* Returns the size of `entries`, which the caller provides. */
+size_t rp__soft_recv_queue_init(struct soft_recv_queue *queue, const rp_pd *pd, uint32_t depth,
+                                uint32_t max_sge);
 rp_status rp__soft_post_recv(rp_qp *base, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted);
 
 rp_status rp__soft_srq_create(rp_srq *base);
