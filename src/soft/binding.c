@@ -326,6 +326,8 @@ void rp__soft_binding_lose_peer(struct soft_peer *peer, bool let_go)
 
 void rp__soft_binding_resume_waiters(struct soft_peer *peer)
 {
+    if (!atomic_exchange(&peer->segment_wanted, false))
+        return;
     RP__LIST_EACH (node, all_qps(peer)) {
         struct soft_qp *qp = soft_qp_of_object(node);
         if (qp->binding.peer != peer || atomic_load(&qp->wanted_segment) == SOFT_NO_SEGMENT)

@@ -25,7 +25,8 @@ struct soft_peer {
     _Atomic(struct soft_window *) *windows; /* by segment index */
     _Atomic bool we_reach_process;
     _Atomic bool reaches_our_process;
-    _Atomic bool broken; /* a message that mattered was lost */
+    _Atomic bool broken;         /* a message that mattered was lost */
+    _Atomic bool segment_wanted; /* set after a QP's `wanted_segment`, and cleared before */
     uint32_t key_mask;
     uint64_t lane_tag;
 

@@ -15,6 +15,7 @@ enum soft_reach rp__soft_reach_or_ask(struct soft_qp *qp, const rp_sge *range, u
         return reach;
     if (atomic_exchange(&qp->wanted_segment, remote->segment) != remote->segment) {
         const struct soft_segment_note note = {.id = remote->segment};
+        qp->binding.peer->segment_wanted = true;
         rp__soft_peer_send(qp->binding.peer, SOFT_WANT_SEGMENT, &note, sizeof note, -1);
     }
     /* It may have come just before the service thread could see that this QP waits. */
