@@ -117,7 +117,7 @@ static void try_to_bind(struct soft_qp *qp)
     }
 }
 
-static struct soft_mailbox_note describe_mailbox(const struct soft_qp *qp)
+struct soft_mailbox_note rp__soft_describe_mailbox(const struct soft_qp *qp)
 {
     return (struct soft_mailbox_note){
         .offset = qp->binding.block.offset,
@@ -125,7 +125,6 @@ static struct soft_mailbox_note describe_mailbox(const struct soft_qp *qp)
         .serial = qp->binding.offer_serial,
         .from_qp = qp->base.local.qp_num,
         .to_qp = qp->peer.qp_num,
-        .wants_answer = qp->cm.state == SOFT_CM_IDLE,
     };
 }
 
@@ -139,8 +138,9 @@ static void send_offer(struct soft_qp *qp)
         qp->tx.gone = true;
         return;
     }
-    const struct soft_mailbox_note note = describe_mailbox(qp);
-    rp__soft_peer_send(peer, SOFT_OFFER, &note, sizeof note, -1);
+    const struct soft_mailbox_note note = rp__soft_describe_mailbox(qp);
+    if (qp->cm.state == SOFT_CM_IDLE)
+        rp__soft_peer_send(peer, SOFT_OFFER, &note, sizeof note, -1);
     qp->binding.offer_sent = true;
     try_to_bind(qp);
 }
@@ -184,7 +184,7 @@ static void retire_mailbox(struct soft_qp *qp)
         rp__soft_heap_abandon(qp->device, qp->binding.block);
     if (!qp->binding.offer_sent || peer == NULL)
         return;
-    const struct soft_mailbox_note note = describe_mailbox(qp);
+    const struct soft_mailbox_note note = rp__soft_describe_mailbox(qp);
     rp__soft_peer_send(peer, SOFT_WITHDRAW, &note, sizeof note, -1);
     /* With no memory for this, the block stays taken until the device closes. */
     struct retired_mailbox *retired = malloc(sizeof *retired);
@@ -246,9 +246,13 @@ static void forget_offers(struct soft_qp *qp, const struct soft_peer *peer, uint
     }
 }
 
-static void apply_note(struct soft_qp *qp, struct soft_peer *peer, uint32_t type,
-                       const struct soft_mailbox_note *note)
+void rp__soft_apply_mailbox_note(struct soft_peer *peer, uint32_t type,
+                                 const struct soft_mailbox_note *note)
 {
+    struct soft_qp *qp =
+        soft_qp_find(peer->device, type == SOFT_OFFER_SEEN ? note->from_qp : note->to_qp);
+    if (qp == NULL || qp->base.attr.type != RP_QP_RC)
+        return;
     const struct soft_hold held = soft_visit(qp->member.domain);
     if (type == SOFT_OFFER) {
         keep_offer(qp, peer, note);
@@ -275,13 +279,10 @@ bool rp__soft_on_mailbox_note(struct soft_peer *peer, const struct rp__wire_mess
         on_released(peer, note.serial);
         return true;
     }
-    struct soft_qp *qp =
-        soft_qp_find(peer->device, message->type == SOFT_OFFER_SEEN ? note.from_qp : note.to_qp);
-    if (qp != NULL && qp->base.attr.type == RP_QP_RC)
-        apply_note(qp, peer, message->type, &note);
+    rp__soft_apply_mailbox_note(peer, message->type, &note);
     if (message->type == SOFT_WITHDRAW)
         rp__soft_peer_send(peer, SOFT_RELEASED, &note, sizeof note, -1);
-    else if (message->type == SOFT_OFFER && note.wants_answer != 0)
+    else if (message->type == SOFT_OFFER)
         rp__soft_peer_send(peer, SOFT_OFFER_SEEN, &note, sizeof note, -1);
     return true;
 }

@@ -1,6 +1,6 @@
 #include "soft/cm.h"
 
-#include "soft/qp.h"
+#include "soft/binding.h"
 
 static const struct rp__private_data no_data;
 
@@ -28,6 +28,10 @@ static void send_for(struct soft_qp *qp, enum soft_message_type type, struct rp_
     struct soft_cm_note note = {
         .token = qp->cm.request.token, .from_qp = qp->base.local.qp_num, .to_qp = qp->cm.peer_qp};
     put_data(&note, data);
+    if (type != SOFT_CM_DISCONNECT && qp->binding.offer_sent) {
+        note.has_offer = 1;
+        note.offer = rp__soft_describe_mailbox(qp);
+    }
     send_note(qp->cm.peer, type, &note);
 }
 
@@ -64,11 +68,18 @@ void rp__soft_unlisten(rp_listener *base)
     rp__soft_acceptor_close(&((struct soft_listener *)base)->acceptor);
 }
 
+/* The page fault of the next mailbox is best taken while the peer works on its answer. */
+static void use_the_wait(struct soft_qp *qp)
+{
+    rp__soft_heap_warm(qp->device, SOFT_MAILBOX_SIZE);
+}
+
 static void send_request(struct soft_qp *qp, struct soft_peer *peer)
 {
     qp->cm.peer = peer;
     qp->cm.state = SOFT_CM_REQUESTED;
     send_note(peer, SOFT_CM_REQUEST, &qp->cm.request);
+    use_the_wait(qp);
 }
 
 static void fail(struct soft_qp *qp, rp_status status, struct rp__private_data data,
@@ -165,6 +176,7 @@ rp_status rp__soft_accept(rp_request *base, rp_qp *qp_base, struct rp__private_d
     memcpy(qp_base->conn.local_address, base->conn.local_address, RP_ADDRESS_MAX);
     memcpy(qp_base->conn.peer_address, base->conn.peer_address, RP_ADDRESS_MAX);
     send_for(qp, SOFT_CM_ACCEPT, data);
+    use_the_wait(qp);
     return RP_OK;
 }
 
@@ -279,12 +291,14 @@ bool rp__soft_on_cm_note(struct soft_peer *peer, const struct rp__wire_message *
     if (!soft_decode(message, &note, sizeof note) || note.data_length > sizeof note.data ||
         note.from_qp > RP_MULTICAST_QP)
         return false;
-    if (soft_device_offline(peer->device))
-        return true;
-    if (message->type == SOFT_CM_REQUEST)
+    const bool heard = !soft_device_offline(peer->device);
+    if (heard && message->type == SOFT_CM_REQUEST)
         on_request(peer, &note);
-    else
+    else if (heard)
         on_answer(peer, message->type, &note);
+    /* Last, so that the peer has our answer while we fault in its mailbox. */
+    if (note.has_offer != 0)
+        rp__soft_apply_mailbox_note(peer, SOFT_OFFER, &note.offer);
     return true;
 }
 

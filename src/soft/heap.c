@@ -103,6 +103,16 @@ rp_status rp__soft_heap_alloc(struct soft_device *device, size_t size, struct so
     return segment_create(device, size, 0, &block->segment);
 }
 
+void rp__soft_heap_warm(struct soft_device *device, size_t block_size)
+{
+    const struct rp__list *open = open_arenas(device, block_size);
+    if (rp__list_empty(open))
+        return;
+    struct soft_segment *arena = RP__CONTAINER(open->next, struct soft_segment, open_node);
+    const struct soft_block next = {arena, rp__soft_ids_next(&arena->blocks) * block_size};
+    *soft_block_data(next) = 0;
+}
+
 rp_status rp__soft_heap_import(struct soft_device *device, int fd, size_t size,
                                struct soft_block *block)
 {

@@ -32,6 +32,8 @@ void rp__soft_heap_close(struct soft_device *device);
 
 /* Zeroed and page-aligned. */
 rp_status rp__soft_heap_alloc(struct soft_device *device, size_t size, struct soft_block *block);
+/* Faults in the first page of the next block of this size, a power of two, if an arena has one. */
+void rp__soft_heap_warm(struct soft_device *device, size_t block_size);
 /* Makes a block of a file whose first `size` bytes peers may map. */
 rp_status rp__soft_heap_import(struct soft_device *device, int fd, size_t size,
                                struct soft_block *block);

@@ -54,6 +54,11 @@ void rp__soft_ids_destroy(struct soft_ids *ids)
     ids->entries = NULL;
 }
 
+uint32_t rp__soft_ids_next(const struct soft_ids *ids)
+{
+    return ids->first_free != NONE ? ids->first_free : ids->high_water;
+}
+
 bool rp__soft_ids_take(struct soft_ids *ids, uint32_t *index)
 {
     if (ids->first_free != NONE) {

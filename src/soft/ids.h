@@ -27,6 +27,8 @@ void rp__soft_table_free(void *table, size_t size);
 
 rp_status rp__soft_ids_init(struct soft_ids *ids, uint32_t capacity, uint32_t generations);
 void rp__soft_ids_destroy(struct soft_ids *ids);
+/* What the next take would give; the capacity when all are taken. */
+uint32_t rp__soft_ids_next(const struct soft_ids *ids);
 /* False when all are taken. */
 bool rp__soft_ids_take(struct soft_ids *ids, uint32_t *index);
 void rp__soft_ids_give(struct soft_ids *ids, uint32_t index);

@@ -12,7 +12,7 @@
 #include "core/util.h"
 
 #define SOFT_MAGIC 0x74667372U
-#define SOFT_VERSION 1U
+#define SOFT_VERSION 2U
 
 #define SOFT_MAX_QPS (1U << 16)
 #define SOFT_MAX_MRS (1U << 18)
@@ -262,8 +262,6 @@ struct soft_mailbox_note {
     uint32_t serial;
     uint32_t from_qp;
     uint32_t to_qp;
-    uint32_t wants_answer;
-    uint32_t unused;
 };
 
 struct soft_relay_note {
@@ -283,6 +281,8 @@ struct soft_cm_note {
     uint8_t reason;
     uint8_t data_length;
     uint8_t data[RP_ACCEPT_DATA_MAX];
+    uint32_t has_offer;
+    struct soft_mailbox_note offer; /* spares an acceptance or a confirmation its own SOFT_OFFER */
 };
 
 struct soft_datagram {

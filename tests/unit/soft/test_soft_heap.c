@@ -1,3 +1,5 @@
+#include <sys/mman.h>
+
 #include "loopback.h"
 #include "unit.h"
 
@@ -93,6 +95,41 @@ static void a_segment_that_takes_a_freed_index_is_mapped_afresh(void **state)
     loopback_close(&loop);
 }
 
+static bool is_resident(struct soft_block block)
+{
+    unsigned char state = 0;
+    assert_int_equal(mincore(soft_block_data(block), 1, &state), 0);
+    return (state & 1) != 0;
+}
+
+/* With no arena, a fresh block, a freed block and a full arena. */
+static void warming_touches_the_next_block_and_none_in_use(void **state)
+{
+    (void)state;
+    struct loopback loop;
+    loopback_open(&loop);
+    struct soft_device *device = (struct soft_device *)loop.device;
+    struct soft_block blocks[5];
+    const size_t size = device->link->arena_size / (RP__COUNT(blocks) - 1);
+    pthread_mutex_lock(&loop.device->mutex);
+    for (size_t i = 0; i < RP__COUNT(blocks); i++) {
+        rp__soft_heap_warm(device, size);
+        assert_ok(rp__soft_heap_alloc(device, size, &blocks[i]));
+        assert_true(blocks[i].offset == 0 || is_resident(blocks[i]));
+        *soft_block_data(blocks[i]) = 1;
+    }
+    rp__soft_heap_free(device, blocks[RP__COUNT(blocks) - 1]);
+    rp__soft_heap_warm(device, size);
+    assert_ok(rp__soft_heap_alloc(device, size, &blocks[RP__COUNT(blocks) - 1]));
+    assert_true(is_resident(blocks[RP__COUNT(blocks) - 1]));
+    for (size_t i = 0; i < RP__COUNT(blocks); i++) {
+        assert_int_equal(*soft_block_data(blocks[i]), i < RP__COUNT(blocks) - 1);
+        rp__soft_heap_free(device, blocks[i]);
+    }
+    pthread_mutex_unlock(&loop.device->mutex);
+    loopback_close(&loop);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -100,6 +137,7 @@ int main(void)
         cmocka_unit_test(regions_never_overlap_and_come_back_zeroed),
         cmocka_unit_test(many_regions_share_few_segments_which_are_given_back),
         cmocka_unit_test(a_segment_that_takes_a_freed_index_is_mapped_afresh),
+        cmocka_unit_test(warming_touches_the_next_block_and_none_in_use),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
