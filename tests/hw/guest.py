@@ -44,7 +44,8 @@ class GuestTimeout(GuestError):
 class Plan:
     command: Sequence[str]
     nodes: int = 1
-    cpus: int = 2
+    # Emulated processors that wait for each other on a small host double the cost and add stalls.
+    cpus: int = 2 if len(os.sched_getaffinity(0)) >= 4 else 1
     memory_mib: int = 2048
     timeout: float = 3600
     shared: Path | None = None  # An empty folder, seen by every node as $RP_SHARED.
