@@ -148,7 +148,7 @@ static struct costs measure(struct side *side, int idle_ms)
         costs.connections_per_s = connect_all(side);
     use_all(side);
     meet(side);
-    idle_cpu_percent(side, idle_ms / 4); /* the last acknowledgements and timers run out */
+    idle_cpu_percent(side, idle_ms); /* the last timers run out, half a second after the traffic */
     costs.idle_cpu_percent = idle_cpu_percent(side, idle_ms);
     costs.bytes_per_qp = (resident_bytes() - resident_before) / side->count;
     meet(side);

@@ -167,6 +167,9 @@ def program(path: str, *arguments: str | int) -> Probe:
     return Probe(" ".join([path, *map(str, arguments)]), run)
 
 
+VERBS_CASES_APART = {"post_datagram": "datagram", "poll_write_imm": "completion with an immediate"}
+
+
 def verbs_cost() -> Probe:
     def run(machine: Machine) -> Reading:
         if not shutil.which("valgrind") or not (machine.build / "tests/bin/verbs_cost").exists():
@@ -178,8 +181,8 @@ def verbs_cost() -> Probe:
             "allocations": sum(row["allocations"] for row in rows),
         }
         for row in rows:
-            kind = "completion" if "poll" in row["operation"] else "request"
-            key = f"{row['mode']} {kind} {row['batch']}"
+            usual = "completion" if "poll" in row["operation"] else "request"
+            key = f"{VERBS_CASES_APART.get(row['operation'], usual)} {row['batch']}"
             worst[key] = max(worst.get(key, 0), row["added_instructions"])
         return worst
 

@@ -192,15 +192,19 @@ def verbs_rows() -> list[Row]:
     return [
         *(
             Row(
-                f"added to a {kind}, {how}, {mode}",
+                f"added to a {kind}, {how}",
                 "instructions",
                 LOWER,
-                reading(cost, f"{mode} {kind} {batch}"),
+                reading(cost, f"{kind} {batch}"),
                 target,
             )
-            for kind, target in (("request", 60), ("completion", 30))
+            for kind, target in (
+                ("request", 60),
+                ("datagram", 60),
+                ("completion", 30),
+                ("completion with an immediate", 30),
+            )
             for batch, how in ((1, "one at a time"), (16, "in batches of 16"))
-            for mode in ("single-thread", "thread-safe")
         ),
         Row("provider calls for a batch", "", LOWER, reading(cost, "provider_calls"), 1),
         Row("allocations", "", LOWER, reading(cost, "allocations"), 0),
