@@ -4,6 +4,7 @@
 
 #include <rdmaproxy/stream.h>
 
+#include "msg/lull.h"
 #include "msg/readiness.h"
 #include "msg/region.h"
 
@@ -35,6 +36,7 @@ struct rp__send_queue {
     uint32_t acked;
     uint32_t sent;
     uint32_t next;
+    uint32_t buffers; /* how many of these frames hold one */
 };
 
 /* reported <= released <= consumed <= next. A credit is reported only once its buffer is back. */
@@ -113,12 +115,14 @@ struct rp_channel {
     bool can_post; /* the link is established and greeted */
     bool is_stream;
     bool starved; /* the pool had no buffer; a timer tries again */
+    bool asked;   /* a small message has gone since the last receive */
     uint8_t ends; /* RP__END_ bits that the application has asked for */
     uint8_t ends_acked;
     uint8_t peer_ends;
     uint32_t window;
     uint32_t pending; /* the control queue: a bit for each kind, filled in as it is sent */
     uint32_t cancels[2];
+    struct rp__lull lull;
     struct rp__send_queue tx;
     struct rp__receive_queue rx;
     struct rp__bell bell;

@@ -14,13 +14,23 @@ struct rp__expectation {
 };
 
 /* For a channel with nothing received or on offer, whose peer has not ended. It stays true until
- * the next completion, or until the lock is let go. A rail that is busy is better polled in
- * batches, and a frame that makes credits due needs rp__channel_advance(). */
+ * the next completion, or until the lock is let go. A frame that makes credits due needs
+ * rp__channel_advance(). */
 RP__INLINE bool rp__express_is_open(const rp_channel *channel)
 {
-    return channel->can_post && channel->link->greeted && channel->link->rail->batch == 1 &&
-           !rp__channel_has_waiters(channel) && channel->rx.expected == 0 &&
+    return channel->can_post && channel->link->greeted && !rp__channel_has_waiters(channel) &&
+           channel->rx.expected == 0 &&
            2 * (channel->rx.next + 1 - channel->rx.reported) < channel->window;
+}
+
+/* Whether a receive that has just begun follows a lone request, and may poll for the answer alone.
+ * Credits lag a frame behind, so one earlier frame does not count. */
+RP__INLINE bool rp__express_awaits_answer(rp_channel *channel, const struct rp__call *call)
+{
+    const bool asked = channel->asked;
+    channel->asked = false;
+    return asked && channel->tx.sent - channel->tx.acked <= 2 && rp__call_may_spin(call) &&
+           channel->hub->devices.count == 1;
 }
 
 /* Returns the length of the message, which is then in `buffer`; or 0, having done nothing. */
@@ -50,7 +60,7 @@ RP__INLINE uint32_t rp__express_take(rp_channel *channel, const rp_wc *wc,
 /* Polls the channel's own rail until something comes, or the call stops spinning. Returns as
  * rp__express_take(), having handled any other completion. */
 RP__INLINE uint32_t rp__express_receive(rp_channel *channel, struct rp__call *call, uint8_t *buffer,
-                                        size_t capacity)
+                                        size_t capacity, bool is_answer)
 {
     struct rp__rail *rail = channel->link->rail;
     const uint32_t slot = rail->next_slot;
@@ -60,11 +70,18 @@ RP__INLINE uint32_t rp__express_receive(rp_channel *channel, struct rp__call *ca
         .bytes = next != NULL ? next->data : NULL,
         .capacity = next != NULL ? (uint32_t)RP__MIN(capacity, RP_HUB_FRAME_SIZE) : 0};
     *expected.frame = (struct rp__received_frame){.buffer = next, .rail = rail, .slot = slot};
+    atomic_store_explicit(&call->hub->polled, true, memory_order_relaxed);
     rp_wc wc;
     int count = 0;
-    while ((count = rp_cq_poll(rail->cq, &wc, 1)) == 0) {
+    if (is_answer && rail->is_software) {
+        rp__lull_pass(channel->lull);
+        count = rp_cq_poll(rail->cq, &wc, 1);
+        channel->lull = rp__lull_adapt(channel->lull, count != 0);
+    }
+    while (count == 0) {
         if (++call->effort >= RP__EFFORT_PER_CLOCK_READ - 1)
             return 0;
+        count = rp_cq_poll(rail->cq, &wc, 1);
     }
     const uint32_t length = count > 0 ? rp__express_take(channel, &wc, expected, buffer) : 0;
     if (RP__LIKELY(length > 0)) {
@@ -98,6 +115,7 @@ RP__INLINE bool rp__express_send(rp_channel *channel, const void *data, uint32_t
     const rp_status status = rp_post_send(link->qp, &express->wr, 1, NULL);
 
     link->posted++;
+    channel->asked = true;
     struct rp__sent_frame *frame = rp__sent_frame(channel, tx->next);
     tx->sent = ++tx->next;
     frame->buffer = NULL;

@@ -50,6 +50,7 @@ int rp__frames_queue(rp_channel *channel, const uint8_t *data, uint32_t remainin
         if (frame->buffer == NULL)
             return RP_ERR_AGAIN;
         frame->rail = channel->link->rail;
+        channel->tx.buffers++;
     }
     rp__copy_payload(frame->buffer != NULL ? rp__payload_of(frame->buffer) : frame->payload, data,
                      length);

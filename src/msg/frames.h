@@ -115,10 +115,13 @@ RP__INLINE void rp__frame_post(rp_channel *channel, struct rp__sent_frame *frame
 RP__INLINE void rp__frames_acknowledge(rp_channel *channel, uint32_t sequence)
 {
     /* The peer has these bytes, so the device has read them, even if its completion is to come. */
-    for (uint32_t acked = channel->tx.acked; acked != sequence; acked++) {
+    for (uint32_t acked = channel->tx.acked;
+         RP__UNLIKELY(channel->tx.buffers > 0) && acked != sequence; acked++) {
         const struct rp__sent_frame *frame = rp__sent_frame(channel, acked);
-        if (RP__UNLIKELY(frame->buffer != NULL))
+        if (frame->buffer != NULL) {
             rp_pool_put(frame->rail->pool, frame->buffer);
+            channel->tx.buffers--;
+        }
     }
     channel->tx.acked = sequence;
 }

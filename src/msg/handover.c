@@ -234,6 +234,7 @@ static rp_status read_frames(rp_channel *channel, struct file *file, const struc
     rx->reported = rx->released = rx->consumed = rx->next = head->rx_consumed;
     while (tx->next != head->tx_next) {
         RP__TRY(get_frame(file, rail, &buffer, &length));
+        tx->buffers++;
         *rp__sent_frame(channel, tx->next++) = (struct rp__sent_frame){
             .buffer = buffer, .rail = rail, .length = length, .remaining = length};
     }

@@ -149,6 +149,11 @@ RP__INLINE bool rp__hub_poll(rp_hub *hub, bool arm)
     return any;
 }
 
+RP__INLINE bool rp__call_may_spin(const struct rp__call *call)
+{
+    return call->timeout_ms != 0 && call->hub->spin_ns != 0;
+}
+
 /* Whether the call has polled every rail, and will do so again before it next reads the clock. */
 RP__INLINE bool rp__call_is_spinning(const struct rp__call *call)
 {
@@ -172,7 +177,7 @@ RP__INLINE bool rp__call_wait(struct rp__call *call, struct rp__bell *bell)
     if (rp__hub_poll(hub, false))
         rp__call_note_completions(call);
     else
-        call->effort += call->timeout_ms == 0 || hub->spin_ns == 0 ? RP__EFFORT_PER_CLOCK_READ : 1;
+        call->effort += rp__call_may_spin(call) ? 1 : RP__EFFORT_PER_CLOCK_READ;
     return true;
 }
 

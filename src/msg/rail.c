@@ -43,13 +43,13 @@ static rp_status check_device(struct rp__rail *rail)
                        info.name);
     rail->lends_registered = (info.caps & RP_CAP_REMOTE_REGISTERED) != 0;
     rp_port_info port = {.size = sizeof(port)};
-    const bool is_software = rp_port_query(rail->device, 0, &port) == RP_OK &&
-                             (port.link_layer == RP_LINK_SHM || port.link_layer == RP_LINK_SCIF);
+    rail->is_software = rp_port_query(rail->device, 0, &port) == RP_OK &&
+                        (port.link_layer == RP_LINK_SHM || port.link_layer == RP_LINK_SCIF);
     /* Where nothing is lost or held up on the way, no answer means that the far end is down. */
-    if (is_software)
+    if (rail->is_software)
         rail->ack_timeout_us = LOSSLESS_ACK_TIMEOUT_US;
     /* There the CPU writes the CQ, and in a long one each entry is a cache miss. */
-    rail->cq_grows = is_software && (info.caps & RP_CAP_CQ_RESIZE) != 0;
+    rail->cq_grows = rail->is_software && (info.caps & RP_CAP_CQ_RESIZE) != 0;
     const uint32_t fits =
         RP__MIN(info.max_srq_depth / receive_room(hub), info.max_cq_depth / completion_room(hub));
     if (hub->may_shrink && fits > 0)

@@ -94,6 +94,7 @@ struct rp__rail {
     bool broken;    /* the service thread is to retire it */
     bool retired;
     bool cq_grows; /* as links join; else it starts at its full size */
+    bool is_software;
     bool lends_registered;
     uint32_t ack_timeout_us; /* 0 for the device's own */
     int cq_fd;

@@ -87,7 +87,8 @@ RP__NOINLINE static int receive_any(rp_channel *channel, struct rp__call *call, 
 RP__INLINE int receive(rp_channel *channel, struct rp__call *call, void *buffer, size_t capacity)
 {
     const uint32_t cancels = channel->cancels[RP_RECEIVING];
-    while (channel->request.owner == RP__OWNER_NONE && !channel->in.active) {
+    for (bool is_answer = rp__express_awaits_answer(channel, call);
+         channel->request.owner == RP__OWNER_NONE && !channel->in.active; is_answer = false) {
         if (rp__frames_waiting(channel)) {
             const struct rp__received_frame *frame =
                 rp__received_frame(channel, channel->rx.consumed);
@@ -107,8 +108,10 @@ RP__INLINE int receive(rp_channel *channel, struct rp__call *call, void *buffer,
         /* Buffers go back now, while there is nothing else to do. */
         if (channel->rx.released != channel->rx.consumed)
             rp__frames_release(channel);
-        if (rp__call_is_spinning(call) && rp__express_is_open(channel)) {
-            const uint32_t length = rp__express_receive(channel, call, buffer, capacity);
+        /* A rail that is busy is better polled in batches. */
+        if (rp__express_is_open(channel) &&
+            (is_answer || (rp__call_is_spinning(call) && channel->link->rail->batch == 1))) {
+            const uint32_t length = rp__express_receive(channel, call, buffer, capacity, is_answer);
             if (RP__LIKELY(length > 0))
                 return (int)length;
         } else {
