@@ -5,6 +5,7 @@
 
 /* A CQ that is never short of completions must still let the domain's other work through. */
 #define POLLS_WITHOUT_PROGRESS 15U
+#define WARM_ENTRIES 64U
 
 static RP__COLD int refuse_poll(const struct soft_cq *cq)
 {
@@ -25,6 +26,9 @@ RP__INLINE uint32_t copy_out(struct soft_cq *cq, rp_wc *wcs, uint32_t max)
         *entry->private_part.released = entry->private_part.release_to;
     }
     cq->head = head + count;
+    /* An empty CQ starts over, so that a deep one does not walk all of its memory. */
+    if (RP__UNLIKELY((cq->head & cq->mask) >= WARM_ENTRIES) && cq->head == cq->tail)
+        cq->head = cq->visible = cq->tail = (cq->head | cq->mask) + 1;
     return count;
 }
 
