@@ -8,6 +8,7 @@
 
 #define POOL_CHUNK_BUFFERS 64
 #define REDRAIN_MS 1
+#define PORT_DOUBT_NS (500 * RP__NS_PER_MS)
 #define LOSSLESS_ACK_TIMEOUT_US 1000
 #define INLINE_NEEDED (sizeof(struct rp__header) + RP__INLINE_PAYLOAD)
 
@@ -251,8 +252,12 @@ RP__INLINE void complete(struct rp__rail *rail, const rp_wc *wc)
     if (RP__UNLIKELY(channel == NULL || wc->status != RP_WC_SUCCESS)) {
         if (is_receive)
             rp__rail_repost(rail, slot);
-        if (channel != NULL)
-            rp__channel_lose_path(channel, rp_wc_status_text(wc->status));
+        if (channel == NULL)
+            return;
+        /* Soft-RoCE says this of an interface that is going down, before its port's state does. */
+        if (wc->status == RP_WC_LOC_QP_OP_ERR)
+            link->port_in_doubt_until_ns = rp__now_ns() + PORT_DOUBT_NS;
+        rp__channel_lose_path(channel, rp_wc_status_text(wc->status));
         return;
     }
     if (is_receive) {
@@ -355,13 +360,18 @@ static void drain(struct rp__link *link, int timeout_ms)
         mark_broken(link->rail);
 }
 
+static bool port_is_in_doubt(const struct rp__link *link)
+{
+    return rp__now_ns() < link->port_in_doubt_until_ns;
+}
+
 /* While the port is down, the QP is only drained, and the connection ends when the port is back.
  * The peer could not be told sooner, and trying to can deafen Soft-RoCE's connection manager for
  * good (seen on Linux 6.1). */
 void rp__link_drop(struct rp__link *link, int patience_ms)
 {
     link->channel = NULL;
-    if (rp__rail_has_active_port(link->rail))
+    if (!port_is_in_doubt(link) && rp__rail_has_active_port(link->rail))
         rp_disconnect(link->qp);
     drain(link, patience_ms);
     rp__list_append(&link->rail->dropped_links, &link->dropped_node);
@@ -378,7 +388,7 @@ bool rp__rail_reap(struct rp__rail *rail)
         struct rp__link *link = RP__CONTAINER(node, struct rp__link, dropped_node);
         if (!link->drained)
             drain(link, REDRAIN_MS);
-        if (link->drained) {
+        if (link->drained && !port_is_in_doubt(link)) {
             rp__list_remove(node);
             rp__list_append(&drained, node);
         }

@@ -58,6 +58,7 @@ struct rp__link {
     bool established;
     bool greeted; /* an accepting end waits for the first frame before it sends */
     bool drained;
+    uint64_t port_in_doubt_until_ns;
     uint8_t ends_told;
     uint32_t port;
     uint32_t posted_at_tick;

@@ -101,6 +101,25 @@ static void ping(struct side *peer)
     side_finish(peer, &parcel, sizeof parcel);
 }
 
+/* That status may mean a port that is going down, so the old QP is kept for a while. */
+static void a_faulty_request_costs_one_qp_for_a_while(const void *unused)
+{
+    (void)unused;
+    need_faults();
+    struct side *peer = pair_up(&(struct setup){0});
+    ping(peer);
+    expect_ok(inject_here(
+        &(rp_fault){.kind = RP_FAULT_FAIL_WORK, .work_status = RP_WC_LOC_QP_OP_ERR, .nth = 1}));
+    ping(peer);
+    await_resumes(&(uint64_t){1});
+    rp_fault_clear(NULL);
+    const int64_t deadline = now_ms() + PATIENCE_MS;
+    for (; has_dropped_links(); sleep_us(5000))
+        expect(now_ms() < deadline);
+    ping(peer);
+    part(peer);
+}
+
 static void moves_to_another_device(const void *unused)
 {
     (void)unused;
@@ -243,6 +262,7 @@ static void silent_peer_is_found(const void *unused)
 void add_failover_cases(void)
 {
     CASE("failover", moves_to_another_device);
+    CASE("failover", a_faulty_request_costs_one_qp_for_a_while);
     CASE("failover", device_returns);
     CASE("failover", resumes_after_the_acceptor_closed);
     CASE("failover", old_events_make_way);

@@ -151,6 +151,14 @@ int cut_path(void *args)
     return RP_OK;
 }
 
+bool has_dropped_links(void)
+{
+    struct rp__call call = rp__call_enter(me.hub, 0);
+    const bool has = !rp__list_empty(&me.hub->rails[0]->dropped_links);
+    rp__call_leave(&call);
+    return has;
+}
+
 void shorten_failover(int failover_ms)
 {
     struct rp__call call = rp__call_enter(me.hub, 0);

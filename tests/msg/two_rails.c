@@ -9,27 +9,24 @@
 
 #include "traffic.h"
 
-/* With `steer`, a path on another device is cut, and the channel then dials the next. */
+/* After an interface has gone down, Soft-RoCE can take 50 s to release an object. */
+#define FAILOVER_MS (PATIENCE_MS + 2 * 50000)
+
 static void print_events(void)
 {
     for (rp_hub_event event; rp_hub_wait_event(me.hub, &event, 0) == RP_OK;)
         fprintf(stderr, "%s: %s\n", event.device_name, event.text);
 }
 
-static void await_device(const char *name, bool steer)
+static void await_device(const char *name)
 {
-    const int64_t deadline = now_ms() + PATIENCE_MS;
+    const int64_t deadline = now_ms() + FAILOVER_MS;
     for (rp_channel_info info = my_info();
          info.state != RP_CHANNEL_UP || strcmp(info.device_name, name) != 0; info = my_info()) {
         print_events();
         if (now_ms() > deadline || info.state == RP_CHANNEL_FAILED)
             fail_at(HERE, "the channel is %s on %s, not up on %s",
                     rp_channel_state_name(info.state), info.device_name, name);
-        if (steer && info.state == RP_CHANNEL_UP) {
-            cut_path(NULL);
-            while (my_info().resumes == info.resumes && now_ms() <= deadline)
-                sleep_us(5000);
-        }
         sleep_us(5000);
     }
 }
@@ -41,8 +38,8 @@ int main(int argc, char **argv)
     const rp_hub_attr attr = {.size = sizeof attr,
                               .max_channels = 2,
                               .window = 8,
-                              .keepalive_ms = (uint32_t)PATIENCE_MS / 2,
-                              .failover_ms = (uint32_t)PATIENCE_MS};
+                              .keepalive_ms = (uint32_t)PATIENCE_MS,
+                              .failover_ms = (uint32_t)FAILOVER_MS};
     expect_ok(rp_hub_open("rxe0,rxe1", &attr, &me.hub));
     if (listening) {
         expect_ok(rp_channel_listen(me.hub, argv[2], 0, &me.acceptor));
@@ -53,11 +50,9 @@ int main(int argc, char **argv)
     struct traffic traffic = {.seed_out = listening, .seed_in = !listening, .largest = 300 * KIB};
     traffic_start(&traffic);
 
-    /* While both rails are up, a stalled guest can send the channel to either. */
-    bool steer = !listening;
-    for (char line[RP_NAME_MAX]; fgets(line, sizeof line, stdin) != NULL; steer = false) {
+    for (char line[RP_NAME_MAX]; fgets(line, sizeof line, stdin) != NULL;) {
         line[strcspn(line, "\n")] = '\0';
-        await_device(line, steer);
+        await_device(line);
         traffic_await(20);
         print_events();
         printf("flowing on %s\n", line);
