@@ -32,7 +32,7 @@ struct rp__lock {
 /* What unlocking needs: the seat, or null if the mutex is held. */
 typedef struct rp__seat *rp__lock_hold;
 
-/* With `single_thread`, the caller is favoured at once rather than after a streak. */
+/* With `single_thread`, a much shorter streak earns the bias. */
 void rp__lock_init(struct rp__lock *lock, bool single_thread);
 void rp__lock_destroy(struct rp__lock *lock);
 void rp__lock_contended(struct rp__lock *lock);

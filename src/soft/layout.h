@@ -184,7 +184,7 @@ enum soft_condition {
     SOFT_CLOSED,
 };
 
-/* What a QP asks of its peer after each publication. See docs/architecture.md for why it holds. */
+/* What a QP asks of its peer after each publication. See ordering.md for why it holds. */
 #define SOFT_WAKE_NEVER 0U  /* it is polled all the time */
 #define SOFT_WAKE_FENCE 1U  /* it is polled now, but sleeps often: fence, then look again */
 #define SOFT_WAKE_RING 2U   /* ring its bell, once for each value of the upper bits */
