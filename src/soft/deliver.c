@@ -77,10 +77,10 @@ RP__INLINE uint32_t book(struct soft_qp *qp, struct haul haul)
     return haul.count;
 }
 
-/* Takes sends of any length, empty ones included. */
-static RP__NOINLINE uint32_t deliver_any(struct soft_qp *qp, rp_wc *restrict wcs, uint32_t limit)
+RP__NOINLINE uint32_t rp__soft_deliver_long(struct soft_qp *qp, rp_wc *restrict wcs, uint32_t max)
 {
     const struct soft_recv_queue *queue = qp->rx.queue;
+    const uint32_t limit = RP__MIN(max, queue->tail - queue->head);
     struct haul haul = {.position = qp->rx.position};
     for (; haul.count < limit && haul.bytes < BURST_BYTES; haul.count++) {
         const struct soft_slot *slot = soft_slot_at(qp->rx.ring, haul.position);
@@ -112,7 +112,7 @@ uint32_t rp__soft_deliver(struct soft_qp *qp, rp_wc *restrict wcs, uint32_t max)
     /* The region cannot go while the domain's lock is held, so one look serves the run. */
     const struct soft_key *key = RP__LIKELY(limit != 0) ? soft_region_of(qp, recv) : NULL;
     if (RP__UNLIKELY(key == NULL))
-        return deliver_any(qp, wcs, limit);
+        return rp__soft_deliver_long(qp, wcs, max);
 
     const uint32_t lkey = recv->sges[0].lkey;
     const rp_wc *const end = wcs + RP__MIN(limit, queue->mask + 1 - (queue->head & queue->mask));
@@ -130,7 +130,7 @@ uint32_t rp__soft_deliver(struct soft_qp *qp, rp_wc *restrict wcs, uint32_t max)
     } while (++wc != end);
     haul.count = (uint32_t)(wc - wcs);
     if (RP__UNLIKELY(haul.count == 0))
-        return deliver_any(qp, wcs, limit);
+        return rp__soft_deliver_long(qp, wcs, max);
     qp->rx.more_slots = 0;
     return book(qp, haul);
 }

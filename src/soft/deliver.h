@@ -9,6 +9,8 @@
 /* Takes sends of any length for as long as that is simple. Returns how many completions it wrote.
  */
 uint32_t rp__soft_deliver(struct soft_qp *qp, rp_wc *restrict wcs, uint32_t max);
+/* The same, without first trying for a run of short ones. */
+uint32_t rp__soft_deliver_long(struct soft_qp *qp, rp_wc *restrict wcs, uint32_t max);
 
 RP__INLINE bool soft_is_short_send(uint64_t word, uint32_t position)
 {

@@ -107,14 +107,36 @@ static RP__NOINLINE int poll_contended(struct soft_cq *cq, rp_wc *wcs, uint32_t 
     return poll_locked(cq, wcs, max, rp__soft_lock_contended(&cq->member).hold);
 }
 
+/* A failure lasts, so the next poll reports one that the `count` in hand hide. */
+RP__INLINE int poll_for_more(struct soft_cq *cq, rp_wc *wcs, uint32_t max, rp__lock_hold hold,
+                             uint32_t count)
+{
+    const int more = poll_locked(cq, wcs + count, max - count, hold);
+    return (int)count + RP__MAX(more, 0);
+}
+
 /* Ends a poll that has put one message of `qp` into `wcs`. */
 static RP__NOINLINE int poll_on(struct soft_cq *cq, rp_wc *wcs, uint32_t max, rp__lock_hold hold,
                                 struct soft_qp *qp, uint32_t ack)
 {
     soft_notify(qp, SOFT_NEWS_ACK);
     soft_take_ack(qp, ack);
-    const int more = poll_locked(cq, wcs + 1, max - 1, hold);
-    return more > 0 ? 1 + more : 1;
+    return poll_for_more(cq, wcs, max, hold, 1);
+}
+
+/* As poll_mail(), for what that cannot take. */
+static RP__NOINLINE int poll_long_mail(struct soft_cq *cq, rp_wc *wcs, uint32_t max,
+                                       rp__lock_hold hold, struct soft_qp *qp)
+{
+    const uint32_t count = rp__soft_deliver_long(qp, wcs, max);
+    if (RP__UNLIKELY(count == 0))
+        return poll_locked(cq, wcs, max, hold);
+    *qp->rx.released = qp->rx.queue->head;
+    if (count < max && (cq->visible != cq->head || soft_has_outstanding(qp)))
+        return poll_for_more(cq, wcs, max, hold, count);
+    soft_count_poll(soft_domain_of(&cq->member));
+    rp__unlock_biased(hold);
+    return (int)count;
 }
 
 /* For a domain's only active QP, which has mail in `slot`, and a CQ with nothing in it. Most of the
@@ -129,7 +151,7 @@ static RP__NOINLINE int poll_mail(struct soft_cq *cq, rp_wc *wcs, uint32_t max, 
     uint32_t position = qp->rx.position;
     if (RP__UNLIKELY(key == NULL) ||
         RP__UNLIKELY(!soft_take_short(qp, slot, &position, recv, key, wcs)))
-        return poll_locked(cq, wcs, max, hold);
+        return poll_long_mail(cq, wcs, max, hold, qp);
     const uint32_t ack = atomic_load_explicit(&slot->ack, memory_order_relaxed);
     qp->rx.position = position;
     qp->rx.more_slots = 0;

@@ -116,8 +116,9 @@ RP__INLINE bool is_shareable(const struct soft_qp *qp, const rp_sge *sge)
 
 static RP__NOINLINE bool send_long(struct soft_qp *qp, const rp_send_wr *wr, uint32_t length)
 {
-    const bool plain = wr->opcode <= RP_OP_SEND_IMM && wr->sge_count == 1 &&
-                       soft_is_carried(length, is_shareable(qp, wr->sges));
+    const bool plain =
+        wr->opcode <= RP_OP_SEND_IMM && wr->sge_count == 1 &&
+        (length <= SOFT_MAX_INLINE || soft_is_carried(length, is_shareable(qp, wr->sges)));
     const uint8_t *data = plain ? local_buffer(qp, wr, length, 0) : NULL;
     if (data != NULL ? !rp__soft_put(qp, soft_header_of(wr, SOFT_INLINE, length), data)
                      : !rp__soft_transmit_whole(qp, wr, length))
@@ -293,11 +294,23 @@ RP__INLINE void count_one(struct soft_qp *qp, rp_opcode opcode, uint32_t length,
         *posted = 1;
 }
 
+static RP__NOINLINE rp_status post_one_long(struct soft_qp *qp, const rp_send_wr *wr,
+                                            uint32_t *posted, rp__lock_hold hold)
+{
+    uint32_t length;
+    if (!admit_one(qp, wr, &length) || !send_long(qp, wr, length))
+        return retry_as_batch(qp, wr, posted, hold);
+    count_one(qp, wr->opcode, length, posted);
+    return finish(qp, hold, true);
+}
+
 RP__INLINE rp_status post_one_send(struct soft_qp *qp, const rp_send_wr *wr, uint32_t *posted)
 {
     rp__lock_hold hold = soft_try_biased(&qp->member);
-    if (RP__UNLIKELY(hold == NULL) || !is_unhindered(qp) || RP__UNLIKELY(!send_short(qp, wr)))
+    if (RP__UNLIKELY(hold == NULL) || !is_unhindered(qp))
         return retry_as_batch(qp, wr, posted, hold);
+    if (RP__UNLIKELY(!send_short(qp, wr)))
+        return post_one_long(qp, wr, posted, hold);
     if (posted != NULL)
         *posted = 1;
     if (RP__UNLIKELY(soft_peer_may_sleep(qp) || !is_being_polled(qp, soft_domain_of(&qp->member))))
