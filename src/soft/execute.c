@@ -30,6 +30,10 @@ static enum soft_reach fetch_entry(struct soft_qp *qp, const rp_sge *sge, struct
     struct soft_remote remote;
     enum soft_reach reach = rp__soft_reach_or_ask(qp, sge, 0, &remote);
     const struct soft_spans start = *local;
+    /* The sender would share the copying if it knew that this side polls, which a sweep tells it.
+     */
+    if (reach == SOFT_REACHED && remote.window == NULL)
+        soft_sweep_soon(soft_domain_of(&qp->member));
     if (reach == SOFT_REACHED && !rp__soft_copy(qp, remote, local, sge->length, SOFT_FROM_PEER))
         reach = SOFT_REACH_NO_WAY;
     if (reach == SOFT_REACH_NO_WAY && !qp->binding.peer->we_reach_process) {

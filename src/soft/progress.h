@@ -186,6 +186,11 @@ RP__INLINE bool soft_poll_is_routine(const struct soft_domain *domain)
            atomic_load_explicit(&domain->polls, memory_order_relaxed) + 1 != domain->next_sweep;
 }
 
+static inline void soft_sweep_soon(struct soft_domain *domain)
+{
+    domain->next_sweep = atomic_load_explicit(&domain->polls, memory_order_relaxed) + 1;
+}
+
 RP__INLINE void soft_count_poll(struct soft_domain *domain)
 {
     atomic_store_explicit(&domain->polls,

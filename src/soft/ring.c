@@ -3,6 +3,7 @@
 
 #include "core/post.h"
 #include "soft/progress.h"
+#include "soft/uncached.h"
 
 /* Small enough that both sides copy at once, large enough that the ring traffic is negligible. */
 #define PIECE_SIZE (16U << 10)
@@ -72,6 +73,20 @@ static struct soft_staged *claim_staging(struct soft_qp *qp, uint32_t length, ui
     return staged;
 }
 
+static bool stage(struct soft_qp *qp, uint32_t staged_at, struct soft_spans *source,
+                  uint32_t length)
+{
+    const struct soft_remote place = soft_staging_at(qp, staged_at);
+    if (source->length <= SOFT_STAGING_SIZE || source->spans[source->next].length < length ||
+        !qp->device->link->coherent)
+        return rp__soft_copy(qp, place, source, length, SOFT_TO_PEER);
+    rp__soft_dma_begin();
+    soft_copy_uncached(place.window->base + place.offset, soft_spans_take(source, length).data,
+                       length);
+    rp__soft_dma_end();
+    return true;
+}
+
 /* With no source, it asks for the pieces instead. */
 static enum soft_step send_pieces(struct soft_qp *qp, const rp_send_wr *wr, struct soft_body *body,
                                   struct soft_spans *source)
@@ -89,8 +104,7 @@ static enum soft_step send_pieces(struct soft_qp *qp, const rp_send_wr *wr, stru
         if (source == NULL) {
             staged->fetch_length = length;
             qp->tx.fetches += length != 0;
-        } else if (!rp__soft_copy(qp, soft_staging_at(qp, staged->staged_at), source, length,
-                                  SOFT_TO_PEER)) {
+        } else if (!stage(qp, staged->staged_at, source, length)) {
             return soft_step_fail(qp, RP_WC_RETRY_EXC_ERR);
         }
         body->piece = (struct soft_piece){
