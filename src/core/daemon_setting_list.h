@@ -46,7 +46,7 @@
       "the longest request of a client; auto is the device's limit")                               \
     X(STAGING_POOL, "staging_pool", SIZE, "8MiB", 64 << 10, UINT64_C(1) << 32,                     \
       "room for staging registered memory, per PD and direction")                                  \
-    X(STAGING_SEGMENT, "staging_segment", SIZE, "128KiB", 256, 1 << 30,                            \
+    X(STAGING_SEGMENT, "staging_segment", SIZE, "256KiB", 256, 1 << 30,                            \
       "the pieces that staged reads and writes are cut into")                                      \
     X(STAGING_SEGMENTS, "staging_segments", NUMBER, "8", 1, 4096,                                  \
       "segments that one QP has in flight")                                                        \
