@@ -54,6 +54,24 @@ static inline uint64_t rp__next_power_of_two(uint64_t value)
     return value <= 1 ? 1 : UINT64_C(1) << (64 - __builtin_clzll(value - 1));
 }
 
+RP__INLINE void rp__prefetch_for_write(const void *line)
+{
+#if defined(__x86_64__)
+    __asm__ volatile("prefetchw %0" : : "m"(*(const char *)line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
+
+/* For a poll that found nothing. Or a spinning caller's next polls run ahead, and keep taking the
+ * line from the peer that is about to write it. */
+RP__INLINE void rp__stop_speculating(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_lfence();
+#endif
+}
+
 static inline void rp__cpu_relax(void)
 {
 #if defined(__x86_64__)

@@ -105,8 +105,10 @@ static int poll_cq(rp_cq *base, rp_wc *wcs, int max)
     struct proxy_cq *cq = (struct proxy_cq *)base;
     struct proxy_device *device = device_of(&base->object);
     rp__lock_hold hold = rp__lock(&device->lock);
-    if (rp__ring_has_entry(&device->completions) || RP__UNLIKELY(device->needs_room))
+    if (rp__ring_has_entry(&device->completions) || RP__UNLIKELY(device->needs_room)) {
+        rp__ring_prepare(&device->posts);
         rp__proxy_harvest(device);
+    }
     const int count = take(cq, wcs, max);
     device->empty_polls = count == 0 ? device->empty_polls + 1 : 0;
     const bool yield = count == 0 && device->empty_polls % EMPTY_POLLS_PER_YIELD == 0;
@@ -116,6 +118,8 @@ static int poll_cq(rp_cq *base, rp_wc *wcs, int max)
     rp__unlock(&device->lock, hold);
     if (RP__UNLIKELY(yield))
         rp__proxy_give_way(device);
+    if (count == 0)
+        rp__stop_speculating();
     return count;
 }
 

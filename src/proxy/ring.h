@@ -166,6 +166,13 @@ RP__INLINE bool rp__ring_has_room(struct rp__ring_writer *writer, uint32_t cells
     return writer->room >= cells;
 }
 
+/* When an entry is likely to follow: taking its line from the reader overlaps with making it. */
+RP__INLINE void rp__ring_prepare(const struct rp__ring_writer *writer)
+{
+    if (writer->flush == NULL)
+        rp__prefetch_for_write(&writer->ring->cells[writer->position % RP__RING_CELLS]);
+}
+
 /* The caller has checked for room. Bytes past `length` in its last word are shared too. */
 RP__INLINE void rp__ring_write(struct rp__ring_writer *writer, enum rp__entry_type type,
                                const union rp__entry *entry, size_t length)

@@ -45,10 +45,10 @@ RP__INLINE void prepare_reply(struct soft_qp *qp)
     const uint32_t position = qp->tx.position;
     if (position == qp->tx.position_at_delivery)
         return;
-    soft_prefetch_for_write(soft_ring_slot(qp, position));
+    rp__prefetch_for_write(soft_ring_slot(qp, position));
     qp->tx.position_at_delivery = position;
     for (uint32_t i = 1; RP__UNLIKELY(i <= qp->rx.more_slots); i++)
-        soft_prefetch_for_write(soft_ring_slot(qp, position + 2 * i));
+        rp__prefetch_for_write(soft_ring_slot(qp, position + 2 * i));
 }
 
 /* Like soft_walk(), but this CQ's receives go straight to the caller. */
@@ -166,15 +166,6 @@ static RP__NOINLINE int poll_mail(struct soft_cq *cq, rp_wc *wcs, uint32_t max, 
     return 1;
 }
 
-/* Or a spinning caller's next polls run ahead, and keep taking the ring's line from the peer that
- * is about to write it. */
-RP__INLINE void stop_speculating(void)
-{
-#if defined(__x86_64__)
-    __builtin_ia32_lfence();
-#endif
-}
-
 /* For a CQ with nothing in it. It calls nothing, and only jumps if it finds something. */
 static RP__NOINLINE int poll_empty(struct soft_cq *cq, rp_wc *wcs, uint32_t max, rp__lock_hold hold)
 {
@@ -199,7 +190,7 @@ static RP__NOINLINE int poll_empty(struct soft_cq *cq, rp_wc *wcs, uint32_t max,
     }
     soft_count_poll(domain);
     rp__unlock_biased(hold);
-    stop_speculating();
+    rp__stop_speculating();
     return 0;
 }
 

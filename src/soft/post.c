@@ -94,7 +94,7 @@ RP__INLINE bool send_short(struct soft_qp *qp, const rp_send_wr *wr)
     uint32_t end = position + 1;
     if (position % 2 == 0) {
         if (position - qp->tx.acked >= STREAMING_LENGTH && length <= SOFT_HALF_SLOT_BODY) {
-            soft_prefetch_for_write(soft_ring_slot(qp, position + PREFETCH_DISTANCE));
+            rp__prefetch_for_write(soft_ring_slot(qp, position + PREFETCH_DISTANCE));
             header |= soft_header_pack((struct soft_header){.form = SOFT_FORM_HALF});
             atomic_store_explicit(&soft_second_half(slot)->marker, 0, memory_order_relaxed);
         } else {
@@ -328,7 +328,7 @@ RP__INLINE rp_status post_one_operation(struct soft_qp *qp, const rp_send_wr *wr
         return retry_as_batch(qp, wr, posted, hold);
     /* Most likely the same region as last time. A wrong guess costs nothing. */
     if (opcode == RP_OP_WRITE)
-        soft_prefetch_for_write((const void *)(qp->write_bias + wr->remote_addr));
+        rp__prefetch_for_write((const void *)(qp->write_bias + wr->remote_addr));
     if (wr->opcode != opcode ||
         RP__UNLIKELY(!admit_one(qp, wr, &length) || !operate_short(qp, wr, opcode, length)))
         return retry_as_batch(qp, wr, posted, hold);

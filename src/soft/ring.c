@@ -164,7 +164,7 @@ static bool send_whole(struct soft_qp *qp, const rp_send_wr *wr, uint32_t length
 bool rp__soft_transmit_whole(struct soft_qp *qp, const rp_send_wr *wr, uint32_t length)
 {
     /* Taking the slot's line from the peer overlaps with the checks. */
-    soft_prefetch_for_write(soft_ring_slot(qp, qp->tx.position));
+    rp__prefetch_for_write(soft_ring_slot(qp, qp->tx.position));
     struct soft_spans source;
     return rp__soft_spans_of_source(qp->device, qp->pd, wr, &source) && goes_whole(qp, &source) &&
            send_whole(qp, wr, length, &source);

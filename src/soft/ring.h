@@ -55,15 +55,6 @@ RP__INLINE struct soft_slot *soft_ring_slot(const struct soft_qp *qp, uint32_t p
     return soft_slot_at(qp->tx.mailbox->ring, position);
 }
 
-RP__INLINE void soft_prefetch_for_write(const void *line)
-{
-#if defined(__x86_64__)
-    __asm__ volatile("prefetchw %0" : : "m"(*(const char *)line));
-#else
-    __builtin_prefetch(line, 1);
-#endif
-}
-
 RP__INLINE void soft_slot_label(const struct soft_qp *qp, struct soft_slot *slot, uint64_t header)
 {
     atomic_store_explicit(&slot->first.header, header, memory_order_relaxed);

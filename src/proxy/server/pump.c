@@ -289,6 +289,7 @@ void rp__pump(struct rp__session *session)
     uint64_t bytes = 0;
     uint32_t taken = BATCH;
     if (rp__ring_has_entry(&session->posts)) {
+        rp__ring_prepare(&session->completions);
         for (uint32_t left = config->post_batch; left != 0 && taken == BATCH; left -= taken)
             taken = take_batch(session, left, &bytes);
     }
