@@ -25,7 +25,7 @@ static uint32_t copy_referenced(struct soft_qp *qp, const struct soft_slot *slot
     memcpy(&source, slot->first.body + offsetof(struct soft_body, sges), sizeof source);
     atomic_signal_fence(memory_order_seq_cst);
     uint8_t *buffer = buffer_of(qp, recv, source.length);
-    if (buffer == NULL || !qp->device->link->coherent)
+    if (buffer == NULL || source.length == 0 || !qp->device->link->coherent)
         return 0;
     struct soft_remote remote;
     bool copied =
