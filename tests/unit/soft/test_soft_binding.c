@@ -1,28 +1,14 @@
 /* QPs that are reset before the news of their peer's reset has been read. Holding the device's
  * mutex keeps that news in the socket, so these call the backend directly. */
-#include "loopback.h"
+#include "fixture.h"
 #include "soft/binding.h"
-#include "unit.h"
 
 #define MESSAGE_BYTES 8
-
-static struct loopback loop;
 
 static int set_up(void **state)
 {
     (void)state;
-    must(rp_setting_set("ack_timeout", "10s"));
-    loopback_open(&loop);
-    loopback_connect(&loop);
-    return 0;
-}
-
-static int tear_down(void **state)
-{
-    (void)state;
-    loopback_disconnect(&loop);
-    loopback_close(&loop);
-    return 0;
+    return set_up_with("ack_timeout", "10s");
 }
 
 static void move(int side, rp_qp_state state)

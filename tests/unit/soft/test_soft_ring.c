@@ -2,27 +2,13 @@
 #include <poll.h>
 #include <sys/mman.h>
 
-#include "loopback.h"
+#include "fixture.h"
 #include "soft/ring.h"
-#include "unit.h"
-
-static struct loopback loop;
 
 static int set_up(void **state)
 {
     (void)state;
-    must(rp_setting_set("shm_cross_process_copy", "off"));
-    loopback_open(&loop);
-    loopback_connect(&loop);
-    return 0;
-}
-
-static int tear_down(void **state)
-{
-    (void)state;
-    loopback_disconnect(&loop);
-    loopback_close(&loop);
-    return 0;
+    return set_up_with("shm_cross_process_copy", "off");
 }
 
 static rp_wc next_completion(int side, rp_wc_status expected)
