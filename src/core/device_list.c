@@ -127,7 +127,6 @@ int rp_backend_list(rp_backend_entry *entries, int max)
 
 static void prefer_active_adapter(const struct rp__backend *backend, char *name, size_t size)
 {
-    const struct rp__sentence before = rp__save_sentence();
     rp_device_entry *entries = NULL;
     const int count = list_all(backend, &entries);
     for (int i = 0; i < count; i++) {
@@ -137,7 +136,6 @@ static void prefer_active_adapter(const struct rp__backend *backend, char *name,
         }
     }
     free(entries);
-    rp_fail(RP_OK, "%s", before.text);
 }
 
 void rp__default_device_name(char *name, size_t size)

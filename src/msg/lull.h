@@ -23,7 +23,7 @@ RP__INLINE void rp__lull_pass(struct rp__lull lull)
     uint64_t value = 1;
     for (uint32_t step = 0; step < lull.steps; step++)
         __asm__ volatile("imul %0, %0" : "+r"(value));
-    __builtin_ia32_lfence();
+    rp__stop_speculating();
 #else
     (void)lull;
 #endif

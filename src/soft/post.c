@@ -36,12 +36,12 @@ RP__INLINE bool send_queue_is_full(const struct soft_qp *qp)
 RP__INLINE uint32_t add_record(struct soft_qp *qp, const rp_send_wr *wr, uint32_t ring_end)
 {
     struct soft_send_queue *sq = &qp->sq;
-    const uint32_t signaled = (wr->flags | qp->signal_all) & RP_SEND_SIGNALED;
+    const bool signaled = is_signaled(qp, wr);
     const uint32_t tail = sq->tail + 1;
     sq->records[sq->tail & sq->mask] =
-        (struct soft_record){wr->id, ring_end, (uint16_t)wr->opcode, (uint16_t)signaled};
+        (struct soft_record){wr->id, ring_end, (uint16_t)wr->opcode, signaled};
     sq->tail = tail;
-    if (signaled != 0)
+    if (signaled)
         sq->signaled_tail = tail;
     return tail;
 }
@@ -71,21 +71,15 @@ RP__INLINE bool send_short(struct soft_qp *qp, const rp_send_wr *wr)
     if (RP__UNLIKELY(sge == NULL) || RP__UNLIKELY(send_queue_is_full(qp)))
         return false;
     const uint32_t length = sge->length;
-    const uint8_t *data = (const uint8_t *)(uintptr_t)sge->addr;
-    if ((wr->flags & RP_SEND_INLINE) != 0) {
-        if (RP__UNLIKELY(length > qp->base.attr.max_inline) || RP__UNLIKELY(data == NULL))
-            return false;
-    } else if (length != 0) {
-        const struct soft_key *key =
-            soft_key_check(qp->device, qp->pd, sge->lkey, sge->addr, length, 0);
-        if (RP__UNLIKELY(key == NULL))
-            return false;
-        data = soft_key_data(key, sge->addr);
-    }
+    if ((wr->flags & RP_SEND_INLINE) != 0 && RP__UNLIKELY(length > qp->base.attr.max_inline))
+        return false;
+    const uint8_t *data = RP__LIKELY(length != 0) ? local_buffer(qp, wr, length, 0) : NULL;
+    if (RP__UNLIKELY(data == NULL) && length != 0)
+        return false;
     const uint32_t position = qp->tx.position;
     if ((RP__UNLIKELY(length > SOFT_HALF_SLOT_BODY) && length > soft_first_body(position)) ||
         RP__UNLIKELY(position == SOFT_FIRST_POSITION) ||
-        RP__UNLIKELY(position - (qp->tx.acked & ~1U) >= SOFT_RING_LENGTH))
+        RP__UNLIKELY(!soft_ring_has_room(qp, soft_next_slot(position))))
         return false;
 
     struct soft_slot *slot = soft_ring_slot(qp, position);

@@ -6,9 +6,9 @@
 #define FIRST_KICK_NS (40 * RP__NS_PER_US)
 #define KICK_GAP_MAX_NS (100 * RP__NS_PER_MS)
 
-static bool acked_up_to(const struct soft_qp *qp, uint32_t ring_end)
+static bool covers(uint32_t acked, uint32_t ring_end)
 {
-    return (int32_t)(qp->tx.acked - ring_end) >= 0;
+    return (int32_t)(acked - ring_end) >= 0;
 }
 
 static void complete_acked(struct soft_qp *qp, uint32_t limit)
@@ -18,7 +18,7 @@ static void complete_acked(struct soft_qp *qp, uint32_t limit)
     const uint32_t mask = sq->mask;
     const uint32_t acked = qp->tx.acked;
     uint32_t at = sq->completed;
-    for (; at != limit && (int32_t)(acked - records[at & mask].ring_end) >= 0; at++) {
+    for (; at != limit && covers(acked, records[at & mask].ring_end); at++) {
         const struct soft_record *record = &records[at & mask];
         if (RP__LIKELY(!record->signaled))
             continue;
@@ -52,7 +52,7 @@ static RP__NOINLINE void retire_staged(struct soft_qp *qp)
     struct soft_transmitter *tx = &qp->tx;
     while (tx->staged_head != tx->staged_tail) {
         const struct soft_staged *staged = &tx->staged[tx->staged_head % SOFT_STAGED_MAX];
-        if (!acked_up_to(qp, staged->ring_end))
+        if (!covers(tx->acked, staged->ring_end))
             return;
         tx->staged_head++;
         tx->staging_used -= staged->footprint;
