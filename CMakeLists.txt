@@ -11,8 +11,9 @@ include(cmake/Compiler.cmake)
 include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 
-# Every folder of src/ is part of the library.
-file(GLOB sources CONFIGURE_DEPENDS src/*/*.c)
+# All of src/ but the proxy server is part of the library.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
+list(FILTER sources EXCLUDE REGEX "/src/proxy/server/")
 if(NOT RDMAPROXY_WITH_IB)
   list(FILTER sources EXCLUDE REGEX "/src/ib/[^/]*$")
 endif()

@@ -10,7 +10,7 @@
 
 #include <sys/socket.h>
 
-#include "core/address.h"
+#include "base/address.h"
 #include "core/object.h"
 
 struct rp__private_data {

@@ -2,7 +2,7 @@
 #include "core/backend.h"
 
 #include "ib/backend.h"
-#include "proxy/backend.h"
+#include "proxy/client/backend.h"
 #include "soft/backend.h"
 
 #ifndef RP_WITH_IB

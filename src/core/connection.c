@@ -2,11 +2,11 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "core/api.h"
+#include "base/api.h"
+#include "config/settings.h"
 #include "core/device.h"
 #include "core/event.h"
 #include "core/qp.h"
-#include "core/settings.h"
 
 /* A blocked connect or accept, on its caller's stack. The outcome is kept here because the
  * connection may have ended again by the time that the caller runs. */

@@ -6,7 +6,7 @@
 
 #include <rdmaproxy/work.h>
 
-#include "core/util.h"
+#include "base/util.h"
 
 #define RP__OPCODE_COUNT (RP_OP_FETCH_ADD + 1)
 #define RP__WC_STATUS_COUNT (RP_WC_GENERAL_ERR + 1)

@@ -1,10 +1,10 @@
 /* Creating and destroying CQs. */
 #include "core/cq.h"
 
-#include "core/api.h"
+#include "base/api.h"
+#include "config/settings.h"
 #include "core/device.h"
 #include "core/event.h"
-#include "core/settings.h"
 
 #define DEFAULT_DEPTH 4096
 

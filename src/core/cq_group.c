@@ -5,7 +5,7 @@
 #include <sys/epoll.h>
 #include <unistd.h>
 
-#include "core/api.h"
+#include "base/api.h"
 #include "core/cq.h"
 #include "core/device.h"
 

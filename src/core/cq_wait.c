@@ -2,10 +2,10 @@
 #include <errno.h>
 #include <poll.h>
 
-#include "core/api.h"
+#include "base/api.h"
 #include "core/cq.h"
 #include "core/device.h"
-#include "core/log_data.h"
+#include "log/data.h"
 
 #define POLLS_PER_CLOCK_READ 64
 

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/api.h"
+#include "base/api.h"
 #include "core/device.h"
 
 #define DEFAULT_HOP_LIMIT 64

@@ -7,12 +7,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/api.h"
+#include "base/api.h"
+#include "config/settings.h"
 #include "core/event.h"
-#include "core/fault.h"
 #include "core/names.h"
 #include "core/qp.h"
-#include "core/settings.h"
+#include "soft/fault/fault.h"
 
 static pthread_once_t process_once = PTHREAD_ONCE_INIT;
 static pthread_mutex_t registry_mutex = PTHREAD_MUTEX_INITIALIZER;

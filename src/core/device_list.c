@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/api.h"
+#include "base/api.h"
+#include "config/settings.h"
 #include "core/device.h"
-#include "core/fault.h"
-#include "core/settings.h"
+#include "soft/fault/fault.h"
 
 #define FIRST_GUESS 32
 #define NAMES_SHOWN 8

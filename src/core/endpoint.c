@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "core/api.h"
+#include "base/api.h"
 #include "core/qp.h"
 
 #define PREFIX "rp1-"

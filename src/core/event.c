@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/api.h"
+#include "base/api.h"
 #include "core/device.h"
 #include "core/hotplug.h"
 #include "core/names.h"

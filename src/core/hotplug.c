@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/api.h"
+#include "base/api.h"
 #include "core/backend.h"
 
 #define PERIOD_NS (500 * RP__NS_PER_MS)

@@ -1,5 +1,5 @@
 /* Listeners, and the requests that wait on them. */
-#include "core/api.h"
+#include "base/api.h"
 #include "core/device.h"
 #include "core/qp.h"
 
@@ -187,7 +187,7 @@ rp_status rp_request_query(const rp_request *request, rp_conn_info *info)
 void rp__request_reject(rp_request *request, struct rp__private_data data)
 {
     rp_device *device = request->object.device;
-    const struct rp__sentence before = rp__save_sentence();
+    const struct rp__saved_error before = rp__save_error();
     RP_LOG(RP_LOG_CM, "rejected the request from %s", request->conn.peer_address);
     rp__count(&device->counters.cm_sent[RP__CM_REJECT], 1);
     device->ops->reject(request, data);

@@ -10,7 +10,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "core/error.h"
+#include "base/error.h"
 
 #ifndef MADV_POPULATE_READ
 #define MADV_POPULATE_READ 22

@@ -6,7 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "core/api.h"
+#include "base/api.h"
 #include "core/device.h"
 #include "core/mapping.h"
 #include "core/qp.h"

@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/api.h"
+#include "base/api.h"
 #include "core/device.h"
 #include "core/event.h"
-#include "core/fault.h"
+#include "soft/fault/fault.h"
 
 static const struct {
     const char *name;

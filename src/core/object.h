@@ -10,11 +10,11 @@
 
 #include <rdmaproxy/rdmaproxy.h>
 
+#include "base/list.h"
+#include "base/loop.h"
+#include "base/spin.h"
+#include "base/wait.h"
 #include "core/counters.h"
-#include "core/list.h"
-#include "core/loop.h"
-#include "core/spin.h"
-#include "core/wait.h"
 
 enum rp__kind {
     RP__KIND_PD,
@@ -57,7 +57,7 @@ struct rp_device {
     struct rp__list objects[RP__KIND_COUNT];
     uint32_t object_count[RP__KIND_COUNT];
     struct rp__device_counters counters;
-    struct rp__faults *faults; /* see core/fault.h */
+    struct rp__faults *faults; /* see soft/fault/fault.h */
     struct {
         struct rp__list node; /* among this process's open devices */
         uint32_t fork_generation;

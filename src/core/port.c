@@ -1,5 +1,5 @@
 /* Ports and their tables. */
-#include "core/api.h"
+#include "base/api.h"
 #include "core/device.h"
 
 rp_status rp__device_pick_port(const rp_device *device, uint32_t *port)

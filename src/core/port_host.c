@@ -8,7 +8,7 @@
 
 #include <rdmaproxy/device.h>
 
-#include "core/api.h"
+#include "base/api.h"
 
 #define ETHERNET_ADDRESS_SIZE 6
 #define IPOIB_ADDRESS_SIZE 20

@@ -4,9 +4,9 @@
 
 #include <inttypes.h>
 
-#include "core/api.h"
+#include "base/api.h"
 #include "core/device.h"
-#include "core/log_data.h"
+#include "log/data.h"
 
 static rp_status check_batch(const void *wrs, uint32_t count)
 {

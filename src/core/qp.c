@@ -1,7 +1,7 @@
 /* Creating, querying and destroying QPs. */
 #include "core/qp.h"
 
-#include "core/api.h"
+#include "base/api.h"
 #include "core/device.h"
 #include "core/event.h"
 
@@ -93,7 +93,7 @@ static rp_status start_qp(rp_qp *qp)
     qp->core.number = qp->local.qp_num;
     const rp_status status = reach_first_state(qp);
     if (status != RP_OK) {
-        const struct rp__sentence why = rp__save_sentence();
+        const struct rp__saved_error why = rp__save_error();
         ops->qp_destroy(qp);
         return rp_fail(status, "%s", why.text);
     }

@@ -1,7 +1,7 @@
 /* The QP state machine. */
 #include <string.h>
 
-#include "core/api.h"
+#include "base/api.h"
 #include "core/device.h"
 #include "core/qp.h"
 
@@ -82,7 +82,7 @@ void rp__qp_fail(rp_qp *qp)
 {
     if (qp->state == RP_QP_ERROR)
         return;
-    const struct rp__sentence before = rp__save_sentence();
+    const struct rp__saved_error before = rp__save_error();
     if (rp__qp_step(qp, RP_QP_ERROR) == RP_OK)
         return;
     if (!qp->object.device->lost)

@@ -5,10 +5,10 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "core/api.h"
+#include "base/api.h"
+#include "base/text.h"
 #include "core/backend.h"
 #include "core/device.h"
-#include "core/text.h"
 
 #define QP_COUNTERS_MAX (2 * RP__OPCODE_COUNT + 3 + RP__STALL_COUNT + RP__WC_STATUS_COUNT)
 

@@ -1,5 +1,5 @@
 /* Shared receive queues. */
-#include "core/api.h"
+#include "base/api.h"
 #include "core/device.h"
 #include "core/event.h"
 

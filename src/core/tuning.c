@@ -1,8 +1,8 @@
 /* The defaults and ranges of rp_qp_tuning. */
-#include "core/api.h"
+#include "base/api.h"
+#include "config/settings.h"
 #include "core/device.h"
 #include "core/qp.h"
-#include "core/settings.h"
 
 #define RETRIES_MAX 7
 #define RNR_RETRIES_MAX 6

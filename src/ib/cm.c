@@ -36,7 +36,7 @@ void rp__ib_exchange_fail(struct ib_exchange *exchange, rp_status status,
                           struct rp__private_data data, const char *cause)
 {
     rp_qp *qp = &exchange->qp->handle;
-    const struct rp__sentence kept = rp__save_sentence();
+    const struct rp__saved_error kept = rp__save_error();
     rp__ib_exchange_destroy(exchange);
     rp__conn_failed(qp, status, data, cause != NULL ? cause : kept.text);
 }

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/settings.h"
+#include "config/settings.h"
 #include "ib/cm.h"
 
 #define RESOLVE_TIMEOUT_MS 5000

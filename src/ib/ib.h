@@ -4,9 +4,9 @@
 
 #include <infiniband/verbs.h>
 
-#include "core/api.h"
+#include "base/api.h"
+#include "base/lock.h"
 #include "core/backend.h"
-#include "core/lock.h"
 #include "core/post.h"
 #include "ib/members.h"
 

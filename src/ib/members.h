@@ -3,7 +3,7 @@
 #ifndef RP_IB_MEMBERS_H
 #define RP_IB_MEMBERS_H
 
-#include "core/util.h"
+#include "base/util.h"
 
 /* One of a QP's two queues, as its CQ sees it. */
 struct ib_member {

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/settings.h"
+#include "config/settings.h"
 #include "ib/ib.h"
 #include "ib/ip.h"
 

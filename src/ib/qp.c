@@ -2,7 +2,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "core/random.h"
+#include "base/random.h"
 #include "ib/ib.h"
 
 #define PSN_MASK 0xffffffU

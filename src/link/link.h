@@ -11,7 +11,7 @@
 
 #include <rdmaproxy/device.h>
 
-#include "core/address.h"
+#include "base/address.h"
 #include "link/segment.h"
 
 /* Asks `listen` for a port that no application would pick, to be named in a GID. */

@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "core/error.h"
+#include "base/error.h"
 
 #ifndef MADV_COLLAPSE
 #define MADV_COLLAPSE 25

@@ -6,7 +6,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "core/list.h"
+#include "base/list.h"
 #include "link/link.h"
 
 #define RP__WIRE_BODY_MAX 8192

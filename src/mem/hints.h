@@ -5,7 +5,7 @@
 
 #include <limits.h>
 
-#include "core/util.h"
+#include "base/util.h"
 
 #define RP__HINT_WAYS 8
 #define RP__HINT_INDEXES (UINT32_C(1) << 24)

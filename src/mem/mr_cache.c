@@ -5,8 +5,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "core/api.h"
-#include "core/lock.h"
+#include "base/api.h"
+#include "base/lock.h"
 #include "mem/defaults.h"
 #include "mem/hints.h"
 #include "mem/range_tree.h"

@@ -3,9 +3,9 @@
 
 #include <stdlib.h>
 
-#include "core/api.h"
-#include "core/list.h"
-#include "core/lock.h"
+#include "base/api.h"
+#include "base/list.h"
+#include "base/lock.h"
 #include "mem/defaults.h"
 
 #define BUFFER_SIZE_MAX (UINT32_C(1) << 30)
@@ -51,7 +51,7 @@ struct rp_pool {
     uint32_t failures_in_a_row;
     uint64_t retry_at_ns;
     rp_status failure;
-    struct rp__sentence failure_text;
+    struct rp__saved_error failure_text;
 };
 
 /* Cheap enough for the data path, and a few milliseconds late at most. */
@@ -159,7 +159,7 @@ static rp_status grow(rp_pool *pool, uint32_t count, const rp_buffer **buffer)
     pool->failures_in_a_row = doublings + 1;
     pool->retry_at_ns = rp__now_ns() + (pool->attr.backoff_ms * RP__NS_PER_MS << doublings);
     pool->failure = rp_fail(status, "cannot grow the pool: %s", rp_last_error());
-    pool->failure_text = rp__save_sentence();
+    pool->failure_text = rp__save_error();
     return status;
 }
 

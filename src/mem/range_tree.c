@@ -2,7 +2,7 @@
 
 #include <rdmaproxy/memory.h>
 
-#include "core/util.h"
+#include "base/util.h"
 
 enum { LEFT, RIGHT };
 

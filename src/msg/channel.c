@@ -201,7 +201,7 @@ rp_status rp__channel_connect(rp_hub *hub, const char *paths, bool is_stream, rp
     if (status == RP_OK) {
         *channel = created;
     } else if (created != NULL) {
-        const struct rp__sentence cause = rp__save_sentence();
+        const struct rp__saved_error cause = rp__save_error();
         rp__channel_destroy(created);
         rp_fail(status, "%s", cause.text);
     }
@@ -354,7 +354,7 @@ static rp_status close_channel(rp_channel *channel, int timeout_ms)
         rp__channel_abandon(channel);
         status = rp__fail_waiting(timeout_ms, "the peer has not confirmed the close");
     } else {
-        struct rp__sentence cause;
+        struct rp__saved_error cause;
         memcpy(cause.text, channel->problem_text, sizeof(cause.text));
         if (rp__channel_state(channel) == RP_CHANNEL_FAILED &&
             (channel->ends_acked & RP__END_FIN) == 0)

@@ -102,7 +102,7 @@ static rp_status open_hub(const char *devices, const rp_hub_attr *attr, rp_hub *
     hub->epoll_fd = hub->kick.fd = hub->event_flag.fd = -1;
     const rp_status status = start(hub, devices, attr);
     if (status != RP_OK) {
-        const struct rp__sentence cause = rp__save_sentence();
+        const struct rp__saved_error cause = rp__save_error();
         dismantle(hub);
         return rp_fail(status, "cannot open a hub: %s", cause.text);
     }

@@ -3,9 +3,9 @@
 #ifndef RP_MSG_HUB_H
 #define RP_MSG_HUB_H
 
-#include "core/api.h"
-#include "core/lock.h"
-#include "core/wait.h"
+#include "base/api.h"
+#include "base/lock.h"
+#include "base/wait.h"
 #include "msg/paths.h"
 #include "msg/rail.h"
 

@@ -3,7 +3,7 @@
 #ifndef RP_MSG_LULL_H
 #define RP_MSG_LULL_H
 
-#include "core/util.h"
+#include "base/util.h"
 
 /* In steps of a multiplication, which is about a nanosecond. */
 #define RP__LULL_MAX 300U

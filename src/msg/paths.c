@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/address.h"
-#include "core/api.h"
+#include "base/address.h"
+#include "base/api.h"
 
 #define ITEM_MAX (RP_NAME_MAX + RP__HOST_MAX + 16)
 

@@ -107,7 +107,7 @@ rp_status rp__rail_open(rp_hub *hub, uint32_t index)
     if (status == RP_OK)
         status = create_queues(rail);
     if (status != RP_OK) {
-        const struct rp__sentence cause = rp__save_sentence();
+        const struct rp__saved_error cause = rp__save_error();
         rp__rail_close(rail);
         return rp_fail(status, "%s", cause.text);
     }

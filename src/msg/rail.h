@@ -9,7 +9,7 @@
 #include <rdmaproxy/pool.h>
 #include <rdmaproxy/srq.h>
 
-#include "core/list.h"
+#include "base/list.h"
 #include "msg/wire.h"
 
 #define RP__LINK_BUCKETS 256

@@ -4,7 +4,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "core/error.h"
+#include "base/error.h"
 
 /* A socket is writable while under a quarter of its buffer is used, and the least buffer is about
  * 4.5 KiB. */

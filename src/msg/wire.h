@@ -8,7 +8,7 @@
 #include <rdmaproxy/channel.h>
 #include <rdmaproxy/connection.h>
 
-#include "core/util.h"
+#include "base/util.h"
 
 #define RP__SECRET_SIZE 16
 #define RP__KEEPALIVE_MIN_MS 8

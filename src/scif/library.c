@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "core/error.h"
+#include "base/error.h"
 
 #define SONAME "libscif.so.0"
 #define SYMBOL_ROW(result, name, parameters) \

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/api.h"
+#include "base/api.h"
 
 #define NODES_MAX 256
 #define NODE_DIGITS_MAX 5

@@ -8,8 +8,8 @@
 #include <poll.h>
 #include <stdlib.h>
 
-#include "core/error.h"
-#include "core/random.h"
+#include "base/error.h"
+#include "base/random.h"
 
 #define BACKLOG 1024
 /* The driver picks ports upwards from 1088, so a device's own port is taken from the far end. A

@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "core/error.h"
+#include "base/error.h"
 
 /* Below these, setting up DMA costs more than the processor's own copy. Stores to a card combine,
  * but each load is a round trip over PCIe. */

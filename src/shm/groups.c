@@ -6,8 +6,8 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "core/error.h"
-#include "core/settings.h"
+#include "base/error.h"
+#include "config/settings.h"
 
 #define MEMBERS_MAX 64
 

@@ -3,7 +3,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
-#include "core/util.h"
+#include "base/util.h"
 #include "shm/shm.h"
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;

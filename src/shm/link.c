@@ -7,7 +7,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "core/error.h"
+#include "base/error.h"
 
 static rp_status probe(uint32_t *node)
 {

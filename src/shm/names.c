@@ -12,8 +12,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "core/error.h"
-#include "core/settings.h"
+#include "base/error.h"
+#include "config/settings.h"
 
 #define FOLDER_LOCK_TRIES 200
 

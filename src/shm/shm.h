@@ -4,7 +4,7 @@
 
 #include <sys/un.h>
 
-#include "core/list.h"
+#include "base/list.h"
 #include "link/link.h"
 
 /* An abstract name, which leaves nothing behind, or a file where namespaces need one. */

@@ -9,9 +9,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "core/error.h"
-#include "core/random.h"
-#include "core/settings.h"
+#include "base/error.h"
+#include "base/random.h"
+#include "config/settings.h"
 
 #define FIRST_PICKED_PORT 32768U
 #define PICKED_PORTS 32768U

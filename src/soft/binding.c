@@ -3,7 +3,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "soft/progress.h"
 
 /* Offers that a QP keeps from QPs that it does not name, in case it names one later. */

@@ -2,7 +2,7 @@
 #ifndef RP_SOFT_CQ_H
 #define RP_SOFT_CQ_H
 
-#include "core/wait.h"
+#include "base/wait.h"
 #include "soft/domain.h"
 
 /* As on an adapter, a request keeps its queue slot until a completion is polled. What that takes

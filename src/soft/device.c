@@ -5,8 +5,8 @@
 #include <stdio.h>
 #include <sys/sysinfo.h>
 
-#include "core/random.h"
-#include "core/settings.h"
+#include "base/random.h"
+#include "config/settings.h"
 #include "soft/backend.h"
 #include "soft/cm.h"
 #include "soft/datagram.h"

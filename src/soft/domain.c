@@ -3,7 +3,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "soft/progress.h"
 
 struct soft_hold rp__soft_lock_contended(struct soft_member *member)

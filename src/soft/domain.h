@@ -4,7 +4,7 @@
 #ifndef RP_SOFT_DOMAIN_H
 #define RP_SOFT_DOMAIN_H
 
-#include "core/lock.h"
+#include "base/lock.h"
 #include "soft/device.h"
 
 enum soft_member_kind { SOFT_MEMBER_CQ, SOFT_MEMBER_SRQ, SOFT_MEMBER_QP, SOFT_MEMBER_KINDS };

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "soft/window.h"
 
 #define SEGMENT_GENERATIONS (UINT32_MAX / SOFT_MAX_SEGMENTS)

@@ -9,7 +9,7 @@
 
 #include <rdmaproxy/rdmaproxy.h>
 
-#include "core/util.h"
+#include "base/util.h"
 
 #define SOFT_MAGIC 0x74667372U
 #define SOFT_VERSION 2U

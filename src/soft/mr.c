@@ -1,7 +1,7 @@
 #include "soft/mr.h"
 
-#include "core/error.h"
-#include "core/settings.h"
+#include "base/error.h"
+#include "config/settings.h"
 #include "soft/reach.h"
 
 #define KEY_TABLE_SIZE (SOFT_MAX_MRS * sizeof(struct soft_key))

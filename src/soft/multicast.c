@@ -4,7 +4,7 @@
 #include <sys/epoll.h>
 #include <unistd.h>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "soft/datagram.h"
 #include "soft/qp.h"
 

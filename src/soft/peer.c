@@ -8,7 +8,7 @@
 #include <sys/epoll.h>
 #include <unistd.h>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "soft/binding.h"
 #include "soft/cm.h"
 #include "soft/datagram.h"

@@ -7,7 +7,7 @@
 #include <sys/timerfd.h>
 #include <unistd.h>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "soft/progress.h"
 
 #define PERIOD_SHORTEST_NS RP__NS_PER_MS

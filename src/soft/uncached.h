@@ -10,7 +10,7 @@
 #include <emmintrin.h>
 #endif
 
-#include "core/util.h"
+#include "base/util.h"
 
 /* `to` is the start of a cache line. The stores are ordered before any that follow. */
 static inline void soft_copy_uncached(uint8_t *to, const uint8_t *from, size_t length)

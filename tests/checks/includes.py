@@ -6,25 +6,29 @@ from pathlib import Path
 
 from project import ROOT, code_files, conclude
 
-# These know nothing of devices or their objects, so the layers above the public API may use them.
-HELPERS = tuple(f"src/core/{name}." for name in
-                ("address", "api", "error", "list", "lock", "random", "util", "wait"))
-LINKS = ("src/core/", "src/link/")
+BASE = ("src/base/",)
+RUNTIME = (*BASE, "src/log/", "src/config/")
+BACKEND = (*RUNTIME, "src/core/")
+LINK = (*RUNTIME, "src/link/")
 
 # What a place may include besides itself and the public headers. The longest match applies.
 ALLOWED: dict[str, tuple[str, ...]] = {
     "include/": (),
-    "src/core/": (),
-    "src/core/backends.c": ("src/core/", "src/ib/backend.h", "src/soft/backend.h",
-                            "src/proxy/backend.h"),
-    "src/ib/": ("src/core/",),
-    "src/link/": ("src/core/",),
-    "src/shm/": LINKS,
-    "src/scif/": LINKS,
-    "src/soft/": LINKS,
-    "src/proxy/": LINKS,
-    "src/mem/": HELPERS,
-    "src/msg/": (*HELPERS, "src/mem/"),
+    "src/base/": (),
+    "src/log/": RUNTIME,
+    "src/config/": (*BACKEND, "src/soft/fault/"),
+    "src/core/": (*RUNTIME, "src/soft/fault/"),
+    "src/core/backends.c": (*BACKEND, "src/ib/backend.h", "src/soft/backend.h",
+                            "src/proxy/client/backend.h"),
+    "src/queue/": BACKEND,
+    "src/ib/": BACKEND,
+    "src/link/": BACKEND,
+    "src/shm/": (*LINK, "src/core/"),
+    "src/scif/": (*LINK, "src/core/"),
+    "src/soft/": (*BACKEND, *LINK, "src/queue/"),
+    "src/proxy/": (*BACKEND, *LINK, "src/queue/"),
+    "src/mem/": BASE,
+    "src/msg/": (*BASE, "src/mem/"),
     "tools/": (),
     "tools/rdmaproxyd/": ("tools/common/", "src/proxy/server/"),
     "examples/": (),

@@ -12,12 +12,12 @@ class LayeringTest(unittest.TestCase):
     def test_wrong_directions_are_refused(self) -> None:
         for source, target in [("src/core/qp.c", "src/soft/backend.h"),
                                ("src/soft/qp.c", "src/shm/shm.h"),
-                               ("src/proxy/qp.c", "src/soft/backend.h"),
+                               ("src/proxy/client/qp.c", "src/soft/backend.h"),
                                ("src/proxy/server/qp.c", "src/core/object.h"),
                                ("src/msg/channel.c", "src/core/object.h"),
-                               ("src/new/file.c", "src/core/util.h"),
-                               ("tools/rdmaproxy/main.c", "src/core/util.h"),
-                               ("include/rdmaproxy/qp.h", "src/core/list.h")]:
+                               ("src/new/file.c", "src/base/util.h"),
+                               ("tools/rdmaproxy/main.c", "src/base/util.h"),
+                               ("include/rdmaproxy/qp.h", "src/base/list.h")]:
             self.assertFalse(includes.permitted(source, target, target), (source, target))
 
     def test_verbs_headers_stay_in_their_backend(self) -> None:
@@ -25,7 +25,7 @@ class LayeringTest(unittest.TestCase):
         self.assertFalse(includes.permitted("src/core/qp.c", "infiniband/verbs.h", None))
 
     def test_relative_paths_are_followed(self) -> None:
-        self.assertEqual(includes.resolve(ROOT / "src/shm/x.c", "../core/lock.h"), "src/core/lock.h")
+        self.assertEqual(includes.resolve(ROOT / "src/shm/x.c", "../base/lock.h"), "src/base/lock.h")
 
 
 class SurfaceTest(unittest.TestCase):

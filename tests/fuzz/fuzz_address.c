@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/address.h"
+#include "base/address.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 

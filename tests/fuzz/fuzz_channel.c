@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "core/address.h"
+#include "base/address.h"
 #include "msg/acceptor.h"
 #include "msg/frames.h"
 

@@ -1,7 +1,7 @@
 /* Faults as text. Whatever is accepted must be a fault that rp_fault_inject() would take. */
 #include <stdlib.h>
 
-#include "core/fault_spec.h"
+#include "soft/fault/spec.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/setting_file.h"
+#include "config/setting_file.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #include "link/wire.h"
-#include "proxy/ring.h"
+#include "proxy/protocol/ring.h"
 #include "proxy/server/server.h"
 
 #define RIG_IOVA 0x10000U

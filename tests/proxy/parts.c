@@ -2,10 +2,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/handles.h"
 #include "proxy.h"
-#include "proxy/granules.h"
-#include "proxy/ring.h"
-#include "proxy/table.h"
+#include "proxy/client/granules.h"
+#include "proxy/protocol/ring.h"
 
 #define ROW 1000U
 

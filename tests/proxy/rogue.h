@@ -3,8 +3,8 @@
 #define TESTS_PROXY_ROGUE_H
 
 #include "proxy.h"
-#include "proxy/line.h"
-#include "proxy/ring.h"
+#include "proxy/protocol/line.h"
+#include "proxy/protocol/ring.h"
 
 struct rogue {
     struct rp__line line;

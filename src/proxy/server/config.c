@@ -10,8 +10,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "core/error.h"
-#include "core/settings.h"
+#include "base/error.h"
+#include "config/settings.h"
 
 #define SEPARATORS ", \t"
 #define NAME_BUFFER 16384

@@ -6,7 +6,7 @@
 #include <sys/types.h>
 
 #include "link/link.h"
-#include "proxy/protocol.h"
+#include "proxy/protocol/protocol.h"
 
 #define RP__ID_LIST_MAX 256
 #define RP__NO_GROUP ((gid_t)-1)

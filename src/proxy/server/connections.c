@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "core/address.h"
+#include "base/address.h"
 #include "proxy/server/session.h"
 
 #define FIRST_OPEN_PORT 1024

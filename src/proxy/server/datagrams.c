@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "proxy/server/session.h"
 
 /* Kept because a dead client's QP must leave its groups before it can be destroyed. */

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "proxy/server/session.h"
 
 /* What a session and its open device take before the client has made anything. */

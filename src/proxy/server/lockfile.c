@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "proxy/server/session.h"
 
 #define PID_TEXT_MAX 16

@@ -5,8 +5,8 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
-#include "core/error.h"
-#include "core/settings.h"
+#include "base/error.h"
+#include "config/settings.h"
 #include "proxy/server/session.h"
 
 /* Keeps rounding to pages from overflowing; quotas refuse far less. */

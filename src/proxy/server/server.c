@@ -11,8 +11,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "core/error.h"
-#include "proxy/line.h"
+#include "base/error.h"
+#include "proxy/protocol/line.h"
 #include "proxy/server/session.h"
 
 #define ACCEPT_PAUSE_NS (100 * RP__NS_PER_MS)

@@ -3,7 +3,7 @@
 #ifndef RP_PROXY_SERVER_SERVER_H
 #define RP_PROXY_SERVER_SERVER_H
 
-#include "proxy/protocol.h"
+#include "proxy/protocol/protocol.h"
 
 struct rp__server;
 

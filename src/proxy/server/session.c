@@ -13,7 +13,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "core/error.h"
+#include "base/error.h"
 
 /* A congested session takes on nothing new, so only its last few messages ever queue. */
 #define QUEUE_LIMIT ((size_t)64 << 10)

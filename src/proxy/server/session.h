@@ -7,13 +7,13 @@
 #ifndef RP_PROXY_SERVER_SESSION_H
 #define RP_PROXY_SERVER_SESSION_H
 
+#include "base/handles.h"
+#include "base/loop.h"
+#include "base/wait.h"
 #include "core/counters.h"
-#include "core/loop.h"
-#include "core/wait.h"
 #include "link/wire.h"
-#include "proxy/ring.h"
+#include "proxy/protocol/ring.h"
 #include "proxy/server/config.h"
-#include "proxy/table.h"
 
 struct rp__cost {
     uint64_t of[RP__PROXY_RESOURCE_COUNT];

@@ -2,7 +2,7 @@
 #include <errno.h>
 #include <stdio.h>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "proxy/server/session.h"
 
 #define PASSES_PER_CLOCK_READ 32

@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "core/api.h"
+#include "base/api.h"
 #include "core/post.h"
 
 struct fake fake;

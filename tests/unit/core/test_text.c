@@ -4,7 +4,7 @@
 #include <errno.h>
 #include <limits.h>
 
-#include "core/api.h"
+#include "base/api.h"
 
 #define CHECK_STATUS(name, value, text)               \
     assert_string_equal(rp_status_name(name), #name); \

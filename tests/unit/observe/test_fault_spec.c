@@ -1,8 +1,8 @@
 /* Faults as text, and the ones that are refused. */
 #include <math.h>
 
-#include "core/fault_spec.h"
 #include "scratch.h"
+#include "soft/fault/spec.h"
 
 static struct rp__fault_specs specs;
 

@@ -10,8 +10,8 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "core/log.h"
-#include "core/util.h"
+#include "base/util.h"
+#include "log/log.h"
 #include "scratch.h"
 
 #define WRITERS 4

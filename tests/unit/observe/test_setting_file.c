@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "scratch.h"
 
 static char warnings[16384];

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "core/quantity.h"
-#include "core/setting_value.h"
+#include "base/quantity.h"
+#include "config/setting_value.h"
 #include "scratch.h"
 
 static rp_setting_info query(const char *name)

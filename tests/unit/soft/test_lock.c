@@ -1,4 +1,4 @@
-#include "core/lock.h"
+#include "base/lock.h"
 
 #include <sched.h>
 

@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include "core/util.h"
+#include "base/util.h"
 #include "unit.h"
 
 /* A stream in memory that moves a few bytes at a time, and has room for little. */

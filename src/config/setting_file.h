@@ -1,0 +1,24 @@
+/* Reading a settings file. docs/settings.md defines the format. */
+#ifndef RP_CONFIG_SETTING_FILE_H
+#define RP_CONFIG_SETTING_FILE_H
+
+#include "config/setting_value.h"
+
+#define RP__SETTING_FILE_MAX (1U << 20)
+#define RP__WARNINGS_KEPT 16
+
+/* Kept until no lock is held. */
+struct rp__warnings {
+    uint32_t count; /* including those that were not kept */
+    char texts[RP__WARNINGS_KEPT][RP_TEXT_MAX];
+};
+
+void rp__warn(struct rp__warnings *warnings, const char *format, ...) RP__PRINTF(2, 3);
+
+/* Both add to `layer`, and may have added part of the file when they fail. */
+rp_status rp__setting_file_parse(const char *path, struct rp__span text,
+                                 struct rp__setting_layer *layer, struct rp__warnings *warnings);
+rp_status rp__setting_file_read(const char *path, struct rp__setting_layer *layer,
+                                struct rp__warnings *warnings);
+
+#endif

@@ -1,0 +1,160 @@
+/* Listeners and connections, which the daemon makes in the client's stead. */
+#include <stdio.h>
+#include <string.h>
+
+#include "base/api.h"
+#include "proxy/client/client.h"
+
+/* Names are looked up here, where a slow name server holds up nobody else. */
+rp_status rp__proxy_resolve(rp_device *device, struct rp__address *address)
+{
+    return ((struct proxy_device *)device)->nodes_for_hosts ? RP_OK
+                                                            : rp__address_resolve_ip(address);
+}
+
+static void set_address(const struct proxy_device *device, const struct rp__address *address,
+                        struct rp__proxy_call *call)
+{
+    if (device->nodes_for_hosts || address->host[0] == '\0')
+        snprintf(call->conn.address, RP_ADDRESS_MAX, "%.50s:%u", address->host, address->port);
+    else
+        rp__address_format_ip((const struct sockaddr *)&address->ip, call->conn.address);
+}
+
+static void set_data(struct rp__private_data data, struct rp__proxy_call *call)
+{
+    call->conn.length = data.length;
+    if (data.length != 0)
+        memcpy(call->conn.data, data.bytes, data.length);
+}
+
+static void copy_address(char to[RP_ADDRESS_MAX], const char from[RP_ADDRESS_MAX])
+{
+    if (from[0] != '\0')
+        snprintf(to, RP_ADDRESS_MAX, "%.*s", RP_ADDRESS_MAX - 1, from);
+}
+
+static void copy_addresses(rp_conn_info *to, const rp_conn_info *from)
+{
+    copy_address(to->local_address, from->local_address);
+    copy_address(to->peer_address, from->peer_address);
+}
+
+rp_status rp__proxy_listen(rp_listener *base, const struct rp__address *address)
+{
+    struct proxy_device *device = device_of(&base->object);
+    struct rp__proxy_call call;
+    struct rp__proxy_reply reply;
+    set_address(device, address, rp__proxy_prepare(&call, RP__PROXY_LISTEN, 0));
+    call.number = base->backlog;
+    RP__TRY(rp__proxy_call(device, &call, &reply));
+    ((struct proxy_listener *)base)->handle = reply.handle;
+    base->port = (uint16_t)reply.number;
+    copy_address(base->address, reply.address);
+    return rp__proxy_mirror(device, RP__PROXY_LISTENER, reply.handle, base);
+}
+
+void rp__proxy_unlisten(rp_listener *base)
+{
+    struct proxy_device *device = device_of(&base->object);
+    const uint32_t handle = ((struct proxy_listener *)base)->handle;
+    rp__handles_remove(&device->mirrors[RP__PROXY_LISTENER], handle);
+    rp__proxy_destroy(device, RP__PROXY_LISTENER, handle);
+}
+
+void rp__proxy_on_arrival(struct proxy_device *device, const struct rp__proxy_notice *notice)
+{
+    const struct rp__private_data data = {notice->qp.conn.private_data, RP_CONNECT_DATA_MAX};
+    rp_listener *listener = rp__handles_find(&device->mirrors[RP__PROXY_LISTENER], notice->handle);
+    rp_request *request = listener != NULL ? rp__request_arrived(listener, data) : NULL;
+    if (request == NULL) {
+        rp__proxy_destroy(device, RP__PROXY_REQUEST, notice->code);
+        return;
+    }
+    ((struct proxy_request *)request)->handle = notice->code;
+    copy_addresses(&request->conn, &notice->qp.conn);
+}
+
+static rp_status start(struct proxy_qp *qp, struct rp__proxy_call *call,
+                       struct rp__private_data data)
+{
+    struct rp__proxy_reply reply;
+    set_data(data, call);
+    call->serial = ++qp->serial;
+    qp->dialled = true;
+    const rp_status status = rp__proxy_call(device_of(&qp->base.object), call, &reply);
+    if (status != RP_OK) {
+        /* The attempt may have taken the real QP too far to be used again. */
+        rp__proxy_qp_refresh(&qp->base);
+        return status;
+    }
+    rp__proxy_qp_adopt(qp, &reply.qp);
+    copy_addresses(&qp->base.conn, &reply.qp.conn);
+    return RP_OK;
+}
+
+rp_status rp__proxy_connect(rp_qp *base, const struct rp__address *address,
+                            struct rp__private_data data)
+{
+    struct proxy_qp *qp = (struct proxy_qp *)base;
+    struct rp__proxy_call call;
+    set_address(device_of(&base->object), address,
+                rp__proxy_prepare_qp(&call, RP__PROXY_CONNECT, qp));
+    return start(qp, &call, data);
+}
+
+rp_status rp__proxy_accept(rp_request *request, rp_qp *base, struct rp__private_data data)
+{
+    struct proxy_qp *qp = (struct proxy_qp *)base;
+    struct rp__proxy_call call;
+    rp__proxy_prepare_qp(&call, RP__PROXY_ACCEPT, qp)->conn.request =
+        ((struct proxy_request *)request)->handle;
+    ((struct proxy_request *)request)->handle = 0; /* the daemon consumes it, come what may */
+    return start(qp, &call, data);
+}
+
+void rp__proxy_reject(rp_request *base, struct rp__private_data data)
+{
+    const uint32_t handle = ((struct proxy_request *)base)->handle;
+    struct proxy_device *device = device_of(&base->object);
+    struct rp__proxy_call call;
+    set_data(data, rp__proxy_prepare(&call, RP__PROXY_REJECT, handle));
+    if (handle != 0 && device->line.ending.status == RP_OK)
+        rp__proxy_call(device, &call, NULL);
+}
+
+/* The flushed completions stay in the ring: a QP that is being destroyed or reset gives none. */
+void rp__proxy_disconnect(rp_qp *base)
+{
+    struct proxy_qp *qp = (struct proxy_qp *)base;
+    struct proxy_device *device = device_of(&base->object);
+    struct rp__proxy_call call;
+    struct rp__proxy_reply reply;
+    if (device->line.ending.status == RP_OK &&
+        rp__proxy_call(device, rp__proxy_prepare_qp(&call, RP__PROXY_DISCONNECT, qp), &reply) ==
+            RP_OK)
+        rp__proxy_qp_adopt(qp, &reply.qp);
+}
+
+/* The daemon's sentence names the step and the peer, which core is about to do again. */
+static const char *cause_of(const char *sentence)
+{
+    const char *colon = strstr(sentence, ": ");
+    return colon != NULL ? colon + strlen(": ") : sentence;
+}
+
+void rp__proxy_on_connection_event(struct proxy_qp *qp, const struct rp__proxy_notice *notice)
+{
+    const rp_conn_state state = qp->base.conn.state;
+    const struct rp__private_data data = {notice->qp.conn.private_data, RP_ACCEPT_DATA_MAX};
+    if (state != RP_CONN_CONNECTING && state != RP_CONN_CONNECTED)
+        return;
+    rp__proxy_qp_adopt(qp, &notice->qp);
+    copy_addresses(&qp->base.conn, &notice->qp.conn);
+    if (notice->event == RP_EVENT_CONNECTED)
+        rp__conn_established(&qp->base, data);
+    else if (notice->event == RP_EVENT_DISCONNECTED && notice->status == RP_ERR_DISCONNECTED)
+        rp__conn_closed(&qp->base, cause_of(notice->text));
+    else
+        rp__conn_failed(&qp->base, (rp_status)notice->status, data, cause_of(notice->text));
+}

@@ -1,0 +1,267 @@
+/* Listing, opening and querying proxied devices, and making calls on them. */
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/api.h"
+#include "proxy/client/backend.h"
+#include "proxy/client/client.h"
+
+#define PREFIX_LENGTH (sizeof(RP__PROXY_PREFIX) - 1)
+
+rp_status rp__proxy_call_with(struct proxy_device *device, const struct rp__proxy_call *call,
+                              int fd, struct rp__proxy_reply *reply)
+{
+    struct rp__line *line = &device->line;
+    struct rp__proxy_reply unwanted;
+    const rp_status status = rp__line_call(line, call, fd, reply != NULL ? reply : &unwanted);
+    /* Core is in the middle of something, so whatever else came is left to the device's thread. */
+    if (line->nudged || !rp__list_empty(&line->notices) || line->ending.status != RP_OK ||
+        line->wire.in_start != line->wire.in_end)
+        rp__proxy_summon(device);
+    return status;
+}
+
+rp_status rp__proxy_call(struct proxy_device *device, const struct rp__proxy_call *call,
+                         struct rp__proxy_reply *reply)
+{
+    return rp__proxy_call_with(device, call, -1, reply);
+}
+
+rp_status rp__proxy_destroy(struct proxy_device *device, enum rp__proxy_kind kind, uint32_t handle)
+{
+    if (device->line.ending.status != RP_OK)
+        return RP_OK;
+    struct rp__proxy_call call;
+    rp__proxy_prepare(&call, RP__PROXY_DESTROY, handle)->number = kind;
+    const rp_status status = rp__proxy_call(device, &call, NULL);
+    return device->line.ending.status != RP_OK ? RP_OK : status;
+}
+
+rp_status rp__proxy_attach(struct proxy_device *device, const struct rp__proxy_reply *reply,
+                           size_t size, struct rp__link_window *window)
+{
+    struct rp__link_socket *socket = device->line.socket;
+    const struct rp__link_ticket ticket = {
+        .token = reply->token,
+        .fd = reply->has_descriptor ? rp__wire_take_fd(&device->line.wire) : -1,
+    };
+    const size_t pages = rp__align_up(size, (uint64_t)sysconf(_SC_PAGESIZE));
+    const rp_status status = socket->link->attach(socket, &ticket, pages, window);
+    if (ticket.fd >= 0)
+        close(ticket.fd);
+    return status;
+}
+
+rp_status rp__proxy_mirror(struct proxy_device *device, enum rp__proxy_kind kind, uint32_t handle,
+                           void *item)
+{
+    rp__lock_visit(&device->lock);
+    const rp_status status = rp__handles_mirror(&device->mirrors[kind], item, handle);
+    rp__unlock(&device->lock, NULL);
+    if (status != RP_OK)
+        rp__proxy_destroy(device, kind, handle);
+    return status;
+}
+
+static void describe(struct proxy_device *device, const rp_device_info *real)
+{
+    rp_device_info *info = &device->base.info;
+    const rp_device_info own = *info;
+    *info = *real;
+    memcpy(info->name, own.name, sizeof(info->name));
+    memcpy(info->backend, own.backend, sizeof(info->backend));
+    info->firmware[sizeof(info->firmware) - 1] = '\0';
+    info->caps &= ~(uint64_t)(RP_CAP_REMOTE_REGISTERED | RP_CAP_FAULTS);
+    if (!device->line.socket->link->coherent)
+        info->caps &= ~(uint64_t)RP_CAP_MR_IMPORT;
+    info->max_mrs = RP__MIN(info->max_mrs, RP__HANDLES_MAX);
+    info->max_qp_depth = RP__MIN(info->max_qp_depth, QUEUE_DEPTH_MAX);
+    info->max_srq_depth = RP__MIN(info->max_srq_depth, QUEUE_DEPTH_MAX);
+    device->nodes_for_hosts = strncmp(real->backend, "scif", sizeof(real->backend)) == 0;
+}
+
+static rp_status borrow(struct proxy_device *device)
+{
+    struct rp__proxy_call call;
+    struct rp__proxy_reply reply;
+    snprintf(rp__proxy_prepare(&call, RP__PROXY_OPEN, 0)->device, sizeof(call.device), "%s",
+             device->base.info.name + PREFIX_LENGTH);
+    const rp_status status = rp__line_call(&device->line, &call, -1, &reply);
+    if (status != RP_OK)
+        return rp__line_explain(&device->line, rp_fail(status, "cannot open %s: %s",
+                                                       device->base.info.name, rp_last_error()));
+    RP__TRY(rp__proxy_attach(device, &reply, sizeof(*device->shared), &device->window));
+    const struct rp__link *link = device->line.socket->link;
+    describe(device, &reply.device.info);
+    device->staging = reply.device.staging;
+    device->shared = (struct rp__proxy_shared *)(void *)device->window.base;
+    device->posts = rp__ring_writer(&device->shared->posts, link->coherent ? NULL : link->flush);
+    device->completions = rp__ring_reader(&device->shared->completions);
+    device->stalled_at = RP__RING_START - 1;
+    return RP_OK;
+}
+
+static void let_go(struct proxy_device *device)
+{
+    if (device->shared != NULL)
+        device->line.socket->link->detach(&device->window);
+    rp__line_close(&device->line);
+    rp__handles_destroy(&device->regions);
+    for (size_t kind = 0; kind < RP__PROXY_KIND_COUNT; kind++)
+        rp__handles_destroy(&device->mirrors[kind]);
+    rp__lock_destroy(&device->lock);
+}
+
+static rp_status open_device(rp_device *base)
+{
+    struct proxy_device *device = (struct proxy_device *)base;
+    RP__TRY(rp__line_open(&device->line));
+    rp__lock_init(&device->lock, false);
+    rp__list_init(&device->stalled_sends);
+    rp__list_init(&device->stalled_receives);
+    rp_status status = borrow(device);
+    if (status == RP_OK)
+        status = rp__proxy_service_start(device);
+    if (status != RP_OK)
+        let_go(device);
+    return status;
+}
+
+static void close_device(rp_device *base)
+{
+    rp__proxy_service_stop((struct proxy_device *)base);
+    let_go((struct proxy_device *)base);
+}
+
+static rp_status ask_port(rp_device *device, enum rp__proxy_op op, uint32_t port, uint32_t index,
+                          struct rp__proxy_reply *reply)
+{
+    struct rp__proxy_call call;
+    rp__proxy_prepare(&call, op, 0)->port = port;
+    call.number = index;
+    return rp__proxy_call((struct proxy_device *)device, &call, reply);
+}
+
+static rp_status port_query(rp_device *device, uint32_t port, rp_port_info *info)
+{
+    struct rp__proxy_reply reply;
+    RP__TRY(ask_port(device, RP__PROXY_PORT_QUERY, port, 0, &reply));
+    *info = reply.port;
+    return RP_OK;
+}
+
+static rp_status port_gid(rp_device *device, uint32_t port, uint32_t index, rp_gid *gid,
+                          rp_gid_type *type)
+{
+    struct rp__proxy_reply reply;
+    RP__TRY(ask_port(device, RP__PROXY_PORT_GID, port, index, &reply));
+    *gid = reply.gid;
+    *type = (rp_gid_type)reply.number;
+    return RP_OK;
+}
+
+static rp_status port_pkey(rp_device *device, uint32_t port, uint32_t index, uint16_t *pkey)
+{
+    struct rp__proxy_reply reply;
+    RP__TRY(ask_port(device, RP__PROXY_PORT_PKEY, port, index, &reply));
+    *pkey = (uint16_t)reply.number;
+    return RP_OK;
+}
+
+static int list_served(struct rp__line *line, rp_device_entry *entries, int max)
+{
+    struct rp__proxy_call call;
+    struct rp__proxy_reply reply;
+    uint32_t index = 0;
+    do {
+        rp__proxy_prepare(&call, RP__PROXY_LIST, 0)->number = index;
+        RP__TRY(rp__line_explain(line, rp__line_call(line, &call, -1, &reply)));
+        if (index < reply.number && index < (uint32_t)max) {
+            entries[index] = (rp_device_entry){.active_ports = reply.entry.active_ports};
+            snprintf(entries[index].name, RP_NAME_MAX, RP__PROXY_PREFIX "%.*s",
+                     (int)(RP_NAME_MAX - PREFIX_LENGTH - 1), reply.entry.name);
+        }
+    } while (++index < RP__MIN(reply.number, (uint32_t)max));
+    if (reply.number == 0)
+        return rp_fail(RP_ERR_NO_DEVICE,
+                       "the daemon at \"%.100s\" has none of the devices that it is to serve; run "
+                       "`rdmaproxy info` beside it",
+                       line->address);
+    return (int)RP__MIN(reply.number, UINT16_MAX);
+}
+
+static int list_devices(rp_device_entry *entries, int max)
+{
+    struct rp__line line;
+    RP__TRY(rp__line_open(&line));
+    const int count = list_served(&line, entries, max);
+    rp__line_close(&line);
+    return count;
+}
+
+static bool claims(const char *device_name)
+{
+    return strncmp(device_name, RP__PROXY_PREFIX, PREFIX_LENGTH) == 0;
+}
+
+static const struct rp__device_ops ops = {
+    .device_size = sizeof(struct proxy_device),
+    .object_size =
+        {
+            [RP__KIND_PD] = sizeof(struct proxy_pd),
+            [RP__KIND_MR] = sizeof(struct proxy_mr),
+            [RP__KIND_CQ] = sizeof(struct proxy_cq),
+            [RP__KIND_QP] = sizeof(struct proxy_qp),
+            [RP__KIND_SRQ] = sizeof(struct proxy_srq),
+            [RP__KIND_AH] = sizeof(struct proxy_ah),
+            [RP__KIND_LISTENER] = sizeof(struct proxy_listener),
+            [RP__KIND_REQUEST] = sizeof(struct proxy_request),
+        },
+    .open = open_device,
+    .close = close_device,
+    .port_query = port_query,
+    .port_gid = port_gid,
+    .port_pkey = port_pkey,
+    .pd_create = rp__proxy_pd_create,
+    .pd_destroy = rp__proxy_pd_destroy,
+    .mr_alloc = rp__proxy_mr_alloc,
+    .mr_register = rp__proxy_mr_register,
+    .mr_import = rp__proxy_mr_import,
+    .mr_destroy = rp__proxy_mr_destroy,
+    .cq_create = rp__proxy_cq_create,
+    .cq_destroy = rp__proxy_cq_destroy,
+    .cq_resize = rp__proxy_cq_resize,
+    .cq_open_fd = rp__proxy_cq_open_fd,
+    .cq_arm = rp__proxy_cq_arm,
+    .cq_sleep = rp__proxy_cq_sleep,
+    .qp_create = rp__proxy_qp_create,
+    .qp_destroy = rp__proxy_qp_destroy,
+    .qp_modify = rp__proxy_qp_modify,
+    .qp_refresh = rp__proxy_qp_refresh,
+    .qp_drain = rp__proxy_qp_drain,
+    .qp_backlog = rp__proxy_qp_backlog,
+    .srq_create = rp__proxy_srq_create,
+    .srq_destroy = rp__proxy_srq_destroy,
+    .srq_arm = rp__proxy_srq_arm,
+    .srq_limit = rp__proxy_srq_limit,
+    .ah_create = rp__proxy_ah_create,
+    .ah_destroy = rp__proxy_ah_destroy,
+    .ah_reply_attr = rp__proxy_ah_reply_attr,
+    .multicast_attach = rp__proxy_multicast_attach,
+    .multicast_detach = rp__proxy_multicast_detach,
+    .resolve = rp__proxy_resolve,
+    .listen = rp__proxy_listen,
+    .unlisten = rp__proxy_unlisten,
+    .connect = rp__proxy_connect,
+    .accept = rp__proxy_accept,
+    .reject = rp__proxy_reject,
+    .disconnect = rp__proxy_disconnect,
+};
+
+const struct rp__backend rp__proxy_backend = {
+    .name = "proxy",
+    .ops = &ops,
+    .list = list_devices,
+    .claims = claims,
+};

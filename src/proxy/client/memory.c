@@ -1,0 +1,247 @@
+/* PDs and regions. A region is shared with the daemon, or else staged. */
+#include <errno.h>
+#include <search.h>
+#include <stdlib.h>
+
+#include "base/api.h"
+#include "config/settings.h"
+#include "proxy/client/client.h"
+
+#define REMOTE_ACCESS (RP_ACCESS_REMOTE_WRITE | RP_ACCESS_REMOTE_READ | RP_ACCESS_REMOTE_ATOMIC)
+/* Each takes a descriptor in the daemon, and an adapter pins the pool again for it. */
+#define RECEIVE_KEYS_MAX 32
+
+rp_status rp__proxy_pd_create(rp_pd *base)
+{
+    struct proxy_pd *pd = (struct proxy_pd *)base;
+    struct rp__proxy_call call;
+    struct rp__proxy_reply reply;
+    RP__TRY(rp__proxy_call(device_of(&base->object),
+                           rp__proxy_prepare(&call, RP__PROXY_PD_CREATE, 0), &reply));
+    pd->handle = reply.handle;
+    rp__list_init(&pd->sends.extras);
+    rp__list_init(&pd->receives.extras);
+    return RP_OK;
+}
+
+void rp__proxy_pd_destroy(rp_pd *base)
+{
+    struct proxy_pd *pd = (struct proxy_pd *)base;
+    rp__pool_close(pd, &pd->sends);
+    rp__pool_close(pd, &pd->receives);
+    rp__proxy_destroy(device_of(&base->object), RP__PROXY_PD, pd->handle);
+}
+
+void rp__proxy_memory_drop(struct proxy_device *device, struct proxy_memory *memory)
+{
+    if (--memory->users != 0)
+        return;
+    if (memory->window.base != NULL)
+        device->line.socket->link->detach(&memory->window);
+    if (memory->handle != 0)
+        rp__proxy_destroy(device, RP__PROXY_MEMORY, memory->handle);
+    free(memory);
+}
+
+/* The daemon makes the memory, unless `fd` is a file of it. */
+static rp_status obtain_memory(struct proxy_device *device, uint64_t size, int fd,
+                               struct proxy_memory **obtained)
+{
+    struct proxy_memory *memory = calloc(1, sizeof(*memory));
+    if (memory == NULL) {
+        rp__fail_errno(ENOMEM, "cannot make a region");
+        return RP_ERR_NO_MEMORY;
+    }
+    memory->users = 1;
+    struct rp__proxy_call call;
+    struct rp__proxy_reply reply;
+    rp__proxy_prepare(&call, fd < 0 ? RP__PROXY_MEMORY_CREATE : RP__PROXY_MEMORY_ADOPT, 0)
+        ->memory_size = size;
+    rp_status status = rp__proxy_call_with(device, &call, fd, &reply);
+    if (status == RP_OK) {
+        memory->handle = reply.handle;
+        if (fd < 0)
+            status = rp__proxy_attach(device, &reply, size, &memory->window);
+    }
+    if (status == RP_OK)
+        *obtained = memory;
+    else
+        rp__proxy_memory_drop(device, memory);
+    return status;
+}
+
+rp_status rp__proxy_memory_create(struct proxy_device *device, size_t size,
+                                  struct proxy_memory **memory)
+{
+    return obtain_memory(device, size, -1, memory);
+}
+
+static rp_status bind_range(const struct proxy_pd *pd, const struct proxy_memory *memory,
+                            uint64_t offset, const rp_mr *range, struct rp__proxy_reply *reply)
+{
+    struct rp__proxy_call call;
+    rp__proxy_prepare(&call, RP__PROXY_MR_CREATE, pd->handle);
+    call.mr.memory = memory->handle;
+    call.mr.offset = offset;
+    call.mr.length = range->length;
+    call.mr.iova = range->addr;
+    call.mr.access = range->access;
+    return rp__proxy_call(device_of(&pd->base.object), &call, reply);
+}
+
+rp_status rp__proxy_bind_window(struct proxy_pd *pd, const struct proxy_memory *memory,
+                                uint32_t *handle, uint32_t *lkey)
+{
+    const rp_mr whole = {.addr = (uintptr_t)memory->window.base,
+                         .length = memory->window.size,
+                         .access = RP_ACCESS_LOCAL_WRITE};
+    struct rp__proxy_reply reply;
+    RP__TRY(bind_range(pd, memory, 0, &whole, &reply));
+    *handle = reply.handle;
+    *lkey = reply.mr.lkey;
+    return RP_OK;
+}
+
+static rp_status share(struct proxy_mr *mr, struct proxy_memory *memory, uint64_t offset)
+{
+    struct rp__proxy_reply reply;
+    RP__TRY(bind_range((struct proxy_pd *)mr->base.pd, memory, offset, &mr->base, &reply));
+    memory->users++;
+    mr->memory = memory;
+    mr->offset = offset;
+    mr->handle = reply.handle;
+    mr->real_lkey = reply.mr.lkey;
+    mr->base.rkey = reply.mr.rkey;
+    return RP_OK;
+}
+
+/* Ranges that overlap are equal. Those in the tree are separate mappings, so they never do. */
+static int compare_ranges(const void *left, const void *right)
+{
+    const rp_mr *a = left;
+    const rp_mr *b = right;
+    if ((uintptr_t)a->data + a->length <= (uintptr_t)b->data)
+        return -1;
+    return (uintptr_t)b->data + b->length <= (uintptr_t)a->data;
+}
+
+/* Gives the region its lkey, or destroys it. */
+static rp_status publish(struct proxy_mr *mr)
+{
+    struct proxy_device *device = device_of(&mr->base.object);
+    rp__lock_visit(&device->lock);
+    rp_status status = rp__handles_add(&device->regions, mr, &mr->base.lkey);
+    rp__unlock(&device->lock, NULL);
+    if (status == RP_OK && mr->base.origin != RP__MR_REGISTERED &&
+        tsearch(&mr->base, &device->shared_regions, compare_ranges) == NULL)
+        status = rp__fail_errno(ENOMEM, "cannot make a region");
+    if (status != RP_OK)
+        rp__proxy_mr_destroy(&mr->base);
+    return status;
+}
+
+static rp_status share_own(struct proxy_mr *mr, struct proxy_memory *memory, uint64_t offset)
+{
+    const rp_status status = share(mr, memory, offset);
+    rp__proxy_memory_drop(device_of(&mr->base.object), memory);
+    return status == RP_OK ? publish(mr) : status;
+}
+
+rp_status rp__proxy_mr_alloc(rp_mr *base)
+{
+    struct proxy_memory *memory = NULL;
+    RP__TRY(rp__proxy_memory_create(device_of(&base->object), base->length, &memory));
+    if (memory->window.socket->link->coherent && rp__setting(RP__SETTING_SHM_HUGE_PAGES) != 0)
+        rp__segment_make_huge(memory->window.base, memory->window.size);
+    base->data = memory->window.base;
+    base->addr = (uintptr_t)base->data;
+    return share_own((struct proxy_mr *)base, memory, 0);
+}
+
+rp_status rp__proxy_mr_import(rp_mr *base, int fd)
+{
+    struct proxy_memory *memory = NULL;
+    RP__TRY(obtain_memory(device_of(&base->object), base->file_offset + base->length, fd, &memory));
+    return share_own((struct proxy_mr *)base, memory, base->file_offset);
+}
+
+/* The allocated or imported region that a range lies wholly inside, or null. */
+static const struct proxy_mr *find_host(struct proxy_device *device, const rp_mr *range)
+{
+    const rp_mr *const *found = tfind(range, &device->shared_regions, compare_ranges);
+    if (found == NULL || range->data < (*found)->data ||
+        range->data + range->length > (*found)->data + (*found)->length)
+        return NULL;
+    return (const struct proxy_mr *)*found;
+}
+
+/* With a key of its own, a receive fails at the sender too once its region is destroyed. */
+static void take_receive_key(struct proxy_mr *mr, struct proxy_pd *pd)
+{
+    if (pd->receive_keys < RECEIVE_KEYS_MAX &&
+        rp__proxy_bind_window(pd, pd->receives.home->memory, &mr->handle, &mr->real_lkey) == RP_OK)
+        pd->receive_keys++;
+}
+
+static rp_status stage(struct proxy_mr *mr)
+{
+    struct proxy_pd *pd = (struct proxy_pd *)mr->base.pd;
+    const bool writable = (mr->base.access & RP_ACCESS_LOCAL_WRITE) != 0;
+    rp_status status = rp__pool_open(pd, &pd->sends);
+    if (status == RP_OK && writable)
+        status = rp__pool_open(pd, &pd->receives);
+    if (status != RP_OK)
+        return rp_fail(status, "cannot make the pool that stages registered memory: %s",
+                       rp_last_error());
+    if (writable)
+        take_receive_key(mr, pd);
+    RP__TRY(publish(mr));
+    mr->base.rkey = ~mr->base.lkey; /* any will do: no peer can reach these addresses */
+    return RP_OK;
+}
+
+rp_status rp__proxy_mr_register(rp_mr *base)
+{
+    struct proxy_device *device = device_of(&base->object);
+    struct proxy_mr *mr = (struct proxy_mr *)base;
+    const bool remote = (base->access & REMOTE_ACCESS) != 0;
+    const struct proxy_mr *host = find_host(device, base);
+    if (host != NULL) {
+        const rp_status status =
+            share(mr, host->memory, host->offset + (uint64_t)(base->data - host->base.data));
+        if (status == RP_OK || remote)
+            return status == RP_OK ? publish(mr) : status;
+    }
+    if (remote)
+        return rp_fail(RP_ERR_UNSUPPORTED,
+                       "cannot register memory with remote rights on %s: the daemon cannot reach "
+                       "this process's private pages; get the memory from rp_mr_alloc",
+                       device->base.info.name);
+    return stage(mr);
+}
+
+rp_status rp__proxy_mr_destroy(rp_mr *base)
+{
+    struct proxy_device *device = device_of(&base->object);
+    struct proxy_mr *mr = (struct proxy_mr *)base;
+    struct proxy_pd *pd = (struct proxy_pd *)base->pd;
+    if (mr->handle != 0)
+        RP__TRY(rp__proxy_destroy(device, RP__PROXY_MR, mr->handle));
+    if (mr->memory == NULL) {
+        pd->receive_keys -= mr->handle != 0;
+        rp__lock_visit(&device->lock);
+        const bool staging = rp__pool_in_use(&pd->sends) || rp__pool_in_use(&pd->receives);
+        rp__unlock(&device->lock, NULL);
+        /* What has arrived by now still reaches the caller's buffer. */
+        if (staging && device->line.ending.status == RP_OK)
+            rp__proxy_collect(device, 0);
+    }
+    rp__lock_visit(&device->lock);
+    rp__handles_remove(&device->regions, base->lkey);
+    rp__unlock(&device->lock, NULL);
+    if (base->origin != RP__MR_REGISTERED)
+        tdelete(base, &device->shared_regions, compare_ranges);
+    if (mr->memory != NULL)
+        rp__proxy_memory_drop(device, mr->memory);
+    return RP_OK;
+}

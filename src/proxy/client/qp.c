@@ -1,0 +1,402 @@
+/* QPs and SRQs: their lives, and following the real QP's state. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/api.h"
+#include "proxy/client/client.h"
+
+/* The real send queue is this much deeper, so that even a shallow one pipelines its segments. */
+#define SPARE_PIECES 8
+#define DRAIN_SLICE_MS 100
+
+#define CHANGED(field) (next->field != now->field ? next->field : 0)
+
+static struct proxy_qp **bucket_of(struct proxy_device *device, uint32_t number)
+{
+    return &device->qps_by_number[number % QP_BUCKETS];
+}
+
+struct proxy_qp *rp__proxy_qp_by_number(const struct proxy_device *device, uint32_t number)
+{
+    struct proxy_qp *qp = device->qps_by_number[number % QP_BUCKETS];
+    while (qp != NULL && qp->number != number)
+        qp = qp->next_by_number;
+    return qp;
+}
+
+struct rp__proxy_call *rp__proxy_prepare_qp(struct rp__proxy_call *call, enum rp__proxy_op op,
+                                            const struct proxy_qp *qp)
+{
+    rp__proxy_prepare(call, op, qp->handle)->serial = qp->serial;
+    return call;
+}
+
+static void set_state(struct proxy_qp *qp, rp_qp_state state)
+{
+    if (qp->base.state != state)
+        rp__qp_set_state(&qp->base, state);
+}
+
+void rp__proxy_qp_note_failure(struct proxy_qp *qp, rp_wc_status status, bool send)
+{
+    if ((uint32_t)status < RP__WC_STATUS_COUNT)
+        rp__count(&qp->base.counters.errors[status], 1);
+    if (qp->base.state == RP_QP_RESET)
+        return;
+    if (qp->base.attr.type == RP_QP_RC || (!send && status == RP_WC_FLUSH_ERR))
+        set_state(qp, RP_QP_ERROR);
+    else if (send && status != RP_WC_FLUSH_ERR && qp->base.state == RP_QP_RTS)
+        set_state(qp, RP_QP_SQE);
+}
+
+void rp__proxy_qp_condemn(struct proxy_qp *qp)
+{
+    struct proxy_device *device = device_of(&qp->base.object);
+    if (qp->spoiled)
+        return;
+    qp->condemned = true;
+    qp->spoiled = true;
+    set_state(qp, RP_QP_ERROR);
+    device->queues_failed = true;
+    rp__proxy_summon(device);
+}
+
+void rp__proxy_qp_execute(struct proxy_qp *qp)
+{
+    struct proxy_device *device = device_of(&qp->base.object);
+    rp__lock_visit(&device->lock);
+    const bool condemned = qp->condemned;
+    rp__unlock(&device->lock, NULL);
+    if (!condemned)
+        return;
+    struct rp__proxy_call call;
+    rp__proxy_prepare_qp(&call, RP__PROXY_QP_MODIFY, qp)->change.state = RP_QP_ERROR;
+    if (rp__proxy_call(device, &call, NULL) != RP_OK)
+        return;
+    rp__lock_visit(&device->lock);
+    qp->condemned = false;
+    rp__proxy_advance(device);
+    rp__unlock(&device->lock, NULL);
+}
+
+/* A view may be older than a failed completion, and only a reset leads out of the error state. */
+static void follow_state(struct proxy_qp *qp, rp_qp_state state)
+{
+    struct proxy_device *device = device_of(&qp->base.object);
+    if (qp->base.state == state)
+        return;
+    rp__lock_visit(&device->lock);
+    if (qp->base.state != RP_QP_ERROR)
+        set_state(qp, state);
+    if (state == RP_QP_ERROR)
+        rp__proxy_advance(device);
+    rp__unlock(&device->lock, NULL);
+}
+
+void rp__proxy_qp_adopt(struct proxy_qp *qp, const struct rp__proxy_qp_view *view)
+{
+    if (view->info.local.qp_num == qp->number) {
+        qp->base.local = view->info.local;
+        qp->base.peer = view->info.peer;
+        qp->base.attr.tuning = view->info.tuning;
+    }
+    follow_state(qp, view->info.state);
+}
+
+static void describe_qp(const struct proxy_device *device, const rp_qp_attr *attr,
+                        struct rp__proxy_call *call)
+{
+    call->qp.send_cq = ((const struct proxy_cq *)attr->send_cq)->handle;
+    call->qp.recv_cq = ((const struct proxy_cq *)attr->recv_cq)->handle;
+    call->qp.srq = attr->srq != NULL ? ((const struct proxy_srq *)attr->srq)->receives.handle : 0;
+    call->qp.type = attr->type;
+    call->qp.send_depth = RP__MIN(attr->send_depth + SPARE_PIECES, device->base.info.max_qp_depth);
+    call->qp.recv_depth = attr->srq != NULL ? 0 : attr->recv_depth;
+    call->qp.max_send_sge = attr->max_send_sge;
+    call->qp.max_recv_sge = attr->max_recv_sge;
+    call->qp.max_inline = RP__MAX(attr->max_inline, device->staging.inline_threshold);
+    call->qp.port = attr->port;
+    call->qp.qkey = attr->qkey;
+    call->qp.tuning = attr->tuning;
+}
+
+static void free_queues(struct proxy_qp *qp)
+{
+    free(qp->sends.pieces);
+    free(qp->receives.slots);
+}
+
+rp_status rp__proxy_qp_create(rp_qp *base)
+{
+    struct proxy_qp *qp = (struct proxy_qp *)base;
+    struct proxy_device *device = device_of(&base->object);
+    rp_qp_attr *attr = &base->attr;
+    struct rp__proxy_call call;
+    struct rp__proxy_reply reply;
+    describe_qp(
+        device, attr,
+        rp__proxy_prepare(&call, RP__PROXY_QP_CREATE, ((struct proxy_pd *)base->pd)->handle));
+    RP__TRY(rp__proxy_call(device, &call, &reply));
+    const uint32_t real_inline = RP__MIN(reply.qp.info.max_inline, RP__PROXY_INLINE_MAX);
+    attr->max_inline = RP__MIN(attr->max_inline, real_inline);
+    qp->sends.inline_limit = RP__MIN(device->staging.inline_threshold, real_inline);
+    qp->handle = qp->receives.handle = reply.handle;
+    qp->number = reply.qp.info.local.qp_num;
+    qp->receives.qp = qp;
+    base->post_send = rp__proxy_post_send;
+    base->post_recv = rp__proxy_post_recv;
+    rp__proxy_qp_adopt(qp, &reply.qp);
+
+    rp_status status = rp__send_queue_init(qp, call.qp.send_depth);
+    if (status == RP_OK)
+        status =
+            rp__recv_queue_init(&qp->receives, base->pd, call.qp.recv_depth, attr->max_recv_sge);
+    if (status == RP_OK)
+        status = rp__proxy_mirror(device, RP__PROXY_QP, qp->handle, qp);
+    else
+        rp__proxy_destroy(device, RP__PROXY_QP, qp->handle);
+    if (status != RP_OK) {
+        free_queues(qp);
+        return status;
+    }
+    rp__lock_visit(&device->lock);
+    qp->next_by_number = *bucket_of(device, qp->number);
+    *bucket_of(device, qp->number) = qp;
+    rp__unlock(&device->lock, NULL);
+    return RP_OK;
+}
+
+/* From here on the QP takes no posts and hears of no completion, but it keeps its staging room,
+ * which the real QP may still be using. */
+static void fall_silent(struct proxy_device *device, struct proxy_qp *qp)
+{
+    rp__lock_visit(&device->lock);
+    set_state(qp, RP_QP_RESET);
+    rp__handles_remove(&device->mirrors[RP__PROXY_QP], qp->handle);
+    rp__list_remove(&qp->sends.stalled);
+    rp__list_remove(&qp->receives.stalled);
+    rp__unlock(&device->lock, NULL);
+    /* A device may purge the completions that tell which of an SRQ's buffers it has used. */
+    if (qp->base.attr.srq != NULL && device->line.ending.status == RP_OK)
+        rp__proxy_collect(device, ((struct proxy_cq *)qp->base.attr.recv_cq)->handle);
+}
+
+/* Needs the lock. */
+static void drop_work(struct proxy_device *device, struct proxy_qp *qp)
+{
+    rp__proxy_harvest(device);
+    rp__send_queue_clear(qp, false);
+    rp__recv_queue_clear(&qp->receives, false);
+    qp->condemned = false;
+    qp->spoiled = false;
+    rp__proxy_advance(device);
+}
+
+void rp__proxy_qp_destroy(rp_qp *base)
+{
+    struct proxy_qp *qp = (struct proxy_qp *)base;
+    struct proxy_device *device = device_of(&base->object);
+    fall_silent(device, qp);
+    rp__proxy_destroy(device, RP__PROXY_QP, qp->handle);
+    rp__lock_visit(&device->lock);
+    drop_work(device, qp);
+    struct proxy_qp **link = bucket_of(device, qp->number);
+    while (*link != qp)
+        link = &(*link)->next_by_number;
+    *link = qp->next_by_number;
+    rp__unlock(&device->lock, NULL);
+    free_queues(qp);
+}
+
+/* Core has resolved every value, and the daemon's core wants only those that change. */
+static void describe_change(const rp_qp *qp, const struct rp__transition *transition,
+                            struct rp__proxy_call *call)
+{
+    const rp_qp_tuning *now = &qp->attr.tuning;
+    const rp_qp_tuning *next = &transition->tuning;
+    call->change.state = transition->to;
+    call->change.qkey = transition->qkey != qp->attr.qkey ? transition->qkey : 0;
+    call->change.has_peer = qp->attr.type == RP_QP_RC && transition->to == RP_QP_RTR;
+    call->change.peer = transition->peer;
+    call->change.tuning = (rp_qp_tuning){
+        .ack_timeout_us = CHANGED(ack_timeout_us),
+        .retries = CHANGED(retries),
+        .rnr_delay_us = CHANGED(rnr_delay_us),
+        .rnr_retries = CHANGED(rnr_retries),
+        .reads_in_flight = CHANGED(reads_in_flight),
+        .mtu = CHANGED(mtu),
+        .deny_access = next->deny_access == 0 && now->deny_access != 0 ? RP_DENY_NOTHING
+                                                                       : CHANGED(deny_access),
+    };
+}
+
+rp_status rp__proxy_qp_modify(rp_qp *base, struct rp__transition *transition)
+{
+    struct proxy_qp *qp = (struct proxy_qp *)base;
+    struct proxy_device *device = device_of(&base->object);
+    const bool resets = transition->to == RP_QP_RESET;
+    if (device->base.lost) {
+        follow_state(qp, RP_QP_ERROR);
+        return RP_OK;
+    }
+    if (resets) {
+        qp->serial++;
+        qp->dialled = false;
+        fall_silent(device, qp);
+    } else {
+        rp__proxy_catch_up(device); /* a send that failed earlier must not undo this change */
+    }
+    struct rp__proxy_call call;
+    struct rp__proxy_reply reply;
+    describe_change(base, transition, rp__proxy_prepare_qp(&call, RP__PROXY_QP_MODIFY, qp));
+    const rp_status status = rp__proxy_call(device, &call, &reply);
+    if (resets) {
+        rp__lock_visit(&device->lock);
+        drop_work(device, qp);
+        /* The table has had this handle, so it need not grow. */
+        rp__handles_mirror(&device->mirrors[RP__PROXY_QP], qp, qp->handle);
+        rp__unlock(&device->lock, NULL);
+    }
+    if (status != RP_OK)
+        return status;
+    base->local = reply.qp.info.local;
+    transition->tuning = reply.qp.info.tuning;
+    follow_state(qp, reply.qp.info.state);
+    return RP_OK;
+}
+
+rp_status rp__proxy_qp_refresh(rp_qp *base)
+{
+    struct proxy_qp *qp = (struct proxy_qp *)base;
+    struct rp__proxy_call call;
+    struct rp__proxy_reply reply;
+    RP__TRY(rp__proxy_call(device_of(&base->object),
+                           rp__proxy_prepare_qp(&call, RP__PROXY_QP_QUERY, qp), &reply));
+    rp__proxy_qp_adopt(qp, &reply.qp);
+    return RP_OK;
+}
+
+/* How much of the QP's work has yet to complete, or to be passed over as unsignalled. */
+static uint32_t unfinished(struct proxy_device *device, const struct proxy_qp *qp, bool *all_issued)
+{
+    const struct send_queue *sends = &qp->sends;
+    rp__lock_visit(&device->lock);
+    rp__proxy_harvest(device);
+    rp__proxy_advance(device);
+    const uint32_t count = (sends->posted - sends->issued) +
+                           (sends->next_piece - sends->oldest_piece) + qp->receives.count;
+    *all_issued = sends->issued == sends->posted && rp__list_empty(&qp->receives.backlog);
+    rp__unlock(&device->lock, NULL);
+    return count;
+}
+
+/* RP_ERR_AGAIN after progress, and RP_ERR_TIMEOUT after none. */
+static rp_status drain_once(struct proxy_device *device, struct proxy_qp *qp, uint32_t timeout_ms)
+{
+    if (device->base.lost)
+        return RP_OK;
+    bool all_issued = false;
+    rp__proxy_qp_execute(qp);
+    const uint32_t before = unfinished(device, qp, &all_issued);
+    struct rp__proxy_call call;
+    struct rp__proxy_reply reply;
+    rp__proxy_prepare_qp(&call, RP__PROXY_QP_DRAIN, qp)->number = timeout_ms;
+    RP__TRY(rp__proxy_call(device, &call, &reply));
+    const bool done = all_issued && reply.number != 0 && !reply.more;
+    const bool progress = unfinished(device, qp, &all_issued) < before;
+    if (done)
+        return RP_OK;
+    return progress ? RP_ERR_AGAIN : RP_ERR_TIMEOUT;
+}
+
+rp_status rp__proxy_qp_drain(rp_qp *base, uint64_t deadline_ns)
+{
+    struct proxy_qp *qp = (struct proxy_qp *)base;
+    struct proxy_device *device = device_of(&base->object);
+    rp_status status;
+    /* Rounds that make progress end by themselves, so they may pass the deadline. */
+    do {
+        const uint32_t left_ms = (uint32_t)rp__timeout_until(deadline_ns);
+        pthread_mutex_lock(&device->base.mutex);
+        status = drain_once(device, qp, RP__MIN(left_ms, DRAIN_SLICE_MS));
+        if (status == RP_ERR_DEVICE_LOST && device->line.ending.status != RP_OK)
+            rp__proxy_lose(device);
+        pthread_mutex_unlock(&device->base.mutex);
+    } while (status == RP_ERR_AGAIN || (status == RP_ERR_TIMEOUT && rp__now_ns() < deadline_ns));
+    if (status == RP_ERR_TIMEOUT)
+        return rp_fail(status, "cannot drain QP %u in time: the device still has some of its work",
+                       qp->number);
+    return status == RP_ERR_DEVICE_LOST ? RP_OK : status;
+}
+
+void rp__proxy_qp_backlog(rp_qp *base, struct rp__qp_backlog *backlog)
+{
+    struct proxy_qp *qp = (struct proxy_qp *)base;
+    struct proxy_device *device = device_of(&base->object);
+    const struct send_queue *sends = &qp->sends;
+    rp__lock_visit(&device->lock);
+    rp__proxy_harvest(device);
+    *backlog = (struct rp__qp_backlog){
+        .sends = sends->posted - sends->released, .receives = qp->receives.count, .known = true};
+    snprintf(backlog->detail, sizeof(backlog->detail),
+             "%u sends wait for room; %u pieces are with the daemon, staging %s; %u receives are "
+             "staged",
+             sends->posted - sends->issued, sends->next_piece - sends->oldest_piece,
+             rp__size_text(sends->staged_bytes).text, qp->receives.staged);
+    rp__unlock(&device->lock, NULL);
+}
+
+rp_status rp__proxy_srq_create(rp_srq *base)
+{
+    struct recv_queue *queue = &((struct proxy_srq *)base)->receives;
+    struct proxy_device *device = device_of(&base->object);
+    struct rp__proxy_call call;
+    struct rp__proxy_reply reply;
+    base->post_recv = rp__proxy_post_srq_recv;
+    RP__TRY(rp__recv_queue_init(queue, base->pd, base->depth, base->max_sge));
+    rp__proxy_prepare(&call, RP__PROXY_SRQ_CREATE, queue->pd->handle)->number = base->depth;
+    call.srq_max_sge = base->max_sge;
+    rp_status status = rp__proxy_call(device, &call, &reply);
+    if (status == RP_OK) {
+        queue->handle = reply.handle;
+        status = rp__proxy_mirror(device, RP__PROXY_SRQ, queue->handle, base);
+    }
+    if (status != RP_OK)
+        free(queue->slots);
+    return status;
+}
+
+void rp__proxy_srq_destroy(rp_srq *base)
+{
+    struct recv_queue *queue = &((struct proxy_srq *)base)->receives;
+    struct proxy_device *device = device_of(&base->object);
+    /* No QP uses it, so no buffer of it is being written. */
+    rp__lock_visit(&device->lock);
+    rp__handles_remove(&device->mirrors[RP__PROXY_SRQ], queue->handle);
+    rp__recv_queue_clear(queue, false);
+    rp__proxy_advance(device);
+    rp__unlock(&device->lock, NULL);
+    rp__proxy_destroy(device, RP__PROXY_SRQ, queue->handle);
+    free(queue->slots);
+}
+
+static rp_status ask_srq(rp_srq *srq, enum rp__proxy_op op, uint32_t limit,
+                         struct rp__proxy_reply *reply)
+{
+    struct rp__proxy_call call;
+    rp__proxy_prepare(&call, op, ((struct proxy_srq *)srq)->receives.handle)->number = limit;
+    return rp__proxy_call(device_of(&srq->object), &call, reply);
+}
+
+rp_status rp__proxy_srq_arm(rp_srq *srq, uint32_t limit)
+{
+    return ask_srq(srq, RP__PROXY_SRQ_ARM, limit, NULL);
+}
+
+rp_status rp__proxy_srq_limit(rp_srq *srq, uint32_t *limit)
+{
+    struct rp__proxy_reply reply;
+    RP__TRY(ask_srq(srq, RP__PROXY_SRQ_QUERY, 0, &reply));
+    *limit = reply.srq.limit;
+    return RP_OK;
+}

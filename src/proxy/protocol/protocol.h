@@ -1,0 +1,273 @@
+/* What a client and the daemon say over their socket. Posts and completions go through ring.h.
+ *
+ * The client greets, then makes one call at a time; between replies the daemon may send notices.
+ * Both ends share a byte order. Any change to these structs, to the public structs inside them or
+ * to ring.h needs a new version. Only the greeting and the farewell never change. */
+#ifndef RP_PROXY_PROTOCOL_PROTOCOL_H
+#define RP_PROXY_PROTOCOL_PROTOCOL_H
+
+#include <rdmaproxy/rdmaproxy.h>
+
+#define RP__PROXY_MAGIC 0x78707072U /* "rppx" */
+#define RP__PROXY_VERSION 1U
+#define RP__PROXY_DEFAULT_SOCKET "/run/rdmaproxy/rdmaproxyd.sock"
+#define RP__PROXY_PREFIX "proxy:"
+#define RP__PROXY_SCIF_PREFIX "scif:"
+
+/* The id of a request on the real device is its queue's handle, then a tag that the client picks.
+ */
+#define RP__PROXY_TAG_BITS 32
+
+enum rp__proxy_message {
+    RP__PROXY_GREETING = 1, /* struct rp__proxy_greeting, each way */
+    RP__PROXY_FAREWELL,     /* struct rp__proxy_failure: the daemon refuses or drops the client */
+    RP__PROXY_CALL,         /* struct rp__proxy_call */
+    RP__PROXY_REPLY,        /* struct rp__proxy_reply */
+    RP__PROXY_FAILURE,      /* struct rp__proxy_failure, in place of a reply */
+    RP__PROXY_NOTICE,       /* struct rp__proxy_notice */
+    RP__PROXY_DOORBELL,     /* empty: the sleeping daemon should look at the rings */
+    RP__PROXY_NUDGE,        /* empty: the client should look at the rings */
+    RP__PROXY_LEAVE,        /* empty: the client has given the daemon up */
+};
+
+/* Each kind has its own handles. A client's objects are released in this order. */
+enum rp__proxy_kind {
+    RP__PROXY_REQUEST,
+    RP__PROXY_LISTENER,
+    RP__PROXY_QP,
+    RP__PROXY_AH,
+    RP__PROXY_SRQ,
+    RP__PROXY_CQ,
+    RP__PROXY_MR,
+    RP__PROXY_MEMORY, /* pages that regions are bound to */
+    RP__PROXY_PD,
+    RP__PROXY_KIND_COUNT,
+};
+
+/* A call's `handle` names the object in capitals. */
+enum rp__proxy_op {
+    RP__PROXY_LIST,
+    RP__PROXY_STAT,
+    RP__PROXY_OPEN, /* those below need it first */
+    RP__PROXY_PORT_QUERY,
+    RP__PROXY_PORT_GID,
+    RP__PROXY_PORT_PKEY,
+    RP__PROXY_DESTROY,
+    RP__PROXY_PD_CREATE,
+    RP__PROXY_MEMORY_CREATE,
+    RP__PROXY_MEMORY_ADOPT, /* with a descriptor */
+    RP__PROXY_MR_CREATE,    /* PD */
+    RP__PROXY_CQ_CREATE,
+    RP__PROXY_CQ_RESIZE,  /* CQ */
+    RP__PROXY_CQ_SOLICIT, /* CQ */
+    RP__PROXY_CQ_COLLECT, /* CQ, or 0 for all: `more` while the ring cannot take everything */
+    RP__PROXY_QP_CREATE,  /* PD */
+    RP__PROXY_QP_MODIFY,  /* QP */
+    RP__PROXY_QP_QUERY,   /* QP */
+    RP__PROXY_QP_DRAIN,   /* QP: `number` once the device has let go, and `more` likewise */
+    RP__PROXY_SRQ_CREATE, /* PD */
+    RP__PROXY_SRQ_ARM,    /* SRQ */
+    RP__PROXY_SRQ_QUERY,  /* SRQ */
+    RP__PROXY_AH_CREATE,  /* PD */
+    RP__PROXY_AH_REPLY,
+    RP__PROXY_MULTICAST_ATTACH, /* QP */
+    RP__PROXY_MULTICAST_DETACH, /* QP */
+    RP__PROXY_LISTEN,
+    RP__PROXY_CONNECT,    /* QP */
+    RP__PROXY_ACCEPT,     /* QP */
+    RP__PROXY_REJECT,     /* REQUEST */
+    RP__PROXY_DISCONNECT, /* QP */
+    RP__PROXY_OP_COUNT,
+};
+
+struct rp__proxy_greeting {
+    uint32_t magic;
+    uint32_t version;
+};
+
+/* In a farewell to a client with a device, RP_ERR_NO_DEVICE means that the device was removed. */
+struct rp__proxy_failure {
+    int32_t status;
+    char text[RP_TEXT_MAX];
+};
+
+/* How clients are to stage registered memory. The daemon only passes it on. */
+struct rp__proxy_staging {
+    uint64_t pool_size;
+    uint32_t segment_size;
+    uint32_t segments_in_flight;
+    uint32_t inline_threshold;
+    uint32_t write_signal_rate;
+    uint32_t read_signal_rate;
+    uint32_t eager_completion;
+};
+
+struct rp__proxy_call {
+    uint32_t op;
+    uint32_t handle;
+    /* The client numbers the lives of a QP's connection and a CQ's solicited armings. Notices
+     * carry the number, so that it can tell those that a later call has overtaken. */
+    uint32_t serial;
+    uint32_t number; /* an index, a kind, a depth, a limit or a timeout */
+    union {
+        char device[RP_NAME_MAX];
+        uint32_t port;
+        uint64_t memory_size;
+        uint32_t cq_vector;
+        uint32_t srq_max_sge;
+        rp_ah_attr ah;
+        struct {
+            uint64_t offset;
+            uint64_t length;
+            uint64_t iova;
+            uint32_t memory;
+            uint32_t access;
+        } mr;
+        struct {
+            uint32_t send_cq;
+            uint32_t recv_cq;
+            uint32_t srq;
+            uint32_t type;
+            uint32_t send_depth;
+            uint32_t recv_depth;
+            uint32_t max_send_sge;
+            uint32_t max_recv_sge;
+            uint32_t max_inline;
+            uint32_t port;
+            uint32_t qkey;
+            rp_qp_tuning tuning;
+        } qp;
+        struct {
+            uint32_t state;
+            uint32_t qkey;
+            uint32_t has_peer;
+            rp_qp_tuning tuning;
+            rp_endpoint peer;
+        } change;
+        struct {
+            rp_wc wc;
+            uint8_t grh[RP_GRH_SIZE];
+            uint32_t port;
+        } sender;
+        struct {
+            rp_gid gid;
+            uint16_t lid;
+        } group;
+        struct {
+            char address[RP_ADDRESS_MAX]; /* numeric: the daemon looks up no names */
+            uint32_t request;
+            uint32_t length;
+            uint8_t data[RP_ACCEPT_DATA_MAX];
+        } conn;
+    };
+};
+
+#define RP__PROXY_COUNTER_LIST(X)       \
+    X(CALLS, "calls")                   \
+    X(DOORBELLS, "doorbells")           \
+    X(SENDS, "sends")                   \
+    X(SEND_BYTES, "send_bytes")         \
+    X(RECEIVES, "receives")             \
+    X(RECEIVED_BYTES, "received_bytes") \
+    X(COMPLETIONS, "completions")       \
+    X(ERRORS, "errors")                 \
+    X(EVENTS, "events")                 \
+    X(REFUSALS, "quota_refusals")
+
+#define RP__PROXY_COUNTER_ENUMERATOR(id, name) RP__PROXY_COUNT_##id,
+enum rp__proxy_counter {
+    RP__PROXY_COUNTER_LIST(RP__PROXY_COUNTER_ENUMERATOR) RP__PROXY_COUNTER_COUNT
+};
+
+/* What quotas are kept on. */
+enum rp__proxy_resource {
+    RP__PROXY_BYTES,
+    RP__PROXY_OBJECTS,
+    RP__PROXY_CONNECTIONS,
+    RP__PROXY_DESCRIPTORS,
+    RP__PROXY_RESOURCE_COUNT,
+};
+
+struct rp__proxy_client_record {
+    uint32_t id; /* 0: no more clients */
+    uint32_t has_credentials;
+    uint32_t uid;
+    uint32_t gid;
+    int32_t pid;
+    uint32_t node;
+    uint32_t worker;
+    uint32_t age_s;
+    char device[RP_NAME_MAX];
+    uint64_t objects[RP__PROXY_KIND_COUNT];
+    uint64_t used[RP__PROXY_RESOURCE_COUNT];
+    uint64_t counters[RP__PROXY_COUNTER_COUNT];
+};
+
+struct rp__proxy_daemon_record {
+    int32_t pid;
+    uint32_t uptime_s;
+    uint32_t workers;
+    uint32_t clients;
+    uint64_t served;
+    uint64_t refused;
+    uint64_t dropped;
+    uint64_t quota[RP__PROXY_RESOURCE_COUNT];
+};
+
+/* Where a QP stands. */
+struct rp__proxy_qp_view {
+    rp_qp_info info;
+    rp_conn_info conn;
+};
+
+struct rp__proxy_reply {
+    uint32_t handle; /* of what was created */
+    uint32_t number; /* a count, a type or a key */
+    uint32_t more;
+    uint32_t has_descriptor;
+    uint64_t token; /* with the descriptor, a ticket for the rings or for memory */
+    union {
+        rp_device_entry entry;
+        rp_port_info port;
+        rp_gid gid;
+        rp_srq_info srq;
+        rp_ah_attr ah;
+        char address[RP_ADDRESS_MAX];
+        struct rp__proxy_qp_view qp;
+        struct {
+            struct rp__proxy_daemon_record daemon;
+            struct rp__proxy_client_record client; /* the first whose id is above `number` */
+        } stat;
+        struct {
+            rp_device_info info;
+            struct rp__proxy_staging staging;
+        } device;
+        struct {
+            uint32_t lkey;
+            uint32_t rkey;
+        } mr;
+    };
+};
+
+enum rp__proxy_topic {
+    RP__PROXY_DEVICE_EVENT,
+    RP__PROXY_QP_EVENT,
+    RP__PROXY_CQ_EVENT,
+    RP__PROXY_SRQ_EVENT,
+    RP__PROXY_SOLICITED, /* a CQ's solicited arming fired */
+    RP__PROXY_ARRIVAL,   /* a listener has a request, whose handle is `code` */
+};
+
+struct rp__proxy_notice {
+    uint32_t topic;
+    uint32_t handle;
+    uint32_t serial;
+    uint32_t event;
+    int32_t status;
+    uint32_t port;
+    uint32_t code;
+    struct rp__proxy_qp_view qp;
+    char text[RP_TEXT_MAX];
+};
+
+#endif
