@@ -2,10 +2,15 @@ if(NOT RDMAPROXY_WITH_IB)
   return()
 endif()
 
-# A program's own definitions of the ibv_ and rdma_ calls take the place of the libraries'.
-add_library(fake_verbs OBJECT fake_cm.c fake_device.c fake_faults.c fake_queues.c)
-target_link_libraries(fake_verbs PUBLIC PkgConfig::RDMACORE rdmaproxy)
-target_include_directories(fake_verbs INTERFACE ${PROJECT_SOURCE_DIR}/tests)
+# One library answers to the names of both libibverbs and librdmacm. A program that links it gets it
+# from dlopen() too: an RPATH, unlike a RUNPATH, still applies when a sanitizer makes that call.
+add_library(fake_verbs SHARED fake_cm.c fake_device.c fake_faults.c fake_queues.c)
+set_target_properties(fake_verbs PROPERTIES OUTPUT_NAME ibverbs SOVERSION 1)
+file(CREATE_LINK libibverbs.so.1 ${CMAKE_CURRENT_BINARY_DIR}/librdmacm.so.1 SYMBOLIC)
+target_include_directories(fake_verbs PUBLIC ${RDMACORE_INCLUDE_DIRS}
+                           INTERFACE ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(fake_verbs PRIVATE Threads::Threads)
+target_link_options(fake_verbs INTERFACE LINKER:--disable-new-dtags)
 foreach(call malloc calloc realloc aligned_alloc socket bind glob)
   target_link_options(fake_verbs INTERFACE LINKER:--wrap=${call})
 endforeach()
@@ -22,6 +27,6 @@ include(CheckIncludeFile)
 check_include_file(valgrind/callgrind.h HAVE_CALLGRIND_H)
 if(HAVE_CALLGRIND_H)
   add_executable(verbs_cost ${PROJECT_SOURCE_DIR}/bench/verbs/verbs_cost.c)
-  target_link_libraries(verbs_cost PRIVATE fake_verbs)
+  target_link_libraries(verbs_cost PRIVATE fake_verbs rdmaproxy)
   set_target_properties(verbs_cost PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 endif()

@@ -1,4 +1,4 @@
-/* A stand-in for libibverbs and librdmacm, which takes their place at link time.
+/* A stand-in for libibverbs and librdmacm, built as a shared library with their names.
  *
  * It has two adapters, "fake0" and "fake1", moves no data, and does what the test scripts. It also
  * notes where real ones would refuse or hang: a wrong attribute mask, a destroy with events

@@ -10,13 +10,8 @@
 
 #include "fake_internal.h"
 
-/* The linker's --wrap option fixes these names. */
-void *real_malloc(size_t size) __asm__("__real_malloc");
-void *real_calloc(size_t count, size_t size) __asm__("__real_calloc");
-void *real_realloc(void *old, size_t size) __asm__("__real_realloc");
-void *real_aligned_alloc(size_t alignment, size_t size) __asm__("__real_aligned_alloc");
-int real_socket(int domain, int type, int protocol) __asm__("__real_socket");
-int real_bind(int fd, const struct sockaddr *address, socklen_t length) __asm__("__real_bind");
+/* The test programs are linked with --wrap, which fixes these names. This library is not, so its
+ * own calls reach libc. */
 void *wrap_malloc(size_t size) __asm__("__wrap_malloc");
 void *wrap_calloc(size_t count, size_t size) __asm__("__wrap_calloc");
 void *wrap_realloc(void *old, size_t size) __asm__("__wrap_realloc");
@@ -115,7 +110,7 @@ void fake_complain(const char *text)
 
 void *fake_new(size_t size)
 {
-    void *object = real_calloc(1, size);
+    void *object = calloc(1, size);
     if (object == NULL)
         abort();
     fake.live++;
@@ -165,28 +160,28 @@ static bool allocation_fails(const char *call)
 
 void *wrap_malloc(size_t size)
 {
-    return allocation_fails("malloc") ? NULL : real_malloc(size);
+    return allocation_fails("malloc") ? NULL : malloc(size);
 }
 
 void *wrap_calloc(size_t count, size_t size)
 {
-    return allocation_fails("calloc") ? NULL : real_calloc(count, size);
+    return allocation_fails("calloc") ? NULL : calloc(count, size);
 }
 
 void *wrap_realloc(void *old, size_t size)
 {
-    return allocation_fails("realloc") ? NULL : real_realloc(old, size);
+    return allocation_fails("realloc") ? NULL : realloc(old, size);
 }
 
 void *wrap_aligned_alloc(size_t alignment, size_t size)
 {
-    return allocation_fails("aligned_alloc") ? NULL : real_aligned_alloc(alignment, size);
+    return allocation_fails("aligned_alloc") ? NULL : aligned_alloc(alignment, size);
 }
 
 int wrap_socket(int domain, int type, int protocol)
 {
     if (domain != AF_NETLINK)
-        return real_socket(domain, type, protocol);
+        return socket(domain, type, protocol);
     FAKE_CALL_AS("socket", -1);
     int ends[2];
     if (socketpair(AF_UNIX, type, 0, ends) != 0)
@@ -199,7 +194,7 @@ int wrap_socket(int domain, int type, int protocol)
 int wrap_bind(int fd, const struct sockaddr *address, socklen_t length)
 {
     if (address->sa_family != AF_NETLINK)
-        return real_bind(fd, address, length);
+        return bind(fd, address, length);
     FAKE_CALL_AS("bind", -1);
     return 0;
 }
