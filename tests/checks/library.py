@@ -6,11 +6,10 @@ Usage: library.py [BUILD-FOLDER]
 import re
 import subprocess
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterator
 
-from includes import HELPERS
-from project import ROOT, STRICT, archive, conclude, link_flags, output_of, public_headers
+from project import (ROOT, STRICT, archive, conclude, link_flags, output_of, public_headers,
+                     symbols_by_source)
 
 COMPILERS = (("gcc", "c", "c11"), ("clang", "c", "c11"), ("g++", "c++", "c++11"),
              ("clang++", "c++", "c++20"))
@@ -33,26 +32,14 @@ def headers_compile_alone() -> Iterator[str]:
                 yield f"{header.name} does not compile alone as {standard}:\n{done.stderr}"
 
 
-def symbols_by_source() -> tuple[dict[str, set[str]], dict[str, set[str]]]:
-    """What each source defines and what it uses. Archives drop folders, so this reads objects."""
-    objects = archive().parent / "CMakeFiles/rdmaproxy.dir"
-    defined, used = defaultdict(set), defaultdict(set)
-    for file in objects.rglob("*.c.o"):
-        source = str(file.relative_to(objects).with_suffix(""))
-        if (ROOT / source).exists():
-            for kind, name in re.findall(r" (\w) (\S+)$", output_of("nm", "-g", file), re.M):
-                (used if kind in "Uw" else defined)[source].add(name)
-    return defined, used
-
-
 def symbols_behave() -> Iterator[str]:
-    defined, used = symbols_by_source()
+    defined, used = symbols_by_source("CMakeFiles/rdmaproxy.dir")
     for source, names in defined.items():
         yield from (f"{source} defines {name}, which lacks the prefix"
                     for name in names if not name.startswith("rp_"))
     optional = {name for source, names in defined.items() if source.startswith(OPTIONAL_LAYERS)
                 for name in names}
-    helpers = {name for source, names in defined.items() if source.startswith(HELPERS)
+    helpers = {name for source, names in defined.items() if source.startswith("src/base/")
                for name in names}
     for source, names in used.items():
         yield from (f"{source} calls {name}" for name in names & INTRUSIVE)

@@ -1,8 +1,10 @@
 """What the checks share: the project's files, and one way to report findings."""
 
+import re
 import shlex
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -29,9 +31,21 @@ def archive() -> Path:
     return file
 
 
+def symbols_by_source(*targets: str) -> tuple[dict[str, set[str]], dict[str, set[str]]]:
+    """What each source defines and what it uses. Archives drop folders, so this reads objects."""
+    defined, used = defaultdict(set), defaultdict(set)
+    for target in targets:
+        for file in (archive().parent / target).rglob("*.c.o"):
+            source = "src/" + file.as_posix().rpartition("/src/")[2].removesuffix(".o")
+            if (ROOT / source).exists():
+                for kind, name in re.findall(r" (\w) (\S+)$", output_of("nm", "-g", file), re.M):
+                    (used if kind in "Uw" else defined)[source].add(name)
+    return defined, used
+
+
 def link_flags() -> list[str]:
     verbs = ["-lrdmacm", "-libverbs"] if " U ibv_" in output_of("nm", archive()) else []
-    return [str(archive()), *verbs, "-pthread", "-ldl"]
+    return [f"-I{ROOT}/include", str(archive()), *verbs, "-pthread", "-ldl"]
 
 
 def output_of(*command: str | Path, text: str | None = None) -> str:

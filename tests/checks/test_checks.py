@@ -4,6 +4,7 @@ import unittest
 
 import docs
 import includes
+import links
 import surface
 from project import ROOT
 
@@ -26,6 +27,24 @@ class LayeringTest(unittest.TestCase):
 
     def test_relative_paths_are_followed(self) -> None:
         self.assertEqual(includes.resolve(ROOT / "src/shm/x.c", "../base/lock.h"), "src/base/lock.h")
+
+
+class LinksTest(unittest.TestCase):
+    def ring(self, size):
+        return {f"src/a/{i}.c": {f"src/a/{(i + 1) % size}.c"} for i in range(size)}
+
+    def test_only_small_cycles_may_stay_inside_a_folder(self):
+        self.assertEqual(list(links.bad_cycles(self.ring(6))), [])
+        self.assertIn("7 files", next(links.bad_cycles(self.ring(7))))
+
+    def test_folders_may_not_form_a_cycle_even_if_no_files_do(self):
+        files = {"src/a/1.c": {"src/a/b/1.c"}, "src/a/b/2.c": {"src/a/2.c"}}
+        self.assertIn("src/a src/a/b", next(links.bad_cycles(files)))
+
+    def test_only_the_list_of_backends_may_point_up(self):
+        backend = {"src/ib/qp.c": {"src/core/qp.c"}}
+        self.assertFalse(list(links.bad_cycles({**backend, links.BACKEND_LIST: {"src/ib/qp.c"}})))
+        self.assertTrue(list(links.bad_cycles({**backend, "src/core/cq.c": {"src/ib/qp.c"}})))
 
 
 class SurfaceTest(unittest.TestCase):
