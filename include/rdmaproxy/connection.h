@@ -62,6 +62,8 @@ typedef struct rp_conn_info {
 
 /**
  * Listens at `host:port`. An empty host or `*` means every address, and port 0 picks one.
+ * One process may listen at the same `*:PORT` on each of several adapters, and each listener gets
+ * the requests that arrive through its own.
  *
  * The caller destroys the listener. Thread-safe; blocks while a name is looked up.
  * Errors: RP_ERR_BAD_ADDRESS, RP_ERR_ADDRESS_IN_USE, RP_ERR_UNREACHABLE, RP_ERR_PERMISSION.
@@ -118,6 +120,14 @@ RP_API rp_status rp_reject(rp_request *request, const void *private_data, uint32
  * RP_ERR_TIMEOUT, RP_ERR_PERMISSION, RP_ERR_PROTOCOL, RP_ERR_STATE, RP_ERR_LIMIT, RP_ERR_CANCELED.
  */
 RP_API rp_status rp_connect(rp_qp *qp, const char *address, const rp_conn_attr *attr);
+
+/**
+ * Like rp_connect(), from the local `host:port` in `source`, where port 0 picks one. A null source
+ * leaves it to the route. Errors: also RP_ERR_ADDRESS_IN_USE, and RP_ERR_UNSUPPORTED for a source
+ * without RP_CAP_SOURCE_ADDRESS.
+ */
+RP_API rp_status rp_connect_from(rp_qp *qp, const char *source, const char *address,
+                                 const rp_conn_attr *attr);
 
 /**
  * Ends a connection, or cancels an attempt. On both sides a connected QP moves to the error state,

@@ -18,7 +18,7 @@ typedef struct rp_cq_attr {
     uint32_t size;
     uint32_t flags;         /**< RP_CQ_ bits. */
     uint32_t depth;         /**< Unpolled completions it holds; more is fatal. Default 4096. */
-    uint32_t vector;        /**< A hint: the adapter's interrupt vector, modulo their number. */
+    uint32_t vector;        /**< A hint: the adapter's interrupt vector, modulo `cq_vectors`. */
     rp_event_queue *events; /**< Default: the device's. */
     void *context;          /**< Returned in events and by rp_cq_context(). */
 } rp_cq_attr;
@@ -77,7 +77,7 @@ RP_API int rp_cq_fd(rp_cq *cq);
  * Quiets the descriptor and arms it once, for new completions only: poll again before sleeping.
  * RP_ARM_ANY overrides RP_ARM_SOLICITED, not the reverse.
  * Thread-safe unless RP_CQ_SINGLE_THREAD. Never blocks, except that RP_ARM_SOLICITED asks the proxy
- * daemon. Errors: the common ones.
+ * daemon. Errors: RP_ERR_UNSUPPORTED without RP_CAP_ARM_SOLICITED.
  */
 RP_API rp_status rp_cq_arm(rp_cq *cq, rp_arm arm);
 

@@ -8,18 +8,35 @@
 
 RP_BEGIN_DECLS
 
-#define RP_CAP_LIST(X)                                                          \
-    X(RP_CAP_IMMEDIATE, 0x1, "immediate data")                                  \
-    X(RP_CAP_ATOMIC, 0x2, "fetch-add and compare-swap")                         \
-    X(RP_CAP_SRQ, 0x4, "shared receive queues")                                 \
-    X(RP_CAP_UD, 0x8, "unreliable datagrams")                                   \
-    X(RP_CAP_MULTICAST, 0x10, "multicast")                                      \
-    X(RP_CAP_CQ_RESIZE, 0x20, "resizing a CQ")                                  \
-    X(RP_CAP_REMOTE_REGISTERED, 0x40, "remote access to any registered memory") \
-    X(RP_CAP_MR_IMPORT, 0x80, "rp_mr_import")                                   \
-    X(RP_CAP_FAULTS, 0x100, "fault injection")
+#define RP_CAP_LIST(X)                                                             \
+    X(RP_CAP_IMMEDIATE, 0x1, "immediate data")                                     \
+    X(RP_CAP_ATOMIC, 0x2, "fetch-add and compare-swap")                            \
+    X(RP_CAP_SRQ, 0x4, "shared receive queues")                                    \
+    X(RP_CAP_UD, 0x8, "unreliable datagrams")                                      \
+    X(RP_CAP_MULTICAST, 0x10, "multicast")                                         \
+    X(RP_CAP_CQ_RESIZE, 0x20, "resizing a CQ")                                     \
+    X(RP_CAP_REMOTE_REGISTERED, 0x40, "remote access to any registered memory")    \
+    X(RP_CAP_MR_IMPORT, 0x80, "rp_mr_import")                                      \
+    X(RP_CAP_FAULTS, 0x100, "fault injection")                                     \
+    X(RP_CAP_RC, 0x200, "reliable connected QPs")                                  \
+    X(RP_CAP_CONNECT_ENDPOINT, 0x400, "connecting without the connection manager") \
+    X(RP_CAP_RNR_RETRY, 0x800, "retrying a send that finds no receive")            \
+    X(RP_CAP_DENY_ACCESS, 0x1000, "denying remote access for one QP")              \
+    X(RP_CAP_QP_RESET, 0x2000, "resetting a QP to use it again")                   \
+    X(RP_CAP_ARM_SOLICITED, 0x4000, "arming a CQ for solicited completions")       \
+    X(RP_CAP_READ_TO_LOCAL, 0x8000, "reading into a region without remote write")  \
+    X(RP_CAP_IOVA, 0x10000, "choosing the address of an imported region")          \
+    X(RP_CAP_ON_DEMAND, 0x20000, "on-demand paging")                               \
+    X(RP_CAP_DMABUF, 0x40000, "registering dma-buf memory")                        \
+    X(RP_CAP_SOURCE_ADDRESS, 0x80000, "choosing a connection's source address")
 
-/** The optional parts of the API. Using one that a device lacks gives RP_ERR_UNSUPPORTED. */
+/**
+ * The optional parts of the API. Using one that a device lacks gives RP_ERR_UNSUPPORTED.
+ *
+ * Two cannot be refused in advance, and iWARP lacks both. Without RP_CAP_RNR_RETRY, a send that
+ * finds no receive ends the connection, possibly after its own successful completion. Without
+ * RP_CAP_READ_TO_LOCAL, a read fails unless its local region has RP_ACCESS_REMOTE_WRITE.
+ */
 typedef enum rp_cap { RP_CAP_LIST(RP_ENUMERATOR) } rp_cap;
 
 #define RP_PORT_STATE_LIST(X)                          \
@@ -49,12 +66,16 @@ typedef enum rp_link_layer { RP_LINK_LAYER_LIST(RP_ENUMERATOR) } rp_link_layer;
 /** The protocol that a GID selects. */
 typedef enum rp_gid_type { RP_GID_TYPE_LIST(RP_ENUMERATOR) } rp_gid_type;
 
+/** In a listing: the device lacks RP_CAP_RC, so it is opened only by name. */
+#define RP_DEVICE_NO_RC 0x1U
+
 /** One device that can be opened. */
 typedef struct rp_device_entry {
     char name[RP_NAME_MAX];
     char backend[16]; /**< "ib", "shm", "scif" or "proxy". */
     uint32_t active_ports;
-    uint32_t reserved[11];
+    uint32_t flags; /**< RP_DEVICE_ bits. */
+    uint32_t reserved[10];
 } rp_device_entry;
 
 /** One backend, and why it offers no device if it offers none. */
@@ -97,6 +118,8 @@ typedef struct rp_device_info {
     uint32_t max_reads_in_flight; /**< Reads and atomics, per QP. */
     uint32_t vendor_id;
     uint32_t default_port; /**< The port used where 0 is given: the first active one at opening. */
+    uint32_t max_read_sge; /**< SGEs in one RDMA read; never above `max_sge`. */
+    uint32_t cq_vectors;   /**< Completion vectors, for rp_cq_attr.vector; at least 1. */
 } rp_device_info;
 
 /** A port's present state. */
@@ -122,7 +145,7 @@ RP_API int rp_backend_list(rp_backend_entry *entries, int max);
 
 /**
  * Opens a device by name. A null name means `$RDMAPROXY_DEVICE`, else the first verbs device with
- * an active port, else `shm`; rp_device_name() tells which. A named device never falls back.
+ * RC and an active port, else `shm`; rp_device_name() tells which. A named device never falls back.
  *
  * The caller closes it with rp_device_close(). Control call.
  * Errors: RP_ERR_NO_DEVICE, RP_ERR_PERMISSION, RP_ERR_CONFIG, RP_ERR_PROTOCOL (the proxy daemon).

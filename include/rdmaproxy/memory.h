@@ -17,6 +17,13 @@ RP_BEGIN_DECLS
 /** Rights on a region. Local read is implied. Remote write and atomic need local write too. */
 typedef enum rp_access { RP_ACCESS_LIST(RP_ENUMERATOR) } rp_access;
 
+/** With the rights: pin nothing, and let the adapter fault pages in as it uses them. The range need
+ *  not be mapped yet. It needs RP_CAP_ON_DEMAND. */
+#define RP_ACCESS_ON_DEMAND 0x40U
+/** With the rights: let the device reorder its accesses, so that only a completion shows that data
+ *  has arrived. A device that cannot ignores it. */
+#define RP_ACCESS_RELAXED_ORDERING 0x100000U
+
 /** One piece of a local buffer. */
 typedef struct rp_sge {
     uint64_t addr;
@@ -43,7 +50,8 @@ RP_API rp_device *rp_pd_device(const rp_pd *pd);
 RP_API rp_status rp_mr_alloc(rp_pd *pd, size_t length, uint32_t access, rp_mr **mr);
 
 /**
- * Registers any mapped memory, at any alignment.
+ * Registers any mapped memory, at any alignment. An adapter's driver is also offered a mapping
+ * that the CPU cannot read, such as a GPU's memory.
  *
  * The caller keeps it mapped until rp_mr_destroy(). Control call. Errors: as rp_mr_alloc(),
  * RP_ERR_BAD_MEMORY, RP_ERR_UNSUPPORTED for remote rights on memory that peers cannot reach, which
@@ -54,13 +62,25 @@ RP_API rp_status rp_mr_register(rp_pd *pd, void *addr, size_t length, uint32_t a
 /**
  * Maps and registers any range of a memfd that is sealed against shrinking, so that the device
  * works on memory shared with another process. Work requests and peers address its first byte as
- * `iova`, which lies as far into a page as `offset` does; 0 means its address here.
+ * `iova`, which lies as far into a page as `offset` does; 0 means its address here, and any other
+ * value needs RP_CAP_IOVA.
  *
  * The caller keeps `fd`; the region owns the mapping. Control call.
  * Errors: as rp_mr_alloc(), RP_ERR_BAD_MEMORY for a short or unsealed file, RP_ERR_UNSUPPORTED.
  */
 RP_API rp_status rp_mr_import(rp_pd *pd, int fd, uint64_t offset, size_t length, uint64_t iova,
                               uint32_t access, rp_mr **mr);
+
+/**
+ * Registers a range of a dma-buf, such as memory that a GPU's driver exports. Work requests and
+ * peers address its first byte as `iova`, which lies as far into a page as `offset` does. The
+ * memory is not mapped here, so rp_mr_data() is null and it cannot be sent inline.
+ *
+ * The caller keeps `fd`, and may close it. Control call.
+ * Errors: as rp_mr_alloc(), RP_ERR_BAD_MEMORY, RP_ERR_UNSUPPORTED without RP_CAP_DMABUF.
+ */
+RP_API rp_status rp_mr_register_dmabuf(rp_pd *pd, int fd, uint64_t offset, size_t length,
+                                       uint64_t iova, uint32_t access, rp_mr **mr);
 
 /**
  * Deregisters and frees a region. Once it succeeds no access lands, even one that was in flight.

@@ -36,9 +36,17 @@ typedef enum rp_qp_state { RP_QP_STATE_LIST(RP_ENUMERATOR) } rp_qp_state;
 #define RP_RETRY_NONE (-1)          /**< Fail at the first miss. */
 #define RP_RETRY_FOREVER (-2)       /**< Wait for a receive without limit; `rnr_retries` only. */
 #define RP_DENY_NOTHING 0x80000000U /**< As `deny_access`, lifts an earlier denial. */
+#define RP_PATH_ZERO (-1) /**< In a path field, 0 in place of the setting or the present value. */
 #define RP_DEFAULT_QKEY 0x01234567U
 
-/** How an RC QP treats its peer. Times are rounded up to what the device can do. */
+/**
+ * How an RC QP treats its peer. Times are rounded up to what the device can do. Retrying after RNR
+ * needs RP_CAP_RNR_RETRY, without which the default is RP_RETRY_NONE, and `deny_access` needs
+ * RP_CAP_DENY_ACCESS.
+ *
+ * The last four fields choose the path of what this QP sends, so set them at both ends. The first
+ * three of them have no effect on a link whose packets have no such field.
+ */
 typedef struct rp_qp_tuning {
     uint32_t ack_timeout_us;  /**< Wait for an answer, per try. Default: a setting. */
     int32_t retries;          /**< 1 to 7, or RP_RETRY_NONE. Default 7. */
@@ -47,7 +55,11 @@ typedef struct rp_qp_tuning {
     uint32_t reads_in_flight; /**< Reads and atomics, each way. Default: up to 16. */
     uint32_t mtu;             /**< An upper bound: 256, 512, 1024, 2048 or 4096. */
     uint32_t deny_access;     /**< Remote rp_access bits refused whatever a region allows. */
-    uint32_t reserved[5];
+    int32_t flow_label;       /**< 20 bits. Default: the device chooses. */
+    int16_t traffic_class;    /**< Up to 255; on RoCE v2, the DSCP times 4. Default: a setting. */
+    int16_t service_level;    /**< Up to 15. Default: a setting. */
+    int16_t pkey_index;       /**< Also for UD. A managed connection's address selects its P_Key. */
+    uint16_t reserved[5];
 } rp_qp_tuning;
 
 /** How to create a QP. Only `send_cq` is required. */
@@ -127,7 +139,8 @@ RP_API rp_status rp_qp_destroy(rp_qp *qp);
  * Changes state: RESET to INIT to RTR to RTS, INIT to INIT, RTS or SQE to RTS, and any state to
  * RESET or ERROR. RESET drops pending work and ends a connection, so the QP can be used again.
  * `change` may be null. A failure changes nothing. Control call.
- * Errors: RP_ERR_STATE, RP_ERR_LIMIT, RP_ERR_UNREACHABLE.
+ * Errors: RP_ERR_STATE, RP_ERR_LIMIT, RP_ERR_UNREACHABLE; RP_ERR_UNSUPPORTED for RESET without
+ * RP_CAP_QP_RESET, and for an RC QP's step to RTR without RP_CAP_CONNECT_ENDPOINT.
  */
 RP_API rp_status rp_qp_modify(rp_qp *qp, rp_qp_state state, const rp_qp_change *change);
 

@@ -13,6 +13,11 @@
 #include "base/address.h"
 #include "core/object.h"
 
+/* What a device offers if it follows InfiniBand's rules for RC. */
+#define RP__CAPS_FULL_RC                                                                      \
+    ((uint64_t)(RP_CAP_RC | RP_CAP_CONNECT_ENDPOINT | RP_CAP_RNR_RETRY | RP_CAP_DENY_ACCESS | \
+                RP_CAP_QP_RESET | RP_CAP_ARM_SOLICITED | RP_CAP_READ_TO_LOCAL))
+
 struct rp__private_data {
     const uint8_t *bytes;
     uint32_t length;
@@ -68,6 +73,7 @@ struct rp__device_ops {
     rp_status (*mr_alloc)(rp_mr *mr);
     rp_status (*mr_register)(rp_mr *mr);
     rp_status (*mr_import)(rp_mr *mr, int fd);
+    rp_status (*mr_register_dmabuf)(rp_mr *mr, int fd); /* `data` is null */
     rp_status (*mr_destroy)(rp_mr *mr);
 
     /* Sets `poll`, and may raise `depth`. */
@@ -118,6 +124,9 @@ struct rp__device_ops {
      * timeout. A failed accept leaves the request to be rejected; core frees it either way. */
     rp_status (*connect)(rp_qp *qp, const struct rp__address *address,
                          struct rp__private_data data);
+    /* Takes the place of `connect` when the caller names a source. */
+    rp_status (*connect_from)(rp_qp *qp, const struct rp__address *source,
+                              const struct rp__address *address, struct rp__private_data data);
     rp_status (*accept)(rp_request *request, rp_qp *qp, struct rp__private_data data);
     void (*reject)(rp_request *request, struct rp__private_data data);
     /* Ends the connection or the attempt, tells the peer, and reports nothing more about it. Core

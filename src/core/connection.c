@@ -245,8 +245,8 @@ static rp_status finish_attempt(rp_qp *qp, rp_status started, struct rp__conn_wa
     return waiter->status == RP_OK ? started : rp_fail(waiter->status, "%s", waiter->sentence);
 }
 
-static rp_status dial(rp_qp *qp, const char *text, const struct rp__address *address,
-                      const rp_conn_attr *attr)
+static rp_status dial(rp_qp *qp, const char *text, const struct rp__address *source,
+                      const struct rp__address *address, const rp_conn_attr *attr)
 {
     RP__TRY(rp__conn_check_idle(qp));
     qp->conn = (rp_conn_info){0};
@@ -255,10 +255,14 @@ static rp_status dial(rp_qp *qp, const char *text, const struct rp__address *add
     qp->core.accepting = false;
     struct rp__conn_waiter waiter;
     begin_attempt(qp, attr, &waiter);
-    return finish_attempt(qp, qp->object.device->ops->connect(qp, address, data_of(attr)), &waiter);
+    const struct rp__device_ops *ops = qp->object.device->ops;
+    const rp_status started = source != NULL ? ops->connect_from(qp, source, address, data_of(attr))
+                                             : ops->connect(qp, address, data_of(attr));
+    return finish_attempt(qp, started, &waiter);
 }
 
-static rp_status connect_qp(rp_qp *qp, const char *address, const rp_conn_attr *attr)
+static rp_status connect_qp(rp_qp *qp, const char *from, const char *address,
+                            const rp_conn_attr *attr)
 {
     RP__REQUIRE(qp);
     RP__REQUIRE(address);
@@ -267,13 +271,25 @@ static rp_status connect_qp(rp_qp *qp, const char *address, const rp_conn_attr *
     RP__TRY(read_attr(attr, RP_CONNECT_DATA_MAX, "connect", &wanted));
     struct rp__address peer;
     RP__TRY(rp__device_resolve(device, address, false, &peer));
+    struct rp__address source;
+    if (from != NULL) {
+        RP__TRY(rp__device_check_cap(device, RP_CAP_SOURCE_ADDRESS));
+        RP__TRY(rp__device_resolve(device, from, true, &source));
+    }
     RP__TRY(rp__device_enter(device));
-    return rp__device_leave(device, dial(qp, address, &peer, &wanted));
+    return rp__device_leave(device,
+                            dial(qp, address, from != NULL ? &source : NULL, &peer, &wanted));
 }
 
 rp_status rp_connect(rp_qp *qp, const char *address, const rp_conn_attr *attr)
 {
-    return RP__TRACED(connect_qp(qp, address, attr));
+    return RP__TRACED(connect_qp(qp, NULL, address, attr));
+}
+
+rp_status rp_connect_from(rp_qp *qp, const char *source, const char *address,
+                          const rp_conn_attr *attr)
+{
+    return RP__TRACED(connect_qp(qp, source, address, attr));
 }
 
 static rp_status check_acceptance(const rp_request *request, const rp_qp *qp,

@@ -50,6 +50,8 @@ static rp_status arm_cq(rp_cq *cq, rp_arm arm)
     RP__REQUIRE(cq);
     if (arm != RP_ARM_ANY && arm != RP_ARM_SOLICITED)
         return rp_fail(RP_ERR_INVALID, "cannot arm CQ %u: %d is not an rp_arm", cq->object.id, arm);
+    if (arm == RP_ARM_SOLICITED)
+        RP__TRY(rp__device_check_cap(cq->object.device, RP_CAP_ARM_SOLICITED));
     RP__TRY(rp__device_check_alive(cq->object.device));
     const int fd = open_fd(cq);
     return fd < 0 ? fd : cq->object.device->ops->cq_arm(cq, arm);

@@ -207,8 +207,15 @@ static rp_status start_device(rp_device *device, const rp_device_attr *attr)
 
     pthread_mutex_lock(&device->mutex);
     const rp_status status = device->ops->open(device);
+    if (device->info.max_read_sge == 0) {
+        /* The backend states no rules of its own, so it follows InfiniBand's. */
+        device->info.caps |= RP__CAPS_FULL_RC | RP_CAP_IOVA;
+        device->info.max_read_sge = RP_MAX_SGE;
+    }
     device->info.caps &= rp__ops_caps(device->ops);
     device->info.max_sge = RP__MIN(device->info.max_sge, RP_MAX_SGE);
+    device->info.max_read_sge = RP__MIN(device->info.max_read_sge, device->info.max_sge);
+    device->info.cq_vectors = RP__MAX(device->info.cq_vectors, 1);
     if (status == RP_OK && device->info.default_port == 0)
         device->info.default_port = first_active_port(device);
     return rp__device_leave(device, status);

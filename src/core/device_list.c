@@ -130,7 +130,7 @@ static void prefer_active_adapter(const struct rp__backend *backend, char *name,
     rp_device_entry *entries = NULL;
     const int count = list_all(backend, &entries);
     for (int i = 0; i < count; i++) {
-        if (entries[i].active_ports != 0) {
+        if (entries[i].active_ports != 0 && (entries[i].flags & RP_DEVICE_NO_RC) == 0) {
             snprintf(name, size, "%s", entries[i].name);
             break;
         }

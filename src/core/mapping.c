@@ -1,5 +1,5 @@
 /* A short range is faulted in with madvise(2), which is one cheap call and what an adapter's driver
- * does. A long one is looked up in /proc/self/maps instead, so that it stays out of memory. */
+ * does. A long one is looked up in /proc instead, so that it stays out of memory. */
 #include "core/mapping.h"
 
 #include <errno.h>
@@ -10,7 +10,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "base/error.h"
+#include "base/util.h"
 
 #ifndef MADV_POPULATE_READ
 #define MADV_POPULATE_READ 22
@@ -23,11 +23,6 @@ struct range {
     uintptr_t start; /* both on page boundaries */
     uintptr_t end;
     bool writable;
-};
-
-struct flaw {
-    const char *what; /* null if there is none */
-    uintptr_t at;
 };
 
 /* Kernels before 5.14 refuse the advice, and some emulators accept anything. */
@@ -51,9 +46,9 @@ static int populate(uintptr_t start, uintptr_t end, bool writable)
 }
 
 /* Lines read "start-end rwxp ...", in rising order. */
-static struct flaw scan_maps(FILE *maps, const struct range *range)
+static struct rp__mapping_flaw scan_maps(FILE *maps, const struct range *range)
 {
-    struct flaw flaw = {"is not mapped", range->start};
+    struct rp__mapping_flaw flaw = {"is not mapped", range->start, false};
     char *line = NULL;
     size_t room = 0;
     while (flaw.at < range->end && getline(&line, &room, maps) > 0) {
@@ -65,56 +60,60 @@ static struct flaw scan_maps(FILE *maps, const struct range *range)
         if (start > flaw.at)
             break;
         if (rest[1] != 'r' || (range->writable && rest[2] != 'w')) {
-            flaw.what = rest[1] != 'r' ? "is not readable"
-                                       : "is read-only; leave out RP_ACCESS_LOCAL_WRITE";
+            flaw.unreadable = rest[1] != 'r';
+            flaw.what = flaw.unreadable ? "is not readable"
+                                        : "is read-only; leave out RP_ACCESS_LOCAL_WRITE";
             break;
         }
         flaw.at = end;
     }
     free(line);
-    return flaw.at >= range->end ? (struct flaw){0} : flaw;
+    return flaw.at >= range->end ? (struct rp__mapping_flaw){0} : flaw;
 }
 
 /* Without /proc, holes still show, and rights as far as madvise(2) has told. */
-static struct flaw probe_blind(const struct range *range, int populate_error)
+static struct rp__mapping_flaw probe_blind(const struct range *range, int populate_error)
 {
     if (msync((void *)range->start, range->end - range->start, MS_ASYNC) != 0 && errno == ENOMEM)
-        return (struct flaw){"starts a range that is not all mapped", range->start};
+        return (struct rp__mapping_flaw){"starts a range that is not all mapped", range->start,
+                                         false};
     if (populate_error == EINVAL)
-        return (struct flaw){"starts a range without the rights needed", range->start};
-    return (struct flaw){0};
+        return (struct rp__mapping_flaw){"starts a range without the rights needed", range->start,
+                                         true};
+    return (struct rp__mapping_flaw){0};
 }
 
-static struct flaw find_flaw(const struct range *range, size_t page)
+static struct rp__mapping_flaw find_flaw(const struct range *range, size_t page)
 {
     const bool is_short = range->end - range->start <= POPULATE_MAX;
     const int error =
         populate(is_short ? range->start : range->end - page, range->end, range->writable);
     if (is_short && error == 0)
-        return (struct flaw){0};
+        return (struct rp__mapping_flaw){0};
 
-    FILE *maps = fopen("/proc/self/maps", "re");
-    struct flaw flaw = maps != NULL ? scan_maps(maps, range) : probe_blind(range, error);
+    /* /proc/self is the main thread's, and its list is empty once that thread has exited. */
+    FILE *maps = fopen("/proc/thread-self/maps", "re");
+    struct rp__mapping_flaw flaw =
+        maps != NULL ? scan_maps(maps, range) : probe_blind(range, error);
     if (maps != NULL)
         fclose(maps);
     if (flaw.what == NULL && error == EFAULT)
-        flaw = (struct flaw){"has nothing behind it: the mapped file is too short or its disk full",
-                             range->end - page};
+        flaw = (struct rp__mapping_flaw){
+            "has nothing behind it: the mapped file is too short or its disk full",
+            range->end - page, false};
     return flaw;
 }
 
-rp_status rp__mapping_check(const void *addr, size_t length, bool writable)
+struct rp__mapping_flaw rp__mapping_check(const void *addr, size_t length, uint32_t access)
 {
     const size_t page = (size_t)sysconf(_SC_PAGESIZE);
     const uintptr_t first = (uintptr_t)addr;
-    struct flaw flaw = {"starts a range that leaves the address space", first};
-    if (first <= UINTPTR_MAX - page && length <= UINTPTR_MAX - page - first) {
-        const struct range range = {first & ~(page - 1), rp__align_up(first + length, page),
-                                    writable};
-        flaw = find_flaw(&range, page);
-    }
-    if (flaw.what != NULL)
-        return rp_fail(RP_ERR_BAD_MEMORY, "cannot register %s at %p: the page at 0x%" PRIxPTR " %s",
-                       rp__size_text(length).text, addr, flaw.at, flaw.what);
-    return RP_OK;
+    if (first > UINTPTR_MAX - page || length > UINTPTR_MAX - page - first)
+        return (struct rp__mapping_flaw){"starts a range that leaves the address space", first,
+                                         false};
+    if ((access & RP_ACCESS_ON_DEMAND) != 0)
+        return (struct rp__mapping_flaw){0};
+    const struct range range = {first & ~(page - 1), rp__align_up(first + length, page),
+                                (access & RP_ACCESS_LOCAL_WRITE) != 0};
+    return find_flaw(&range, page);
 }

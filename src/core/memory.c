@@ -11,6 +11,8 @@
 #include "core/mapping.h"
 #include "core/qp.h"
 
+#define KNOWN_ACCESS \
+    (RP__REMOTE_ACCESS | RP_ACCESS_LOCAL_WRITE | RP_ACCESS_ON_DEMAND | RP_ACCESS_RELAXED_ORDERING)
 #define NEEDS_LOCAL_WRITE (RP_ACCESS_REMOTE_WRITE | RP_ACCESS_REMOTE_ATOMIC)
 
 static rp_status create_pd(rp_device *device, rp_pd **pd)
@@ -56,7 +58,7 @@ static rp_status check_region(const rp_pd *pd, size_t length, uint32_t access, r
     RP__REQUIRE(pd);
     RP__REQUIRE(mr);
     const rp_device_info *info = &pd->object.device->info;
-    if ((access & ~(RP__REMOTE_ACCESS | RP_ACCESS_LOCAL_WRITE)) != 0)
+    if ((access & ~KNOWN_ACCESS) != 0)
         return rp_fail(RP_ERR_INVALID, "cannot make a region: access 0x%x has unknown bits",
                        access);
     if ((access & NEEDS_LOCAL_WRITE) != 0 && (access & RP_ACCESS_LOCAL_WRITE) == 0)
@@ -64,6 +66,8 @@ static rp_status check_region(const rp_pd *pd, size_t length, uint32_t access, r
                        "cannot make a region with remote %s but no local write; add "
                        "RP_ACCESS_LOCAL_WRITE",
                        (access & RP_ACCESS_REMOTE_WRITE) != 0 ? "write" : "atomic");
+    if ((access & RP_ACCESS_ON_DEMAND) != 0)
+        RP__TRY(rp__device_check_cap(pd->object.device, RP_CAP_ON_DEMAND));
     if (length == 0)
         return rp_fail(RP_ERR_INVALID, "cannot make a region of length 0; a request without data "
                                        "needs no region");
@@ -80,6 +84,8 @@ static rp_status hand_to_backend(rp_mr *mr, int fd)
     const struct rp__device_ops *ops = mr->object.device->ops;
     if (mr->origin == RP__MR_ALLOCATED)
         return ops->mr_alloc(mr);
+    if (mr->origin == RP__MR_DMABUF)
+        return ops->mr_register_dmabuf(mr, fd);
     return mr->origin == RP__MR_REGISTERED ? ops->mr_register(mr) : ops->mr_import(mr, fd);
 }
 
@@ -97,12 +103,13 @@ static rp_status create_region(const rp_mr *model, int fd, rp_mr **mr)
     *made = *model;
     made->object = header;
 
+    made->pd->object.users++;
     status = hand_to_backend(made, fd);
     if (status != RP_OK) {
+        made->pd->object.users--;
         rp__object_free(object);
         return rp__device_leave(device, status);
     }
-    made->pd->object.users++;
     RP_LOG(RP_LOG_MEM, "made %s at %p on %s: access 0x%x, lkey 0x%x", rp__object_name(object).text,
            (void *)made->data, device->info.name, made->access, made->lkey);
     *mr = made;
@@ -125,14 +132,27 @@ static rp_status register_region(rp_pd *pd, void *addr, size_t length, uint32_t 
 {
     RP__TRY(check_region(pd, length, access, mr));
     RP__REQUIRE(addr);
-    RP__TRY(rp__mapping_check(addr, length, (access & RP_ACCESS_LOCAL_WRITE) != 0));
+    const struct rp__mapping_flaw flaw = rp__mapping_check(addr, length, access);
+    const bool ask_driver = flaw.unreadable && pd->object.device->driver_judges_memory;
+    if (flaw.what != NULL && !ask_driver)
+        return rp_fail(RP_ERR_BAD_MEMORY, "cannot register %s at %p: the page at 0x%" PRIxPTR " %s",
+                       rp__size_text(length).text, addr, flaw.at, flaw.what);
     const rp_mr model = {.pd = pd,
                          .origin = RP__MR_REGISTERED,
                          .access = access,
                          .data = addr,
                          .addr = (uintptr_t)addr,
-                         .length = length};
-    return create_region(&model, -1, mr);
+                         .length = length,
+                         .cpu_unreadable = ask_driver};
+    const rp_status status = create_region(&model, -1, mr);
+    if (status == RP_ERR_BAD_MEMORY && ask_driver)
+        return rp_fail(status,
+                       "cannot register %s at %p: the page at 0x%" PRIxPTR
+                       " %s, and the driver of %s does not know it as a device's memory; for a "
+                       "GPU's, load its peer-memory module or use rp_mr_register_dmabuf",
+                       rp__size_text(length).text, addr, flaw.at, flaw.what,
+                       pd->object.device->info.name);
+    return status;
 }
 
 rp_status rp_mr_register(rp_pd *pd, void *addr, size_t length, uint32_t access, rp_mr **mr)
@@ -182,18 +202,27 @@ static rp_status map_sealed_file(int fd, rp_mr *model)
     return RP_OK;
 }
 
-static rp_status import_region(rp_pd *pd, int fd, uint64_t offset, size_t length, uint64_t iova,
-                               uint32_t access, rp_mr **mr)
+static rp_status check_iova(uint64_t offset, size_t length, uint64_t iova)
 {
-    RP__TRY(check_region(pd, length, access, mr));
-    RP__TRY(rp__device_check_cap(pd->object.device, RP_CAP_MR_IMPORT));
     const uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
-    if ((iova != 0 && iova % page != offset % page) || length > UINT64_MAX - iova)
+    if (iova % page != offset % page || length > UINT64_MAX - iova)
         return rp_fail(
             RP_ERR_INVALID,
             "cannot import %s at iova 0x%" PRIx64
             ": the range must not wrap, and must start as far into a page as `offset` does",
             rp__size_text(length).text, iova);
+    return RP_OK;
+}
+
+static rp_status import_region(rp_pd *pd, int fd, uint64_t offset, size_t length, uint64_t iova,
+                               uint32_t access, rp_mr **mr)
+{
+    RP__TRY(check_region(pd, length, access, mr));
+    RP__TRY(rp__device_check_cap(pd->object.device, RP_CAP_MR_IMPORT));
+    if (iova != 0) {
+        RP__TRY(rp__device_check_cap(pd->object.device, RP_CAP_IOVA));
+        RP__TRY(check_iova(offset, length, iova));
+    }
     rp_mr model = {.pd = pd,
                    .origin = RP__MR_IMPORTED,
                    .access = access,
@@ -211,6 +240,28 @@ rp_status rp_mr_import(rp_pd *pd, int fd, uint64_t offset, size_t length, uint64
                        uint32_t access, rp_mr **mr)
 {
     return RP__TRACED(import_region(pd, fd, offset, length, iova, access, mr));
+}
+
+static rp_status register_dmabuf(rp_pd *pd, int fd, uint64_t offset, size_t length, uint64_t iova,
+                                 uint32_t access, rp_mr **mr)
+{
+    RP__TRY(check_region(pd, length, access, mr));
+    RP__TRY(rp__device_check_cap(pd->object.device, RP_CAP_DMABUF));
+    RP__TRY(check_iova(offset, length, iova));
+    const rp_mr model = {.pd = pd,
+                         .origin = RP__MR_DMABUF,
+                         .access = access,
+                         .addr = iova,
+                         .length = length,
+                         .file_offset = offset,
+                         .cpu_unreadable = true};
+    return create_region(&model, fd, mr);
+}
+
+rp_status rp_mr_register_dmabuf(rp_pd *pd, int fd, uint64_t offset, size_t length, uint64_t iova,
+                                uint32_t access, rp_mr **mr)
+{
+    return RP__TRACED(register_dmabuf(pd, fd, offset, length, iova, access, mr));
 }
 
 static rp_status destroy_region(struct rp__object *object)

@@ -57,7 +57,8 @@ struct rp_device {
     struct rp__list objects[RP__KIND_COUNT];
     uint32_t object_count[RP__KIND_COUNT];
     struct rp__device_counters counters;
-    struct rp__faults *faults; /* see soft/fault/fault.h */
+    /* Set by `open` if a driver may accept memory that the CPU cannot read. */
+    bool driver_judges_memory;
     struct {
         struct rp__list node; /* among this process's open devices */
         uint32_t fork_generation;
@@ -75,7 +76,7 @@ struct rp_pd {
     struct rp__object object;
 };
 
-enum rp__mr_origin { RP__MR_ALLOCATED, RP__MR_REGISTERED, RP__MR_IMPORTED };
+enum rp__mr_origin { RP__MR_ALLOCATED, RP__MR_REGISTERED, RP__MR_IMPORTED, RP__MR_DMABUF };
 
 struct rp_mr {
     struct rp__object object;
@@ -87,7 +88,8 @@ struct rp_mr {
     size_t length;
     uint32_t lkey;
     uint32_t rkey;
-    uint64_t file_offset; /* of an imported region's first byte */
+    uint64_t file_offset; /* of the first byte, in an imported file or a dma-buf */
+    bool cpu_unreadable;  /* only the device can reach the memory */
     struct {
         void *mapping; /* of an imported file */
         size_t mapped_length;
@@ -142,6 +144,7 @@ struct rp_qp {
     _Atomic bool takes_receives;
     _Atomic rp_qp_state state; /* set with rp__qp_set_state() */
     uint32_t max_message_size;
+    uint32_t max_read_sge;
     rp_qp_attr attr; /* with defaults filled in, then as granted */
     struct rp__qp_counters counters;
     struct rp__object object;

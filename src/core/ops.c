@@ -66,6 +66,8 @@ uint64_t rp__ops_caps(const struct rp__device_ops *ops)
         {RP_CAP_MULTICAST, ops->multicast_attach != NULL},
         {RP_CAP_CQ_RESIZE, ops->cq_resize != NULL},
         {RP_CAP_MR_IMPORT, ops->mr_import != NULL},
+        {RP_CAP_DMABUF, ops->mr_register_dmabuf != NULL},
+        {RP_CAP_SOURCE_ADDRESS, ops->connect_from != NULL},
         {RP_CAP_FAULTS, ops->impair != NULL},
     };
     uint64_t caps = UINT64_MAX;

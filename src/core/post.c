@@ -201,6 +201,11 @@ static rp_status diagnose_send(const rp_qp *qp, const rp_send_wr *wr)
         return rp_fail(RP_ERR_INVALID, "`flags` has the unknown bits 0x%x",
                        wr->flags & ~RP__SEND_FLAGS);
     RP__TRY(check_entries(wr->sges, wr->sge_count, qp->attr.max_send_sge, "max_send_sge"));
+    if (wr->opcode == RP_OP_READ && wr->sge_count > qp->max_read_sge)
+        return rp_fail(
+            RP_ERR_LIMIT,
+            "it reads into %u SGEs and the device's max_read_sge is %u; post a read for each",
+            wr->sge_count, qp->max_read_sge);
     RP__TRY(check_length(qp, wr));
     if (qp->attr.type == RP_QP_UD)
         RP__TRY(check_destination(qp, wr));

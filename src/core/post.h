@@ -58,7 +58,8 @@ RP__INLINE bool rp__send_wr_valid(const rp_qp *qp, const rp_send_wr *wr, uint32_
     if (RP__UNLIKELY(rp__opcode_is_atomic(wr->opcode)))
         return wr->sge_count == 1 && bytes == sizeof(uint64_t) &&
                wr->remote_addr % sizeof(uint64_t) == 0;
-    return bytes <= qp->max_message_size;
+    return bytes <= qp->max_message_size &&
+           (wr->opcode != RP_OP_READ || wr->sge_count <= qp->max_read_sge);
 }
 
 /* What a UD send must pass as well. One above the MTU is posted, and fails in its completion. */

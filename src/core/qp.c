@@ -44,8 +44,7 @@ static rp_status resolve_attr(const rp_device *device, rp_qp_attr *attr)
     const rp_device_info *info = &device->info;
     if (attr->type != RP_QP_RC && attr->type != RP_QP_UD)
         return rp_fail(RP_ERR_INVALID, "cannot create a QP: %d is not an rp_qp_type", attr->type);
-    if (attr->type == RP_QP_UD)
-        RP__TRY(rp__device_check_cap(device, RP_CAP_UD));
+    RP__TRY(rp__device_check_cap(device, attr->type == RP_QP_UD ? RP_CAP_UD : RP_CAP_RC));
     RP__TRY(resolve_queues(device, attr));
     RP__TRY(
         resolve_size(device, "send_depth", &attr->send_depth, DEFAULT_DEPTH, info->max_qp_depth));
@@ -89,6 +88,7 @@ static rp_status reach_first_state(rp_qp *qp)
 static rp_status start_qp(rp_qp *qp)
 {
     const struct rp__device_ops *ops = qp->object.device->ops;
+    RP__TRY(rp__qp_check_pkey(qp, qp->attr.tuning.pkey_index));
     RP__TRY(ops->qp_create(qp));
     qp->core.number = qp->local.qp_num;
     const rp_status status = reach_first_state(qp);
@@ -124,6 +124,7 @@ static rp_status create_qp(rp_pd *pd, const rp_qp_attr *attr, rp_qp **qp)
     made->pd = pd;
     made->attr = wanted;
     made->max_message_size = device->info.max_message_size;
+    made->max_read_sge = device->info.max_read_sge;
     rp__list_init(&made->core.groups);
 
     status = start_qp(made);

@@ -37,6 +37,20 @@ void rp__qp_set_state(rp_qp *qp, rp_qp_state state)
         rp__qp_refuse_posts(qp);
 }
 
+rp_status rp__qp_check_pkey(const rp_qp *qp, int32_t index)
+{
+    rp_device *device = qp->object.device;
+    rp_port_info port = {.size = sizeof(port)};
+    if (index == 0)
+        return RP_OK;
+    RP__TRY(device->ops->port_query(device, qp->attr.port, &port));
+    if ((uint32_t)index >= port.pkey_count)
+        return rp_fail(RP_ERR_LIMIT, "tuning.pkey_index is %d, but port %u of %s has %u P_Key%s",
+                       index, qp->attr.port, device->info.name, port.pkey_count,
+                       port.pkey_count == 1 ? "" : "s");
+    return RP_OK;
+}
+
 static struct rp__transition transition_to(const rp_qp *qp, rp_qp_state state)
 {
     return (struct rp__transition){
@@ -63,6 +77,10 @@ static rp_status apply(rp_qp *qp, struct rp__transition *transition)
     UPDATE(tuning->reads_in_flight, transition->tuning.reads_in_flight);
     UPDATE(tuning->mtu, transition->tuning.mtu);
     UPDATE(tuning->deny_access, transition->tuning.deny_access);
+    UPDATE(tuning->flow_label, transition->tuning.flow_label);
+    UPDATE(tuning->traffic_class, transition->tuning.traffic_class);
+    UPDATE(tuning->service_level, transition->tuning.service_level);
+    UPDATE(tuning->pkey_index, transition->tuning.pkey_index);
     if (memcmp(&qp->peer, &transition->peer, sizeof(qp->peer)) != 0)
         qp->peer = transition->peer;
     if (transition->to == RP_QP_RESET)
@@ -121,6 +139,10 @@ static rp_status check_step(const rp_qp *qp, rp_qp_state from, rp_qp_state to)
         return rp_fail(RP_ERR_STATE,
                        "cannot modify QP %u: it is connecting; wait, or call rp_disconnect",
                        qp->core.number);
+    if (to == RP_QP_RESET && from != RP_QP_RESET)
+        return rp__device_check_cap(qp->object.device, RP_CAP_QP_RESET);
+    if (to == RP_QP_RTR && qp->attr.type == RP_QP_RC)
+        return rp__device_check_cap(qp->object.device, RP_CAP_CONNECT_ENDPOINT);
     return RP_OK;
 }
 
@@ -134,6 +156,14 @@ static const char *frozen_field(const struct rp__transition *step, const rp_qp_t
         return "mtu";
     if (next->reads_in_flight != now->reads_in_flight)
         return "reads_in_flight";
+    if (next->flow_label != now->flow_label)
+        return "flow_label";
+    if (next->traffic_class != now->traffic_class)
+        return "traffic_class";
+    if (next->service_level != now->service_level)
+        return "service_level";
+    if (next->pkey_index != now->pkey_index)
+        return "pkey_index";
     if (step->from == RP_QP_RTR)
         return NULL;
     if (next->ack_timeout_us != now->ack_timeout_us)
@@ -164,7 +194,7 @@ static rp_status take_change(const rp_qp *qp, const rp_qp_change *change,
         return rp_fail(RP_ERR_STATE,
                        "cannot change tuning.%s of QP %u in %s; set it before the QP connects",
                        frozen, qp->core.number, rp_qp_state_name(step->from));
-    return RP_OK;
+    return rp__qp_check_pkey(qp, RP__MAX(change->tuning.pkey_index, 0));
 }
 
 static rp_status change_state(rp_qp *qp, rp_qp_state state, const rp_qp_change *change)

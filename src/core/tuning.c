@@ -12,6 +12,7 @@
 #define MTU_MAX 4096
 
 #define OVERLAY(field) tuning->field = change->field != 0 ? change->field : tuning->field
+#define OVERLAY_PATH(field) (change->field == RP_PATH_ZERO ? (tuning->field = 0) : (OVERLAY(field)))
 
 bool rp__mtu_valid(uint32_t mtu)
 {
@@ -30,7 +31,8 @@ rp_qp_tuning rp__tuning_defaults(const rp_device *device)
         .ack_timeout_us = setting_in_us(RP__SETTING_ACK_TIMEOUT, UINT32_MAX),
         .retries = RETRIES_MAX,
         .rnr_delay_us = setting_in_us(RP__SETTING_RNR_DELAY, RNR_DELAY_MAX_US),
-        .rnr_retries = RNR_RETRIES_MAX,
+        .rnr_retries =
+            (device->info.caps & RP_CAP_RNR_RETRY) != 0 ? RNR_RETRIES_MAX : RP_RETRY_NONE,
         .reads_in_flight = RP__MIN(DEFAULT_READS_IN_FLIGHT, device->info.max_reads_in_flight),
         .mtu = MTU_MAX,
     };
@@ -43,6 +45,14 @@ static rp_status check_retries(const char *field, int32_t count, int32_t least, 
                        "tuning.%s is %d; use 1 to %d%s", field, count, most,
                        least == RP_RETRY_FOREVER ? ", RP_RETRY_NONE or RP_RETRY_FOREVER"
                                                  : " or RP_RETRY_NONE");
+    return RP_OK;
+}
+
+static rp_status check_path_field(const char *field, int32_t value, int32_t most)
+{
+    if (value < RP_PATH_ZERO || value > most)
+        return rp_fail(RP_ERR_INVALID, "tuning.%s is %d; use 0 to %d, or RP_PATH_ZERO", field,
+                       value, most);
     return RP_OK;
 }
 
@@ -59,6 +69,14 @@ static rp_status check_tuning(const rp_device *device, const rp_qp_tuning *tunin
         return rp_fail(RP_ERR_INVALID,
                        "tuning.deny_access is 0x%x; use RP_ACCESS_REMOTE_ bits or RP_DENY_NOTHING",
                        tuning->deny_access);
+    RP__TRY(check_path_field("flow_label", tuning->flow_label, RP__FLOW_LABEL_MAX));
+    RP__TRY(check_path_field("traffic_class", tuning->traffic_class, UINT8_MAX));
+    RP__TRY(check_path_field("service_level", tuning->service_level, RP__SERVICE_LEVEL_MAX));
+    RP__TRY(check_path_field("pkey_index", tuning->pkey_index, INT16_MAX));
+    if ((tuning->deny_access & RP__REMOTE_ACCESS) != 0)
+        RP__TRY(rp__device_check_cap(device, RP_CAP_DENY_ACCESS));
+    if (tuning->rnr_retries != 0 && tuning->rnr_retries != RP_RETRY_NONE)
+        RP__TRY(rp__device_check_cap(device, RP_CAP_RNR_RETRY));
     RP__TRY(rp__device_check_limit(device, "tuning.rnr_delay_us", tuning->rnr_delay_us,
                                    RNR_DELAY_MAX_US));
     return rp__device_check_limit(device, "tuning.reads_in_flight", tuning->reads_in_flight,
@@ -76,6 +94,10 @@ rp_status rp__tuning_overlay(const rp_device *device, rp_qp_tuning *tuning,
     OVERLAY(reads_in_flight);
     OVERLAY(mtu);
     OVERLAY(deny_access);
+    OVERLAY_PATH(flow_label);
+    OVERLAY_PATH(traffic_class);
+    OVERLAY_PATH(service_level);
+    OVERLAY_PATH(pkey_index);
     tuning->deny_access &= RP__REMOTE_ACCESS;
     return RP_OK;
 }
