@@ -1,0 +1,173 @@
+#include "queue/cq.h"
+
+#include <limits.h>
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "core/backend.h"
+#include "queue/sge.h"
+
+static size_t table_size(uint32_t mask)
+{
+    return ((size_t)mask + 1) * sizeof(union rp__cqe);
+}
+
+static void set_flags(struct rp__swcq *cq, uint32_t flags)
+{
+    const uint32_t old_flags = cq->flags;
+    cq->flags = flags;
+    if (flags != old_flags && cq->changed != NULL)
+        cq->changed(cq, old_flags);
+}
+
+rp_status rp__swcq_init(struct rp__swcq *cq, rp__swcq_changed *changed)
+{
+    cq->head = cq->visible = cq->tail = RP__FIRST_POSITION;
+    cq->changed = changed;
+    cq->ready.fd = -1;
+    return rp__swcq_resize(cq, cq->base.depth);
+}
+
+void rp__swcq_destroy(struct rp__swcq *cq)
+{
+    rp__flag_close(&cq->ready);
+    rp__sparse_free(cq->entries, table_size(cq->mask));
+}
+
+int rp__swcq_open_fd(rp_cq *base)
+{
+    struct rp__swcq *cq = (struct rp__swcq *)base;
+    const rp_status status = rp__flag_open(&cq->ready);
+    return status == RP_OK ? cq->ready.fd : status;
+}
+
+rp_status rp__swcq_resize(struct rp__swcq *cq, uint32_t depth)
+{
+    if ((cq->flags & RP__SWCQ_BROKEN) != 0)
+        return rp_fail(RP_ERR_OVERRUN, "cannot resize CQ %u: it has overflowed",
+                       cq->base.object.id);
+    if (cq->tail - cq->head > depth)
+        return rp_fail(RP_ERR_BUSY,
+                       "cannot resize CQ %u to %u entries: it holds %u; poll them first",
+                       cq->base.object.id, depth, cq->tail - cq->head);
+    const uint32_t mask = (uint32_t)rp__next_power_of_two(depth) - 1;
+    union rp__cqe *entries = rp__sparse_alloc(table_size(mask));
+    if (entries == NULL)
+        return RP_ERR_NO_MEMORY;
+    for (uint32_t at = cq->head; at != cq->tail; at++)
+        entries[at & mask] = cq->entries[at & cq->mask];
+    rp__sparse_free(cq->entries, table_size(cq->mask));
+    cq->entries = entries;
+    cq->mask = mask;
+    cq->depth = depth;
+    cq->base.depth = depth;
+    return RP_OK;
+}
+
+void rp__swcq_purge(struct rp__swcq *cq, uint32_t qp_num)
+{
+    const uint32_t visible = cq->visible - cq->head;
+    uint32_t kept = cq->head;
+    for (uint32_t at = cq->head; at != cq->tail; at++) {
+        if (cq->entries[at & cq->mask].wc.qp_num != qp_num)
+            cq->entries[kept++ & cq->mask] = cq->entries[at & cq->mask];
+        else if (at - cq->head < visible)
+            cq->visible--;
+    }
+    cq->tail = kept;
+}
+
+void rp__swcq_break(struct rp__swcq *cq)
+{
+    cq->depth = 0;
+    cq->head = cq->visible = cq->tail;
+    set_flags(cq, cq->flags | RP__SWCQ_BROKEN);
+    rp__swcq_signal(cq, true);
+}
+
+void rp__swcq_overrun(struct rp__swcq *cq)
+{
+    if (rp__swcq_is_broken(cq))
+        return;
+    rp__swcq_break(cq);
+    rp__raise_object_event(&cq->base.object, RP_EVENT_CQ_ERR);
+}
+
+rp_status rp__swcq_refuse_poll(const struct rp__swcq *cq)
+{
+    return rp_fail(RP_ERR_OVERRUN,
+                   "cannot poll CQ %u: it overflowed its %u entries; create it with room for every "
+                   "request that its QPs can have outstanding",
+                   cq->base.object.id, cq->base.depth);
+}
+
+void rp__swcq_arm(struct rp__swcq *cq, rp_arm arm)
+{
+    rp__flag_set(&cq->ready, false);
+    set_flags(cq, cq->flags | (arm == RP_ARM_ANY ? RP__SWCQ_ARMED_ANY : RP__SWCQ_ARMED_SOLICITED));
+}
+
+void rp__swcq_signal(struct rp__swcq *cq, bool solicited)
+{
+    const uint32_t flags = cq->flags;
+    const bool fires = (flags & (solicited ? RP__SWCQ_ARMED : RP__SWCQ_ARMED_ANY)) != 0;
+    set_flags(cq, flags & ~(uint32_t)(RP__SWCQ_SLEEPER | (fires ? RP__SWCQ_ARMED : 0)));
+    if (fires)
+        rp__flag_set(&cq->ready, true);
+    if ((flags & RP__SWCQ_SLEEPER) != 0) {
+        atomic_fetch_add(cq->futex, 1);
+        syscall(SYS_futex, cq->futex, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+    }
+}
+
+bool rp__swcq_begin_sleep(struct rp__swcq *cq, _Atomic uint32_t *futex)
+{
+    if (rp__swcq_has_completions(cq) || rp__swcq_is_broken(cq) || cq->base.object.device->lost)
+        return false;
+    cq->futex = futex;
+    set_flags(cq, cq->flags | RP__SWCQ_SLEEPER);
+    return true;
+}
+
+void rp__swcq_end_sleep(struct rp__swcq *cq)
+{
+    set_flags(cq, cq->flags & ~(uint32_t)RP__SWCQ_SLEEPER);
+}
+
+static uint32_t now_us(void)
+{
+    return (uint32_t)(rp__now_ns() / RP__NS_PER_US);
+}
+
+void rp__swcq_commit_flagged(struct rp__swcq *cq, bool solicited)
+{
+    if ((cq->flags & RP__SWCQ_DELAYING) == 0) {
+        cq->visible = ++cq->tail;
+        rp__swcq_signal(cq, solicited);
+        return;
+    }
+    cq->entries[cq->tail++ & cq->mask].private_part.due_us =
+        ((now_us() + cq->delay_us + 2) & ~1U) | solicited;
+    cq->changed(cq, cq->flags);
+}
+
+bool rp__swcq_release_delayed(struct rp__swcq *cq)
+{
+    while (cq->visible != cq->tail) {
+        const uint32_t due_us = cq->entries[cq->visible & cq->mask].private_part.due_us;
+        if ((cq->flags & RP__SWCQ_DELAYING) != 0 && (int32_t)(now_us() - due_us) < 0)
+            return true;
+        cq->visible++;
+        rp__swcq_signal(cq, (due_us & 1) != 0);
+    }
+    return false;
+}
+
+void rp__swcq_set_delay(struct rp__swcq *cq, uint64_t delay_ns)
+{
+    cq->delay_us = (uint32_t)RP__MIN(delay_ns / RP__NS_PER_US, INT32_MAX / 2);
+    cq->flags =
+        (cq->flags & ~(uint32_t)RP__SWCQ_DELAYING) | (delay_ns != 0 ? RP__SWCQ_DELAYING : 0);
+    rp__swcq_release_delayed(cq);
+}
