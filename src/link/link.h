@@ -1,28 +1,21 @@
-/* A link joins two processes with a byte stream and lets each map memory of the other. The software
- * device and the proxy are written once against this table.
+/* A link joins two processes with a byte stream. Some links can also map the peer's memory, copy
+ * to and from its process, or multicast; each of those is a table of its own. The software device
+ * and the proxy are written once against these tables.
  *
- * Nothing here waits for the peer's process. Failures set the sentence, except RP_ERR_AGAIN. One
- * thread may send while another receives, and any thread may copy. */
+ * No call waits for the peer's process, and none needs a lock from its caller: one thread may send
+ * while another receives, and any thread may copy. Every failure but RP_ERR_AGAIN sets the error
+ * message. A forked child does not inherit a link's sockets. */
 #ifndef RP_LINK_LINK_H
 #define RP_LINK_LINK_H
 
 #include <sys/types.h>
 #include <sys/uio.h>
+#include <unistd.h>
 
 #include <rdmaproxy/device.h>
 
-#include "base/address.h"
+#include "link/address.h"
 #include "link/segment.h"
-
-/* Asks `listen` for a port that no application would pick, to be named in a GID. */
-#define RP__LINK_PRIVATE_PORT UINT64_MAX
-
-struct rp__link_address {
-    const char *path;   /* shm: this socket file, instead of a fabric and a port */
-    const char *fabric; /* shm: the device's name, so that each has its own ports */
-    uint32_t node;
-    uint64_t port;
-};
 
 /* A listening or a connected socket. A link's own type has this as its first member. */
 struct rp__link_socket {
@@ -30,40 +23,41 @@ struct rp__link_socket {
     int fd; /* for epoll, once listening or connected */
     /* The peer, once connected. */
     uint32_t node;
+    bool dialled; /* it listened, and its credentials date from when it began to */
     bool has_credentials;
     uid_t uid;
     gid_t gid;
     pid_t pid; /* 0 if it is outside this PID namespace */
 };
 
-/* What a peer needs to attach a segment. `fd` travels beside the bytes, and is -1 on some links. */
+/* What a peer needs to map a segment. `fd` travels beside the bytes, and is -1 on some links. */
 struct rp__link_ticket {
     uint64_t token;
     int fd;
 };
 
 /* A peer's segment, mapped here. */
-struct rp__link_window {
+struct rp__link_mapping {
     struct rp__link_socket *socket;
     uint8_t *base;
     size_t size;
     uint64_t token;
 };
 
+#define rp__link_window rp__link_mapping
+
 struct rp__link {
     const char *name;
     rp_link_layer layer;
-    /* Windows are ordinary cached memory: copies, atomics and futexes work across them. Otherwise
-     * stores need `flush`, each word has one writer, and bulk data goes by `read` and `write`. */
-    bool coherent;
-    /* Segments that hold many small blocks are kept this small, where sharing pins them whole. */
-    size_t arena_size;
+    /* Each is null on a link that cannot do it. */
+    const struct rp__link_memory *memory;
+    const struct rp__link_process *process;
+    const struct rp__link_groups *groups;
 
-    /* Whether the link can be used here, and this host's node. */
+    /* Checks that the link can be used here, and gives this host's node. */
     rp_status (*probe)(uint32_t *node);
-    /* Sets `address->node`. May block on a name. */
+    /* Sets `address->ip` or `address->node`. May block while a name is looked up. */
     rp_status (*resolve)(struct rp__address *address);
-    void (*format)(uint32_t node, uint16_t port, char text[RP_ADDRESS_MAX]);
 
     /* Port 0 picks a 16-bit one. The port bound is written back. */
     rp_status (*listen)(struct rp__link_address *address, struct rp__link_socket **listener);
@@ -71,49 +65,98 @@ struct rp__link {
     /* Follow it with `finish_dial`, every millisecond or so while that gives RP_ERR_AGAIN. */
     rp_status (*dial)(const struct rp__link_address *address, struct rp__link_socket **socket);
     rp_status (*finish_dial)(struct rp__link_socket *socket);
-    /* Detach its windows first. */
+    /* Frees the socket. Unmap its mappings first. */
     void (*close)(struct rp__link_socket *socket);
 
     /* Each returns the bytes moved, at least 1, or RP_ERR_AGAIN, RP_ERR_DISCONNECTED or another
-     * status. A descriptor (-1 for none) goes with the first byte; the receiver owns it, or gets
-     * RP__FD_LOST. */
+     * status. `send` gives RP_ERR_NO_RESOURCES for a shortage that will pass, though poll() will
+     * not say when. A descriptor (-1 for none) goes with the first byte; the receiver owns it, or
+     * gets RP__FD_LOST. */
     int (*send)(struct rp__link_socket *socket, const uint8_t *bytes, size_t length, int fd);
     int (*recv)(struct rp__link_socket *socket, uint8_t *bytes, size_t length, int *fd);
 
-    /* The ticket borrows the segment's descriptor. Closing the socket unshares everything. */
+    /* OLD: these go once their users have moved to the tables above. */
+    bool coherent;
+    size_t arena_size;
+    void (*format)(uint32_t node, uint16_t port, char text[RP_ADDRESS_MAX]);
     rp_status (*share)(struct rp__link_socket *socket, const struct rp__segment *segment,
                        struct rp__link_ticket *ticket);
     void (*unshare)(struct rp__link_socket *socket, uint64_t token, size_t size);
-    /* Checks that `size` bytes are really there and cannot shrink. The caller keeps the ticket. */
     rp_status (*attach)(struct rp__link_socket *socket, const struct rp__link_ticket *ticket,
                         size_t size, struct rp__link_window *window);
     void (*detach)(struct rp__link_window *window);
-
-    /* Bulk copies of a range that the caller has checked; complete and visible on return. */
     rp_status (*write)(const struct rp__link_window *window, size_t offset, const uint8_t *source,
                        size_t length);
     rp_status (*read)(const struct rp__link_window *window, size_t offset, uint8_t *destination,
                       size_t length);
-    /* Pushes out earlier stores to windows, ahead of later ones. */
     void (*flush)(void);
-
-    /* Copies to or from any address of the peer's process, all or nothing useful. Gives
-     * RP_ERR_UNSUPPORTED or RP_ERR_PERMISSION where that cannot be done. */
     rp_status (*write_process)(struct rp__link_socket *socket, uint64_t address,
                                const uint8_t *source, size_t length);
     rp_status (*read_process)(struct rp__link_socket *socket, uint64_t address,
                               uint8_t *destination, size_t length);
-
-    /* Multicast; null on a link that has none. A member is a socket whose `recv` gives one whole
-     * datagram and sets the sender's credentials. Sending drops what a member has no room for. */
-    const struct rp__link_groups *groups;
+    /* END OLD */
 };
 
+/* Segments that one side shares and the other maps. */
+struct rp__link_memory {
+    /* Mappings are ordinary cached memory, so copies, atomics and futexes work across them. If not,
+     * stores need `flush`, each word has one writer, and bulk data goes by `read` and `write`. */
+    bool coherent;
+    /* The most that a segment of many small blocks should hold, as sharing may pin all of it. */
+    size_t arena_size;
+
+    /* The ticket borrows the segment's descriptor. Closing the socket unshares everything. */
+    rp_status (*share)(struct rp__link_socket *socket, const struct rp__segment *segment,
+                       struct rp__link_ticket *ticket);
+    /* The peer keeps its access for as long as it keeps the segment mapped. */
+    void (*unshare)(struct rp__link_socket *socket, uint64_t token, size_t size);
+    /* Checks that `size` bytes are really there and cannot shrink. The caller keeps the ticket. */
+    rp_status (*map)(struct rp__link_socket *socket, const struct rp__link_ticket *ticket,
+                     size_t size, struct rp__link_mapping *mapping);
+    void (*unmap)(struct rp__link_mapping *mapping);
+
+    /* Bulk copies of a range that the caller has checked; complete and visible on return. The
+     * local side may be any memory, another mapping included. */
+    rp_status (*write)(const struct rp__link_mapping *mapping, size_t offset, const uint8_t *source,
+                       size_t length);
+    rp_status (*read)(const struct rp__link_mapping *mapping, size_t offset, uint8_t *destination,
+                      size_t length);
+    /* Pushes out earlier stores to mappings, ahead of later ones. */
+    void (*flush)(void);
+};
+
+/* Copies to and from any address of the peer's process. */
+struct rp__link_process {
+    /* What a peer must be told before it can `probe` this process; 0 if memory is short. */
+    uint64_t (*token)(void);
+    /* Tries both directions, since Yama, seccomp and namespaces can each refuse. `write` and
+     * `read` may be used once it has returned true. */
+    bool (*probe)(struct rp__link_socket *socket, uint64_t token);
+    /* RP_ERR_DISCONNECTED: the peer has exited or called exec, and nothing was copied.
+     * RP_ERR_BAD_MEMORY: part of either range is not mapped. RP_ERR_PERMISSION: the kernel no
+     * longer allows it. */
+    rp_status (*write)(struct rp__link_socket *socket, uint64_t address, const uint8_t *source,
+                       size_t length);
+    rp_status (*read)(struct rp__link_socket *socket, uint64_t address, uint8_t *destination,
+                      size_t length);
+};
+
+/* Multicast. A member is a socket whose `recv` gives one whole datagram and sets the sender's
+ * credentials. Sending drops the datagram for a member that has no room. */
 struct rp__link_groups {
     rp_status (*join)(const char *fabric, const rp_gid *group, struct rp__link_socket **member);
     void (*send)(const char *fabric, const rp_gid *group, const uint8_t *bytes, size_t length);
 };
 
+/* Whether the peer runs as this process's user, as far as the link can tell. A server that began
+ * to listen as root may have become that user since, so it is left to judge its caller. */
+static inline bool rp__link_same_user(const struct rp__link_socket *socket)
+{
+    return !socket->has_credentials || socket->uid == geteuid() ||
+           (socket->dialled && socket->uid == 0);
+}
+
+/* Defined in src/shm and src/scif. Nothing in src/link uses them. */
 extern const struct rp__link rp__shm_link;
 extern const struct rp__link rp__scif_link;
 

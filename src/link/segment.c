@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "base/error.h"
@@ -13,31 +14,69 @@
 #define MADV_COLLAPSE 25
 #endif
 
+/* Whether mlockall(MCL_FUTURE) was in force at the latest mapping. */
+static _Atomic bool process_locks_memory;
+
 static size_t whole_pages(size_t size)
 {
     return rp__align_up(size, (uint64_t)sysconf(_SC_PAGESIZE));
+}
+
+static rp_status fail_locking(size_t size)
+{
+    return rp_fail(RP_ERR_NO_MEMORY,
+                   "cannot lock %s of shared memory, as mlockall() asked: RLIMIT_MEMLOCK ran out; "
+                   "raise it with `ulimit -l`",
+                   rp__size_text(size).text);
+}
+
+/* Maps at `at`, or anywhere if that is null. mlockall(MCL_FUTURE) locks what mmap() makes, but not
+ * what mremap() adds to an unlocked mapping, so this maps a single page and then grows it. */
+static uint8_t *map_unlocked(uint8_t *at, size_t size, int fd)
+{
+    const size_t page = whole_pages(1);
+    void *seed = fd < 0 ? mmap(NULL, page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                        : mmap(NULL, page, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (seed == MAP_FAILED)
+        return NULL;
+    /* Only a locked mapping refuses this advice. */
+    process_locks_memory = madvise(seed, page, MADV_DONTNEED) != 0;
+    syscall(SYS_munlock, seed, page); /* sanitizers make munlock() do nothing */
+    madvise(seed, page, MADV_DONTDUMP);
+    void *grown = mremap(seed, page, size, MREMAP_MAYMOVE | (at != NULL ? MREMAP_FIXED : 0), at);
+    if (grown != MAP_FAILED)
+        return grown;
+    munmap(seed, page);
+    return NULL;
 }
 
 /* Aligned to a huge page, because only then can the kernel map one with a single entry. */
 static rp_status map_shared(int fd, size_t size, uint8_t **base)
 {
     const size_t slack = size >= RP__HUGE_PAGE ? RP__HUGE_PAGE : 0;
-    uint8_t *room = mmap(NULL, size + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (room == MAP_FAILED)
-        return rp__fail_errno(errno, "cannot map %s of shared memory", rp__size_text(size).text);
-    const size_t lead = slack == 0 ? 0 : rp__align_up((uintptr_t)room, slack) - (uintptr_t)room;
-    if (mmap(room + lead, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) ==
-        MAP_FAILED) {
-        const int error = errno;
+    uint8_t *room = slack == 0 ? NULL : map_unlocked(NULL, size + slack, -1);
+    const size_t lead = rp__align_up((uintptr_t)room, RP__HUGE_PAGE) - (uintptr_t)room;
+    uint8_t *mapped = map_unlocked(room != NULL ? room + lead : NULL, size, fd);
+    const int error = errno;
+    if (room != NULL && mapped == NULL) {
         munmap(room, size + slack);
-        return rp__fail_errno(error, "cannot map %s of shared memory", rp__size_text(size).text);
+    } else if (room != NULL) {
+        if (lead != 0)
+            munmap(room, lead);
+        munmap(mapped + size, slack - lead);
     }
-    if (lead != 0)
-        munmap(room, lead);
-    if (slack != lead)
-        munmap(room + lead + size, slack - lead);
-    *base = room + lead;
+    if (mapped == NULL)
+        return error == EAGAIN ? fail_locking(size)
+                               : rp__fail_errno(error, "cannot map %s of shared memory",
+                                                rp__size_text(size).text);
+    *base = mapped;
     return RP_OK;
+}
+
+rp_status rp__segment_mark_used(uint8_t *start, size_t length)
+{
+    madvise(start, length, MADV_DODUMP);
+    return !process_locks_memory || mlock(start, length) == 0 ? RP_OK : fail_locking(length);
 }
 
 static rp_status size_and_seal(int fd, size_t size)

@@ -1,4 +1,8 @@
-/* Nameless memory that can be shared over a link: a sealed memfd and its mapping. */
+/* Nameless memory that can be shared over a link: a sealed memfd and its mapping. Any thread may
+ * call these, and none needs a lock.
+ *
+ * Segments are large and mostly untouched, and a core dump or mlockall(MCL_FUTURE) would make every
+ * page resident. So mappings are left out of both, except for the ranges marked as used. */
 #ifndef RP_LINK_SEGMENT_H
 #define RP_LINK_SEGMENT_H
 
@@ -19,6 +23,9 @@ struct rp__segment {
 rp_status rp__segment_create(const char *label, size_t size, struct rp__segment *segment);
 /* Maps someone else's memfd, once it is sure that `size` bytes are there and cannot shrink. */
 rp_status rp__segment_map_sealed(int fd, size_t size, uint8_t **base);
+/* For whole pages of a mapping that hold the program's own data: puts them in core dumps, and locks
+ * them if the program has asked for that. Fails with RP_ERR_NO_MEMORY at RLIMIT_MEMLOCK. */
+rp_status rp__segment_mark_used(uint8_t *start, size_t length);
 /* Harmless on a zeroed segment. */
 void rp__segment_destroy(struct rp__segment *segment);
 /* Gives whole pages back to the system, in every process; they read as zero afterwards. */

@@ -6,14 +6,17 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/error.h"
+#include "base/api.h"
 
+#define QUEUE_FIRST_SIZE ((size_t)1 << 10)
+#define QUEUE_KEPT_SIZE ((size_t)64 << 10)
+#define RETRY_FIRST_NS RP__NS_PER_MS
+#define RETRY_LONGEST_NS (128 * RP__NS_PER_MS)
+
+/* How a message starts in the queue, where it is unaligned. */
 struct queued {
-    struct rp__list node;
-    size_t length;
-    size_t sent;
     int fd;
-    uint8_t bytes[];
+    struct rp__wire_header header;
 };
 
 void rp__wire_init(struct rp__wire *wire, struct rp__link_socket *socket, size_t queue_limit)
@@ -22,7 +25,6 @@ void rp__wire_init(struct rp__wire *wire, struct rp__link_socket *socket, size_t
     wire->socket = socket;
     wire->queue_limit = queue_limit;
     pthread_mutex_init(&wire->send_mutex, NULL);
-    rp__list_init(&wire->queue);
 }
 
 void rp__wire_set_socket(struct rp__wire *wire, struct rp__link_socket *socket)
@@ -32,56 +34,96 @@ void rp__wire_set_socket(struct rp__wire *wire, struct rp__link_socket *socket)
     pthread_mutex_unlock(&wire->send_mutex);
 }
 
-static void drop_queued(struct rp__wire *wire, struct queued *queued)
+static struct queued first_queued(const struct rp__wire *wire)
 {
-    rp__list_remove(&queued->node);
-    wire->queued_bytes -= queued->length;
-    if (queued->fd >= 0)
-        close(queued->fd);
-    free(queued);
+    struct queued first;
+    memcpy(&first, wire->queue + wire->queue_start, sizeof first);
+    return first;
+}
+
+static void drop_first(struct rp__wire *wire)
+{
+    const struct queued first = first_queued(wire);
+    if (first.fd >= 0)
+        close(first.fd);
+    wire->queue_start += sizeof first + first.header.length;
+    wire->queued_bytes -= sizeof first + first.header.length;
+    wire->first_sent = 0;
 }
 
 void rp__wire_destroy(struct rp__wire *wire)
 {
-    RP__LIST_EACH (node, &wire->queue)
-        drop_queued(wire, RP__CONTAINER(node, struct queued, node));
+    while (wire->queued_bytes != 0)
+        drop_first(wire);
+    free(wire->queue);
     while (wire->fd_count > 0)
         close(rp__wire_take_fd(wire));
     pthread_mutex_destroy(&wire->send_mutex);
 }
 
-static rp_status enqueue(struct rp__wire *wire, const uint8_t *bytes, size_t length, int fd)
+/* It leaves the buffer at most half full, so that each byte is moved only a few times. */
+static bool make_room(struct rp__wire *wire, size_t length)
 {
-    struct queued *queued = malloc(sizeof *queued + length);
-    if (queued == NULL)
-        return rp__fail_errno(ENOMEM, "cannot queue a message for the peer");
-    queued->length = length;
-    queued->sent = 0;
-    queued->fd = fd < 0 ? -1 : fcntl(fd, F_DUPFD_CLOEXEC, 0);
-    if (fd >= 0 && queued->fd < 0) {
-        const int error = errno;
-        free(queued);
-        return rp__fail_errno(error, "cannot queue a descriptor for the peer");
+    const size_t needed = wire->queued_bytes + length;
+    if (wire->queue_start + needed <= wire->queue_capacity)
+        return true;
+    if (2 * needed > wire->queue_capacity) {
+        const size_t capacity = RP__MAX(QUEUE_FIRST_SIZE, rp__next_power_of_two(2 * needed));
+        uint8_t *grown = realloc(wire->queue, capacity);
+        if (grown == NULL)
+            return false;
+        wire->queue = grown;
+        wire->queue_capacity = capacity;
     }
-    memcpy(queued->bytes, bytes, length);
-    rp__list_append(&wire->queue, &queued->node);
-    wire->queued_bytes += length;
+    memmove(wire->queue, wire->queue + wire->queue_start, wire->queued_bytes);
+    wire->queue_start = 0;
+    return true;
+}
+
+static rp_status enqueue(struct rp__wire *wire, const uint8_t *frame, size_t length, int fd)
+{
+    if (!make_room(wire, sizeof fd + length))
+        return rp__fail_errno(ENOMEM, "cannot queue a message for the peer");
+    const int copy = fd < 0 ? -1 : fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    if (fd >= 0 && copy < 0)
+        return rp__fail_errno(errno, "cannot queue a descriptor for the peer");
+    uint8_t *end = wire->queue + wire->queue_start + wire->queued_bytes;
+    memcpy(end, &copy, sizeof copy);
+    memcpy(end + sizeof copy, frame, length);
+    wire->queued_bytes += sizeof copy + length;
     return RP_ERR_AGAIN;
+}
+
+/* Sends what is left of a frame after `first_sent`, and advances that. */
+static rp_status send_rest(struct rp__wire *wire, const uint8_t *frame, size_t length, int fd)
+{
+    if (wire->socket == NULL)
+        return RP_ERR_AGAIN;
+    const size_t done = wire->first_sent;
+    const int sent =
+        wire->socket->link->send(wire->socket, frame + done, length - done, done == 0 ? fd : -1);
+    if (sent == RP_ERR_NO_RESOURCES) {
+        const uint64_t doubled = 2 * wire->retry_ns;
+        wire->retry_ns = doubled == 0 ? RETRY_FIRST_NS : RP__MIN(doubled, RETRY_LONGEST_NS);
+        return RP_ERR_AGAIN;
+    }
+    wire->retry_ns = 0;
+    if (sent < 0)
+        return (rp_status)sent;
+    wire->first_sent += (size_t)sent;
+    return wire->first_sent == length ? RP_OK : RP_ERR_AGAIN;
 }
 
 static rp_status send_frame(struct rp__wire *wire, const uint8_t *frame, size_t length, int fd)
 {
-    if (wire->socket == NULL || !rp__list_empty(&wire->queue)) {
-        if (wire->queued_bytes + length > wire->queue_limit)
-            return rp__fail_static(RP_ERR_QUEUE_FULL, "the peer is not reading its messages");
+    if (wire->queued_bytes != 0 && wire->queued_bytes + sizeof fd + length > wire->queue_limit)
+        return rp__fail_static(RP_ERR_QUEUE_FULL, "the peer is not reading its messages");
+    if (wire->queued_bytes != 0)
         return enqueue(wire, frame, length, fd);
-    }
-    const int sent = wire->socket->link->send(wire->socket, frame, length, fd);
-    if (sent == RP_ERR_AGAIN)
-        return enqueue(wire, frame, length, fd);
-    if (sent < 0)
-        return (rp_status)sent;
-    return (size_t)sent == length ? RP_OK : enqueue(wire, frame + sent, length - (size_t)sent, -1);
+    wire->first_sent = 0;
+    const rp_status status = send_rest(wire, frame, length, fd);
+    return status != RP_ERR_AGAIN ? status
+                                  : enqueue(wire, frame, length, wire->first_sent == 0 ? fd : -1);
 }
 
 rp_status rp__wire_send(struct rp__wire *wire, uint32_t type, const void *body, size_t length,
@@ -103,19 +145,16 @@ rp_status rp__wire_send(struct rp__wire *wire, uint32_t type, const void *body, 
 
 static rp_status flush_queue(struct rp__wire *wire)
 {
-    RP__LIST_EACH (node, &wire->queue) {
-        if (wire->socket == NULL)
-            return RP_ERR_AGAIN;
-        struct queued *queued = RP__CONTAINER(node, struct queued, node);
-        const int sent =
-            wire->socket->link->send(wire->socket, queued->bytes + queued->sent,
-                                     queued->length - queued->sent, queued->sent ? -1 : queued->fd);
-        if (sent < 0)
-            return (rp_status)sent;
-        queued->sent += (size_t)sent;
-        if (queued->sent < queued->length)
-            return RP_ERR_AGAIN;
-        drop_queued(wire, queued);
+    for (; wire->queued_bytes != 0; drop_first(wire)) {
+        const struct queued first = first_queued(wire);
+        RP__TRY(send_rest(wire, wire->queue + wire->queue_start + sizeof first.fd,
+                          sizeof first.header + first.header.length, first.fd));
+    }
+    wire->queue_start = 0;
+    if (wire->queue_capacity > QUEUE_KEPT_SIZE) {
+        free(wire->queue);
+        wire->queue = NULL;
+        wire->queue_capacity = 0;
     }
     return RP_OK;
 }

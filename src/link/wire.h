@@ -1,5 +1,6 @@
-/* Length-prefixed messages over a link's byte stream, without ever blocking.
- * Any thread may send or flush; one at a time receives. */
+/* Length-prefixed messages over a link's byte stream, without ever blocking. A wire owns the
+ * messages that wait to be sent, under `send_mutex`, so any thread may send or flush. It also owns
+ * the bytes and descriptors received, which one thread at a time may take. */
 #ifndef RP_LINK_WIRE_H
 #define RP_LINK_WIRE_H
 
@@ -25,9 +26,14 @@ struct rp__wire_message {
 struct rp__wire {
     struct rp__link_socket *socket; /* null until connected: messages queue meanwhile */
     pthread_mutex_t send_mutex;
-    struct rp__list queue;
-    _Atomic size_t queued_bytes; /* changed under the mutex */
+    uint8_t *queue; /* for each message its descriptor, its header and its body */
+    size_t queue_capacity;
+    size_t queue_start;
     size_t queue_limit;
+    size_t first_sent; /* how much of the first queued message has gone */
+    /* These two change under the mutex, and may be read without it. */
+    _Atomic size_t queued_bytes;
+    _Atomic uint64_t retry_ns;
     size_t in_start;
     size_t in_end;
     uint32_t fd_count;
@@ -41,11 +47,19 @@ void rp__wire_set_socket(struct rp__wire *wire, struct rp__link_socket *socket);
 void rp__wire_destroy(struct rp__wire *wire);
 
 /* Sends a message, with a copy of `fd` unless that is -1. RP_ERR_AGAIN means that it is queued:
- * flush when the socket is writable. RP_ERR_QUEUE_FULL means that it was dropped whole. */
+ * flush when the socket is writable. RP_ERR_QUEUE_FULL means that it was dropped whole. Only a
+ * queue that has to grow allocates. */
 rp_status rp__wire_send(struct rp__wire *wire, uint32_t type, const void *body, size_t length,
                         int fd);
 /* RP_OK once the queue is empty, else RP_ERR_AGAIN or a failure. */
 rp_status rp__wire_flush(struct rp__wire *wire);
+
+/* After RP_ERR_AGAIN: 0 if the stream is full. Otherwise the kernel is short of memory, or of room
+ * for descriptors in flight, and the socket stays writable: flush again after this long. */
+static inline uint64_t rp__wire_retry_ns(const struct rp__wire *wire)
+{
+    return atomic_load_explicit(&wire->retry_ns, memory_order_relaxed);
+}
 
 static inline size_t rp__wire_queued_bytes(const struct rp__wire *wire)
 {

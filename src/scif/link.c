@@ -90,9 +90,22 @@ static rp_status read_process(struct rp__link_socket *socket, uint64_t address,
     return write_process(socket, address, destination, length);
 }
 
+static const struct rp__link_memory memory = {
+    .coherent = false,
+    .arena_size = (size_t)4 << 20,
+    .share = rp__scif_share,
+    .unshare = rp__scif_unshare,
+    .map = rp__scif_attach,
+    .unmap = rp__scif_detach,
+    .write = rp__scif_write,
+    .read = rp__scif_read,
+    .flush = rp__scif_flush,
+};
+
 const struct rp__link rp__scif_link = {
     .name = "scif",
     .layer = RP_LINK_SCIF,
+    .memory = &memory,
     .coherent = false,
     .arena_size = (size_t)4 << 20,
     .probe = probe,

@@ -105,9 +105,23 @@ static rp_status read_process(struct rp__link_socket *socket, uint64_t address,
     return copy_process(process_vm_readv, socket->pid, (uintptr_t)destination, address, length);
 }
 
+static const struct rp__link_memory memory = {
+    .coherent = true,
+    .arena_size = (size_t)64 << 20,
+    .share = share,
+    .unshare = unshare_nothing,
+    .map = attach,
+    .unmap = detach,
+    .write = write_window,
+    .read = read_window,
+    .flush = flush,
+};
+
 const struct rp__link rp__shm_link = {
     .name = "shm",
     .layer = RP_LINK_SHM,
+    .memory = &memory,
+    .process = &rp__shm_process,
     .coherent = true,
     .arena_size = (size_t)64 << 20,
     .probe = probe,

@@ -160,9 +160,14 @@ static int try_binding(struct sockaddr_storage ip)
 rp_status rp__shm_resolve(struct rp__address *address)
 {
     address->node = 0;
-    if (address->host[0] == '\0' || strcmp(address->host, "localhost") == 0)
-        return RP_OK;
-    const rp_status status = rp__address_resolve_ip(address);
+    if (strcmp(address->host, "localhost") == 0)
+        strcpy(address->host, "127.0.0.1");
+    rp_status status = rp__address_resolve_ip(address);
+    const struct rp__link_ip ip = rp__link_address_of(NULL, address).ip;
+    if (status == RP_OK && !address->passive && rp__link_ip_is_wildcard(&ip)) {
+        strcpy(address->host, ip.family == AF_INET ? "127.0.0.1" : "::1");
+        status = rp__address_resolve_ip(address);
+    }
     if (status != RP_OK || is_loopback_or_any(&address->ip))
         return status;
     const int error = try_binding(address->ip);

@@ -19,6 +19,7 @@ struct shm_socket {
     struct rp__list listener_node;
     bool owns_file;
     bool connected;
+    uint64_t guard; /* the peer's guard page; see process.c */
 };
 
 /* names.c */
@@ -43,6 +44,9 @@ int rp__shm_recv(struct rp__link_socket *socket, uint8_t *bytes, size_t length, 
 /* heirs.c */
 void rp__shm_withhold_from_heirs(struct shm_socket *listener);
 void rp__shm_forget_heirs(struct shm_socket *socket);
+
+/* process.c */
+extern const struct rp__link_process rp__shm_process;
 
 /* groups.c */
 extern const struct rp__link_groups rp__shm_groups;

@@ -157,6 +157,7 @@ rp_status rp__shm_dial(const struct rp__link_address *address, struct rp__link_s
     if (socket == NULL)
         return status;
     socket->name = name;
+    socket->base.dialled = true;
     *dialled = &socket->base;
     return RP_OK;
 }
@@ -198,6 +199,8 @@ int rp__shm_send(struct rp__link_socket *socket, const uint8_t *bytes, size_t le
         message.msg_controllen = sizeof control;
     }
     const ssize_t sent = sendmsg(socket->fd, &message, MSG_NOSIGNAL);
+    if (sent < 0 && (errno == ETOOMANYREFS || errno == ENOMEM || errno == ENOBUFS))
+        return rp__fail_static(RP_ERR_NO_RESOURCES, "the kernel has no room for a message now");
     return sent < 0 ? transfer_failure("write to") : (int)sent;
 }
 
