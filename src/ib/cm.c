@@ -27,7 +27,7 @@ void rp__ib_exchange_destroy(struct ib_exchange *exchange)
     if (exchange->qp != NULL)
         exchange->qp->exchange = NULL;
     if (exchange->id != NULL)
-        rdma_destroy_id(exchange->id);
+        rp__rdma.rdma_destroy_id(exchange->id);
     rp__list_remove(&exchange->node);
     free(exchange);
 }
@@ -44,21 +44,21 @@ void rp__ib_exchange_fail(struct ib_exchange *exchange, rp_status status,
 static bool names_device(const struct ib_device *device, const struct rdma_cm_id *id)
 {
     return id->verbs != NULL &&
-           strcmp(ibv_get_device_name(id->verbs->device), device->handle.info.name) == 0;
+           strcmp(rp__rdma.ibv_get_device_name(id->verbs->device), device->handle.info.name) == 0;
 }
 
 /* An idle identifier on the device. It hears of the device's removal, and keeps librdmacm from
  * setting the device up and down for each connection. We can do without it. */
 static void drop_anchor(struct ib_device *device, struct sockaddr_storage address)
 {
-    if (rdma_create_id(device->cm_channel, &device->cm_anchor, NULL, RDMA_PS_UDP) != 0) {
+    if (rp__rdma.rdma_create_id(device->cm_channel, &device->cm_anchor, NULL, RDMA_PS_UDP) != 0) {
         device->cm_anchor = NULL;
         return;
     }
     *rp__ib_ip_port(&address) = 0;
-    if (rdma_bind_addr(device->cm_anchor, (struct sockaddr *)&address) != 0 ||
+    if (rp__rdma.rdma_bind_addr(device->cm_anchor, (struct sockaddr *)&address) != 0 ||
         !names_device(device, device->cm_anchor)) {
-        rdma_destroy_id(device->cm_anchor);
+        rp__rdma.rdma_destroy_id(device->cm_anchor);
         device->cm_anchor = NULL;
     }
 }
@@ -94,16 +94,16 @@ void rp__ib_cm_stop(struct ib_device *device)
     if (device->cm_anchor != NULL) {
         if (device->removed && device->soft_roce)
             release_dead_context(device->cm_anchor->verbs);
-        rdma_destroy_id(device->cm_anchor);
+        rp__rdma.rdma_destroy_id(device->cm_anchor);
     }
     rp__ib_unwatch(device, &device->cm_watch);
-    rdma_destroy_event_channel(device->cm_channel);
+    rp__rdma.rdma_destroy_event_channel(device->cm_channel);
 }
 
 void rp__ib_cm_peer_closed(struct ib_exchange *exchange)
 {
     rp_qp *qp = &exchange->qp->handle;
-    rdma_disconnect(exchange->id); /* answers the peer */
+    rp__rdma.rdma_disconnect(exchange->id); /* answers the peer */
     rp__ib_exchange_destroy(exchange);
     rp__conn_closed(qp, "the peer disconnected, or its process ended");
 }
@@ -156,9 +156,9 @@ static void handle_event(struct ib_device *device, struct rdma_cm_event *raw)
     }
     const bool request = event.type == RDMA_CM_EVENT_CONNECT_REQUEST;
     struct ib_exchange *exchange = (request ? raw->listen_id : raw->id)->context;
-    rdma_ack_cm_event(raw);
-    RP_LOG(RP_LOG_CM, "%s: %s, status %d", device->handle.info.name, rdma_event_str(event.type),
-           event.status);
+    rp__rdma.rdma_ack_cm_event(raw);
+    RP_LOG(RP_LOG_CM, "%s: %s, status %d", device->handle.info.name,
+           rp__rdma.rdma_event_str(event.type), event.status);
     if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL && names_device(device, event.id))
         rp__ib_lose(device, RP_EVENT_DEVICE_REMOVED);
     else if (exchange != NULL)
@@ -171,7 +171,7 @@ static void channel_ready(struct rp__watch *watch, uint32_t epoll_events)
     (void)epoll_events;
     for (int i = 0; i < EVENTS_PER_TURN; i++) {
         struct rdma_cm_event *event = NULL;
-        if (rdma_get_cm_event(device->cm_channel, &event) == 0) {
+        if (rp__rdma.rdma_get_cm_event(device->cm_channel, &event) == 0) {
             handle_event(device, event);
             continue;
         }
@@ -189,7 +189,8 @@ static void channel_ready(struct rp__watch *watch, uint32_t epoll_events)
 
 static rp_status start_channel(struct ib_device *device)
 {
-    struct rdma_event_channel *channel = rdma_create_event_channel();
+    RP__TRY(rp__ib_load_cm());
+    struct rdma_event_channel *channel = rp__rdma.rdma_create_event_channel();
     if (channel == NULL && (errno == ENOENT || errno == ENODEV))
         return rp_fail(RP_ERR_UNSUPPORTED,
                        "cannot use addresses on %s: /dev/infiniband/rdma_cm is missing; run "
@@ -202,7 +203,7 @@ static rp_status start_channel(struct ib_device *device)
     if (status == RP_OK)
         device->cm_channel = channel;
     else
-        rdma_destroy_event_channel(channel);
+        rp__rdma.rdma_destroy_event_channel(channel);
     return status;
 }
 
@@ -212,10 +213,10 @@ rp_status rp__ib_cm_open_id(struct ib_exchange *exchange)
     if (device->cm_channel == NULL)
         RP__TRY(start_channel(device));
     struct rdma_cm_id *id = NULL;
-    if (rdma_create_id(device->cm_channel, &id, exchange, RDMA_PS_TCP) != 0)
+    if (rp__rdma.rdma_create_id(device->cm_channel, &id, exchange, RDMA_PS_TCP) != 0)
         return rp__fail_errno(errno, "cannot create a connection identifier");
     if (exchange->id != NULL)
-        rdma_destroy_id(exchange->id);
+        rp__rdma.rdma_destroy_id(exchange->id);
     exchange->id = id;
     return RP_OK;
 }
@@ -287,7 +288,7 @@ rp_status rp__ib_cm_ready_qp(struct ib_exchange *exchange, const struct rdma_con
     for (enum ibv_qp_state state = IBV_QPS_INIT; state <= IBV_QPS_RTS; state++) {
         struct ibv_qp_attr attr = {.qp_state = state};
         int mask = 0;
-        if (rdma_init_qp_attr(exchange->id, &attr, &mask) != 0)
+        if (rp__rdma.rdma_init_qp_attr(exchange->id, &attr, &mask) != 0)
             return errno == EINVAL ? rp_fail(RP_ERR_DISCONNECTED, "the peer has given up")
                                    : rp__fail_errno(errno, "cannot read the connection's path");
         attr.max_dest_rd_atomic = RP__MIN(attr.max_dest_rd_atomic, limits->responder_resources);
@@ -313,7 +314,7 @@ void rp__ib_disconnect(rp_qp *qp)
     if (exchange == NULL)
         return;
     /* Destroying an identifier that is still in its exchange sends the peer a rejection. */
-    if (exchange->stage != IB_CONNECTED || rdma_disconnect(exchange->id) != 0) {
+    if (exchange->stage != IB_CONNECTED || rp__rdma.rdma_disconnect(exchange->id) != 0) {
         rp__ib_exchange_destroy(exchange);
         return;
     }

@@ -5,9 +5,6 @@
 #ifndef RP_IB_CM_H
 #define RP_IB_CM_H
 
-#include <infiniband/sa.h>
-#include <rdma/rdma_cma.h>
-
 #include "ib/ib.h"
 #include "ib/ip.h"
 

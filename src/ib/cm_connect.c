@@ -41,8 +41,8 @@ static rp_status start(struct ib_exchange *exchange)
     struct sockaddr *source =
         dial->source.ss_family != AF_UNSPEC ? (struct sockaddr *)&dial->source : NULL;
     RP__TRY(rp__ib_cm_open_id(exchange));
-    if (rdma_resolve_addr(exchange->id, source, (struct sockaddr *)&dial->destination,
-                          resolve_timeout_ms()) != 0)
+    if (rp__rdma.rdma_resolve_addr(exchange->id, source, (struct sockaddr *)&dial->destination,
+                                   resolve_timeout_ms()) != 0)
         return fail_unreachable(exchange, errno);
     return RP_OK;
 }
@@ -86,7 +86,7 @@ static rp_status insist_on_device(struct ib_exchange *exchange)
         return restart(exchange, "the route leads through another device");
     return rp_fail(RP_ERR_UNREACHABLE,
                    "the route leads through %s, not %s; rp_device_open_route() opens the right one",
-                   ibv_get_device_name(exchange->id->verbs->device),
+                   rp__rdma.ibv_get_device_name(exchange->id->verbs->device),
                    exchange->device->handle.info.name);
 }
 
@@ -97,9 +97,10 @@ static rp_status address_resolved(struct ib_exchange *exchange)
     if (!rp__ib_cm_is_ours(exchange->device, id))
         return insist_on_device(exchange);
     rp__ib_cm_addresses(id, &exchange->qp->handle.conn);
-    const int result = path->flags == 0 ? rdma_resolve_route(id, resolve_timeout_ms())
-                                        : rdma_set_option(id, RDMA_OPTION_IB, RDMA_OPTION_IB_PATH,
-                                                          path, sizeof *path);
+    const int result =
+        path->flags == 0
+            ? rp__rdma.rdma_resolve_route(id, resolve_timeout_ms())
+            : rp__rdma.rdma_set_option(id, RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, path, sizeof *path);
     return result == 0 ? RP_OK : fail_unreachable(exchange, errno);
 }
 
@@ -135,7 +136,7 @@ static rp_status route_resolved(struct ib_exchange *exchange)
         return restart_with_mtu(exchange, rp__ib_mtu_code(mtu));
     struct rdma_conn_param offer =
         rp__ib_cm_offer(exchange->qp, (struct rp__private_data){dial->data, dial->data_length});
-    if (rdma_connect(exchange->id, &offer) != 0)
+    if (rp__rdma.rdma_connect(exchange->id, &offer) != 0)
         return rp__fail_errno(errno, "cannot send the request");
     return RP_OK;
 }
@@ -144,7 +145,7 @@ static rp_status accepted(struct ib_exchange *exchange, const struct ib_cm_event
 {
     const struct rdma_conn_param limits = rp__ib_cm_offer(exchange->qp, no_data);
     RP__TRY(rp__ib_cm_ready_qp(exchange, &limits));
-    if (rdma_establish(exchange->id) != 0)
+    if (rp__rdma.rdma_establish(exchange->id) != 0)
         return errno == EINVAL ? rp_fail(RP_ERR_DISCONNECTED, "the peer has given up")
                                : rp__fail_errno(errno, "cannot confirm the connection");
     rp__ib_cm_established(exchange, event->data);
@@ -228,16 +229,18 @@ rp_status rp__ib_route(const struct rp__address *address, char device_name[RP_NA
     struct sockaddr_storage ip = address->ip;
     if (rp__ib_ip_is_loopback(&ip) || rp__ib_ip_is_any(&ip))
         return rp_fail(RP_ERR_UNREACHABLE, "no verbs device carries loopback traffic");
+    if (rp__ib_load_cm() != RP_OK)
+        return rp_fail(RP_ERR_UNREACHABLE, "%s", rp_last_error());
     struct rdma_cm_id *id = NULL;
-    if (rdma_create_id(NULL, &id, NULL, RDMA_PS_TCP) != 0)
+    if (rp__rdma.rdma_create_id(NULL, &id, NULL, RDMA_PS_TCP) != 0)
         return rp_fail(RP_ERR_UNREACHABLE, "there is no verbs device, or no rdma_ucm module");
     rp_status status = RP_OK;
     /* Without a channel the call waits. */
-    rdma_resolve_addr(id, NULL, (struct sockaddr *)&ip, resolve_timeout_ms());
+    rp__rdma.rdma_resolve_addr(id, NULL, (struct sockaddr *)&ip, resolve_timeout_ms());
     if (id->verbs != NULL)
-        snprintf(device_name, RP_NAME_MAX, "%s", ibv_get_device_name(id->verbs->device));
+        snprintf(device_name, RP_NAME_MAX, "%s", rp__rdma.ibv_get_device_name(id->verbs->device));
     else
         status = rp_fail(RP_ERR_UNREACHABLE, "no verbs device has a route to a host that answers");
-    rdma_destroy_id(id);
+    rp__rdma.rdma_destroy_id(id);
     return status;
 }

@@ -41,12 +41,12 @@ static rp_status bind_and_listen(struct ib_exchange *exchange, struct sockaddr_s
     if (exchange->this_host_only)
         rp__ib_cm_unloop(device, device->handle.info.default_port, &ip);
     RP__TRY(rp__ib_cm_open_id(exchange));
-    if (rdma_bind_addr(exchange->id, (struct sockaddr *)&ip) != 0)
+    if (rp__rdma.rdma_bind_addr(exchange->id, (struct sockaddr *)&ip) != 0)
         return fail_listen(device, &ip, errno);
     if (exchange->id->verbs != NULL && !rp__ib_cm_is_ours(device, exchange->id))
         return fail_listen(device, &ip, ENODEV);
     /* Core keeps the caller's backlog. The kernel's only has to cover our thread's delay. */
-    if (rdma_listen(exchange->id, 0) != 0)
+    if (rp__rdma.rdma_listen(exchange->id, 0) != 0)
         return fail_listen(device, &ip, errno);
     return RP_OK;
 }
@@ -77,8 +77,8 @@ void rp__ib_unlisten(rp_listener *listener)
 static void turn_away(struct rdma_cm_id *id, struct rp__private_data data, const char *why)
 {
     RP_LOG(RP_LOG_CM, "a request is rejected: %s", why);
-    rdma_reject(id, data.bytes, (uint8_t)data.length);
-    rdma_destroy_id(id);
+    rp__rdma.rdma_reject(id, data.bytes, (uint8_t)data.length);
+    rp__rdma.rdma_destroy_id(id);
 }
 
 /* Whether the request got its answer here, without the application. */
@@ -131,7 +131,7 @@ static rp_status send_acceptance(struct ib_exchange *exchange, struct rp__privat
     offer.responder_resources = RP__MIN(offer.responder_resources, proposal->responder_resources);
     offer.initiator_depth = RP__MIN(offer.initiator_depth, proposal->initiator_depth);
     RP__TRY(rp__ib_cm_ready_qp(exchange, &offer));
-    if (rdma_accept(exchange->id, &offer) != 0)
+    if (rp__rdma.rdma_accept(exchange->id, &offer) != 0)
         return errno == EINVAL ? rp_fail(RP_ERR_DISCONNECTED, "the peer has given up")
                                : rp__fail_errno(errno, "cannot send the acceptance");
     return RP_OK;
@@ -180,6 +180,6 @@ void rp__ib_accept_event(struct ib_exchange *exchange, const struct ib_cm_event 
 void rp__ib_reject(rp_request *request, struct rp__private_data data)
 {
     struct ib_exchange *exchange = ib_request(request)->exchange;
-    rdma_reject(exchange->id, data.bytes, (uint8_t)data.length);
+    rp__rdma.rdma_reject(exchange->id, data.bytes, (uint8_t)data.length);
     rp__ib_exchange_destroy(exchange);
 }

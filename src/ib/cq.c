@@ -16,19 +16,20 @@ static rp_status create_verbs_cq(struct ib_cq *cq)
     const rp_device *device = cq->handle.object.device;
     struct ibv_context *context = ib_device(device)->verbs;
     const uint32_t depth = cq->handle.depth;
-    cq->channel = ibv_create_comp_channel(context);
+    cq->channel = rp__rdma.ibv_create_comp_channel(context);
     if (cq->channel == NULL)
         return rp__fail_errno(rp__ib_errno(-1), "cannot create a CQ's descriptor on %s",
                               device->info.name);
     fcntl(cq->channel->fd, F_SETFL, O_NONBLOCK);
     const uint32_t vector = cq->handle.vector % (uint32_t)RP__MAX(context->num_comp_vectors, 1);
-    cq->verbs = ibv_create_cq(context, entries_for(device, depth), cq, cq->channel, (int)vector);
+    cq->verbs =
+        rp__rdma.ibv_create_cq(context, entries_for(device, depth), cq, cq->channel, (int)vector);
     if (cq->verbs != NULL)
         return RP_OK;
     const rp_status status =
         rp__ib_fail_locking((uint64_t)depth * sizeof(rp_wc), "cannot create a CQ of depth %u on %s",
                             depth, device->info.name);
-    ibv_destroy_comp_channel(cq->channel);
+    rp__rdma.ibv_destroy_comp_channel(cq->channel);
     return status;
 }
 
@@ -58,8 +59,8 @@ rp_status rp__ib_cq_create(rp_cq *handle)
 void rp__ib_cq_destroy(rp_cq *handle)
 {
     struct ib_cq *cq = ib_cq(handle);
-    rp__ib_released(handle->object.device, ibv_destroy_cq(cq->verbs), "a CQ");
-    rp__ib_released(handle->object.device, ibv_destroy_comp_channel(cq->channel),
+    rp__ib_released(handle->object.device, rp__rdma.ibv_destroy_cq(cq->verbs), "a CQ");
+    rp__ib_released(handle->object.device, rp__rdma.ibv_destroy_comp_channel(cq->channel),
                     "a CQ's descriptor");
     rp__lock_destroy(&cq->lock);
     free(cq->held.wcs);
@@ -76,7 +77,7 @@ static rp_status resize_locked(struct ib_cq *cq, uint32_t depth)
     if (cq->held.count > depth)
         return rp_fail(RP_ERR_BUSY, "cannot resize a CQ to %u: it holds %u completions; poll first",
                        depth, cq->held.count);
-    const int result = ibv_resize_cq(cq->verbs, entries_for(device, depth));
+    const int result = rp__rdma.ibv_resize_cq(cq->verbs, entries_for(device, depth));
     if (result != 0) {
         errno = rp__ib_errno(result);
         return rp__ib_fail_locking((uint64_t)depth * sizeof(rp_wc),
@@ -105,8 +106,8 @@ rp_status rp__ib_cq_arm(rp_cq *handle, rp_arm arm)
     struct ib_cq *cq = ib_cq(handle);
     struct ibv_cq *fired = NULL;
     void *context = NULL;
-    while (ibv_get_cq_event(cq->channel, &fired, &context) == 0)
-        ibv_ack_cq_events(fired, 1);
+    while (rp__rdma.ibv_get_cq_event(cq->channel, &fired, &context) == 0)
+        rp__rdma.ibv_ack_cq_events(fired, 1);
     const int result = ibv_req_notify_cq(cq->verbs, arm == RP_ARM_SOLICITED);
     if (result != 0)
         return rp__fail_errno(rp__ib_errno(result), "cannot arm a CQ on %s",

@@ -17,7 +17,7 @@ rp_status rp__ib_make_ah(const rp_pd *pd, const rp_ah_attr *to, struct ibv_ah **
     struct ibv_ah_attr path;
     rp_gid source;
     RP__TRY(rp__ib_find_path(device, to, NULL, &path, &source));
-    *ah = ibv_create_ah(ib_pd(pd)->verbs, &path);
+    *ah = rp__rdma.ibv_create_ah(ib_pd(pd)->verbs, &path);
     if (*ah != NULL)
         return RP_OK;
     const int error = rp__ib_errno(-1);
@@ -33,7 +33,8 @@ rp_status rp__ib_ah_create(rp_ah *ah)
 
 void rp__ib_ah_destroy(rp_ah *ah)
 {
-    rp__ib_released(ah->object.device, ibv_destroy_ah(ib_ah(ah)->verbs), "an address handle");
+    rp__ib_released(ah->object.device, rp__rdma.ibv_destroy_ah(ib_ah(ah)->verbs),
+                    "an address handle");
 }
 
 static bool checksum_holds(const uint8_t *header)
@@ -89,7 +90,7 @@ static union ibv_gid verbs_gid(const rp_gid *gid)
 rp_status rp__ib_multicast_attach(rp_qp *qp, const rp_gid *group, uint16_t lid)
 {
     const union ibv_gid gid = verbs_gid(group);
-    const int error = rp__ib_errno(ibv_attach_mcast(ib_qp(qp)->verbs, &gid, lid));
+    const int error = rp__ib_errno(rp__rdma.ibv_attach_mcast(ib_qp(qp)->verbs, &gid, lid));
     const char *name = qp->object.device->info.name;
     if (error == ENOMEM)
         return rp_fail(RP_ERR_LIMIT,
@@ -105,6 +106,6 @@ rp_status rp__ib_multicast_attach(rp_qp *qp, const rp_gid *group, uint16_t lid)
 void rp__ib_multicast_detach(rp_qp *qp, const rp_gid *group, uint16_t lid)
 {
     const union ibv_gid gid = verbs_gid(group);
-    rp__ib_released(qp->object.device, ibv_detach_mcast(ib_qp(qp)->verbs, &gid, lid),
+    rp__ib_released(qp->object.device, rp__rdma.ibv_detach_mcast(ib_qp(qp)->verbs, &gid, lid),
                     "a multicast group");
 }

@@ -15,11 +15,11 @@ static uint32_t limit_of(int value)
 /* Verbs has no capability bit for this, so ask for it once. */
 static bool can_resize_cq(struct ibv_context *context)
 {
-    struct ibv_cq *cq = ibv_create_cq(context, 1, NULL, NULL, 0);
+    struct ibv_cq *cq = rp__rdma.ibv_create_cq(context, 1, NULL, NULL, 0);
     if (cq == NULL)
         return false;
-    const bool can = ibv_resize_cq(cq, cq->cqe + 1) == 0;
-    ibv_destroy_cq(cq);
+    const bool can = rp__rdma.ibv_resize_cq(cq, cq->cqe + 1) == 0;
+    rp__rdma.ibv_destroy_cq(cq);
     return can;
 }
 
@@ -88,7 +88,7 @@ static rp_status survey_ports(struct ib_device *device)
  * to a page that the adapter does not know. libibverbs then has to hide them from children. */
 static void protect_from_fork(void)
 {
-    if (ibv_is_fork_initialized() == IBV_FORK_DISABLED && ibv_fork_init() != 0)
+    if (rp__rdma.ibv_is_fork_initialized() == IBV_FORK_DISABLED && rp__rdma.ibv_fork_init() != 0)
         RP_LOG(RP_LOG_WARN, "fork() can corrupt registered memory on this kernel, and it is too "
                             "late to prevent it; start the program with RDMAV_FORK_SAFE=1");
 }
@@ -96,7 +96,7 @@ static void protect_from_fork(void)
 static rp_status start(struct ib_device *device)
 {
     struct ibv_device_attr attr;
-    const int result = ibv_query_device(device->verbs, &attr);
+    const int result = rp__rdma.ibv_query_device(device->verbs, &attr);
     if (result != 0)
         return rp__fail_errno(rp__ib_errno(result), "cannot query %s", device->handle.info.name);
     describe(device, &attr);
@@ -107,6 +107,7 @@ static rp_status start(struct ib_device *device)
 rp_status rp__ib_open(rp_device *handle)
 {
     struct ib_device *device = ib_device(handle);
+    RP__TRY(rp__ib_load_verbs());
     protect_from_fork();
     rp__list_init(&device->exchanges);
     rp_status status = rp__ib_open_context(handle->info.name, &device->verbs);
@@ -114,7 +115,7 @@ rp_status rp__ib_open(rp_device *handle)
         return status;
     status = start(device);
     if (status != RP_OK)
-        ibv_close_device(device->verbs);
+        rp__rdma.ibv_close_device(device->verbs);
     return status;
 }
 
@@ -123,5 +124,5 @@ void rp__ib_close(rp_device *handle)
     struct ib_device *device = ib_device(handle);
     rp__ib_cm_stop(device);
     rp__ib_events_stop(device);
-    rp__ib_released(handle, ibv_close_device(device->verbs), "its context");
+    rp__ib_released(handle, rp__rdma.ibv_close_device(device->verbs), "its context");
 }

@@ -32,7 +32,7 @@ static struct ibv_device **get_device_list(void)
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, guard_fork);
     lock_listing();
-    struct ibv_device **list = ibv_get_device_list(NULL);
+    struct ibv_device **list = rp__rdma.ibv_get_device_list(NULL);
     unlock_listing();
     return list;
 }
@@ -69,11 +69,14 @@ static rp_status explain_absence(void)
 /* Null, with the sentence set, if there are no devices. */
 static struct ibv_device **list_devices(rp_status *status)
 {
+    *status = rp__ib_load_verbs();
+    if (*status != RP_OK)
+        return NULL;
     struct ibv_device **list = get_device_list();
     if (list != NULL && list[0] != NULL)
         return list;
     if (list != NULL)
-        ibv_free_device_list(list);
+        rp__rdma.ibv_free_device_list(list);
     if (list != NULL || errno == ENOSYS)
         *status = explain_absence();
     else
@@ -84,7 +87,7 @@ static struct ibv_device **list_devices(rp_status *status)
 static struct ibv_device *find_by_name(struct ibv_device **list, const char *name)
 {
     for (; *list != NULL; list++)
-        if (strcmp(ibv_get_device_name(*list), name) == 0)
+        if (strcmp(rp__rdma.ibv_get_device_name(*list), name) == 0)
             return *list;
     return NULL;
 }
@@ -92,20 +95,19 @@ static struct ibv_device *find_by_name(struct ibv_device **list, const char *nam
 /* A device that cannot be opened has none, so that it never becomes the default. */
 static uint32_t count_active_ports(struct ibv_device *device)
 {
-    struct ibv_context *context = ibv_open_device(device);
+    struct ibv_context *context = rp__rdma.ibv_open_device(device);
     if (context == NULL)
         return 0;
     uint32_t active = 0;
     struct ibv_device_attr attr;
-    if (ibv_query_device(context, &attr) == 0) {
+    if (rp__rdma.ibv_query_device(context, &attr) == 0) {
         for (uint32_t port = 1; port <= attr.phys_port_cnt; port++) {
             struct ibv_port_attr state;
-            if (ibv_query_port(context, (uint8_t)port, &state) == 0 &&
-                state.state >= IBV_PORT_ACTIVE)
+            if (rp__ib_query_port(context, port, &state) == 0 && state.state >= IBV_PORT_ACTIVE)
                 active++;
         }
     }
-    ibv_close_device(context);
+    rp__rdma.ibv_close_device(context);
     return active;
 }
 
@@ -123,9 +125,9 @@ static int list_entries(rp_device_entry *entries, int max, bool with_ports)
         *entry = (rp_device_entry){.backend = "ib"};
         if (with_ports)
             entry->active_ports = count_active_ports(list[count]);
-        snprintf(entry->name, sizeof entry->name, "%s", ibv_get_device_name(list[count]));
+        snprintf(entry->name, sizeof entry->name, "%s", rp__rdma.ibv_get_device_name(list[count]));
     }
-    ibv_free_device_list(list);
+    rp__rdma.ibv_free_device_list(list);
     return count;
 }
 
@@ -148,13 +150,13 @@ static bool is_listed(const char *name, const struct ibv_device *same)
     bool listed = same == NULL && find_by_name(list, name) != NULL;
     for (struct ibv_device **entry = list; *entry != NULL; entry++)
         listed |= *entry == same;
-    ibv_free_device_list(list);
+    rp__rdma.ibv_free_device_list(list);
     return listed;
 }
 
 bool rp__ib_claims(const char *name)
 {
-    return is_listed(name, NULL);
+    return rp__ib_load_verbs() == RP_OK && is_listed(name, NULL);
 }
 
 /* libibverbs hands out the same pointer for a device as long as a context holds it. */
@@ -184,8 +186,8 @@ rp_status rp__ib_open_context(const char *name, struct ibv_context **context)
     struct ibv_device *device = find_by_name(list, name);
     if (device == NULL)
         status = rp_fail(RP_ERR_NO_DEVICE, "cannot open %s: it has just been removed", name);
-    else if ((*context = ibv_open_device(device)) == NULL)
+    else if ((*context = rp__rdma.ibv_open_device(device)) == NULL)
         status = fail_open(device, name);
-    ibv_free_device_list(list);
+    rp__rdma.ibv_free_device_list(list);
     return status;
 }

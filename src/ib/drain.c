@@ -143,7 +143,8 @@ rp_status rp__ib_qp_drain(rp_qp *handle, uint64_t deadline_ns)
     for (enum ib_side side = IB_SEND; side < IB_SIDES && status == RP_OK; side++)
         status = drain_queue(&drain, side, deadline_ns);
     if (drain.ah != NULL)
-        rp__ib_released(handle->object.device, ibv_destroy_ah(drain.ah), "an address handle");
+        rp__ib_released(handle->object.device, rp__rdma.ibv_destroy_ah(drain.ah),
+                        "an address handle");
     /* A lost device may never flush, but it touches no buffer either. */
     return atomic_load(&handle->object.device->lost) ? RP_OK : status;
 }

@@ -146,7 +146,7 @@ static void async_ready(struct rp__watch *watch, uint32_t epoll_events)
     (void)epoll_events;
     for (int i = 0; i < EVENTS_PER_TURN; i++) {
         struct ibv_async_event event;
-        if (ibv_get_async_event(device->verbs, &event) != 0) {
+        if (rp__rdma.ibv_get_async_event(device->verbs, &event) != 0) {
             if (errno == EAGAIN || errno == EINTR)
                 return;
             rp__ib_unwatch(device, watch);
@@ -154,7 +154,7 @@ static void async_ready(struct rp__watch *watch, uint32_t epoll_events)
             return;
         }
         dispatch(device, &event);
-        ibv_ack_async_event(&event);
+        rp__rdma.ibv_ack_async_event(&event);
     }
 }
 

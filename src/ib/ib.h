@@ -2,16 +2,13 @@
 #ifndef RP_IB_IB_H
 #define RP_IB_IB_H
 
-#include <infiniband/verbs.h>
-
 #include "base/api.h"
 #include "base/lock.h"
 #include "core/backend.h"
 #include "core/post.h"
+#include "ib/loader.h"
 #include "ib/members.h"
 
-struct rdma_cm_id;
-struct rdma_event_channel;
 struct ib_exchange;
 struct ib_qp;
 

@@ -11,7 +11,7 @@ _Static_assert(SAME_RIGHT(LOCAL_WRITE) && SAME_RIGHT(REMOTE_WRITE) && SAME_RIGHT
 
 rp_status rp__ib_pd_create(rp_pd *pd)
 {
-    ib_pd(pd)->verbs = ibv_alloc_pd(ib_device_of(&pd->object)->verbs);
+    ib_pd(pd)->verbs = rp__rdma.ibv_alloc_pd(ib_device_of(&pd->object)->verbs);
     if (ib_pd(pd)->verbs == NULL)
         return rp__fail_errno(rp__ib_errno(-1), "cannot create a PD on %s",
                               pd->object.device->info.name);
@@ -20,7 +20,7 @@ rp_status rp__ib_pd_create(rp_pd *pd)
 
 void rp__ib_pd_destroy(rp_pd *pd)
 {
-    rp__ib_released(pd->object.device, ibv_dealloc_pd(ib_pd(pd)->verbs), "a PD");
+    rp__ib_released(pd->object.device, rp__rdma.ibv_dealloc_pd(ib_pd(pd)->verbs), "a PD");
 }
 
 static rp_status fail_registration(const rp_mr *mr)
@@ -39,7 +39,7 @@ static rp_status fail_registration(const rp_mr *mr)
 rp_status rp__ib_mr_register(rp_mr *mr)
 {
     struct ibv_mr *verbs =
-        ibv_reg_mr_iova2(ib_pd(mr->pd)->verbs, mr->data, mr->length, mr->addr, mr->access);
+        rp__rdma.ibv_reg_mr_iova2(ib_pd(mr->pd)->verbs, mr->data, mr->length, mr->addr, mr->access);
     if (verbs == NULL)
         return fail_registration(mr);
     ib_mr(mr)->verbs = verbs;
@@ -71,7 +71,7 @@ rp_status rp__ib_mr_alloc(rp_mr *mr)
 
 rp_status rp__ib_mr_destroy(rp_mr *mr)
 {
-    const int result = ibv_dereg_mr(ib_mr(mr)->verbs);
+    const int result = rp__rdma.ibv_dereg_mr(ib_mr(mr)->verbs);
     /* A lost device refuses every call, and reaches no memory either. */
     if (result != 0 && !atomic_load(&mr->object.device->lost))
         return rp__fail_errno(rp__ib_errno(result), "cannot deregister %s on %s",

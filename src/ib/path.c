@@ -74,9 +74,10 @@ rp_status rp__ib_choose_gid(const struct ib_device *device, uint32_t port, const
                             const rp_gid *announced, struct ibv_gid_entry *chosen)
 {
     struct ibv_gid_entry *table = malloc(RP__MAX(device->gid_capacity, 1) * sizeof *table);
-    const ssize_t count = table == NULL
-                              ? -ENOMEM
-                              : ibv_query_gid_table(device->verbs, table, device->gid_capacity, 0);
+    const ssize_t count =
+        table == NULL ? -ENOMEM
+                      : rp__rdma._ibv_query_gid_table(device->verbs, table, device->gid_capacity, 0,
+                                                      sizeof *table);
     const int error = count < 0 ? rp__ib_errno((int)count) : 0;
     const uint64_t forced = rp__setting(RP__SETTING_GID_INDEX);
     uint32_t best = 0;

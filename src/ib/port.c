@@ -12,7 +12,7 @@ _Static_assert((int)RP_PORT_DOWN == IBV_PORT_DOWN && (int)RP_PORT_INIT == IBV_PO
 rp_status rp__ib_port_attr(const struct ib_device *device, uint32_t port,
                            struct ibv_port_attr *attr)
 {
-    const int result = ibv_query_port(device->verbs, (uint8_t)port, attr);
+    const int result = rp__ib_query_port(device->verbs, port, attr);
     if (result != 0)
         return rp__fail_errno(rp__ib_errno(result), "cannot query port %u of %s", port,
                               device->handle.info.name);
@@ -54,7 +54,8 @@ rp_status rp__ib_port_gid(rp_device *device, uint32_t port, uint32_t index, rp_g
                           rp_gid_type *type)
 {
     struct ibv_gid_entry entry;
-    const int result = ibv_query_gid_ex(ib_device(device)->verbs, port, index, &entry, 0);
+    const int result =
+        rp__rdma._ibv_query_gid_ex(ib_device(device)->verbs, port, index, &entry, 0, sizeof entry);
     const int error = rp__ib_errno(result);
     if (error == ENODATA || error == EINVAL)
         return rp_fail(RP_ERR_NOT_FOUND, "port %u of %s has no GID at index %u", port,
@@ -79,7 +80,8 @@ rp_status rp__ib_port_pkey(rp_device *device, uint32_t port, uint32_t index, uin
                        "port %u of %s has no P_Key at index %u: its table holds %u", port,
                        device->info.name, index, attr.pkey_tbl_len);
     __be16 value = 0;
-    const int result = ibv_query_pkey(ib_device(device)->verbs, (uint8_t)port, (int)index, &value);
+    const int result =
+        rp__rdma.ibv_query_pkey(ib_device(device)->verbs, (uint8_t)port, (int)index, &value);
     if (result != 0)
         return rp__fail_errno(rp__ib_errno(result), "cannot read P_Key %u of port %u of %s", index,
                               port, device->info.name);

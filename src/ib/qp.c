@@ -43,7 +43,7 @@ static rp_status create_verbs_qp(struct ib_qp *qp)
     for (uint32_t inline_size = attr->max_inline;; inline_size /= 2) {
         struct ibv_qp_init_attr init = init_attr_for(qp);
         init.cap.max_inline_data = inline_size;
-        qp->verbs = ibv_create_qp(ib_pd(qp->handle.pd)->verbs, &init);
+        qp->verbs = rp__rdma.ibv_create_qp(ib_pd(qp->handle.pd)->verbs, &init);
         if (qp->verbs != NULL) {
             record_grants(&qp->handle, &init.cap);
             return RP_OK;
@@ -78,7 +78,7 @@ static rp_status allocate_chains(struct ib_qp *qp)
 
 static void free_queues(struct ib_qp *qp)
 {
-    rp__ib_released(qp->handle.object.device, ibv_destroy_qp(qp->verbs), "a QP");
+    rp__ib_released(qp->handle.object.device, rp__rdma.ibv_destroy_qp(qp->verbs), "a QP");
     free(qp->sender.chain);
     free(qp->receiver.chain);
 }

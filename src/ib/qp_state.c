@@ -48,7 +48,7 @@ void rp__ib_qp_failed(struct ib_qp *qp)
 void rp__ib_qp_flush(struct ib_qp *qp)
 {
     struct ibv_qp_attr attr = {.qp_state = IBV_QPS_ERR};
-    ibv_modify_qp(qp->verbs, &attr, IBV_QP_STATE);
+    rp__rdma.ibv_modify_qp(qp->verbs, &attr, IBV_QP_STATE);
 }
 
 rp_status rp__ib_qp_refresh(rp_qp *handle)
@@ -61,7 +61,7 @@ rp_status rp__ib_qp_refresh(rp_qp *handle)
         return rp__ib_qp_locate(qp);
     struct ibv_qp_attr attr = {0};
     struct ibv_qp_init_attr init;
-    const int result = ibv_query_qp(qp->verbs, &attr, IBV_QP_STATE, &init);
+    const int result = rp__rdma.ibv_query_qp(qp->verbs, &attr, IBV_QP_STATE, &init);
     if (result != 0)
         return rp__fail_errno(rp__ib_errno(result), "cannot query QP %u", qp->verbs->qp_num);
     if (attr.qp_state == IBV_QPS_ERR)
@@ -113,7 +113,7 @@ rp_status rp__ib_qp_step(struct ib_qp *qp, struct ibv_qp_attr *attr, int mask, r
     if (ib_device_of(&qp->handle.object)->soft_roce)
         tuning->retries = RP__MIN(tuning->retries, SOFT_ROCE_RETRIES_MAX);
     mask |= IBV_QP_STATE | apply_tuning(qp, tuning, mask, attr);
-    const int result = ibv_modify_qp(qp->verbs, attr, mask);
+    const int result = rp__rdma.ibv_modify_qp(qp->verbs, attr, mask);
     if (result != 0)
         return fail_step(qp, attr, rp__ib_errno(result));
     tuning->rnr_delay_us = rp__ib_rnr_delay_us(attr->min_rnr_timer);

@@ -12,14 +12,14 @@ rp_status rp__ib_srq_create(rp_srq *handle)
         .srq_context = handle,
         .attr = {.max_wr = handle->depth, .max_sge = handle->max_sge},
     };
-    srq->verbs = ibv_create_srq(ib_pd(handle->pd)->verbs, &init);
+    srq->verbs = rp__rdma.ibv_create_srq(ib_pd(handle->pd)->verbs, &init);
     if (srq->verbs == NULL)
         return rp__ib_fail_locking((uint64_t)handle->depth * sizeof(struct ibv_recv_wr),
                                    "cannot create an SRQ of depth %u on %s", handle->depth,
                                    device->info.name);
     srq->receiver.chain = malloc(init.attr.max_wr * sizeof *srq->receiver.chain);
     if (srq->receiver.chain == NULL) {
-        rp__ib_released(device, ibv_destroy_srq(srq->verbs), "an SRQ");
+        rp__ib_released(device, rp__rdma.ibv_destroy_srq(srq->verbs), "an SRQ");
         return rp__fail_errno(ENOMEM, "cannot create an SRQ");
     }
     handle->depth = init.attr.max_wr;
@@ -32,7 +32,7 @@ rp_status rp__ib_srq_create(rp_srq *handle)
 void rp__ib_srq_destroy(rp_srq *handle)
 {
     struct ib_srq *srq = ib_srq(handle);
-    rp__ib_released(handle->object.device, ibv_destroy_srq(srq->verbs), "an SRQ");
+    rp__ib_released(handle->object.device, rp__rdma.ibv_destroy_srq(srq->verbs), "an SRQ");
     rp__lock_destroy(&srq->receiver.lock);
     free(srq->receiver.chain);
 }
@@ -40,7 +40,7 @@ void rp__ib_srq_destroy(rp_srq *handle)
 rp_status rp__ib_srq_arm(rp_srq *handle, uint32_t limit)
 {
     struct ibv_srq_attr attr = {.srq_limit = limit};
-    const int result = ibv_modify_srq(ib_srq(handle)->verbs, &attr, IBV_SRQ_LIMIT);
+    const int result = rp__rdma.ibv_modify_srq(ib_srq(handle)->verbs, &attr, IBV_SRQ_LIMIT);
     if (result != 0)
         return rp__fail_errno(rp__ib_errno(result), "cannot set an SRQ's limit to %u on %s", limit,
                               handle->object.device->info.name);
@@ -50,7 +50,7 @@ rp_status rp__ib_srq_arm(rp_srq *handle, uint32_t limit)
 rp_status rp__ib_srq_limit(rp_srq *handle, uint32_t *limit)
 {
     struct ibv_srq_attr attr = {0};
-    const int result = ibv_query_srq(ib_srq(handle)->verbs, &attr);
+    const int result = rp__rdma.ibv_query_srq(ib_srq(handle)->verbs, &attr);
     if (result != 0)
         return rp__fail_errno(rp__ib_errno(result), "cannot query an SRQ on %s",
                               handle->object.device->info.name);

@@ -23,6 +23,10 @@ foreach(topic cm data device drain events failures qp)
   rp_add_test(ib_${topic} test_${topic}.c LIBRARIES ib_fixture fake_verbs)
 endforeach()
 
+# It neither links the fake nor finds it, and wraps dlopen() to hide the real libraries.
+rp_add_test(ib_loader test_loader.c LIBRARIES test_support)
+target_link_options(ib_loader PRIVATE LINKER:--wrap=dlopen)
+
 include(CheckIncludeFile)
 check_include_file(valgrind/callgrind.h HAVE_CALLGRIND_H)
 if(HAVE_CALLGRIND_H)
