@@ -46,6 +46,7 @@ run_tools() {
         compgen -G "$1/share/man/man?/$tool.?*" >/dev/null
     done
     test -s "$1/lib/systemd/system/rdmaproxyd.service"
+    test -s "$1/lib/sysusers.d/rdmaproxyd.conf"
     quietly "$1/bin/rdmaproxy" config "$1/share/doc/rdmaproxy/examples/rdmaproxyd.conf"
     for device in shm proxy:shm; do
         quietly env RP_BUILD="$1" tests/support/with-device "$device" \
