@@ -1,4 +1,4 @@
-"""Runs a command in one QEMU guest with Soft-RoCE, or in two that are joined by two rails."""
+"""Runs a command in one QEMU guest with a software verbs driver, or in two joined by two rails."""
 
 import ctypes
 import os
@@ -15,6 +15,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 
 import kernel
@@ -26,6 +27,9 @@ SHARED_IN_GUEST = "/run/shared"
 BOOT_SECONDS = 300
 KVM_TRIAL_SECONDS = 15
 PR_SET_PDEATHSIG = 1
+# Linux measures the rates of the TSC and the APIC timer while it boots, and gets them badly wrong if
+# the host preempts QEMU meanwhile. The HPET states its own rate.
+EMULATED_CLOCK = "clocksource=hpet tsc=unstable nolapic_timer"
 PASSED_ON = ("RDMAPROXY_", "RP_", "CMOCKA_", "ASAN_", "UBSAN_", "TSAN_", "LD_LIBRARY_PATH", "TERM")
 # An emulated guest can stall for far longer than the library's defaults allow.
 PATIENT_DEFAULTS = {
@@ -34,6 +38,17 @@ PATIENT_DEFAULTS = {
     "RDMAPROXY_RNR_DELAY": "80ms",
     "RDMAPROXY_CONNECT_TIMEOUT": "60s",
 }
+
+
+class Driver(Enum):
+    """The kernel driver behind a guest's devices, which are named after it: rxe0, siw0."""
+
+    RXE = "rxe"
+    SIW = "siw"
+
+    @property
+    def device(self) -> str:
+        return f"{self.value}0"
 
 
 class GuestTimeout(GuestError):
@@ -49,13 +64,15 @@ class Plan:
     memory_mib: int = 2048
     timeout: float = 3600
     shared: Path | None = None  # An empty folder, seen by every node as $RP_SHARED.
+    driver: Driver = Driver.RXE
 
 
 def environment(plan: Plan, number: int) -> dict[str, str]:
     values = dict(PATIENT_DEFAULTS)
     values.update({name: text for name, text in os.environ.items() if name.startswith(PASSED_ON)})
     values.update(PATH=f"/run/guest/helpers:{kernel.SEARCH_PATH}", HOME=str(Path.home()),
-                  RDMAPROXY_DEVICE="rxe0", RP_FOLDER=os.getcwd(), RP_SHARED=SHARED_IN_GUEST,
+                  RDMAPROXY_DEVICE=plan.driver.device, RP_DRIVER=plan.driver.value,
+                  RP_FOLDER=os.getcwd(), RP_SHARED=SHARED_IN_GUEST,
                   RP_NODE=str(number), RP_NODES=str(plan.nodes),
                   RP_TEST_HOST=f"10.77.0.{number + 1}")
     if plan.nodes == 2:
@@ -67,6 +84,10 @@ def environment(plan: Plan, number: int) -> dict[str, str]:
 def write_initramfs(plan: Plan, number: int, folder: Path) -> Path:
     tree = folder / "initramfs"
     shutil.copytree(kernel.prepare() / "modules", tree / "modules")
+    if plan.driver is Driver.SIW:
+        shutil.copy(kernel.prepare_siw(), tree / "modules")
+        with (tree / "modules/order").open("a") as order:
+            order.write("siw.ko\n")
     shutil.copytree(HERE / "bin", tree / "helpers")
     for file in (HERE / "guest/init", HERE / "guest/boot", Path("/bin/busybox")):
         shutil.copy(file, tree)
@@ -112,8 +133,9 @@ class Node:
             "-m", str(plan.memory_mib), "-nodefaults", "-display", "none", "-no-reboot",
             "-serial", "stdio", "-kernel", str(kernel.prepare() / "image"),
             "-initrd", str(write_initramfs(plan, number, folder)),
-            "-append", "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check tsc=reliable "
-                       "cryptomgr.notests dummy.numdummies=0",
+            "-append", "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check "
+                       "cryptomgr.notests dummy.numdummies=0 "
+                       + ("" if accelerator == "kvm" else EMULATED_CLOCK),
             "-device", "virtio-serial-pci",
             *share_options("host", Path("/"), False), *share_options("folder", Path.cwd(), True),
             *share_options("shared", shared, True)]
@@ -232,7 +254,7 @@ def kvm_works() -> bool:
     return works
 
 
-def prepare(install: bool = True) -> str:
+def prepare(driver: Driver, install: bool = True) -> str:
     """Installs and caches what guests need. Returns QEMU's accelerator."""
     if platform.machine() != "x86_64":
         raise GuestError("the guest runs the host's programs, so the host must be x86-64")
@@ -240,10 +262,12 @@ def prepare(install: bool = True) -> str:
     if subprocess.run([*helper, "guest", "peers"]).returncode != 0:
         raise GuestError("packages that the guest needs are missing")
     kernel.prepare()
+    if driver is Driver.SIW:
+        kernel.prepare_siw()
     wanted = os.environ.get("RP_GUEST_ACCEL") or ("kvm" if kvm_works() else "tcg")
     return "tcg,thread=multi" if wanted == "tcg" else wanted
 
 
 def run(plan: Plan) -> int:
     """Returns the command's exit status: with two nodes, the first that is not zero."""
-    return run_with(prepare(), plan)
+    return run_with(prepare(plan.driver), plan)

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # A client with no privilege, no network and no device node reaches stock rping through rdmaproxyd.
 # Safe on real hardware.
+# Also on siw.
 source tests/hw/scenario.sh
 
 nobody=65534

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # rdmaproxy perf with long messages, several QPs, channels and streams, and every byte checked.
 # Safe on real hardware.
+# Also on siw.
 source tests/hw/scenario.sh
 
 perf() {
