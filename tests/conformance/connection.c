@@ -382,6 +382,6 @@ const struct conformance_case connection_cases[] = {
     PLAIN_CASE(wrong_states),
     PLAIN_CASE(many_at_once),
     PLAIN_CASE(within_one_process),
-    PLAIN_CASE(endpoints_as_text),
+    CASE(endpoints_as_text, .needs = RP_CAP_CONNECT_ENDPOINT),
     {0},
 };

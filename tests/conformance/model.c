@@ -57,7 +57,8 @@ static rp_opcode pick_opcode(struct model *model)
 /* Left to other cases: a second flaw in a batch, and flaws that take a receive with them. */
 static enum flaw pick_flaw(struct model *model, const struct step *step)
 {
-    if (model->flawed)
+    /* Going on after a flaw takes a reset. */
+    if (model->flawed || !side_has(RP_CAP_QP_RESET))
         return FLAW_NONE;
     const rp_opcode opcode = step->work.wr.opcode;
     const enum flaw flaw = below(model, 24) == 0 ? below(model, FLAW_COUNT) : FLAW_NONE;
@@ -76,7 +77,8 @@ static void shape_entries(struct model *model, struct step *step)
     const struct buffer *buffer = &model->from->buffer;
     if (opcode_is_atomic(opcode))
         return;
-    if (step->length > 1 && below(model, 3) == 0) {
+    if (step->length > 1 && below(model, 3) == 0 &&
+        (opcode != RP_OP_READ || side_here()->info.max_read_sge > 1)) {
         const uint32_t first = 1 + below(model, step->length - 1);
         work->wr.sge_count = 2;
         work->sges[0].length = first;
@@ -249,7 +251,9 @@ static void random_batches(const struct variant *variant)
 {
     static struct model model;
     model = (struct model){.random = suite_options.seed * 4 + variant->local * 2 + variant->remote};
-    const rp_qp_attr attr = {.max_send_sge = 2, .tuning = {.rnr_retries = 2, .rnr_delay_us = 1000}};
+    rp_qp_attr attr = {.max_send_sge = 2};
+    if (side_has(RP_CAP_RNR_RETRY))
+        attr.tuning = (rp_qp_tuning){.rnr_retries = 2, .rnr_delay_us = 1000};
     for (size_t i = 0; i < 2; i++) {
         struct party *party = &model.parties[i];
         struct side *side = i == 0 ? side_here() : side_peer();

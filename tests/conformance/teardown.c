@@ -2,9 +2,10 @@
  */
 #include "conformance.h"
 
-#define PATIENT_SENDER                         \
-    {                                          \
-        .tuning.rnr_retries = RP_RETRY_FOREVER \
+/* Only RNR retries can keep a send pending. Without them, these cases leave just receives. */
+#define PATIENT_SENDER                                                          \
+    {                                                                           \
+        .tuning.rnr_retries = side_has(RP_CAP_RNR_RETRY) ? RP_RETRY_FOREVER : 0 \
     }
 
 /* Two sends that wait for a receive, and two receives. */
@@ -12,19 +13,26 @@ static void leave_work_pending(const struct pair *pair)
 {
     for (uint64_t id = 1; id <= 2; id++) {
         post_receive(&pair->requester, id, buffer_sge(&pair->local, KIB, SMALL));
-        post_send(&pair->requester,
-                  work_create(id, RP_OP_SEND, buffer_sge(&pair->local, 0, SMALL)));
+        if (side_has(RP_CAP_RNR_RETRY))
+            post_send(&pair->requester,
+                      work_create(id, RP_OP_SEND, buffer_sge(&pair->local, 0, SMALL)));
     }
 }
 
 /* The oldest send may find the peer gone before the connection manager does. */
-static void expect_work_fails(const struct end *end)
+static void expect_sends_fail(const struct end *end)
 {
     const rp_wc oldest = next_completion(end, QUEUE_SEND);
     expect_equal(oldest.id, 1);
     if (oldest.status != RP_WC_RETRY_EXC_ERR)
         expect_equal(oldest.status, RP_WC_FLUSH_ERR);
     expect_sent(end, 2, RP_WC_FLUSH_ERR);
+}
+
+static void expect_work_fails(const struct end *end)
+{
+    if (side_has(RP_CAP_RNR_RETRY))
+        expect_sends_fail(end);
     expect_received(end, 1, RP_WC_FLUSH_ERR);
     expect_received(end, 2, RP_WC_FLUSH_ERR);
 }
@@ -219,7 +227,7 @@ static void drain_leaves_every_completion(const struct variant *variant)
     rp_cq *cqs[] = {pair.requester.send_cq, pair.requester.recv_cq};
     leave_work_pending(&pair);
     expect_ok(end_drain(&pair.requester));
-    for (size_t i = 0; i < COUNT_OF(cqs); i++) {
+    for (size_t i = side_has(RP_CAP_RNR_RETRY) ? 0 : 1; i < COUNT_OF(cqs); i++) {
         rp_wc wcs[4];
         expect_equal(rp_cq_poll(cqs[i], wcs, 4), 2);
         expect(wcs[0].id == 1 && wcs[0].status == RP_WC_FLUSH_ERR);
@@ -268,9 +276,9 @@ const struct conformance_case teardown_cases[] = {
     PLAIN_CASE(reset_ends_the_connection),
     CASE(destroy_drops_pending_work, 0, IN_BOTH),
     PLAIN_CASE(destroy_drops_undelivered_events),
-    CASE(bare_peer_destroyed, ON_TRANSFERS),
-    PLAIN_CASE(default_retries_run_out),
-    CASE(bare_peer_killed, ON_TRANSFERS),
+    CASE(bare_peer_destroyed, ON_TRANSFERS, .needs = RP_CAP_CONNECT_ENDPOINT),
+    CASE(default_retries_run_out, .needs = RP_CAP_CONNECT_ENDPOINT),
+    CASE(bare_peer_killed, ON_TRANSFERS, .needs = RP_CAP_CONNECT_ENDPOINT),
     CASE(connected_peer_killed, 0, IN_BOTH),
     PLAIN_CASE(killed_peer_wakes_an_idle_server),
     PLAIN_CASE(killed_listener_frees_its_port),

@@ -165,7 +165,8 @@ static rp_status make_region(const struct create_call *call, rp_mr **mr)
         return rp_mr_register(call->pd, obtain_memory(call->kind, length), length, call->access,
                               mr);
     const int fd = sealed_memfd(length);
-    const rp_status status = rp_mr_import(call->pd, fd, 0, length, IMPORT_IOVA, call->access, mr);
+    const uint64_t iova = side_has(RP_CAP_IOVA) ? IMPORT_IOVA : 0;
+    const rp_status status = rp_mr_import(call->pd, fd, 0, length, iova, call->access, mr);
     close(fd);
     return status;
 }
@@ -186,16 +187,25 @@ static int create(void *args)
         .data = buffer->data, .length = buffer->length, .pattern = buffer->pattern});
 }
 
+bool side_has(rp_cap cap)
+{
+    return (side_here()->info.caps & cap) != 0;
+}
+
+void skip_without(rp_cap cap)
+{
+    if (!side_has(cap))
+        skip_because("the device lacks %s", rp_cap_name(cap));
+}
+
 struct buffer buffer_create(struct side *side, rp_pd *pd, enum memory_kind kind, size_t length,
                             uint32_t access)
 {
-    const uint64_t caps = side->info.caps;
-    if (kind == MEMORY_IMPORTED && (caps & RP_CAP_MR_IMPORT) == 0)
-        skip_because("the device lacks RP_CAP_MR_IMPORT");
-    if (kind != MEMORY_ALLOCATED && kind != MEMORY_IMPORTED && (access & ACCESS_REMOTE) != 0 &&
-        (caps & RP_CAP_REMOTE_REGISTERED) == 0)
-        skip_because("the device lacks RP_CAP_REMOTE_REGISTERED");
-    if ((caps & RP_CAP_ATOMIC) == 0)
+    if (kind == MEMORY_IMPORTED)
+        skip_without(RP_CAP_MR_IMPORT);
+    else if (kind != MEMORY_ALLOCATED && (access & ACCESS_REMOTE) != 0)
+        skip_without(RP_CAP_REMOTE_REGISTERED);
+    if (!side_has(RP_CAP_ATOMIC))
         access &= ~(uint32_t)RP_ACCESS_REMOTE_ATOMIC;
     struct create_call call = {
         pd, kind, access, {.side = side, .length = length, .pattern = ++next_pattern}};

@@ -67,4 +67,8 @@ struct backing;
 void buffer_lend_stack(uint8_t *stack);
 void buffer_free_memory(struct backing *backing);
 
+/* Whether the device under test has a capability, and a skip that names it if not. */
+bool side_has(rp_cap cap);
+void skip_without(rp_cap cap);
+
 #endif

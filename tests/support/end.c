@@ -57,6 +57,9 @@ struct event_call {
     rp_event event;
 };
 
+/* Set while a managed connection stands in for one made from endpoints, which has no events. */
+static bool hides_disconnects;
+
 /* Each run_ function does its work on the side that owns the handles. */
 
 static int run_pd_create(void *args)
@@ -131,10 +134,19 @@ static int run_end_create(void *args)
     return rp_qp_query(end->qp, &end->info);
 }
 
+static void skip_unless_tunable(const rp_qp_tuning *tuning)
+{
+    if (tuning->rnr_retries != 0 || tuning->rnr_delay_us != 0)
+        skip_without(RP_CAP_RNR_RETRY);
+    if (tuning->deny_access != 0)
+        skip_without(RP_CAP_DENY_ACCESS);
+}
+
 struct end end_create(struct side *side, rp_pd *pd, rp_qp_attr attr)
 {
     struct create_call call = {{.side = side, .pd = pd, .srq = attr.srq}, attr};
     call.attr.size = sizeof attr;
+    skip_unless_tunable(&attr.tuning);
     if (attr.type == RP_QP_RC && attr.tuning.ack_timeout_us == 0)
         call.attr.tuning.ack_timeout_us = PATIENT_ACK_US;
     expect_ok(SIDE_CALL(side, run_end_create, &call));
@@ -171,6 +183,11 @@ rp_status end_modify(const struct end *end, rp_qp_state state, const struct end 
         call.peer = end_query(peer).local;
     if (tuning != NULL)
         call.tuning = *tuning;
+    skip_unless_tunable(&call.tuning);
+    if (state == RP_QP_RESET)
+        skip_without(RP_CAP_QP_RESET);
+    if (peer != NULL)
+        skip_without(RP_CAP_CONNECT_ENDPOINT);
     return SIDE_CALL(end->side, run_modify, &call);
 }
 
@@ -207,13 +224,19 @@ static int run_aim(void *args)
 void end_aim(const struct end *end, const struct end *peer)
 {
     struct qp_call call = {.qp = end->qp, .peer = end_query(peer).local};
+    skip_without(RP_CAP_CONNECT_ENDPOINT);
     expect_ok(SIDE_CALL(end->side, run_aim, &call));
 }
 
 void ends_connect(const struct end *one, const struct end *other)
 {
-    end_aim(one, other);
-    end_aim(other, one);
+    if (side_has(RP_CAP_CONNECT_ENDPOINT)) {
+        end_aim(one, other);
+        end_aim(other, one);
+    } else {
+        ends_connect_managed(one, other);
+        hides_disconnects = true;
+    }
 }
 
 static int run_conn_query(void *args)
@@ -244,6 +267,7 @@ rp_listener *side_listen(struct side *side, char address[RP_ADDRESS_MAX])
 {
     struct conn_call call = {0};
     test_address(call.address, 0);
+    hides_disconnects = false;
     expect_ok(SIDE_CALL(side, run_listen, &call));
     memcpy(address, call.address, RP_ADDRESS_MAX);
     return call.listener;
@@ -421,7 +445,10 @@ static int run_event(void *args)
 bool side_event(struct side *side, rp_event *event, int timeout_ms)
 {
     struct event_call call = {.timeout_ms = timeout_ms};
-    const rp_status status = SIDE_CALL(side, run_event, &call);
+    rp_status status;
+    do
+        status = SIDE_CALL(side, run_event, &call);
+    while (status == RP_OK && hides_disconnects && call.event.type == RP_EVENT_DISCONNECTED);
     *event = call.event;
     return status != RP_ERR_TIMEOUT && status != RP_ERR_AGAIN && expect_ok(status) == RP_OK;
 }

@@ -39,8 +39,9 @@ rp_status end_drain(const struct end *end);
 rp_status end_disconnect(const struct end *end);
 rp_conn_info end_connection(const struct end *end);
 
-/* From endpoints. */
+/* From endpoints. The case is skipped on a device that cannot do that. */
 void end_aim(const struct end *end, const struct end *peer);
+/* From endpoints if the device can, and otherwise through a listener. */
 void ends_connect(const struct end *one, const struct end *other);
 /* Through a listener, which it destroys again. Both RP_EVENT_CONNECTED are taken. */
 void ends_connect_managed(const struct end *client, const struct end *server);

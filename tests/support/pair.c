@@ -32,6 +32,11 @@ uint32_t opcode_right(rp_opcode opcode)
     return opcode == RP_OP_WRITE || opcode == RP_OP_WRITE_IMM ? RP_ACCESS_REMOTE_WRITE : 0;
 }
 
+uint32_t read_target_right(rp_opcode opcode)
+{
+    return opcode == RP_OP_READ && !side_has(RP_CAP_READ_TO_LOCAL) ? RP_ACCESS_REMOTE_WRITE : 0;
+}
+
 struct pair pair_create(const struct variant *variant, struct pair_options options)
 {
     struct side *peer = options.peer != NULL ? options.peer : side_peer();
@@ -43,8 +48,8 @@ struct pair pair_create(const struct variant *variant, struct pair_options optio
     pair.remote = buffer_create(responder, pair.responder.pd, variant->remote, size,
                                 RP_ACCESS_LOCAL_WRITE | opcode_right(variant->opcode));
     pair.requester = end_create(requester, NULL, options.requester);
-    pair.local =
-        buffer_create(requester, pair.requester.pd, variant->local, size, RP_ACCESS_LOCAL_WRITE);
+    pair.local = buffer_create(requester, pair.requester.pd, variant->local, size,
+                               RP_ACCESS_LOCAL_WRITE | read_target_right(variant->opcode));
     if (options.managed)
         ends_connect_managed(&pair.requester, &pair.responder);
     else if (!options.unconnected)

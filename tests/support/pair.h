@@ -40,6 +40,8 @@ bool opcode_is_atomic(rp_opcode opcode);
 bool opcode_fetches(rp_opcode opcode);
 bool opcode_takes_receive(rp_opcode opcode);
 uint32_t opcode_right(rp_opcode opcode);
+/* The remote right that the requester's own buffer needs: on iWARP, a read's target has one. */
+uint32_t read_target_right(rp_opcode opcode);
 
 /* The pair's operation between the same part of both buffers; an atomic adds 1 to the first aligned
  * word there. pair_prepare() also posts the receive that it needs, under the same id. */
