@@ -21,7 +21,7 @@ endif()
 # The tools and tests always link this archive, because some of them use its internal symbols.
 add_library(rdmaproxy STATIC ${sources})
 set_target_properties(rdmaproxy PROPERTIES POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
-target_include_directories(rdmaproxy PRIVATE src)
+target_include_directories(rdmaproxy PRIVATE src ${RDMACORE_INCLUDE_DIRS})
 target_compile_definitions(rdmaproxy PRIVATE $<$<BOOL:${RDMAPROXY_WITH_IB}>:RP_WITH_IB>)
 # Nothing replaces the library's own functions, so calls between them can be direct or inlined.
 target_compile_options(rdmaproxy PRIVATE -fno-semantic-interposition)
@@ -39,10 +39,6 @@ foreach(library IN LISTS libraries)
   target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                              $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
   target_link_libraries(${library} PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
-  if(RDMAPROXY_WITH_IB)
-    target_link_libraries(${library} PRIVATE $<BUILD_INTERFACE:PkgConfig::RDMACORE>
-                          $<INSTALL_INTERFACE:rdmacm> $<INSTALL_INTERFACE:ibverbs>)
-  endif()
 endforeach()
 
 list(GET libraries -1 public_library)

@@ -13,9 +13,6 @@ install(FILES cmake/rdmaproxy-config.cmake ${PROJECT_BINARY_DIR}/rdmaproxy-confi
 file(RELATIVE_PATH pc_to_include ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig
      ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 set(pc_libs "-pthread -l${CMAKE_DL_LIBS}")
-if(RDMAPROXY_WITH_IB)
-  string(PREPEND pc_libs "-lrdmacm -libverbs ")
-endif()
 if(RDMAPROXY_SHARED)
   set(pc_libs "-pthread")
 endif()

@@ -2,7 +2,7 @@
 
 find_package(PkgConfig QUIET)
 if(PkgConfig_FOUND)
-  pkg_check_modules(RDMACORE QUIET IMPORTED_TARGET libibverbs librdmacm)
+  pkg_check_modules(RDMACORE QUIET libibverbs librdmacm)
   # The third number of libibverbs's version is the release of rdma-core.
   if(RDMACORE_libibverbs_VERSION MATCHES "^1\\.[0-9]+\\.([0-9]+)" AND CMAKE_MATCH_1 LESS 35)
     set(RDMACORE_FOUND FALSE)

@@ -16,9 +16,10 @@ set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA ${PROJECT_SOURCE_DIR}/dist/postinst)
 if(RDMAPROXY_SHARED)
   set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON)
-elseif(RDMAPROXY_WITH_IB)
-  # Whoever links the archive links these too.
-  set(CPACK_DEBIAN_PACKAGE_DEPENDS "libibverbs-dev, librdmacm-dev")
+endif()
+if(RDMAPROXY_WITH_IB)
+  # These are loaded at run time, and only adapters need them.
+  set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "libibverbs1, librdmacm1, ibverbs-providers")
 endif()
 
 include(CPack)

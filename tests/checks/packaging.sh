@@ -34,6 +34,12 @@ use_installed() {
         $compiler "$scratch/consumer/main.c" "${flags[@]}" -o "$scratch/program"
         LD_LIBRARY_PATH=${pc%/*/*} "$scratch/program"
     done
+    if [[ -f ${pc%/*/*}/librdmaproxy.a ]]; then
+        read -ra flags < <(PKG_CONFIG_LIBDIR=${pc%/*} pkg-config --static --cflags --libs rdmaproxy)
+        quietly cc -static "$scratch/consumer/main.c" "${flags[@]}" -o "$scratch/program"
+        "$scratch/program"
+    fi
+    [[ $(readelf -d "$2"/bin/*) != *libibverbs* ]]
     run_tools "$2"
     echo "$1: find_package and pkg-config work in C and C++, and the tools move data"
 }
@@ -70,7 +76,7 @@ grep -rq rp_post_send "$scratch/moved/share/doc/rdmaproxy/reference"
 use_installed install "$scratch/moved"
 
 quietly cpack --config "$build/CPackConfig.cmake" -B "$scratch/packages"
-dpkg-deb -f "$scratch"/packages/*.deb Depends | grep -q libibverbs-dev
+dpkg-deb -f "$scratch"/packages/*.deb Recommends | grep -q libibverbs1
 dpkg-deb -x "$scratch"/packages/*.deb "$scratch/deb"
 use_installed deb "$scratch/deb/usr"
 mkdir "$scratch/tarball"

@@ -44,8 +44,7 @@ def symbols_by_source(*targets: str) -> tuple[dict[str, set[str]], dict[str, set
 
 
 def link_flags() -> list[str]:
-    verbs = ["-lrdmacm", "-libverbs"] if " U ibv_" in output_of("nm", archive()) else []
-    return [f"-I{ROOT}/include", str(archive()), *verbs, "-pthread", "-ldl"]
+    return [f"-I{ROOT}/include", str(archive()), "-pthread", "-ldl"]
 
 
 def output_of(*command: str | Path, text: str | None = None) -> str:
