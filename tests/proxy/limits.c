@@ -102,6 +102,27 @@ static void connections_have_a_quota(void)
     ends_connect_managed(&second, &peers[1]);
 }
 
+static void qps_connected_by_endpoint_count_as_connections(void)
+{
+    daemon_start("client_connections 1\n");
+    rp_pd *pd = pd_here();
+    rp_qp_attr attr = {.size = sizeof attr};
+    rp_qp_info info = {.size = sizeof info};
+    rp_qp *qps[2];
+    expect_ok(rp_cq_create(rp_pd_device(pd), NULL, &attr.send_cq));
+    keep(KEPT_CQ, attr.send_cq);
+    for (size_t i = 0; i < COUNT_OF(qps); i++) {
+        expect_ok(rp_qp_create(pd, &attr, &qps[i]));
+        keep(KEPT_QP, qps[i]);
+    }
+    expect_ok(rp_qp_query(qps[0], &info));
+    expect_ok(rp_connect_endpoint(qps[0], &info.local));
+    expect_status(rp_connect_endpoint(qps[1], &info.local), RP_ERR_NO_RESOURCES);
+    expect_mention("client_connections");
+    expect_ok(rp_qp_modify(qps[0], RP_QP_RESET, NULL));
+    expect_ok(rp_connect_endpoint(qps[1], &info.local));
+}
+
 static void clients_are_limited(void)
 {
     static const char *const limits[][2] = {{"max_clients 2\n", "raise max_clients"},
@@ -169,6 +190,7 @@ const struct proxy_case limits_cases[] = {
     CASE(objects_have_a_quota),
     CASE(regions_cannot_use_up_the_daemons_descriptors),
     CASE(connections_have_a_quota),
+    CASE(qps_connected_by_endpoint_count_as_connections),
     CASE(clients_are_limited),
     CASE(only_served_devices_open),
     CASE(low_ports_are_for_root),

@@ -34,41 +34,87 @@ static void scribbling_loses_the_connection(void)
     expect_unharmed(&bystander, rounds);
 }
 
-static void a_request_that_the_library_would_refuse_loses_the_connection(void)
+static void a_malformed_request_loses_the_connection(void)
 {
     static const struct {
         enum rp__entry_type type;
         uint32_t queue_offset;
         uint16_t opcode;
-        uint16_t flags;
         size_t length;
-        uint32_t times;
     } abuses[] = {
-        {RP__ENTRY_COMPLETION, 0, 0, 0, RP__POST_HEAD, 1},
-        {RP__ENTRY_SEND, 1, 0, 0, RP__POST_HEAD, 1},
-        {RP__ENTRY_SRQ_RECV, 0, 0, 0, RP__POST_HEAD, 1},
-        {RP__ENTRY_SEND, 0, 0, 0, RP__POST_HEAD - 1, 1},
-        {RP__ENTRY_SEND, 0, 0, 0, RP__POST_HEAD + 1, 1},
-        {RP__ENTRY_RECV, 0, 0, 0, RP__POST_HEAD + (RP_MAX_SGE + 1) * sizeof(rp_sge), 1},
-        {RP__ENTRY_SEND, 0, 99, 0, RP__POST_HEAD, 1},
-        {RP__ENTRY_SEND, 0, RP_OP_FETCH_ADD, 0, RP__POST_HEAD, 1},
-        {RP__ENTRY_SEND, 0, RP_OP_READ, RP_SEND_INLINE, RP__POST_HEAD + 8, 1},
-        {RP__ENTRY_SEND, 0, 0, RP_SEND_INLINE, sizeof(struct rp__proxy_post), 1},
-        {RP__ENTRY_SEND, 0, RP_OP_WRITE, 0, RP__POST_HEAD, 100},
+        {RP__ENTRY_COMPLETION, 0, 0, RP__POST_HEAD},
+        {RP__ENTRY_SEND, 1, 0, RP__POST_HEAD},
+        {RP__ENTRY_SRQ_RECV, 0, 0, RP__POST_HEAD},
+        {RP__ENTRY_SEND, 0, 0, RP__POST_HEAD - 1},
+        {RP__ENTRY_SEND, 0, 0, RP__POST_HEAD + 1},
+        {RP__ENTRY_RECV, 0, 0, RP__POST_HEAD + (RP_MAX_SGE + 1) * sizeof(rp_sge)},
+        {RP__ENTRY_SEND, 0, RP_OP_FETCH_ADD, RP__POST_HEAD},
     };
     const struct pair bystander = start_with_bystander("");
     for (size_t i = 0; i < COUNT_OF(abuses); i++) {
         suite_step("abuse %zu", i);
         rogue_enter();
-        const union rp__entry entry = {.post = {.queue = rogue.qp + abuses[i].queue_offset,
-                                                .opcode = abuses[i].opcode,
-                                                .flags = abuses[i].flags}};
-        for (uint32_t time = 0; time < abuses[i].times; time++)
-            rp__ring_write(&rogue.posts, abuses[i].type, &entry, abuses[i].length);
+        const union rp__entry entry = {
+            .post = {.queue = rogue.qp + abuses[i].queue_offset, .opcode = abuses[i].opcode}};
+        rp__ring_write(&rogue.posts, abuses[i].type, &entry, abuses[i].length);
         rogue_ring_bell();
         expect_dropped("the client");
     }
     expect_unharmed(&bystander, COUNT_OF(abuses));
+}
+
+static rp_wc rogue_completion(struct rp__ring_reader *completions)
+{
+    const int64_t deadline = now_ms() + PATIENCE_MS;
+    struct rp__entry_head head;
+    union rp__entry entry;
+    while (rp__ring_read(completions, &head, &entry) != RP__RING_ENTRY) {
+        expect(now_ms() < deadline);
+        sleep_us(200);
+    }
+    return entry.wc;
+}
+
+/* The daemon's own library refuses the middle request of three. */
+static void a_refused_request_fails_in_order_and_the_session_goes_on(void)
+{
+    static const struct {
+        uint16_t opcode;
+        uint16_t flags;
+        size_t payload;
+    } refused[] = {{99, 0, 0},
+                   {RP_OP_READ, RP_SEND_INLINE, 8},
+                   {RP_OP_WRITE, RP_SEND_INLINE, RP__PROXY_INLINE_MAX},
+                   {RP_OP_READ, 0, 2 * sizeof(rp_sge)}};
+    daemon_start("");
+    for (size_t i = 0; i < COUNT_OF(refused); i++) {
+        suite_step("request %zu", i);
+        rogue_enter();
+        struct rp__ring_reader completions = rp__ring_reader(&rogue.shared->completions);
+        for (uint32_t tag = 0; tag < 3; tag++) {
+            const union rp__entry entry = {
+                .post = {.queue = rogue.qp,
+                         .tag = tag,
+                         .opcode = tag == 1 ? refused[i].opcode : RP_OP_WRITE,
+                         .flags = tag == 1 ? refused[i].flags : RP_SEND_SIGNALED}};
+            rp__ring_write(&rogue.posts, RP__ENTRY_SEND, &entry,
+                           RP__POST_HEAD + (tag == 1 ? refused[i].payload : 0));
+        }
+        rogue_ring_bell();
+        rp_wc wcs[3];
+        for (uint32_t tag = 0; tag < 3; tag++) {
+            wcs[tag] = rogue_completion(&completions);
+            expect_equal((uint32_t)wcs[tag].id, tag);
+        }
+        expect(wcs[0].status == RP_WC_SUCCESS || wcs[0].status == RP_WC_FLUSH_ERR);
+        expect(wcs[1].status == RP_WC_LOC_QP_OP_ERR || wcs[1].status == RP_WC_LOC_PROT_ERR);
+        expect_equal(wcs[2].status, RP_WC_FLUSH_ERR);
+        rogue_prepare(RP__PROXY_QP_QUERY, rogue.qp);
+        expect_ok(rogue_call());
+        expect_equal(rogue.reply.qp.info.state, RP_QP_ERROR);
+        rogue_leave();
+    }
+    expect_equal(daemon_counter("clients_dropped"), 0);
 }
 
 static void a_message_that_is_no_call_loses_the_connection(void)
@@ -235,7 +281,8 @@ static void the_client_refuses_another_version(void)
 
 const struct proxy_case trust_cases[] = {
     CASE(scribbling_loses_the_connection),
-    CASE(a_request_that_the_library_would_refuse_loses_the_connection),
+    CASE(a_malformed_request_loses_the_connection),
+    CASE(a_refused_request_fails_in_order_and_the_session_goes_on),
     CASE(a_message_that_is_no_call_loses_the_connection),
     CASE(half_a_message_loses_the_connection),
     CASE(never_reading_loses_the_connection),

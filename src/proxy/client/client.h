@@ -47,6 +47,7 @@ struct proxy_device {
     bool queues_failed;
     struct rp__timer pool_timer;
 
+    uint32_t revision; /* the daemon's RP__PROXY_REVISION */
     bool nodes_for_hosts;
     void *shared_regions; /* a search tree, by address, of those that the daemon can reach */
     struct rp__link_window window;
@@ -304,7 +305,7 @@ rp_status rp__proxy_memory_create(struct proxy_device *device, size_t size,
 void rp__proxy_memory_drop(struct proxy_device *device, struct proxy_memory *memory);
 /* Registers a whole window with the daemon, for local use. */
 rp_status rp__proxy_bind_window(struct proxy_pd *pd, const struct proxy_memory *memory,
-                                uint32_t *handle, uint32_t *lkey);
+                                uint32_t access, uint32_t *handle, uint32_t *lkey);
 
 /* staging.c. These need the lock, but for the first three, which need the device's mutex. */
 
@@ -432,6 +433,8 @@ rp_status rp__proxy_listen(rp_listener *base, const struct rp__address *address)
 void rp__proxy_unlisten(rp_listener *base);
 rp_status rp__proxy_connect(rp_qp *base, const struct rp__address *address,
                             struct rp__private_data data);
+rp_status rp__proxy_connect_from(rp_qp *base, const struct rp__address *source,
+                                 const struct rp__address *address, struct rp__private_data data);
 rp_status rp__proxy_accept(rp_request *request, rp_qp *base, struct rp__private_data data);
 void rp__proxy_reject(rp_request *base, struct rp__private_data data);
 void rp__proxy_disconnect(rp_qp *base);

@@ -13,12 +13,12 @@ rp_status rp__proxy_resolve(rp_device *device, struct rp__address *address)
 }
 
 static void set_address(const struct proxy_device *device, const struct rp__address *address,
-                        struct rp__proxy_call *call)
+                        char text[RP_ADDRESS_MAX])
 {
     if (device->nodes_for_hosts || address->host[0] == '\0')
-        snprintf(call->conn.address, RP_ADDRESS_MAX, "%.50s:%u", address->host, address->port);
+        snprintf(text, RP_ADDRESS_MAX, "%.50s:%u", address->host, address->port);
     else
-        rp__address_format_ip((const struct sockaddr *)&address->ip, call->conn.address);
+        rp__address_format_ip((const struct sockaddr *)&address->ip, text);
 }
 
 static void set_data(struct rp__private_data data, struct rp__proxy_call *call)
@@ -34,7 +34,7 @@ static void copy_address(char to[RP_ADDRESS_MAX], const char from[RP_ADDRESS_MAX
         snprintf(to, RP_ADDRESS_MAX, "%.*s", RP_ADDRESS_MAX - 1, from);
 }
 
-static void copy_addresses(rp_conn_info *to, const rp_conn_info *from)
+static void copy_addresses(rp_conn_info *to, const struct rp__proxy_conn_info *from)
 {
     copy_address(to->local_address, from->local_address);
     copy_address(to->peer_address, from->peer_address);
@@ -45,7 +45,7 @@ rp_status rp__proxy_listen(rp_listener *base, const struct rp__address *address)
     struct proxy_device *device = device_of(&base->object);
     struct rp__proxy_call call;
     struct rp__proxy_reply reply;
-    set_address(device, address, rp__proxy_prepare(&call, RP__PROXY_LISTEN, 0));
+    set_address(device, address, rp__proxy_prepare(&call, RP__PROXY_LISTEN, 0)->conn.address);
     call.number = base->backlog;
     RP__TRY(rp__proxy_call(device, &call, &reply));
     ((struct proxy_listener *)base)->handle = reply.handle;
@@ -93,14 +93,22 @@ static rp_status start(struct proxy_qp *qp, struct rp__proxy_call *call,
     return RP_OK;
 }
 
+rp_status rp__proxy_connect_from(rp_qp *base, const struct rp__address *source,
+                                 const struct rp__address *address, struct rp__private_data data)
+{
+    struct proxy_qp *qp = (struct proxy_qp *)base;
+    const struct proxy_device *device = device_of(&base->object);
+    struct rp__proxy_call call;
+    set_address(device, address, rp__proxy_prepare_qp(&call, RP__PROXY_CONNECT, qp)->conn.address);
+    if (source != NULL)
+        set_address(device, source, call.conn.source);
+    return start(qp, &call, data);
+}
+
 rp_status rp__proxy_connect(rp_qp *base, const struct rp__address *address,
                             struct rp__private_data data)
 {
-    struct proxy_qp *qp = (struct proxy_qp *)base;
-    struct rp__proxy_call call;
-    set_address(device_of(&base->object), address,
-                rp__proxy_prepare_qp(&call, RP__PROXY_CONNECT, qp));
-    return start(qp, &call, data);
+    return rp__proxy_connect_from(base, NULL, address, data);
 }
 
 rp_status rp__proxy_accept(rp_request *request, rp_qp *base, struct rp__private_data data)

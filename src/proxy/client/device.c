@@ -64,21 +64,27 @@ rp_status rp__proxy_mirror(struct proxy_device *device, enum rp__proxy_kind kind
     return status;
 }
 
-static void describe(struct proxy_device *device, const rp_device_info *real)
+static void describe(struct proxy_device *device, const struct rp__proxy_reply *reply)
 {
     rp_device_info *info = &device->base.info;
     const rp_device_info own = *info;
-    *info = *real;
+    memcpy(info, reply->device.info, sizeof(reply->device.info));
+    device->nodes_for_hosts = strncmp(info->backend, "scif", sizeof(info->backend)) == 0;
+    device->revision = reply->number;
+    info->size = own.size;
+    info->max_read_sge = device->revision != 0 ? reply->device.max_read_sge : info->max_sge;
+    info->cq_vectors = reply->device.cq_vectors;
+    if (device->revision == 0)
+        info->caps |= RP__CAPS_FULL_RC | RP_CAP_IOVA;
     memcpy(info->name, own.name, sizeof(info->name));
     memcpy(info->backend, own.backend, sizeof(info->backend));
     info->firmware[sizeof(info->firmware) - 1] = '\0';
-    info->caps &= ~(uint64_t)(RP_CAP_REMOTE_REGISTERED | RP_CAP_FAULTS);
+    info->caps &= ~(uint64_t)(RP_CAP_REMOTE_REGISTERED | RP_CAP_FAULTS | RP_CAP_ON_DEMAND);
     if (!device->line.socket->link->coherent)
         info->caps &= ~(uint64_t)RP_CAP_MR_IMPORT;
     info->max_mrs = RP__MIN(info->max_mrs, RP__HANDLES_MAX);
     info->max_qp_depth = RP__MIN(info->max_qp_depth, QUEUE_DEPTH_MAX);
     info->max_srq_depth = RP__MIN(info->max_srq_depth, QUEUE_DEPTH_MAX);
-    device->nodes_for_hosts = strncmp(real->backend, "scif", sizeof(real->backend)) == 0;
 }
 
 static rp_status borrow(struct proxy_device *device)
@@ -87,13 +93,14 @@ static rp_status borrow(struct proxy_device *device)
     struct rp__proxy_reply reply;
     snprintf(rp__proxy_prepare(&call, RP__PROXY_OPEN, 0)->device, sizeof(call.device), "%s",
              device->base.info.name + PREFIX_LENGTH);
+    call.number = RP__PROXY_REVISION;
     const rp_status status = rp__line_call(&device->line, &call, -1, &reply);
     if (status != RP_OK)
         return rp__line_explain(&device->line, rp_fail(status, "cannot open %s: %s",
                                                        device->base.info.name, rp_last_error()));
     RP__TRY(rp__proxy_attach(device, &reply, sizeof(*device->shared), &device->window));
     const struct rp__link *link = device->line.socket->link;
-    describe(device, &reply.device.info);
+    describe(device, &reply);
     device->staging = reply.device.staging;
     device->shared = (struct rp__proxy_shared *)(void *)device->window.base;
     device->posts = rp__ring_writer(&device->shared->posts, link->coherent ? NULL : link->flush);
@@ -178,7 +185,8 @@ static int list_served(struct rp__line *line, rp_device_entry *entries, int max)
         rp__proxy_prepare(&call, RP__PROXY_LIST, 0)->number = index;
         RP__TRY(rp__line_explain(line, rp__line_call(line, &call, -1, &reply)));
         if (index < reply.number && index < (uint32_t)max) {
-            entries[index] = (rp_device_entry){.active_ports = reply.entry.active_ports};
+            entries[index] = (rp_device_entry){.active_ports = reply.entry.active_ports,
+                                               .flags = reply.entry.flags};
             snprintf(entries[index].name, RP_NAME_MAX, RP__PROXY_PREFIX "%.*s",
                      (int)(RP_NAME_MAX - PREFIX_LENGTH - 1), reply.entry.name);
         }
@@ -254,6 +262,7 @@ static const struct rp__device_ops ops = {
     .listen = rp__proxy_listen,
     .unlisten = rp__proxy_unlisten,
     .connect = rp__proxy_connect,
+    .connect_from = rp__proxy_connect_from,
     .accept = rp__proxy_accept,
     .reject = rp__proxy_reject,
     .disconnect = rp__proxy_disconnect,

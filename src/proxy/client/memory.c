@@ -86,15 +86,17 @@ static rp_status bind_range(const struct proxy_pd *pd, const struct proxy_memory
     call.mr.length = range->length;
     call.mr.iova = range->addr;
     call.mr.access = range->access;
+    if (device_of(&pd->base.object)->revision ==
+        0) /* only a hint, which that daemon would refuse */
+        call.mr.access &= ~(uint32_t)RP_ACCESS_RELAXED_ORDERING;
     return rp__proxy_call(device_of(&pd->base.object), &call, reply);
 }
 
 rp_status rp__proxy_bind_window(struct proxy_pd *pd, const struct proxy_memory *memory,
-                                uint32_t *handle, uint32_t *lkey)
+                                uint32_t access, uint32_t *handle, uint32_t *lkey)
 {
-    const rp_mr whole = {.addr = (uintptr_t)memory->window.base,
-                         .length = memory->window.size,
-                         .access = RP_ACCESS_LOCAL_WRITE};
+    const rp_mr whole = {
+        .addr = (uintptr_t)memory->window.base, .length = memory->window.size, .access = access};
     struct rp__proxy_reply reply;
     RP__TRY(bind_range(pd, memory, 0, &whole, &reply));
     *handle = reply.handle;
@@ -112,6 +114,8 @@ static rp_status share(struct proxy_mr *mr, struct proxy_memory *memory, uint64_
     mr->handle = reply.handle;
     mr->real_lkey = reply.mr.lkey;
     mr->base.rkey = reply.mr.rkey;
+    if (reply.mr.remote_addr != 0)
+        mr->base.addr = reply.mr.remote_addr;
     return RP_OK;
 }
 
@@ -179,7 +183,8 @@ static const struct proxy_mr *find_host(struct proxy_device *device, const rp_mr
 static void take_receive_key(struct proxy_mr *mr, struct proxy_pd *pd)
 {
     if (pd->receive_keys < RECEIVE_KEYS_MAX &&
-        rp__proxy_bind_window(pd, pd->receives.home->memory, &mr->handle, &mr->real_lkey) == RP_OK)
+        rp__proxy_bind_window(pd, pd->receives.home->memory, RP_ACCESS_LOCAL_WRITE, &mr->handle,
+                              &mr->real_lkey) == RP_OK)
         pd->receive_keys++;
 }
 

@@ -10,6 +10,7 @@
 #define DRAIN_SLICE_MS 100
 
 #define CHANGED(field) (next->field != now->field ? next->field : 0)
+#define CHANGED_PATH(field) (next->field == 0 && now->field != 0 ? RP_PATH_ZERO : CHANGED(field))
 
 static struct proxy_qp **bucket_of(struct proxy_device *device, uint32_t number)
 {
@@ -103,6 +104,17 @@ void rp__proxy_qp_adopt(struct proxy_qp *qp, const struct rp__proxy_qp_view *vie
     follow_state(qp, view->info.state);
 }
 
+static rp_status check_path(const struct proxy_device *device, const rp_qp_tuning *tuning)
+{
+    if (device->revision != 0 || (tuning->flow_label == 0 && tuning->traffic_class == 0 &&
+                                  tuning->service_level == 0 && tuning->pkey_index == 0))
+        return RP_OK;
+    return rp_fail(RP_ERR_UNSUPPORTED,
+                   "cannot set a QP's traffic class, service level, flow label or P_Key index on "
+                   "%s: its daemon is too old; upgrade rdmaproxyd to release %s",
+                   device->base.info.name, rp_version());
+}
+
 static void describe_qp(const struct proxy_device *device, const rp_qp_attr *attr,
                         struct rp__proxy_call *call)
 {
@@ -133,6 +145,7 @@ rp_status rp__proxy_qp_create(rp_qp *base)
     rp_qp_attr *attr = &base->attr;
     struct rp__proxy_call call;
     struct rp__proxy_reply reply;
+    RP__TRY(check_path(device, &attr->tuning));
     describe_qp(
         device, attr,
         rp__proxy_prepare(&call, RP__PROXY_QP_CREATE, ((struct proxy_pd *)base->pd)->handle));
@@ -225,6 +238,10 @@ static void describe_change(const rp_qp *qp, const struct rp__transition *transi
         .rnr_retries = CHANGED(rnr_retries),
         .reads_in_flight = CHANGED(reads_in_flight),
         .mtu = CHANGED(mtu),
+        .flow_label = CHANGED_PATH(flow_label),
+        .traffic_class = (int16_t)CHANGED_PATH(traffic_class),
+        .service_level = (int16_t)CHANGED_PATH(service_level),
+        .pkey_index = (int16_t)CHANGED_PATH(pkey_index),
         .deny_access = next->deny_access == 0 && now->deny_access != 0 ? RP_DENY_NOTHING
                                                                        : CHANGED(deny_access),
     };
@@ -239,6 +256,7 @@ rp_status rp__proxy_qp_modify(rp_qp *base, struct rp__transition *transition)
         follow_state(qp, RP_QP_ERROR);
         return RP_OK;
     }
+    RP__TRY(check_path(device, &transition->tuning));
     if (resets) {
         qp->serial++;
         qp->dialled = false;

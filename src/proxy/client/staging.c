@@ -18,7 +18,8 @@ static void free_chunk(struct proxy_device *device, struct chunk *chunk)
     free(chunk);
 }
 
-static rp_status make_chunk(struct proxy_pd *pd, uint64_t size, struct chunk **made)
+static rp_status make_chunk(struct proxy_pd *pd, const struct pool *pool, uint64_t size,
+                            struct chunk **made)
 {
     struct proxy_device *device = device_of(&pd->base.object);
     struct chunk *chunk = calloc(1, sizeof(*chunk));
@@ -31,9 +32,12 @@ static rp_status make_chunk(struct proxy_pd *pd, uint64_t size, struct chunk **m
         chunk->shift++;
     size = rp__align_up(size, UINT64_C(1) << chunk->shift);
     chunk->granules.count = (uint32_t)(size >> chunk->shift);
+    /* On iWARP, the response to a read is a remote write. */
+    const bool remote = pool == &pd->sends && (device->base.info.caps & RP_CAP_READ_TO_LOCAL) == 0;
+    const uint32_t access = RP_ACCESS_LOCAL_WRITE | (remote ? RP_ACCESS_REMOTE_WRITE : 0);
     rp_status status = rp__proxy_memory_create(device, size, &chunk->memory);
     if (status == RP_OK)
-        status = rp__proxy_bind_window(pd, chunk->memory, &chunk->handle, &chunk->lkey);
+        status = rp__proxy_bind_window(pd, chunk->memory, access, &chunk->handle, &chunk->lkey);
     if (status == RP_OK)
         *made = chunk;
     else
@@ -47,7 +51,7 @@ rp_status rp__pool_open(struct proxy_pd *pd, struct pool *pool)
     struct chunk *home = NULL;
     if (pool->home != NULL)
         return RP_OK;
-    RP__TRY(make_chunk(pd, device->staging.pool_size, &home));
+    RP__TRY(make_chunk(pd, pool, device->staging.pool_size, &home));
     rp__lock_visit(&device->lock);
     pool->home = home;
     rp__unlock(&device->lock, NULL);
@@ -92,7 +96,8 @@ static void grow_pool(struct proxy_device *device, struct proxy_pd *pd, struct p
         return;
     trim_pool(device, pool, true); /* they are too small, or it would not be wanted */
     struct chunk *chunk = NULL;
-    const rp_status status = make_chunk(pd, RP__MAX(wanted, device->staging.pool_size), &chunk);
+    const rp_status status =
+        make_chunk(pd, pool, RP__MAX(wanted, device->staging.pool_size), &chunk);
     if (status != RP_OK && status != RP_ERR_DEVICE_LOST)
         RP_LOG(RP_LOG_WARN, "cannot stage %s on %s: %s", rp__size_text(wanted).text,
                device->base.info.name, rp_last_error());

@@ -1,15 +1,25 @@
-/* What a client and the daemon say over their socket. Posts and completions go through ring.h.
+/* The messages between a client and the daemon. Posts and completions go through ring.h.
  *
- * The client greets, then makes one call at a time; between replies the daemon may send notices.
- * Both ends share a byte order. Any change to these structs, to the public structs inside them or
- * to ring.h needs a new version. Only the greeting and the farewell never change. */
+ * The client greets, then makes calls, which the daemon answers in order; between replies it may
+ * send notices. Both ends share a byte order. The daemon serves clients of every release, so no
+ * struct here or in ring.h may change its layout, and the assertions at the end check that. An
+ * addition takes bytes that older releases leave zero, and raises RP__PROXY_REVISION. */
 #ifndef RP_PROXY_PROTOCOL_PROTOCOL_H
 #define RP_PROXY_PROTOCOL_PROTOCOL_H
+
+#include <stddef.h>
 
 #include <rdmaproxy/rdmaproxy.h>
 
 #define RP__PROXY_MAGIC 0x78707072U /* "rppx" */
 #define RP__PROXY_VERSION 1U
+/* Exchanged as `number` in the OPEN call and its reply. Revision 1 added the capabilities above
+ * RP_CAP_FAULTS with their limits, a QP's path, source addresses, and regions that peers reach at
+ * the daemon's address. */
+#define RP__PROXY_REVISION 1U
+#define RP__PROXY_CAPS_OF_REVISION_0 ((uint64_t)RP_CAP_FAULTS * 2 - 1)
+/* A real CQ has this much room for completions that the client's library asks for itself. */
+#define RP__PROXY_CQ_SLACK 1024U
 #define RP__PROXY_DEFAULT_SOCKET "/run/rdmaproxy/rdmaproxyd.sock"
 #define RP__PROXY_PREFIX "proxy:"
 #define RP__PROXY_SCIF_PREFIX "scif:"
@@ -157,7 +167,13 @@ struct rp__proxy_call {
             char address[RP_ADDRESS_MAX]; /* numeric: the daemon looks up no names */
             uint32_t request;
             uint32_t length;
-            uint8_t data[RP_ACCEPT_DATA_MAX];
+            union {
+                uint8_t data[RP_ACCEPT_DATA_MAX];
+                struct {
+                    uint8_t connect_data[RP_CONNECT_DATA_MAX];
+                    char source[RP_ADDRESS_MAX]; /* empty: the route decides */
+                };
+            };
         } conn;
     };
 };
@@ -214,10 +230,20 @@ struct rp__proxy_daemon_record {
     uint64_t quota[RP__PROXY_RESOURCE_COUNT];
 };
 
-/* Where a QP stands. */
+/* The start of rp_conn_info, which may grow. */
+struct rp__proxy_conn_info {
+    uint32_t size;
+    rp_conn_state state;
+    rp_status status;
+    char local_address[RP_ADDRESS_MAX];
+    char peer_address[RP_ADDRESS_MAX];
+    uint8_t private_data[RP_ACCEPT_DATA_MAX];
+};
+
+/* The state of a real QP and of its connection. */
 struct rp__proxy_qp_view {
     rp_qp_info info;
-    rp_conn_info conn;
+    struct rp__proxy_conn_info conn;
 };
 
 struct rp__proxy_reply {
@@ -239,12 +265,15 @@ struct rp__proxy_reply {
             struct rp__proxy_client_record client; /* the first whose id is above `number` */
         } stat;
         struct {
-            rp_device_info info;
+            uint8_t info[232]; /* rp_device_info, up to `default_port` and its padding */
             struct rp__proxy_staging staging;
+            uint32_t max_read_sge;
+            uint32_t cq_vectors;
         } device;
         struct {
             uint32_t lkey;
             uint32_t rkey;
+            uint64_t remote_addr; /* if not 0, peers use this in place of the iova */
         } mr;
     };
 };
@@ -269,5 +298,14 @@ struct rp__proxy_notice {
     struct rp__proxy_qp_view qp;
     char text[RP_TEXT_MAX];
 };
+
+_Static_assert(sizeof(struct rp__proxy_call) == 288 && sizeof(struct rp__proxy_reply) == 576 &&
+                   sizeof(struct rp__proxy_notice) == 1092 &&
+                   sizeof(struct rp__proxy_failure) == 516,
+               "messages keep the sizes of the first release");
+_Static_assert(offsetof(rp_device_info, max_read_sge) == 232 && sizeof(rp_device_entry) == 128 &&
+                   sizeof(rp_port_info) == 32 && sizeof(rp_qp_info) == 216 &&
+                   sizeof(rp_srq_info) == 16 && sizeof(rp_ah_attr) == 48 && sizeof(rp_wc) == 64,
+               "a public struct that grows needs a fixed form here, as rp_conn_info has");
 
 #endif

@@ -43,11 +43,11 @@ static uint32_t at_most(uint32_t limit, uint64_t quota)
 }
 
 static rp_status describe_device(struct rp__session *session, rp_device *device,
-                                 rp_device_info *info)
+                                 struct rp__proxy_reply *reply)
 {
     const struct rp__server_config *config = &session->server->config;
     const uint64_t objects = config->quota[RP__PROXY_OBJECTS];
-    info->size = sizeof(*info);
+    rp_device_info *info = &(rp_device_info){.size = sizeof(*info)};
     const rp_status status = rp_device_query(device, info);
     if (status == RP_OK && (info->caps & RP_CAP_MR_IMPORT) == 0)
         return rp_fail(RP_ERR_UNSUPPORTED, "%s cannot work on another process's memory",
@@ -59,13 +59,21 @@ static rp_status describe_device(struct rp__session *session, rp_device *device,
     info->max_srqs = at_most(info->max_srqs, objects);
     info->max_ahs = at_most(info->max_ahs, objects);
     session->max_message = info->max_message_size;
+    session->caps = info->caps;
+    if (session->revision == 0)
+        info->caps &= RP__PROXY_CAPS_OF_REVISION_0;
+    info->size = sizeof(reply->device.info);
+    memcpy(reply->device.info, info, sizeof(reply->device.info));
+    reply->device.max_read_sge = info->max_read_sge;
+    reply->device.cq_vectors = info->cq_vectors;
+    reply->number = RP__PROXY_REVISION;
     return status;
 }
 
 static rp_status set_up(struct rp__session *session, rp_device *device,
                         struct rp__proxy_reply *reply)
 {
-    rp_status status = describe_device(session, device, &reply->device.info);
+    rp_status status = describe_device(session, device, reply);
     if (status == RP_OK)
         status = rp__memory_share(session, &session->rings, sizeof(struct rp__proxy_shared), reply);
     if (status == RP_OK)
@@ -99,6 +107,7 @@ static rp_status serve_open(struct rp__session *session, struct rp__held *object
     rp_status status = rp_device_open(name, NULL, &device);
     if (status != RP_OK)
         return status;
+    session->revision = call->number;
     status = set_up(session, device, reply);
     if (status != RP_OK) {
         rp__memory_free(session, &session->rings);

@@ -10,11 +10,11 @@
 #define BACKLOG_MIN 1024
 #define BACKLOG_MAX 4096
 
-static rp_status read_address(const struct rp__proxy_call *call, char text[RP_ADDRESS_MAX],
-                              struct rp__address *address)
+static rp_status read_address(const char field[RP_ADDRESS_MAX], bool local,
+                              char text[RP_ADDRESS_MAX], struct rp__address *address)
 {
-    snprintf(text, RP_ADDRESS_MAX, "%.*s", RP_ADDRESS_MAX - 1, call->conn.address);
-    const rp_status status = rp__address_parse(text, call->op == RP__PROXY_LISTEN, address);
+    snprintf(text, RP_ADDRESS_MAX, "%.*s", RP_ADDRESS_MAX - 1, field);
+    const rp_status status = rp__address_parse(text, local, address);
     if (status != RP_OK)
         return status;
     if (text[0] != '[' && address->host[strspn(address->host, "0123456789.")] != '\0')
@@ -24,14 +24,21 @@ static rp_status read_address(const struct rp__proxy_call *call, char text[RP_AD
     return RP_OK;
 }
 
+static rp_status read_local_address(const struct rp__session *session,
+                                    const char field[RP_ADDRESS_MAX], char text[RP_ADDRESS_MAX])
+{
+    struct rp__address address;
+    const rp_status status = read_address(field, true, text, &address);
+    if (status == RP_OK && address.port != 0 && address.port < FIRST_OPEN_PORT)
+        return rp__require_root(session, "ports below 1024");
+    return status;
+}
+
 rp_status rp__serve_listen(struct rp__session *session, struct rp__held *object,
                            const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
     char text[RP_ADDRESS_MAX];
-    struct rp__address address;
-    rp_status status = read_address(call, text, &address);
-    if (status == RP_OK && address.port != 0 && address.port < FIRST_OPEN_PORT)
-        status = rp__require_root(session, "ports below 1024");
+    rp_status status = read_local_address(session, call->conn.address, text);
     if (status == RP_OK)
         status = rp__hold(session, RP__PROXY_LISTENER, 0, &object);
     if (status != RP_OK)
@@ -67,8 +74,9 @@ void rp__forward_requests(struct rp__session *session, struct rp__held *listener
         struct rp__proxy_notice notice;
         rp__notice_init(&notice, RP__PROXY_ARRIVAL, listener);
         notice.code = object->handle;
-        notice.qp.conn.size = sizeof(notice.qp.conn);
-        rp_request_query(request, &notice.qp.conn);
+        rp_conn_info conn = {.size = sizeof(notice.qp.conn)};
+        rp_request_query(request, &conn);
+        memcpy(&notice.qp.conn, &conn, sizeof(notice.qp.conn));
         rp__session_send(session, RP__PROXY_NOTICE, &notice, sizeof(notice), -1);
     }
 }
@@ -102,11 +110,15 @@ rp_status rp__serve_connect(struct rp__session *session, struct rp__held *qp,
     char text[RP_ADDRESS_MAX];
     struct rp__address address;
     const rp_conn_attr attr = conn_attr(call);
-    rp_status status = read_address(call, text, &address);
+    char source[RP_ADDRESS_MAX];
+    const bool has_source = session->revision != 0 && call->conn.source[0] != '\0';
+    rp_status status = read_address(call->conn.address, false, text, &address);
+    if (status == RP_OK && has_source)
+        status = read_local_address(session, call->conn.source, source);
     if (status == RP_OK)
         status = rp__recharge(session, qp, RP__PROXY_CONNECTIONS, 1);
     if (status == RP_OK)
-        status = rp_connect(qp->qp.real, text, &attr);
+        status = rp_connect_from(qp->qp.real, has_source ? source : NULL, text, &attr);
     return report(session, qp, status, reply);
 }
 

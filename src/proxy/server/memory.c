@@ -14,6 +14,7 @@
 /* Each further region on the same memory is mapped and pinned again, for this part of its length.
  */
 #define REBINDING_SHARE 64
+#define REMOTE_ACCESS (RP_ACCESS_REMOTE_WRITE | RP_ACCESS_REMOTE_READ | RP_ACCESS_REMOTE_ATOMIC)
 
 rp_status rp__serve_pd_create(struct rp__session *session, struct rp__held *object,
                               const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
@@ -108,6 +109,29 @@ rp_status rp__serve_memory_adopt(struct rp__session *session, struct rp__held *o
     return status;
 }
 
+/* Only peers need the device to know the client's address, since the daemon translates SGEs. Where
+ * the device ignores an iova, they must use the daemon's address, and the client is told it. */
+static rp_status import(const struct rp__session *session, rp_pd *pd, int fd,
+                        const struct rp__proxy_call *call, struct rp__held_mr *mr)
+{
+    const bool remote = (call->mr.access & REMOTE_ACCESS) != 0;
+    const bool has_iova = (session->caps & RP_CAP_IOVA) != 0;
+    if (remote && !has_iova && session->revision == 0)
+        return rp_fail(RP_ERR_UNSUPPORTED,
+                       "cannot give a region remote rights: %s ignores the iova, which needs a "
+                       "client linked with release %s or later",
+                       session->device_name, rp_version());
+    const rp_status status =
+        rp_mr_import(pd, fd, call->mr.offset, call->mr.length,
+                     remote && has_iova ? call->mr.iova : 0, call->mr.access, &mr->real);
+    mr->length = call->mr.length;
+    mr->iova = call->mr.iova;
+    mr->real_addr = rp_mr_addr(mr->real);
+    mr->remote_addr = remote ? mr->real_addr : mr->iova;
+    mr->real_lkey = rp_mr_lkey(mr->real);
+    return status;
+}
+
 rp_status rp__serve_mr_create(struct rp__session *session, struct rp__held *pd,
                               const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
@@ -124,12 +148,12 @@ rp_status rp__serve_mr_create(struct rp__session *session, struct rp__held *pd,
     rp_status status = rp__hold(session, RP__PROXY_MR, bytes, &region);
     if (status != RP_OK)
         return status;
-    status = rp_mr_import(pd->pd, segment->fd, call->mr.offset, call->mr.length, call->mr.iova,
-                          call->mr.access, &region->mr.real);
+    status = import(session, pd->pd, segment->fd, call, &region->mr);
     if (status == RP_OK) {
         region->mr.memory = memory;
         memory->memory.regions++;
-        reply->mr.lkey = rp_mr_lkey(region->mr.real);
+        reply->mr.lkey = region->handle;
+        reply->mr.remote_addr = region->mr.remote_addr;
         reply->mr.rkey = rp_mr_rkey(region->mr.real);
     }
     return rp__conclude(session, region, status, reply);

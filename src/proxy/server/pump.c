@@ -1,11 +1,14 @@
 /* The data path: posts from a client's ring to its device, and completions back. Nothing here
  * blocks, and nothing is used before it has been copied out of the ring and checked. */
+#include <errno.h>
 #include <limits.h>
 #include <linux/futex.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "base/error.h"
 #include "proxy/server/session.h"
 
 #define BATCH 16
@@ -19,7 +22,8 @@ struct batch {
     enum rp__entry_type type;
     struct rp__held *queue;
     uint32_t count;
-    uint64_t bytes; /* of the whole turn */
+    uint32_t with_bad_sges; /* one bit for each request */
+    uint64_t bytes;         /* of the whole turn */
     union {
         rp_send_wr sends[BATCH];
         rp_recv_wr recvs[BATCH];
@@ -40,26 +44,70 @@ void rp__pump_heat(struct rp__session *session, struct rp__held *object)
         rp__list_append(&session->hot_cqs, &object->cq.hot_node);
 }
 
+/* A refused request must complete after those that the device took, and only a drain shows when
+ * that is. So it waits here for the session's thread, as do the QP's later requests. */
+static void keep_refusal(struct rp__session *session, struct rp__held_qp *qp,
+                         struct rp__refusal refusal)
+{
+    const uint32_t capacity = qp->send_depth + qp->recv_depth;
+    if (qp->refusals == NULL && (qp->refusals = malloc(capacity * sizeof(refusal))) != NULL) {
+        rp__list_append(&session->refusing_qps, &qp->refusing_node);
+        rp__session_wake(session);
+    }
+    if (qp->refusals == NULL)
+        rp__session_end(session, rp__fail_errno(ENOMEM, "the daemon cannot fail a request"));
+    else if (qp->refusal_count == capacity)
+        rp__session_drop(session, "the client posted more than its QP holds");
+    else
+        qp->refusals[qp->refusal_count++] = refusal;
+}
+
+RP__COLD static void refuse_from(struct rp__session *session, const struct batch *batch,
+                                 uint32_t first)
+{
+    RP_LOG(RP_LOG_INFO, "client %u: %s", session->id, rp_last_error());
+    if (batch->type == RP__ENTRY_SRQ_RECV) {
+        /* An SRQ has no CQ in which a receive could fail. */
+        struct rp__proxy_notice notice;
+        rp__notice_init(&notice, RP__PROXY_SRQ_EVENT, batch->queue);
+        notice.event = RP_EVENT_SRQ_ERR;
+        rp__session_send(session, RP__PROXY_NOTICE, &notice, sizeof(notice), -1);
+        return;
+    }
+    for (uint32_t i = first; i < batch->count; i++) {
+        const bool is_send = batch->type == RP__ENTRY_SEND;
+        const uint64_t id = is_send ? batch->sends[i].id : batch->recvs[i].id;
+        const bool bad_sge = (batch->with_bad_sges >> i & 1) != 0;
+        keep_refusal(session, &batch->queue->qp,
+                     (struct rp__refusal){(uint32_t)id,
+                                          bad_sge ? RP_WC_LOC_PROT_ERR : RP_WC_LOC_QP_OP_ERR,
+                                          is_send});
+    }
+}
+
 static void submit(struct rp__session *session, struct batch *batch)
 {
     if (batch->count == 0)
         return;
     struct rp__held *queue = batch->queue;
     const bool sends = batch->type == RP__ENTRY_SEND;
+    uint32_t posted = 0;
     rp_status status;
-    if (sends) {
-        status = rp_post_send(queue->qp.real, batch->sends, batch->count, NULL);
+    if (batch->type == RP__ENTRY_SRQ_RECV) {
+        status = rp_post_srq_recv(queue->srq, batch->recvs, batch->count, &posted);
+    } else if (RP__UNLIKELY(queue->qp.refusals != NULL)) {
+        status = rp__fail_static(RP_ERR_STATE, "the QP has refused an earlier request");
+    } else if (sends) {
+        status = rp_post_send(queue->qp.real, batch->sends, batch->count, &posted);
         rp__pump_heat(session, queue->qp.send_cq);
-    } else if (batch->type == RP__ENTRY_RECV) {
-        status = rp_post_recv(queue->qp.real, batch->recvs, batch->count, NULL);
     } else {
-        status = rp_post_srq_recv(queue->srq, batch->recvs, batch->count, NULL);
+        status = rp_post_recv(queue->qp.real, batch->recvs, batch->count, &posted);
     }
+    if (RP__UNLIKELY(status != RP_OK) && status != RP_ERR_DEVICE_LOST)
+        refuse_from(session, batch, posted);
     count(session, sends ? RP__PROXY_COUNT_SENDS : RP__PROXY_COUNT_RECEIVES, batch->count);
     batch->count = 0;
-    /* The library makes the device's checks before it posts, so it never draws a refusal. */
-    if (RP__UNLIKELY(status != RP_OK) && status != RP_ERR_DEVICE_LOST)
-        rp__session_drop(session, "the device refused what the client posted: %s", rp_last_error());
+    batch->with_bad_sges = 0;
 }
 
 RP__INLINE uint64_t work_id(const struct rp__proxy_post *post)
@@ -67,26 +115,49 @@ RP__INLINE uint64_t work_id(const struct rp__proxy_post *post)
     return (uint64_t)post->queue << RP__PROXY_TAG_BITS | post->tag;
 }
 
-RP__INLINE bool decode_sges(const struct rp__proxy_post *post, size_t payload, const rp_sge **sges,
-                            uint32_t *sge_count)
+/* Some providers use an SGE's address as a pointer, so the client's never reaches them. An SGE
+ * outside its region points at scratch memory instead, and the device fails it in its turn. */
+RP__INLINE void translate(struct rp__session *session, struct batch *batch, rp_sge *sge)
 {
-    *sges = post->sges;
-    *sge_count = (uint32_t)(payload / sizeof(rp_sge));
-    return payload % sizeof(rp_sge) == 0 && *sge_count <= RP_MAX_SGE;
+    const struct rp__held *region = rp__handles_find(&session->tables[RP__PROXY_MR], sge->lkey);
+    sge->lkey = 0;
+    if (RP__LIKELY(region != NULL)) {
+        const struct rp__held_mr *mr = &region->mr;
+        uint64_t offset = sge->addr - mr->remote_addr;
+        if (RP__UNLIKELY(offset >= mr->length))
+            offset = sge->addr - mr->iova;
+        sge->lkey = mr->real_lkey;
+        sge->addr = mr->real_addr + offset;
+        if (RP__LIKELY(offset < mr->length && sge->length <= mr->length - offset))
+            return;
+    }
+    sge->addr = (uintptr_t)session->scratch;
+    batch->with_bad_sges |= 1U << batch->count;
 }
 
-/* The only pointers that reach the device are those made here. */
+RP__INLINE bool decode_sges(struct rp__session *session, struct batch *batch,
+                            struct rp__proxy_post *post, size_t payload, uint32_t *sge_count)
+{
+    *sge_count = (uint32_t)(payload / sizeof(rp_sge));
+    if (RP__UNLIKELY(payload % sizeof(rp_sge) != 0 || *sge_count > RP_MAX_SGE))
+        return false;
+    for (uint32_t i = 0; i < *sge_count; i++)
+        translate(session, batch, &post->sges[i]);
+    return true;
+}
+
 static bool decode_send(struct rp__session *session, struct batch *batch,
-                        const struct rp__proxy_post *post, size_t payload)
+                        struct rp__proxy_post *post, size_t payload)
 {
     rp_send_wr *wr = &batch->sends[batch->count];
-    *wr = (rp_send_wr){
-        .id = work_id(post), .opcode = post->opcode, .flags = post->flags, .imm = post->imm};
+    *wr = (rp_send_wr){.id = work_id(post),
+                       .sges = post->sges,
+                       .opcode = post->opcode,
+                       .flags = post->flags,
+                       .imm = post->imm};
     if (RP__UNLIKELY(batch->queue->qp.datagram)) {
         const struct rp__held *ah = rp__handles_find(&session->tables[RP__PROXY_AH], post->ah);
-        if (ah == NULL)
-            return false;
-        wr->ah = ah->ah;
+        wr->ah = ah != NULL ? ah->ah : NULL; /* without one, the post is refused */
         wr->remote_qp = post->remote_qp;
         wr->qkey = post->qkey;
     } else {
@@ -101,11 +172,11 @@ static bool decode_send(struct rp__session *session, struct batch *batch,
     } else if (wr->opcode == RP_OP_COMPARE_SWAP || wr->opcode == RP_OP_FETCH_ADD) {
         if (payload != sizeof(post->atomic))
             return false;
-        wr->sges = &post->atomic.sge;
+        translate(session, batch, &post->atomic.sge);
         wr->sge_count = 1;
         wr->operand = post->atomic.operand;
         wr->compare = post->atomic.compare;
-    } else if (!decode_sges(post, payload, &wr->sges, &wr->sge_count)) {
+    } else if (!decode_sges(session, batch, post, payload, &wr->sge_count)) {
         return false;
     }
     uint64_t bytes = 0;
@@ -116,11 +187,12 @@ static bool decode_send(struct rp__session *session, struct batch *batch,
     return bytes <= session->max_message;
 }
 
-static bool decode_recv(struct batch *batch, const struct rp__proxy_post *post, size_t payload)
+static bool decode_recv(struct rp__session *session, struct batch *batch,
+                        struct rp__proxy_post *post, size_t payload)
 {
     rp_recv_wr *wr = &batch->recvs[batch->count];
-    *wr = (rp_recv_wr){.id = work_id(post)};
-    return decode_sges(post, payload, &wr->sges, &wr->sge_count);
+    *wr = (rp_recv_wr){.id = work_id(post), .sges = post->sges};
+    return decode_sges(session, batch, post, payload, &wr->sge_count);
 }
 
 static struct rp__held *find_queue(const struct rp__session *session, uint32_t type,
@@ -135,7 +207,7 @@ static struct rp__held *find_queue(const struct rp__session *session, uint32_t t
 }
 
 static bool take_entry(struct rp__session *session, struct batch *batch, struct rp__entry_head head,
-                       const struct rp__proxy_post *post)
+                       struct rp__proxy_post *post)
 {
     struct rp__held *queue = find_queue(session, head.type, post->queue);
     if (RP__UNLIKELY(queue == NULL || head.length < RP__POST_HEAD))
@@ -150,7 +222,7 @@ static bool take_entry(struct rp__session *session, struct batch *batch, struct 
     batch->type = (enum rp__entry_type)head.type;
     const size_t payload = head.length - RP__POST_HEAD;
     if (!(head.type == RP__ENTRY_SEND ? decode_send(session, batch, post, payload)
-                                      : decode_recv(batch, post, payload)))
+                                      : decode_recv(session, batch, post, payload)))
         return false;
     batch->count++;
     return true;
@@ -163,6 +235,7 @@ static uint32_t take_batch(struct rp__session *session, uint32_t most, uint64_t 
     batch.type = RP__ENTRY_SEND;
     batch.queue = NULL;
     batch.count = 0;
+    batch.with_bad_sges = 0;
     batch.bytes = *bytes;
     uint32_t taken = 0;
     for (; taken < RP__MIN(most, BATCH) && batch.bytes < BYTES_PER_TURN && !session->ended;
@@ -281,6 +354,54 @@ bool rp__pump_all_completions(struct rp__session *session, struct rp__held *obje
             return true;
     }
     return false;
+}
+
+void rp__forget_refusals(struct rp__held_qp *qp)
+{
+    rp__list_remove(&qp->refusing_node);
+    free(qp->refusals);
+    qp->refusals = NULL;
+    qp->refusal_count = 0;
+    qp->failed_by_refusal = false;
+}
+
+static void complete_refusals(struct rp__session *session, struct rp__held *object)
+{
+    struct rp__held_qp *qp = &object->qp;
+    rp_qp_info info = {.size = sizeof(info)};
+    rp_qp_query(qp->real, &info);
+    /* The first refusal is the cause, unless the QP had failed before it. */
+    if (!qp->failed_by_refusal && info.state == RP_QP_ERROR)
+        qp->refusals[0].status = RP_WC_FLUSH_ERR;
+    qp->failed_by_refusal = true;
+    const rp_status drained = rp_qp_drain(qp->real, 0);
+    if (drained == RP_ERR_TIMEOUT || drained == RP_ERR_AGAIN ||
+        !rp__pump_all_completions(session, qp->send_cq) ||
+        !rp__pump_all_completions(session, qp->recv_cq))
+        return;
+    uint32_t done = 0;
+    for (; done < qp->refusal_count && rp__ring_has_room(&session->completions, 1); done++) {
+        const struct rp__refusal *refusal = &qp->refusals[done];
+        const rp_wc wc = {.id = (uint64_t)object->handle << RP__PROXY_TAG_BITS | refusal->tag,
+                          .status = done == 0 ? refusal->status : RP_WC_FLUSH_ERR,
+                          .qp_num = rp_qp_num(qp->real)};
+        write_completion(session, (refusal->is_send ? qp->send_cq : qp->recv_cq)->handle, &wc);
+    }
+    sound_alarms(session, qp->send_cq);
+    sound_alarms(session, qp->recv_cq);
+    nudge(session); /* a client armed for solicited completions must see a failed one too */
+    qp->refusal_count -= done;
+    memmove(qp->refusals, qp->refusals + done, qp->refusal_count * sizeof(*qp->refusals));
+    if (done != 0)
+        qp->refusals[0].status = RP_WC_FLUSH_ERR;
+    if (qp->refusal_count == 0)
+        rp__forget_refusals(qp);
+}
+
+void rp__complete_refusals(struct rp__session *session)
+{
+    RP__LIST_EACH (node, &session->refusing_qps)
+        complete_refusals(session, RP__CONTAINER(node, struct rp__held, qp.refusing_node));
 }
 
 void rp__pump(struct rp__session *session)

@@ -1,13 +1,12 @@
 /* CQs, QPs and SRQs. Each of a client's has a real one behind it. */
 #include <poll.h>
+#include <string.h>
 
 #include "proxy/server/session.h"
 
 /* Generous guesses at what queues take inside a device, for the memory quota. */
 #define QP_BYTES 4096
 #define SLOT_BYTES 64
-/* Room for completions that a client asks for on its own account, where CQs cannot grow. */
-#define CQ_SLACK 1024
 #define FLUSH_WAIT_MS 5000
 #define DRAIN_WAIT_MAX_MS 1000
 #define CONTROLLED_QKEY 0x80000000U
@@ -23,7 +22,7 @@ static uint32_t real_depth(const struct rp__session *session, uint64_t wanted)
 {
     rp_device_info info = {.size = sizeof(info)};
     rp_device_query(session->device, &info);
-    return (uint32_t)RP__MIN(wanted + CQ_SLACK, info.max_cq_depth);
+    return (uint32_t)RP__MIN(wanted + RP__PROXY_CQ_SLACK, info.max_cq_depth);
 }
 
 /* A client that keeps within its own depth must not overrun the real CQ, which only ever grows. */
@@ -158,9 +157,12 @@ void rp__cq_fired(struct rp__session *session, struct rp__held *object)
 bool rp__collect(struct rp__session *session, uint32_t handle)
 {
     const struct rp__handles *cqs = &session->tables[RP__PROXY_CQ];
+    if (handle != 0) {
+        struct rp__held *cq = rp__handles_find(cqs, handle);
+        return cq == NULL || rp__pump_all_completions(session, cq);
+    }
     for (uint32_t i = 0; i < cqs->used; i++) {
-        if (cqs->slots[i].item != NULL && (handle == 0 || handle == cqs->slots[i].handle) &&
-            !rp__pump_all_completions(session, cqs->slots[i].item))
+        if (cqs->slots[i].item != NULL && !rp__pump_all_completions(session, cqs->slots[i].item))
             return false;
     }
     return true;
@@ -183,12 +185,19 @@ static bool collect_qp(struct rp__session *session, const struct rp__held_qp *qp
 rp_status rp__qp_view(struct rp__session *session, struct rp__held *object,
                       struct rp__proxy_qp_view *view)
 {
-    view->info.size = sizeof(view->info);
-    view->conn.size = sizeof(view->conn);
+    rp_conn_info conn = {.size = sizeof(view->conn)};
     if (!object->qp.datagram)
-        rp_conn_query(object->qp.real, &view->conn);
+        rp_conn_query(object->qp.real, &conn);
+    memcpy(&view->conn, &conn, sizeof(view->conn));
+    view->info.size = sizeof(view->info);
     const rp_status status = rp_qp_query(object->qp.real, &view->info);
-    if (view->conn.state != RP_CONN_CONNECTING && view->conn.state != RP_CONN_CONNECTED)
+    rp_qp_tuning *tuning = &view->info.tuning;
+    if (session->revision == 0) /* these are reserved there, and would be refused if passed back */
+        tuning->flow_label = tuning->traffic_class = tuning->service_level = tuning->pkey_index = 0;
+    object->qp.connected_by_endpoint &=
+        view->info.state == RP_QP_RTR || view->info.state == RP_QP_RTS;
+    if (conn.state != RP_CONN_CONNECTING && conn.state != RP_CONN_CONNECTED &&
+        !object->qp.connected_by_endpoint)
         rp__recharge(session, object, RP__PROXY_CONNECTIONS, 0);
     collect_qp(session, &object->qp);
     return status;
@@ -198,6 +207,14 @@ static rp_status check_qkey(const struct rp__session *session, uint32_t qkey)
 {
     return (qkey & CONTROLLED_QKEY) != 0 ? rp__require_root(session, "Q_Keys with the top bit set")
                                          : RP_OK;
+}
+
+/* A client of revision 0 cannot know that the device has no RNR retries, and asks for some. */
+static rp_qp_tuning tuning_for_device(const struct rp__session *session, rp_qp_tuning tuning)
+{
+    if (session->revision == 0 && (session->caps & RP_CAP_RNR_RETRY) == 0)
+        tuning.rnr_retries = 0;
+    return tuning;
 }
 
 static rp_status create_qp(struct rp__session *session, rp_pd *pd,
@@ -219,19 +236,20 @@ static rp_status create_qp(struct rp__session *session, rp_pd *pd,
         .context = object,
         .type = (rp_qp_type)call->qp.type,
         .send_depth = RP__MAX(call->qp.send_depth, 1),
-        .recv_depth = call->qp.recv_depth,
+        .recv_depth = RP__MAX(call->qp.recv_depth, 1),
         .max_send_sge = call->qp.max_send_sge,
         .max_recv_sge = call->qp.max_recv_sge,
         .max_inline = RP__MIN(call->qp.max_inline, RP__PROXY_INLINE_MAX),
         .port = call->qp.port,
         .qkey = call->qp.qkey,
-        .tuning = call->qp.tuning,
+        .tuning = tuning_for_device(session, call->qp.tuning),
     };
     const rp_status status = rp_qp_create(pd, &attr, &qp->real);
     if (status != RP_OK)
         return status;
     qp->datagram = attr.type == RP_QP_UD;
     qp->send_depth = attr.send_depth;
+    qp->recv_depth = attr.recv_depth;
     qp->send_cq->cq.send_slots += qp->send_depth;
     const rp_status fitted = fit_cq(session, qp->send_cq, qp->send_cq->cq.client_depth);
     return fitted == RP_ERR_UNSUPPORTED ? RP_OK : fitted;
@@ -262,6 +280,7 @@ rp_status rp__qp_release(struct rp__session *session, struct rp__held *object)
     if (qp->real == NULL)
         return RP_OK;
     rp__leave_groups(object);
+    rp__forget_refusals(qp);
     /* The client must learn which of an SRQ's buffers the QP has used up. */
     rp__pump_all_completions(session, qp->recv_cq);
     const rp_status status = rp_qp_destroy(qp->real);
@@ -277,13 +296,23 @@ rp_status rp__serve_qp_modify(struct rp__session *session, struct rp__held *obje
         .size = sizeof(change),
         .qkey = call->change.qkey,
         .peer = call->change.has_peer ? &call->change.peer : NULL,
-        .tuning = call->change.tuning,
+        .tuning = tuning_for_device(session, call->change.tuning),
     };
     rp__pump_all_completions(session, object->qp.recv_cq);
     rp_status status = check_qkey(session, change.qkey);
+    const uint64_t connections = object->cost.of[RP__PROXY_CONNECTIONS];
+    if (status == RP_OK && change.peer != NULL)
+        status = rp__recharge(session, object, RP__PROXY_CONNECTIONS, 1);
     if (status == RP_OK)
         status = rp_qp_modify(object->qp.real, (rp_qp_state)call->change.state, &change);
-    return status == RP_OK ? rp__qp_view(session, object, &reply->qp) : status;
+    if (status != RP_OK) {
+        rp__recharge(session, object, RP__PROXY_CONNECTIONS, connections);
+        return status;
+    }
+    object->qp.connected_by_endpoint |= change.peer != NULL;
+    if (call->change.state == RP_QP_RESET)
+        rp__forget_refusals(&object->qp);
+    return rp__qp_view(session, object, &reply->qp);
 }
 
 rp_status rp__serve_qp_query(struct rp__session *session, struct rp__held *object,
@@ -298,7 +327,8 @@ rp_status rp__serve_qp_drain(struct rp__session *session, struct rp__held *objec
 {
     const int timeout_ms = (int)RP__MIN(call->number, DRAIN_WAIT_MAX_MS);
     const rp_status status = rp_qp_drain(object->qp.real, timeout_ms);
-    reply->number = status == RP_OK;
+    rp__complete_refusals(session);
+    reply->number = status == RP_OK && object->qp.refusals == NULL;
     reply->more = !collect_qp(session, &object->qp);
     return status == RP_ERR_TIMEOUT ? RP_OK : status;
 }

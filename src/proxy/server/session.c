@@ -20,6 +20,7 @@
 #define SOURCES_PER_WAIT 32
 /* A CQ armed for solicited completions tells nothing of the others, so they are looked for. */
 #define SOLICITED_POLL_NS (50 * RP__NS_PER_MS)
+#define REFUSAL_RETRY_NS (10 * RP__NS_PER_MS)
 #define LAST_COMPLETIONS_NS RP__NS_PER_S
 #define ADDRESS_DIGITS_MIN 9
 
@@ -247,6 +248,9 @@ static void serve(struct rp__session *session)
         if (session->device == NULL)
             continue;
         rp__pump(session);
+        rp__complete_refusals(session);
+        if (!rp__list_empty(&session->refusing_qps))
+            deadline = RP__MIN(deadline, rp__now_ns() + REFUSAL_RETRY_NS);
         if (was_lent || session->stirred || !rp__pump_rest(session))
             rp__worker_lend(session);
     }
@@ -351,6 +355,7 @@ rp_status rp__session_start(struct rp__server *server, struct rp__link_socket *s
     session->death_fd = -1;
     session->rings.segment.fd = -1;
     rp__list_init(&session->hot_cqs);
+    rp__list_init(&session->refusing_qps);
     rp__cond_init(&session->returned);
     rp__wire_init(&session->wire, socket, QUEUE_LIMIT);
     status = open_descriptors(session);

@@ -34,13 +34,38 @@ struct rp__held_cq {
     uint64_t send_slots; /* of its QPs: a client may signal more requests than it shows */
 };
 
+/* A request that the real QP would not take. */
+struct rp__refusal {
+    uint32_t tag;
+    rp_wc_status status;
+    bool is_send;
+};
+
 struct rp__held_qp {
     rp_qp *real;
     struct rp__held *send_cq;
     struct rp__held *recv_cq;
     bool datagram;
+    bool connected_by_endpoint;
     uint32_t send_depth;
+    uint32_t recv_depth;
     struct rp__list groups;
+    /* Refused requests that have yet to be completed, oldest first; null if there are none. */
+    struct rp__refusal *refusals;
+    uint32_t refusal_count;
+    bool failed_by_refusal;
+    struct rp__list refusing_node;
+};
+
+/* The client's lkey for a region is its handle. */
+struct rp__held_mr {
+    rp_mr *real;
+    struct rp__held *memory;
+    uint64_t length;
+    uint64_t iova;        /* of its first byte, in the client */
+    uint64_t remote_addr; /* as peers know it; SGEs may use either */
+    uint64_t real_addr;
+    uint32_t real_lkey;
 };
 
 struct rp__held_memory {
@@ -65,10 +90,7 @@ struct rp__held {
         struct rp__held_cq cq;
         struct rp__held_qp qp;
         struct rp__held_memory memory;
-        struct {
-            rp_mr *real;
-            struct rp__held *memory;
-        } mr;
+        struct rp__held_mr mr;
     };
 };
 
@@ -162,7 +184,11 @@ struct rp__session {
     uint32_t solicited_cqs;
     int reply_fd;
     rp_device *device;
+    uint64_t caps;
+    uint32_t revision; /* the client's RP__PROXY_REVISION */
     rp_pd *own_pd;
+    struct rp__list refusing_qps;
+    uint8_t scratch[256]; /* where a bad SGE points: more than a provider copies out of a CQE */
     struct rp__held_memory rings;
 
     /* For `rdmaproxy stat`. The first three are guarded by the server's mutex. */
@@ -294,6 +320,9 @@ void rp__forward_all_events(struct rp__session *session);
 void rp__pump(struct rp__session *session);
 /* Hands the device everything that was posted before a call. */
 void rp__pump_all_posts(struct rp__session *session);
+/* Fails the QPs that refused requests, and completes those. It may leave some for the next call. */
+void rp__complete_refusals(struct rp__session *session);
+void rp__forget_refusals(struct rp__held_qp *qp);
 /* Forwards all that a CQ holds; false if the ring filled first. */
 bool rp__pump_all_completions(struct rp__session *session, struct rp__held *cq);
 void rp__pump_heat(struct rp__session *session, struct rp__held *object);
