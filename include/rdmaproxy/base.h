@@ -15,6 +15,9 @@
  * - **Timeouts** are in milliseconds. Zero does not block and RP_FOREVER has no limit. Signals do
  *   not end a wait. When the time runs out, a call that returns a count returns 0; any other gives
  *   RP_ERR_TIMEOUT, or RP_ERR_AGAIN for timeout 0.
+ * - **Ending a wait.** A call that takes a timeout gives RP_ERR_CANCELED when rp_interrupt_on()
+ *   ends it. While it sleeps it is also a point of deferred pthread_cancel(), after which its
+ *   objects are still usable. No other call is a cancellation point.
  * - **Descriptors** belong to their object: poll them for input, never read or close them.
  * - **Fork.** A child may open devices of its own. The handles it inherits stay the parent's: it
  *   must not post, poll or wait on them, and control calls on them give RP_ERR_STATE.

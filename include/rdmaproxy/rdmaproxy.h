@@ -14,6 +14,7 @@
 #include <rdmaproxy/event.h>
 #include <rdmaproxy/fault.h>
 #include <rdmaproxy/hub.h>
+#include <rdmaproxy/interrupt.h>
 #include <rdmaproxy/log.h>
 #include <rdmaproxy/memory.h>
 #include <rdmaproxy/mr_cache.h>
