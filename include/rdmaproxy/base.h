@@ -48,7 +48,7 @@
 #define RP_FOREVER (-1)   /**< A timeout that never expires. */
 #define RP_NAME_MAX 64    /**< Room for a device name, with its terminator. */
 #define RP_ADDRESS_MAX 64 /**< Room for a numeric `host:port`, with its terminator. */
-#define RP_TEXT_MAX 512   /**< Room for a sentence, with its terminator. */
+#define RP_TEXT_MAX 512   /**< Room for a message, with its terminator. */
 
 /** Expands one row of an enum's list, `X(name, value, text)`, to its enumerator. */
 #define RP_ENUMERATOR(name, value, text) name = (value),

@@ -70,7 +70,7 @@ typedef struct rp_event {
     void *context; /**< The context of that object, else of the device. */
     uint64_t reserved[4];
     char device_name[RP_NAME_MAX];
-    char text[RP_TEXT_MAX]; /**< A sentence for people. */
+    char text[RP_TEXT_MAX]; /**< A message for people. */
 } rp_event;
 
 /** Runs on the queue's own thread, one event at a time. It may call anything, destroys included. */

@@ -2,8 +2,9 @@
  *
  * Core has checked arguments, limits, capabilities, states and lifetimes before it calls an
  * operation, and holds the device's mutex unless the operation says "unlocked". A failing operation
- * sets the sentence and leaves nothing behind. The data path takes no lock in core: a backend makes
- * its own post, poll and arm thread-safe. Locks nest as device mutex, backend locks, event queue.
+ * sets the error message and leaves nothing behind. The data path takes no lock in core: a backend
+ * makes its own post, poll and arm thread-safe. Locks nest as device mutex, backend locks, event
+ * queue.
  */
 #ifndef RP_CORE_BACKEND_H
 #define RP_CORE_BACKEND_H
@@ -157,6 +158,13 @@ struct rp__backend {
 
 /* In order of preference, and ending with null. */
 extern const struct rp__backend *const rp__backends[];
+/* Where core consults fault injection; soft/fault/fault.h describes each. */
+extern const struct rp__fault_hooks {
+    rp_status (*attach)(rp_device *device);
+    void (*detach)(rp_device *device);
+    bool (*amend_entry)(rp_device_entry *entry);
+    rp_status (*screen_create)(rp_device *device, enum rp__kind kind);
+} rp__faults;
 /* The backend that claims a name, or null. */
 const struct rp__backend *rp__backend_for(const char *device_name);
 
@@ -188,8 +196,9 @@ void rp__cq_failed(rp_cq *cq);
 rp_request *rp__request_arrived(rp_listener *listener, struct rp__private_data data);
 void rp__conn_established(rp_qp *qp, struct rp__private_data data);
 /* After either of these the backend has already let go of the exchange: `disconnect` is not called.
- * Core moves the QP to the error state, unless it is still in INIT. `cause` ends a sentence such as
- * "cannot connect to host:1: ...". A connection that closes before it stands counts as failed. */
+ * Core moves the QP to the error state, unless it is still in INIT. `cause` ends an error message
+ * such as "cannot connect to host:1: ...". A connection that closes before it stands counts as
+ * failed. */
 void rp__conn_failed(rp_qp *qp, rp_status status, struct rp__private_data data, const char *cause);
 void rp__conn_closed(rp_qp *qp, const char *cause);
 

@@ -1,9 +1,10 @@
-/* The list of backends. It has a file to itself so that a test can link its own instead. */
+/* The one place where core names the folders above it: the backends, and fault injection. */
 #include "core/backend.h"
 
 #include "ib/backend.h"
 #include "proxy/client/backend.h"
 #include "soft/backend.h"
+#include "soft/fault/fault.h"
 
 #ifndef RP_WITH_IB
 static int list_no_adapters(rp_device_entry *entries, int max)
@@ -25,6 +26,14 @@ const struct rp__backend rp__ib_backend = {
     .name = "ib", .list = list_no_adapters, .claims = claims_nothing};
 #endif
 
-const struct rp__backend *const rp__backends[] = {
+/* Weak, so that a test can link a list of its own. */
+__attribute__((weak)) const struct rp__backend *const rp__backends[] = {
     &rp__ib_backend, &rp__shm_backend, &rp__scif_backend, &rp__proxy_backend, NULL,
+};
+
+const struct rp__fault_hooks rp__faults = {
+    .attach = rp__fault_attach,
+    .detach = rp__fault_detach,
+    .amend_entry = rp__fault_amend_entry,
+    .screen_create = rp__fault_screen_create,
 };

@@ -14,7 +14,7 @@ struct rp__conn_waiter {
     pthread_cond_t woken;
     bool done;
     rp_status status;
-    char sentence[RP_TEXT_MAX];
+    char message[RP_TEXT_MAX];
 };
 
 static const struct rp__private_data no_data;
@@ -36,21 +36,12 @@ void rp__private_data_store(rp_conn_info *conn, struct rp__private_data data)
         memcpy(conn->private_data, data.bytes, RP__MIN(data.length, sizeof(conn->private_data)));
 }
 
-rp_status rp__device_resolve(rp_device *device, const char *text, bool passive,
-                             struct rp__address *address)
-{
-    RP__TRY(rp__address_parse(text, passive, address));
-    RP__TRY(rp__device_check_process(device));
-    RP__TRY(rp__device_check_alive(device));
-    return device->ops->resolve(device, address);
-}
-
 /* Outcomes. */
 
-static void announce(rp_qp *qp, rp_event_type type, const char *sentence)
+static void announce(rp_qp *qp, rp_event_type type, const char *message)
 {
-    const struct rp__event_note note = {.type = type, .status = qp->conn.status, .text = sentence};
-    RP_LOG(RP_LOG_CM, "QP %u on %s: %s", qp->core.number, qp->object.device->info.name, sentence);
+    const struct rp__event_note note = {.type = type, .status = qp->conn.status, .text = message};
+    RP_LOG(RP_LOG_CM, "QP %u on %s: %s", qp->core.number, qp->object.device->info.name, message);
     struct rp__conn_waiter *waiter = qp->core.conn_waiter;
     if (waiter == NULL) {
         rp__events_post_object(&qp->object, &note);
@@ -59,33 +50,33 @@ static void announce(rp_qp *qp, rp_event_type type, const char *sentence)
     qp->core.conn_waiter = NULL;
     waiter->done = true;
     waiter->status = note.status;
-    snprintf(waiter->sentence, sizeof(waiter->sentence), "%s", sentence);
+    snprintf(waiter->message, sizeof(waiter->message), "%s", message);
     pthread_cond_signal(&waiter->woken);
 }
 
 /* Reports the end of an attempt, which failed with `status`, or of a connection. */
 static void conclude(rp_qp *qp, rp_status status, const char *cause)
 {
-    char sentence[RP_TEXT_MAX];
+    char message[RP_TEXT_MAX];
     const bool stood = qp->conn.state == RP_CONN_CONNECTED;
     rp__timer_stop(&qp->core.conn_timer);
     qp->conn.state = stood ? RP_CONN_CLOSED : RP_CONN_FAILED;
     qp->conn.status = status;
     if (strncmp(cause, "cannot connect", strlen("cannot connect")) == 0)
-        snprintf(sentence, sizeof(sentence), "%s", cause);
+        snprintf(message, sizeof(message), "%s", cause);
     else if (stood)
-        snprintf(sentence, sizeof(sentence), "disconnected from %s: %s", qp->conn.peer_address,
+        snprintf(message, sizeof(message), "disconnected from %s: %s", qp->conn.peer_address,
                  cause);
     else
-        snprintf(sentence, sizeof(sentence), "cannot %s %s: %s",
+        snprintf(message, sizeof(message), "cannot %s %s: %s",
                  qp->core.accepting ? "accept" : "connect to", qp->conn.peer_address, cause);
-    announce(qp, stood ? RP_EVENT_DISCONNECTED : RP_EVENT_CONNECT_FAILED, sentence);
+    announce(qp, stood ? RP_EVENT_DISCONNECTED : RP_EVENT_CONNECT_FAILED, message);
 }
 
 /* The work is flushed first, so that whoever hears the news finds the completions. */
 static void flush_and_conclude(rp_qp *qp, rp_status status, const char *cause)
 {
-    char kept[RP_TEXT_MAX]; /* `cause` may be this thread's sentence */
+    char kept[RP_TEXT_MAX]; /* `cause` may be this thread's error message */
     snprintf(kept, sizeof(kept), "%s", cause);
     if (qp->state != RP_QP_INIT)
         rp__qp_fail(qp);
@@ -118,10 +109,10 @@ void rp__conn_established(rp_qp *qp, struct rp__private_data data)
         rp__count(&qp->object.device->counters.cm_received[RP__CM_ACCEPT], 1);
         rp__private_data_store(&qp->conn, data);
     }
-    char sentence[RP_TEXT_MAX];
-    snprintf(sentence, sizeof(sentence), "connected to QP %u at %s from %s", qp->peer.qp_num,
+    char message[RP_TEXT_MAX];
+    snprintf(message, sizeof(message), "connected to QP %u at %s from %s", qp->peer.qp_num,
              qp->conn.peer_address, qp->conn.local_address);
-    announce(qp, RP_EVENT_CONNECTED, sentence);
+    announce(qp, RP_EVENT_CONNECTED, message);
 }
 
 void rp__conn_failed(rp_qp *qp, rp_status status, struct rp__private_data data, const char *cause)
@@ -154,7 +145,7 @@ void rp__conn_device_lost(rp_qp *qp)
         return;
     hang_up(qp);
     rp__qp_fail(qp);
-    conclude(qp, RP_ERR_DEVICE_LOST, qp->object.device->core.loss_sentence);
+    conclude(qp, RP_ERR_DEVICE_LOST, qp->object.device->core.loss_message);
 }
 
 static void time_out(struct rp__timer *timer)
@@ -242,7 +233,7 @@ static rp_status finish_attempt(rp_qp *qp, rp_status started, struct rp__conn_wa
     while (!waiter->done)
         pthread_cond_wait(&waiter->woken, &device->mutex);
     pthread_cond_destroy(&waiter->woken);
-    return waiter->status == RP_OK ? started : rp_fail(waiter->status, "%s", waiter->sentence);
+    return waiter->status == RP_OK ? started : rp_fail(waiter->status, "%s", waiter->message);
 }
 
 static rp_status dial(rp_qp *qp, const char *text, const struct rp__address *source,

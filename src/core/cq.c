@@ -1,12 +1,26 @@
-/* Creating and destroying CQs. */
+/* Completion queues: their life, and waiting on them. The completions are the backend's. Core owns
+ * a CQ's descriptor, set once under the device's mutex, and the turn to sleep, under `turn_mutex`.
+ */
 #include "core/cq.h"
+
+#include <errno.h>
+#include <poll.h>
 
 #include "base/api.h"
 #include "config/settings.h"
 #include "core/device.h"
-#include "core/event.h"
 
 #define DEFAULT_DEPTH 4096
+#define POLLS_PER_CLOCK_READ 64
+
+static rp_status start_cq(struct rp__object *object)
+{
+    rp_cq *cq = RP__HANDLE(object, rp_cq);
+    RP__TRY(object->device->ops->cq_create(cq));
+    pthread_mutex_init(&cq->core.turn_mutex, NULL);
+    rp__cond_init(&cq->core.turn_free);
+    return RP_OK;
+}
 
 static rp_status create_cq(rp_device *device, const rp_cq_attr *attr, rp_cq **cq)
 {
@@ -14,33 +28,22 @@ static rp_status create_cq(rp_device *device, const rp_cq_attr *attr, rp_cq **cq
     RP__REQUIRE(cq);
     rp_cq_attr wanted;
     RP__TRY(RP__READ_ATTR(rp_cq_attr, &wanted, attr, RP_CQ_SINGLE_THREAD));
-    RP__TRY(rp__events_check_queue(wanted.events));
     RP__TRY(rp__device_check_limit(device, "CQ depth", wanted.depth, device->info.max_cq_depth));
-    const uint64_t spin_ns = rp__setting(RP__SETTING_WAIT_SPIN);
-
-    RP__TRY(rp__device_enter(device));
-    rp_status status = RP_OK;
-    struct rp__object *object = rp__object_new(device, RP__KIND_CQ, &status);
-    if (object == NULL)
-        return rp__device_leave(device, status);
-    rp__object_set_events(object, wanted.events, wanted.context);
-    rp_cq *made = RP__HANDLE(object, rp_cq);
-    made->flags = wanted.flags;
-    made->vector = wanted.vector;
-    made->depth =
-        wanted.depth != 0 ? wanted.depth : RP__MIN(DEFAULT_DEPTH, device->info.max_cq_depth);
-    made->core.spin_ns = spin_ns;
-    made->core.fd = -1;
-
-    status = device->ops->cq_create(made);
-    if (status != RP_OK) {
-        rp__object_free(object);
-        return rp__device_leave(device, status);
-    }
-    pthread_mutex_init(&made->core.turn_mutex, NULL);
-    rp__cond_init(&made->core.turn_free);
-    *cq = made;
-    return rp__device_leave(device, RP_OK);
+    const rp_cq model = {
+        .object = {.device = device,
+                   .kind = RP__KIND_CQ,
+                   .events = wanted.events,
+                   .context = wanted.context},
+        .flags = wanted.flags,
+        .vector = wanted.vector,
+        .depth =
+            wanted.depth != 0 ? wanted.depth : RP__MIN(DEFAULT_DEPTH, device->info.max_cq_depth),
+        .core = {.spin_ns = rp__setting(RP__SETTING_WAIT_SPIN), .fd = -1},
+    };
+    struct rp__object *made = NULL;
+    RP__TRY(rp__object_create(&model.object, start_cq, &made));
+    *cq = RP__HANDLE(made, rp_cq);
+    return RP_OK;
 }
 
 rp_status rp_cq_create(rp_device *device, const rp_cq_attr *attr, rp_cq **cq)
@@ -102,4 +105,252 @@ int rp__cq_open_fd(rp_cq *cq)
     if (fd >= 0)
         cq->core.fd = fd;
     return fd;
+}
+
+/* Waiting: spin while that pays, then arm, poll again and sleep. */
+
+/* A timeout that costs no clock read until something has to know the time. */
+struct timeout {
+    int ms;
+    uint64_t deadline_ns; /* 0 until then */
+};
+
+static uint64_t deadline_of(struct timeout *timeout)
+{
+    if (timeout->deadline_ns == 0)
+        timeout->deadline_ns = rp__deadline(timeout->ms);
+    return timeout->deadline_ns;
+}
+
+static int open_fd(rp_cq *cq)
+{
+    const int fd = atomic_load_explicit(&cq->core.fd, memory_order_acquire);
+    if (fd >= 0)
+        return fd;
+    RP__TRY(rp__device_enter(cq->object.device));
+    return rp__device_leave(cq->object.device, rp__cq_open_fd(cq));
+}
+
+static int share_fd(rp_cq *cq)
+{
+    RP__REQUIRE(cq);
+    const int fd = open_fd(cq);
+    if (fd >= 0)
+        cq->core.fd_shared = true;
+    return fd;
+}
+
+int rp_cq_fd(rp_cq *cq)
+{
+    return RP__TRACED(share_fd(cq));
+}
+
+static rp_status arm_cq(rp_cq *cq, rp_arm arm)
+{
+    RP__REQUIRE(cq);
+    if (arm != RP_ARM_ANY && arm != RP_ARM_SOLICITED)
+        return rp_fail(RP_ERR_INVALID, "cannot arm CQ %u: %d is not an rp_arm", cq->object.id, arm);
+    if (arm == RP_ARM_SOLICITED)
+        RP__TRY(rp__device_check_cap(cq->object.device, RP_CAP_ARM_SOLICITED));
+    RP__TRY(rp__device_check_alive(cq->object.device));
+    const int fd = open_fd(cq);
+    return fd < 0 ? fd : cq->object.device->ops->cq_arm(cq, arm);
+}
+
+rp_status rp_cq_arm(rp_cq *cq, rp_arm arm)
+{
+    return RP__TRACED(arm_cq(cq, arm));
+}
+
+static int spin(rp_cq *cq, rp_wc *wcs, int max, struct timeout *timeout)
+{
+    uint64_t until = 0;
+    for (;;) {
+        for (int i = 0; i < POLLS_PER_CLOCK_READ; i++) {
+            rp__cpu_relax();
+            const int count = cq->poll(cq, wcs, max);
+            if (count != 0)
+                return count;
+        }
+        const uint64_t now = rp__now_ns();
+        if (until == 0)
+            until = RP__MIN(now + cq->core.spin_ns, deadline_of(timeout));
+        if (now >= until)
+            return 0;
+    }
+}
+
+/* Sleeping. Arming quiets the descriptor, which could swallow the wake-up meant for another thread.
+ * So threads take turns: one arms and sleeps, and the next polls when that one leaves. */
+
+static bool take_turn(rp_cq *cq, uint64_t deadline_ns)
+{
+    pthread_mutex_lock(&cq->core.turn_mutex);
+    bool in_time = deadline_ns != 0;
+    while (cq->core.turn_taken && in_time)
+        in_time = rp__cond_wait(&cq->core.turn_free, &cq->core.turn_mutex, deadline_ns);
+    const bool taken = !cq->core.turn_taken;
+    cq->core.turn_taken = true;
+    pthread_mutex_unlock(&cq->core.turn_mutex);
+    return taken;
+}
+
+static int end_turn(rp_cq *cq, int result)
+{
+    pthread_mutex_lock(&cq->core.turn_mutex);
+    const bool alarmed = cq->core.alarmed;
+    cq->core.alarmed = false;
+    cq->core.turn_taken = false;
+    pthread_cond_signal(&cq->core.turn_free);
+    pthread_mutex_unlock(&cq->core.turn_mutex);
+    if (alarmed) {
+        rp_device *device = cq->object.device;
+        pthread_mutex_lock(&device->mutex);
+        rp__flag_set(&device->core.alarm, --device->core.failed_sleepers != 0 || device->lost);
+        pthread_mutex_unlock(&device->mutex);
+    }
+    return result;
+}
+
+void rp__cq_failed(rp_cq *cq)
+{
+    rp_device *device = cq->object.device;
+    pthread_mutex_lock(&cq->core.turn_mutex);
+    if (cq->core.turn_taken && !cq->core.alarmed) {
+        cq->core.alarmed = true;
+        device->core.failed_sleepers++;
+        rp__flag_set(&device->core.alarm, true);
+    }
+    pthread_mutex_unlock(&cq->core.turn_mutex);
+    rp__cq_tell_group(cq);
+}
+
+/* A lost device's flushed work comes first. */
+static int poll_unless_lost(rp_cq *cq, rp_wc *wcs, int max)
+{
+    rp_device *device = cq->object.device;
+    int count = cq->poll(cq, wcs, max);
+    if (count != 0 || !device->lost)
+        return count;
+    /* The flush happens under the mutex, and may not be over. */
+    RP__TRY(rp__device_enter_any(device));
+    rp__device_leave(device, RP_OK);
+    count = cq->poll(cq, wcs, max);
+    return count != 0 ? count : rp__device_check_alive(device);
+}
+
+static int arm_and_poll(rp_cq *cq, rp_wc *wcs, int max)
+{
+    const rp_device *device = cq->object.device;
+    const rp_status status = device->ops->cq_arm(cq, RP_ARM_ANY);
+    const int count = poll_unless_lost(cq, wcs, max);
+    return count != 0 ? count : status;
+}
+
+static int sleep_on_descriptor(rp_cq *cq, rp_wc *wcs, int max, uint64_t deadline_ns)
+{
+    const int fd = open_fd(cq);
+    const int count = fd < 0 ? poll_unless_lost(cq, wcs, max) : arm_and_poll(cq, wcs, max);
+    if (count != 0 || fd < 0)
+        return count != 0 ? count : fd;
+    struct pollfd fds[] = {{.fd = fd, .events = POLLIN},
+                           {.fd = cq->object.device->core.alarm.fd, .events = POLLIN}};
+    if (poll(fds, RP__COUNT(fds), rp__timeout_until(deadline_ns)) < 0 && errno != EINTR)
+        return rp__fail_errno(errno, "cannot wait on CQ %u", cq->object.id);
+    return 0;
+}
+
+static int sleep_in_turn(rp_cq *cq, rp_wc *wcs, int max, uint64_t deadline_ns)
+{
+    void (*const backend_sleep)(rp_cq *, uint64_t) = cq->object.device->ops->cq_sleep;
+    int count = poll_unless_lost(cq, wcs, max);
+    while (count == 0) {
+        if (backend_sleep != NULL)
+            backend_sleep(cq, deadline_ns);
+        else
+            count = sleep_on_descriptor(cq, wcs, max, deadline_ns);
+        if (count == 0)
+            count = poll_unless_lost(cq, wcs, max);
+        if (count == 0 && deadline_ns != RP__NEVER && rp__now_ns() >= deadline_ns)
+            break;
+    }
+    return count;
+}
+
+/* Ends a wait that found nothing. An event loop will now sleep on the descriptor, so arm the CQ,
+ * unless another thread is asleep on that descriptor: arming again could erase its wake-up. */
+static int give_up(rp_cq *cq, rp_wc *wcs, int max)
+{
+    const rp_device *device = cq->object.device;
+    if (!atomic_load_explicit(&cq->core.fd_shared, memory_order_acquire))
+        return device->lost ? poll_unless_lost(cq, wcs, max) : 0;
+    if (device->ops->cq_sleep != NULL)
+        return arm_and_poll(cq, wcs, max);
+    if (!take_turn(cq, 0))
+        return poll_unless_lost(cq, wcs, max);
+    return end_turn(cq, arm_and_poll(cq, wcs, max));
+}
+
+RP__INLINE int wait_for_any(rp_cq *cq, rp_wc *wcs, int max, struct timeout *timeout)
+{
+    int count = cq->poll(cq, wcs, max);
+    if (count != 0)
+        return count;
+    if (timeout->ms == 0)
+        return give_up(cq, wcs, max);
+    if (cq->core.spin_ns != 0 && rp__spin_is_due(&cq->core.spins)) {
+        count = spin(cq, wcs, max, timeout);
+        if (count != 0) {
+            rp__spin_forgive(&cq->core.spins, UINT32_MAX);
+            return count;
+        }
+        rp__spin_missed(&cq->core.spins);
+    }
+    const uint64_t deadline = deadline_of(timeout);
+    if (take_turn(cq, deadline))
+        count = end_turn(cq, sleep_in_turn(cq, wcs, max, deadline));
+    return count != 0 ? count : give_up(cq, wcs, max);
+}
+
+RP__COLD static rp_status refuse_wait(const rp_cq *cq, const rp_wc *wcs, int min, int max,
+                                      int timeout_ms)
+{
+    RP__REQUIRE(cq);
+    RP__REQUIRE(wcs);
+    RP__TRY(rp__check_timeout(timeout_ms));
+    return rp_fail(RP_ERR_INVALID,
+                   "cannot wait for at least %d and at most %d completions; both must be positive, "
+                   "and in that order",
+                   min, max);
+}
+
+RP__INLINE int wait_for(rp_cq *cq, rp_wc *wcs, int min, int max, int timeout_ms)
+{
+    if (RP__UNLIKELY(cq == NULL || wcs == NULL || min < 1 || max < min || timeout_ms < RP_FOREVER))
+        return refuse_wait(cq, wcs, min, max, timeout_ms);
+    struct timeout timeout = {.ms = timeout_ms};
+    int total = 0;
+    while (total < min) {
+        const int count = wait_for_any(cq, wcs + total, max - total, &timeout);
+        /* Return the completions already copied. A failure lasts, so the next call reports it. */
+        if (count <= 0)
+            return total != 0 ? total : count;
+        if (RP_LOG_ENABLED(RP_LOG_DATA))
+            rp__cq_log("rp_cq_wait", wcs + total, count);
+        total += count;
+        /* A trickle of completions must not put the deadline off. */
+        if (total < min && timeout_ms > 0 && rp__now_ns() >= deadline_of(&timeout))
+            timeout.ms = 0;
+    }
+    return total;
+}
+
+int rp_cq_wait(rp_cq *cq, rp_wc *wcs, int max, int timeout_ms)
+{
+    return RP__TRACED(wait_for(cq, wcs, 1, max, timeout_ms));
+}
+
+int rp_cq_wait_many(rp_cq *cq, rp_wc *wcs, int min, int max, int timeout_ms)
+{
+    return RP__TRACED(wait_for(cq, wcs, min, max, timeout_ms));
 }

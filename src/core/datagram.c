@@ -1,10 +1,11 @@
-/* Address handles and multicast membership. */
+/* Address handles and multicast. Owns each QP's list of groups, under the device's mutex. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/api.h"
 #include "core/device.h"
+#include "core/qp.h"
 
 #define DEFAULT_HOP_LIMIT 64
 #define MULTICAST_PREFIX 0xff
@@ -31,10 +32,10 @@ static rp_status check_route(const rp_ah_attr *attr)
         uint32_t most;
     } fields[] = {
         {"lid", attr->lid, UINT16_MAX},
-        {"service_level", attr->service_level, 15},
+        {"service_level", attr->service_level, RP__SERVICE_LEVEL_MAX},
         {"traffic_class", attr->traffic_class, UINT8_MAX},
         {"hop_limit", attr->hop_limit, UINT8_MAX},
-        {"flow_label", attr->flow_label, 0xfffff},
+        {"flow_label", attr->flow_label, RP__FLOW_LABEL_MAX},
     };
     for (size_t i = 0; i < RP__COUNT(fields); i++) {
         if (fields[i].value > fields[i].most)
@@ -44,25 +45,21 @@ static rp_status check_route(const rp_ah_attr *attr)
     return RP_OK;
 }
 
+static rp_status start_handle(struct rp__object *object)
+{
+    return RP__OP_IF_ANY(object->device, ah_create, RP__HANDLE(object, rp_ah));
+}
+
 static rp_status add_handle(rp_pd *pd, const rp_ah_attr *attr, rp_ah **ah)
 {
-    rp_status status = RP_OK;
-    struct rp__object *object = rp__object_new(pd->object.device, RP__KIND_AH, &status);
-    if (object == NULL)
-        return status;
-    rp_ah *made = RP__HANDLE(object, rp_ah);
-    made->pd = pd;
-    made->attr = *attr;
-    if (made->attr.hop_limit == 0)
-        made->attr.hop_limit = DEFAULT_HOP_LIMIT;
-    status = object->device->ops->ah_create(made);
-    if (status == RP_OK) {
-        pd->object.users++;
-        *ah = made;
-    } else {
-        rp__object_free(object);
-    }
-    return status;
+    rp_ah model = {
+        .object = {.device = pd->object.device, .kind = RP__KIND_AH}, .pd = pd, .attr = *attr};
+    if (attr->hop_limit == 0)
+        model.attr.hop_limit = DEFAULT_HOP_LIMIT;
+    struct rp__object *made = NULL;
+    RP__TRY(rp__object_create(&model.object, start_handle, &made));
+    *ah = RP__HANDLE(made, rp_ah);
+    return RP_OK;
 }
 
 static rp_status create_handle(rp_pd *pd, const rp_ah_attr *attr, rp_ah **ah)
@@ -75,8 +72,7 @@ static rp_status create_handle(rp_pd *pd, const rp_ah_attr *attr, rp_ah **ah)
     RP__TRY(RP__READ_ATTR(rp_ah_attr, &wanted, attr, 0));
     RP__TRY(pick_port(device, &wanted.port));
     RP__TRY(check_route(&wanted));
-    RP__TRY(rp__device_enter(device));
-    return rp__device_leave(device, add_handle(pd, &wanted, ah));
+    return add_handle(pd, &wanted, ah);
 }
 
 rp_status rp_ah_create(rp_pd *pd, const rp_ah_attr *attr, rp_ah **ah)
@@ -98,8 +94,8 @@ static rp_status create_reply(rp_pd *pd, const rp_wc *wc, const uint8_t *grh, ui
         return rp_fail(RP_ERR_INVALID, "cannot create an address handle: the completion is not "
                                        "that of a successful receive");
     RP__TRY(rp__device_enter(device));
-    const rp_status status = device->ops->ah_reply_attr(device, wc, grh, &attr);
-    return rp__device_leave(device, status == RP_OK ? add_handle(pd, &attr, ah) : status);
+    RP__TRY(rp__device_leave(device, device->ops->ah_reply_attr(device, wc, grh, &attr)));
+    return add_handle(pd, &attr, ah);
 }
 
 rp_status rp_ah_create_reply(rp_pd *pd, const rp_wc *wc, const uint8_t grh[RP_GRH_SIZE],
@@ -122,9 +118,7 @@ rp_status rp_ah_query(const rp_ah *ah, rp_ah_attr *attr)
 
 static rp_status destroy_handle(struct rp__object *object)
 {
-    rp_ah *ah = RP__HANDLE(object, rp_ah);
-    object->device->ops->ah_destroy(ah);
-    ah->pd->object.users--;
+    RP__VOID_OP_IF_ANY(object->device, ah_destroy, RP__HANDLE(object, rp_ah));
     return RP_OK;
 }
 

@@ -11,6 +11,12 @@ rp_status rp__device_enter_any(rp_device *device);
 /* Unlocks, and passes the result through. */
 int rp__device_leave(rp_device *device, int result);
 
+/* Calls an operation that a backend may leave out because there is nothing to do. */
+#define RP__OP_IF_ANY(device, op, ...) \
+    ((device)->ops->op != NULL ? (device)->ops->op(__VA_ARGS__) : RP_OK)
+#define RP__VOID_OP_IF_ANY(device, op, ...) \
+    ((device)->ops->op != NULL ? (device)->ops->op(__VA_ARGS__) : (void)0)
+
 /* Checks that need no lock. */
 rp_status rp__device_check_alive(const rp_device *device);
 rp_status rp__device_check_process(const rp_device *device);
@@ -25,35 +31,35 @@ rp_status rp__device_pick_port(const rp_device *device, uint32_t *port);
 rp_status rp__device_resolve(rp_device *device, const char *text, bool passive,
                              struct rp__address *address);
 
+void rp__device_set_registered(rp_device *device, bool registered);
 /* Visits each open device with its mutex held. Never call it with a device's mutex. */
 void rp__devices_each(void (*visit)(rp_device *device, void *argument), void *argument);
 /* Grows in a forked child, so that what it inherited can be told from what it made. */
 uint32_t rp__fork_generation(void);
 
-/* Gives each null entry its default. */
-void rp__ops_complete(struct rp__device_ops *ops);
-/* A mask of the capabilities that the table has the operations for. */
-uint64_t rp__ops_caps(const struct rp__device_ops *ops);
 /* Applies `$RDMAPROXY_DEVICE` and the order of preference. */
 void rp__default_device_name(char *name, size_t size);
 /* Fails for a name that no backend claims, naming the devices that there are. */
 rp_status rp__fail_unknown_device(const char *name);
 
-/* The rest need the device's mutex. */
+/* Makes an object from `model`, a handle of the right type with `device`, `kind` and the caller's
+ * attributes filled in; a CQ, QP or SRQ also gives `events` and `context`. Takes the device's
+ * mutex, and runs `start` under it. */
+rp_status rp__object_create(const struct rp__object *model,
+                            rp_status (*start)(struct rp__object *object),
+                            struct rp__object **made);
 
-/* Allocates a zeroed handle and counts it against the device's limit; null after a failure. */
-struct rp__object *rp__object_new(rp_device *device, enum rp__kind kind, rp_status *status);
-/* For the kinds that raise events, before the backend sees the object. Null means the device's. */
-void rp__object_set_events(struct rp__object *object, rp_event_queue *events, void *context);
+/* The next three need the device's mutex. */
+
+/* The allocation in rp__object_create(). Null after a failure. */
+struct rp__object *rp__object_new(const struct rp__object *model, rp_status *status);
 /* Drops its undelivered events and frees the handle. */
 void rp__object_free(struct rp__object *object);
-/* RP_ERR_BUSY, naming a user, if it has any. */
-rp_status rp__object_check_unused(const struct rp__object *object);
 /* RP_ERR_BUSY, naming what is left, if the device has objects. */
 rp_status rp__device_check_empty(const rp_device *device);
 
 /* Runs `destroy` under the device's mutex, once no other thread's callback has the object.
- * Unlike the calls above, it takes the mutex itself. */
+ * Takes the mutex itself. */
 rp_status rp__object_destroy(struct rp__object *object,
                              rp_status (*destroy)(struct rp__object *object));
 

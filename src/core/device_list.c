@@ -7,7 +7,6 @@
 #include "base/api.h"
 #include "config/settings.h"
 #include "core/device.h"
-#include "soft/fault/fault.h"
 
 #define FIRST_GUESS 32
 #define NAMES_SHOWN 8
@@ -54,7 +53,7 @@ static int list_backend(const struct rp__backend *backend, rp_device_entry *entr
     int kept = 0;
     for (int i = 0; i < count; i++) {
         snprintf(all[i].backend, sizeof(all[i].backend), "%s", backend->name);
-        if (!rp__fault_amend_entry(&all[i]))
+        if (!rp__faults.amend_entry(&all[i]))
             continue;
         if (kept < max)
             entries[kept] = all[i];

@@ -1,4 +1,5 @@
-/* Event queues: storing events, delivering each once, and dropping those of destroyed objects. */
+/* Event queues: storing events, delivering each once, and dropping those of destroyed objects.
+ * Owns every queue, watch and undelivered event of the process, under one mutex. */
 #include "core/event.h"
 
 #include <errno.h>
@@ -13,7 +14,7 @@
 
 #define QUEUE_BASE_CAPACITY 4096
 #define QUEUE_CAPACITY_PER_USER 4
-#define CALLBACK_PATIENCE_MS 2000
+#define CALLBACK_TIMEOUT_MS 2000
 
 /* An event as it waits: an rp_event cut off after its text, since most texts are short. */
 struct record {
@@ -75,6 +76,68 @@ rp_status rp__events_check_queue(const rp_event_queue *queue)
     return RP_OK;
 }
 
+/* Meanings. */
+
+static rp_event_class class_of(rp_event_type type)
+{
+    switch (type) {
+    case RP_EVENT_CQ_ERR:
+        return RP_CLASS_OVERFLOW;
+    case RP_EVENT_DEVICE_FATAL:
+    case RP_EVENT_PORT_ERR:
+    case RP_EVENT_LID_CHANGE:
+    case RP_EVENT_PKEY_CHANGE:
+    case RP_EVENT_SM_CHANGE:
+    case RP_EVENT_GID_CHANGE:
+    case RP_EVENT_DEVICE_ADDED:
+    case RP_EVENT_DEVICE_REMOVED:
+        return RP_CLASS_DEVICE;
+    case RP_EVENT_QP_FATAL:
+    case RP_EVENT_QP_REQ_ERR:
+    case RP_EVENT_QP_ACCESS_ERR:
+    case RP_EVENT_SQ_DRAINED:
+    case RP_EVENT_QP_LAST_WQE_REACHED:
+    case RP_EVENT_SRQ_ERR:
+    case RP_EVENT_SRQ_LIMIT_REACHED:
+    case RP_EVENT_WQ_FATAL:
+        return RP_CLASS_ENDPOINT;
+    case RP_EVENT_COMM_EST:
+        return RP_CLASS_ESTABLISHED;
+    case RP_EVENT_CONNECTED:
+    case RP_EVENT_CONNECT_FAILED:
+    case RP_EVENT_DISCONNECTED:
+        return RP_CLASS_CONNECTION;
+    default:
+        return RP_CLASS_NOTICE;
+    }
+}
+
+static bool is_fatal(rp_event_type type)
+{
+    switch (type) {
+    case RP_EVENT_CQ_ERR:
+    case RP_EVENT_QP_FATAL:
+    case RP_EVENT_QP_REQ_ERR:
+    case RP_EVENT_QP_ACCESS_ERR:
+    case RP_EVENT_DEVICE_FATAL:
+    case RP_EVENT_SRQ_ERR:
+    case RP_EVENT_WQ_FATAL:
+    case RP_EVENT_DISCONNECTED:
+    case RP_EVENT_DEVICE_REMOVED:
+        return true;
+    default:
+        return false;
+    }
+}
+
+static void classify(rp_event *event)
+{
+    event->event_class = class_of(event->type);
+    /* A failed attempt leaves the QP in INIT, unless it had gone too far for that. */
+    event->fatal = is_fatal(event->type) || (event->type == RP_EVENT_CONNECT_FAILED &&
+                                             event->qp != NULL && event->qp->state != RP_QP_INIT);
+}
+
 /* Storing. */
 
 static void update_flag(rp_event_queue *queue)
@@ -124,7 +187,7 @@ static void compose(rp_event *event, const char *device_name, const struct rp__e
     event->status = note->status;
     event->code = note->code;
     event->port = note->port;
-    rp__event_classify(event);
+    classify(event);
     snprintf(event->device_name, sizeof(event->device_name), "%s", device_name);
     rp__copy_printable(event->text, sizeof(event->text), note->text);
     if (event->device != NULL)
@@ -161,14 +224,39 @@ void rp__events_post_device(rp_device *device, const struct rp__event_note *note
     pthread_mutex_unlock(&mutex);
 }
 
-void rp__events_post_presence(const char *device_name, const struct rp__event_note *note)
+void rp__raise_presence_event(rp_event_type type, const char *device_name)
 {
+    char text[RP_TEXT_MAX];
+    snprintf(text, sizeof(text), "%s: %s", device_name, rp__event_type_text(type));
     rp_event event = {0};
-    compose(&event, device_name, note);
+    compose(&event, device_name, &(struct rp__event_note){.type = type, .text = text});
     pthread_mutex_lock(&mutex);
     RP__LIST_EACH (node, &presence_watchers)
         store(RP__CONTAINER(node, struct watcher, in_subject)->queue, NULL, &event);
     pthread_mutex_unlock(&mutex);
+}
+
+void rp__raise_object_event(struct rp__object *object, rp_event_type type)
+{
+    char text[RP_TEXT_MAX];
+    snprintf(text, sizeof(text), "%s on %s: %s", rp__object_name(object).text,
+             object->device->info.name, rp__event_type_text(type));
+    rp__events_post_object(object, &(struct rp__event_note){.type = type, .text = text});
+}
+
+void rp__raise_device_event(rp_device *device, rp_event_type type, uint32_t port, uint32_t code)
+{
+    char where[sizeof(" port 4294967295")] = "";
+    char number[sizeof(" (code 4294967295)")] = "";
+    char text[RP_TEXT_MAX];
+    if (port != 0)
+        snprintf(where, sizeof(where), " port %u", port);
+    if (type == RP_EVENT_UNKNOWN)
+        snprintf(number, sizeof(number), " (code %u)", code);
+    snprintf(text, sizeof(text), "%s%s: %s%s", device->info.name, where, rp__event_type_text(type),
+             number);
+    const struct rp__event_note note = {.type = type, .code = code, .port = port, .text = text};
+    rp__events_post_device(device, &note);
 }
 
 /* Delivering. */
@@ -176,7 +264,7 @@ void rp__events_post_presence(const char *device_name, const struct rp__event_no
 static void report_overflow(rp_event_queue *queue, rp_event *event)
 {
     *event = (rp_event){.type = RP_EVENT_QUEUE_OVERFLOW, .code = queue->dropped};
-    rp__event_classify(event);
+    classify(event);
     snprintf(event->text, sizeof(event->text), "%u %s", event->code,
              rp__event_type_text(event->type));
     queue->dropped = 0;
@@ -314,7 +402,7 @@ bool rp__events_hold(struct rp__event_source *source)
     pthread_mutex_lock(&mutex);
     source->held = true;
     bool in_use = other_callback_has(source);
-    const uint64_t deadline = in_use ? rp__deadline(CALLBACK_PATIENCE_MS) : 0;
+    const uint64_t deadline = in_use ? rp__deadline(CALLBACK_TIMEOUT_MS) : 0;
     for (bool in_time = true; in_use && in_time; in_use = other_callback_has(source))
         in_time = rp__cond_wait(&callback_returned, &mutex, deadline);
     if (in_use)
@@ -343,7 +431,7 @@ rp_status rp__fail_callback_stuck(const char *name)
     return rp_fail(RP_ERR_BUSY,
                    "cannot release %s: its event callback has not returned in %d ms; let go of "
                    "any lock that the callback needs, and try again",
-                   name, CALLBACK_PATIENCE_MS);
+                   name, CALLBACK_TIMEOUT_MS);
 }
 
 /* Watching. */
@@ -449,7 +537,7 @@ static bool pause_callbacks(rp_event_queue *queue)
     if (in_own_callback(queue))
         return true;
     queue->paused = true;
-    const uint64_t deadline = rp__deadline(CALLBACK_PATIENCE_MS);
+    const uint64_t deadline = rp__deadline(CALLBACK_TIMEOUT_MS);
     bool in_time = true;
     while (rp__list_linked(&queue->in_delivering) && in_time)
         in_time = rp__cond_wait(&callback_returned, &mutex, deadline);

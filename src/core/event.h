@@ -16,7 +16,6 @@ struct rp__event_note {
 /* These are what core/backend.h's calls come down to. */
 void rp__events_post_object(struct rp__object *object, const struct rp__event_note *note);
 void rp__events_post_device(rp_device *device, const struct rp__event_note *note);
-void rp__events_post_presence(const char *device_name, const struct rp__event_note *note);
 
 /* Counts an object or a device as naming the queue. */
 void rp__events_bind(rp_event_queue *queue);
@@ -40,8 +39,5 @@ rp_status rp__fail_callback_stuck(const char *name);
 rp_status rp__events_check_queue(const rp_event_queue *queue);
 /* Before the first queue is made, and again in a forked child. */
 void rp__events_reset(void);
-
-/* Fills in what follows from the type: the class, and whether it is fatal. */
-void rp__event_classify(rp_event *event);
 
 #endif

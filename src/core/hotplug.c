@@ -1,4 +1,5 @@
-/* Injected removals do not pass through here: they are announced as they strike. */
+/* Owns the scanner thread and its count of watchers, under `mutex`. Fault injection announces its
+ * own removals, which do not pass through here. */
 #include "core/hotplug.h"
 
 #include <errno.h>
@@ -11,7 +12,7 @@
 #define PERIOD_NS (500 * RP__NS_PER_MS)
 #define DEVICES_MAX 512
 
-struct census {
+struct snapshot {
     int count;
     rp_device_entry entries[DEVICES_MAX];
 };
@@ -20,8 +21,8 @@ struct scanner {
     pthread_mutex_t mutex;
     struct rp__loop *loop;
     struct rp__timer timer;
-    struct census *known;
-    struct census censuses[2];
+    struct snapshot *known;
+    struct snapshot snapshots[2];
 };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -29,22 +30,22 @@ static struct scanner *running;
 static uint32_t watchers;
 
 /* False if the process is too short of something to tell: that must not pass for a removal. */
-static bool take_census(struct census *census)
+static bool take_snapshot(struct snapshot *snapshot)
 {
     bool complete = true;
-    census->count = 0;
+    snapshot->count = 0;
     for (const struct rp__backend *const *backend = rp__backends; *backend != NULL; backend++) {
-        const int room = DEVICES_MAX - census->count;
-        rp_device_entry *next = census->entries + census->count;
+        const int room = DEVICES_MAX - snapshot->count;
+        rp_device_entry *next = snapshot->entries + snapshot->count;
         const int found = (*backend)->list_names != NULL ? (*backend)->list_names(next, room)
                                                          : (*backend)->list(next, room);
         complete &= found != RP_ERR_NO_MEMORY && found != RP_ERR_NO_RESOURCES;
-        census->count += found > 0 ? RP__MIN(found, room) : 0;
+        snapshot->count += found > 0 ? RP__MIN(found, room) : 0;
     }
     return complete;
 }
 
-static void announce_missing(const struct census *these, const struct census *from,
+static void announce_missing(const struct snapshot *these, const struct snapshot *from,
                              rp_event_type type)
 {
     for (const rp_device_entry *entry = these->entries; entry < these->entries + these->count;
@@ -60,8 +61,8 @@ static void announce_missing(const struct census *these, const struct census *fr
 static void scan(struct rp__timer *timer)
 {
     struct scanner *scanner = RP__CONTAINER(timer, struct scanner, timer);
-    struct census *fresh = &scanner->censuses[scanner->known == &scanner->censuses[0]];
-    if (take_census(fresh)) {
+    struct snapshot *fresh = &scanner->snapshots[scanner->known == &scanner->snapshots[0]];
+    if (take_snapshot(fresh)) {
         announce_missing(scanner->known, fresh, RP_EVENT_DEVICE_REMOVED);
         announce_missing(fresh, scanner->known, RP_EVENT_DEVICE_ADDED);
         scanner->known = fresh;
@@ -76,8 +77,8 @@ static rp_status start_scanner(void)
         return rp__fail_errno(ENOMEM, "cannot watch for devices");
     pthread_mutex_init(&scanner->mutex, NULL);
     scanner->timer.fire = scan;
-    scanner->known = &scanner->censuses[0];
-    take_census(scanner->known);
+    scanner->known = &scanner->snapshots[0];
+    take_snapshot(scanner->known);
     const rp_status status = rp__loop_start(&scanner->mutex, "rp-hotplug", &scanner->loop);
     if (status != RP_OK) {
         free(scanner);

@@ -1,16 +1,17 @@
-/* Listeners, and the requests that wait on them. */
+/* Listeners. Owns each one's queue of connection requests, under the device's mutex. */
 #include "base/api.h"
 #include "core/device.h"
 #include "core/qp.h"
 
 #define DEFAULT_BACKLOG 1024
 
-static rp_status start_listener(rp_listener *listener, const struct rp__address *address)
+static rp_status start_listener(struct rp__object *object)
 {
+    rp_listener *listener = RP__HANDLE(object, rp_listener);
     rp__list_init(&listener->core.requests);
     RP__TRY(rp__flag_open(&listener->core.ready));
     rp__cond_init(&listener->core.changed);
-    const rp_status status = listener->object.device->ops->listen(listener, address);
+    const rp_status status = object->device->ops->listen(listener, listener->core.asked);
     if (status != RP_OK) {
         pthread_cond_destroy(&listener->core.changed);
         rp__flag_close(&listener->core.ready);
@@ -33,20 +34,15 @@ static rp_status create_listener(rp_device *device, const char *address, const r
         return rp_fail(RP_ERR_INVALID, "rp_listen_attr.reserved must be zero");
     struct rp__address local;
     RP__TRY(rp__device_resolve(device, address, true, &local));
-
-    RP__TRY(rp__device_enter(device));
-    rp_status status = RP_OK;
-    struct rp__object *object = rp__object_new(device, RP__KIND_LISTENER, &status);
-    if (object == NULL)
-        return rp__device_leave(device, status);
-    rp_listener *made = RP__HANDLE(object, rp_listener);
-    made->backlog = wanted.backlog != 0 ? wanted.backlog : DEFAULT_BACKLOG;
-    status = start_listener(made, &local);
-    if (status == RP_OK)
-        *listener = made;
-    else
-        rp__object_free(object);
-    return rp__device_leave(device, status);
+    const rp_listener model = {
+        .object = {.device = device, .kind = RP__KIND_LISTENER},
+        .backlog = wanted.backlog != 0 ? wanted.backlog : DEFAULT_BACKLOG,
+        .core.asked = &local,
+    };
+    struct rp__object *made = NULL;
+    RP__TRY(rp__object_create(&model.object, start_listener, &made));
+    *listener = RP__HANDLE(made, rp_listener);
+    return RP_OK;
 }
 
 rp_status rp_listen(rp_device *device, const char *address, const rp_listen_attr *attr,
@@ -119,7 +115,9 @@ rp_request *rp__request_arrived(rp_listener *listener, struct rp__private_data d
     rp__count(&device->counters.cm_received[RP__CM_REQUEST], 1);
     const bool has_room = listener->core.request_count < listener->backlog;
     rp_status status = RP_OK;
-    struct rp__object *object = has_room ? rp__object_new(device, RP__KIND_REQUEST, &status) : NULL;
+    const rp_request model = {.object = {.device = device, .kind = RP__KIND_REQUEST},
+                              .conn.state = RP_CONN_CONNECTING};
+    struct rp__object *object = has_room ? rp__object_new(&model.object, &status) : NULL;
     if (object == NULL) {
         rp__count(&device->counters.cm_sent[RP__CM_REJECT], 1);
         RP_LOG(RP_LOG_WARN, "rejected a request at %s: %s", listener->address,
@@ -128,7 +126,6 @@ rp_request *rp__request_arrived(rp_listener *listener, struct rp__private_data d
         return NULL;
     }
     rp_request *request = RP__HANDLE(object, rp_request);
-    request->conn.state = RP_CONN_CONNECTING;
     rp__private_data_store(&request->conn, data);
     rp__list_append(&listener->core.requests, &request->core.node);
     listener->core.request_count++;

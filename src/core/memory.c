@@ -1,4 +1,5 @@
-/* Protection domains and memory regions. */
+/* Protection domains and memory regions. Owns the mappings of imported files; a region's fields are
+ * fixed once it is made. */
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -15,21 +16,20 @@
     (RP__REMOTE_ACCESS | RP_ACCESS_LOCAL_WRITE | RP_ACCESS_ON_DEMAND | RP_ACCESS_RELAXED_ORDERING)
 #define NEEDS_LOCAL_WRITE (RP_ACCESS_REMOTE_WRITE | RP_ACCESS_REMOTE_ATOMIC)
 
+static rp_status start_pd(struct rp__object *object)
+{
+    return RP__OP_IF_ANY(object->device, pd_create, RP__HANDLE(object, rp_pd));
+}
+
 static rp_status create_pd(rp_device *device, rp_pd **pd)
 {
     RP__REQUIRE(device);
     RP__REQUIRE(pd);
-    RP__TRY(rp__device_enter(device));
-    rp_status status = RP_OK;
-    struct rp__object *object = rp__object_new(device, RP__KIND_PD, &status);
-    if (object == NULL)
-        return rp__device_leave(device, status);
-    status = device->ops->pd_create(RP__HANDLE(object, rp_pd));
-    if (status == RP_OK)
-        *pd = RP__HANDLE(object, rp_pd);
-    else
-        rp__object_free(object);
-    return rp__device_leave(device, status);
+    const rp_pd model = {.object = {.device = device, .kind = RP__KIND_PD}};
+    struct rp__object *made = NULL;
+    RP__TRY(rp__object_create(&model.object, start_pd, &made));
+    *pd = RP__HANDLE(made, rp_pd);
+    return RP_OK;
 }
 
 rp_status rp_pd_create(rp_device *device, rp_pd **pd)
@@ -39,7 +39,7 @@ rp_status rp_pd_create(rp_device *device, rp_pd **pd)
 
 static rp_status destroy_pd(struct rp__object *object)
 {
-    object->device->ops->pd_destroy(RP__HANDLE(object, rp_pd));
+    RP__VOID_OP_IF_ANY(object->device, pd_destroy, RP__HANDLE(object, rp_pd));
     return RP_OK;
 }
 
@@ -79,48 +79,40 @@ static rp_status check_region(const rp_pd *pd, size_t length, uint32_t access, r
     return RP_OK;
 }
 
-static rp_status hand_to_backend(rp_mr *mr, int fd)
+static rp_status start_region(struct rp__object *object)
 {
-    const struct rp__device_ops *ops = mr->object.device->ops;
-    if (mr->origin == RP__MR_ALLOCATED)
+    rp_mr *mr = RP__HANDLE(object, rp_mr);
+    const struct rp__device_ops *ops = object->device->ops;
+    switch (mr->origin) {
+    case RP__MR_ALLOCATED:
         return ops->mr_alloc(mr);
-    if (mr->origin == RP__MR_DMABUF)
-        return ops->mr_register_dmabuf(mr, fd);
-    return mr->origin == RP__MR_REGISTERED ? ops->mr_register(mr) : ops->mr_import(mr, fd);
+    case RP__MR_REGISTERED:
+        return ops->mr_register(mr);
+    case RP__MR_IMPORTED:
+        return ops->mr_import(mr, mr->core.fd);
+    default:
+        return ops->mr_register_dmabuf(mr, mr->core.fd);
+    }
 }
 
 /* `model` has every field but the object header and the keys. */
-static rp_status create_region(const rp_mr *model, int fd, rp_mr **mr)
+static rp_status create_region(rp_mr *model, rp_mr **mr)
 {
     rp_device *device = model->pd->object.device;
-    RP__TRY(rp__device_enter(device));
-    rp_status status = RP_OK;
-    struct rp__object *object = rp__object_new(device, RP__KIND_MR, &status);
-    if (object == NULL)
-        return rp__device_leave(device, status);
-    rp_mr *made = RP__HANDLE(object, rp_mr);
-    const struct rp__object header = *object;
-    *made = *model;
-    made->object = header;
-
-    made->pd->object.users++;
-    status = hand_to_backend(made, fd);
-    if (status != RP_OK) {
-        made->pd->object.users--;
-        rp__object_free(object);
-        return rp__device_leave(device, status);
-    }
-    RP_LOG(RP_LOG_MEM, "made %s at %p on %s: access 0x%x, lkey 0x%x", rp__object_name(object).text,
-           (void *)made->data, device->info.name, made->access, made->lkey);
-    *mr = made;
-    return rp__device_leave(device, RP_OK);
+    model->object = (struct rp__object){.device = device, .kind = RP__KIND_MR};
+    struct rp__object *made = NULL;
+    RP__TRY(rp__object_create(&model->object, start_region, &made));
+    *mr = RP__HANDLE(made, rp_mr);
+    RP_LOG(RP_LOG_MEM, "made %s at %p on %s: access 0x%x, lkey 0x%x", rp__object_name(made).text,
+           (void *)(*mr)->data, device->info.name, (*mr)->access, (*mr)->lkey);
+    return RP_OK;
 }
 
 static rp_status allocate_region(rp_pd *pd, size_t length, uint32_t access, rp_mr **mr)
 {
     RP__TRY(check_region(pd, length, access, mr));
-    const rp_mr model = {.pd = pd, .origin = RP__MR_ALLOCATED, .access = access, .length = length};
-    return create_region(&model, -1, mr);
+    rp_mr model = {.pd = pd, .origin = RP__MR_ALLOCATED, .access = access, .length = length};
+    return create_region(&model, mr);
 }
 
 rp_status rp_mr_alloc(rp_pd *pd, size_t length, uint32_t access, rp_mr **mr)
@@ -137,14 +129,14 @@ static rp_status register_region(rp_pd *pd, void *addr, size_t length, uint32_t 
     if (flaw.what != NULL && !ask_driver)
         return rp_fail(RP_ERR_BAD_MEMORY, "cannot register %s at %p: the page at 0x%" PRIxPTR " %s",
                        rp__size_text(length).text, addr, flaw.at, flaw.what);
-    const rp_mr model = {.pd = pd,
-                         .origin = RP__MR_REGISTERED,
-                         .access = access,
-                         .data = addr,
-                         .addr = (uintptr_t)addr,
-                         .length = length,
-                         .cpu_unreadable = ask_driver};
-    const rp_status status = create_region(&model, -1, mr);
+    rp_mr model = {.pd = pd,
+                   .origin = RP__MR_REGISTERED,
+                   .access = access,
+                   .data = addr,
+                   .addr = (uintptr_t)addr,
+                   .length = length,
+                   .cpu_unreadable = ask_driver};
+    const rp_status status = create_region(&model, mr);
     if (status == RP_ERR_BAD_MEMORY && ask_driver)
         return rp_fail(status,
                        "cannot register %s at %p: the page at 0x%" PRIxPTR
@@ -227,10 +219,11 @@ static rp_status import_region(rp_pd *pd, int fd, uint64_t offset, size_t length
                    .origin = RP__MR_IMPORTED,
                    .access = access,
                    .length = length,
-                   .file_offset = offset};
+                   .file_offset = offset,
+                   .core.fd = fd};
     RP__TRY(map_sealed_file(fd, &model));
     model.addr = iova != 0 ? iova : (uintptr_t)model.data;
-    const rp_status status = create_region(&model, fd, mr);
+    const rp_status status = create_region(&model, mr);
     if (status != RP_OK)
         munmap(model.core.mapping, model.core.mapped_length);
     return status;
@@ -248,14 +241,15 @@ static rp_status register_dmabuf(rp_pd *pd, int fd, uint64_t offset, size_t leng
     RP__TRY(check_region(pd, length, access, mr));
     RP__TRY(rp__device_check_cap(pd->object.device, RP_CAP_DMABUF));
     RP__TRY(check_iova(offset, length, iova));
-    const rp_mr model = {.pd = pd,
-                         .origin = RP__MR_DMABUF,
-                         .access = access,
-                         .addr = iova,
-                         .length = length,
-                         .file_offset = offset,
-                         .cpu_unreadable = true};
-    return create_region(&model, fd, mr);
+    rp_mr model = {.pd = pd,
+                   .origin = RP__MR_DMABUF,
+                   .access = access,
+                   .addr = iova,
+                   .length = length,
+                   .file_offset = offset,
+                   .core.fd = fd,
+                   .cpu_unreadable = true};
+    return create_region(&model, mr);
 }
 
 rp_status rp_mr_register_dmabuf(rp_pd *pd, int fd, uint64_t offset, size_t length, uint64_t iova,
@@ -270,7 +264,6 @@ static rp_status destroy_region(struct rp__object *object)
     RP__TRY(object->device->ops->mr_destroy(mr));
     if (mr->origin == RP__MR_IMPORTED)
         munmap(mr->core.mapping, mr->core.mapped_length);
-    mr->pd->object.users--;
     RP_LOG(RP_LOG_MEM, "destroyed %s on %s", rp__object_name(object).text,
            object->device->info.name);
     return RP_OK;

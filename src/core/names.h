@@ -1,4 +1,4 @@
-/* The meanings of enumerators that only sentences need. */
+/* The meanings of enumerators that only error messages need. */
 #ifndef RP_CORE_NAMES_H
 #define RP_CORE_NAMES_H
 

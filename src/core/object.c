@@ -1,4 +1,5 @@
-/* Allocating, naming and freeing the objects of a device. */
+/* Creating, naming and destroying the objects of a device. Owns the device's lists of them and
+ * their counts of users, under the device's mutex. */
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,7 +8,6 @@
 #include "base/api.h"
 #include "core/device.h"
 #include "core/event.h"
-#include "soft/fault/fault.h"
 
 static const struct {
     const char *name;
@@ -74,7 +74,7 @@ static rp_status admit(rp_device *device, enum rp__kind kind)
     if (device->object_count[kind] >= limit)
         return rp_fail(RP_ERR_LIMIT, "cannot create another %s: %s allows %u; destroy some first",
                        kinds[kind].name, device->info.name, limit);
-    return kind == RP__KIND_REQUEST ? RP_OK : rp__fault_screen_create(device, kind);
+    return kind == RP__KIND_REQUEST ? RP_OK : rp__faults.screen_create(device, kind);
 }
 
 static bool names_live_pd(const rp_device *device, uint32_t id)
@@ -97,8 +97,46 @@ static uint32_t next_id(rp_device *device, enum rp__kind kind)
     }
 }
 
-struct rp__object *rp__object_new(rp_device *device, enum rp__kind kind, rp_status *status)
+/* The objects that must outlive one, ending with null. */
+struct dependencies {
+    struct rp__object *at[5];
+};
+
+static struct dependencies dependencies_of(const struct rp__object *user)
 {
+    switch (user->kind) {
+    case RP__KIND_MR:
+        return (struct dependencies){{&RP__HANDLE(user, rp_mr)->pd->object}};
+    case RP__KIND_SRQ:
+        return (struct dependencies){{&RP__HANDLE(user, rp_srq)->pd->object}};
+    case RP__KIND_AH:
+        return (struct dependencies){{&RP__HANDLE(user, rp_ah)->pd->object}};
+    case RP__KIND_QP: {
+        const rp_qp *qp = RP__HANDLE(user, rp_qp);
+        struct dependencies used = {{&qp->pd->object, &qp->attr.send_cq->object}};
+        size_t count = 2;
+        if (qp->attr.recv_cq != qp->attr.send_cq)
+            used.at[count++] = &qp->attr.recv_cq->object;
+        if (qp->attr.srq != NULL)
+            used.at[count] = &qp->attr.srq->object;
+        return used;
+    }
+    default:
+        return (struct dependencies){{NULL}};
+    }
+}
+
+static void count_as_user(const struct rp__object *user, int change)
+{
+    const struct dependencies used = dependencies_of(user);
+    for (size_t i = 0; used.at[i] != NULL; i++)
+        used.at[i]->users += (uint32_t)change;
+}
+
+struct rp__object *rp__object_new(const struct rp__object *model, rp_status *status)
+{
+    rp_device *device = model->device;
+    const enum rp__kind kind = model->kind;
     *status = admit(device, kind);
     if (*status != RP_OK)
         return NULL;
@@ -110,30 +148,70 @@ struct rp__object *rp__object_new(rp_device *device, enum rp__kind kind, rp_stat
         return NULL;
     }
     memset(handle, 0, size);
+    memcpy(handle, (const uint8_t *)model - kinds[kind].header_offset, kinds[kind].size);
     struct rp__object *object = (struct rp__object *)(void *)(handle + kinds[kind].header_offset);
-    object->device = device;
-    object->kind = kind;
     object->id = next_id(device, kind);
     rp__list_init(&object->source.pending);
+    if (kind == RP__KIND_CQ || kind == RP__KIND_QP || kind == RP__KIND_SRQ) {
+        object->events = object->events != NULL ? object->events : device->events;
+        rp__events_bind(object->events);
+    }
+    count_as_user(object, 1);
     rp__list_append(&device->objects[kind], &object->node);
     device->object_count[kind]++;
     return object;
-}
-
-void rp__object_set_events(struct rp__object *object, rp_event_queue *events, void *context)
-{
-    object->events = events != NULL ? events : object->device->events;
-    object->context = context;
-    rp__events_bind(object->events);
 }
 
 void rp__object_free(struct rp__object *object)
 {
     if (object->events != NULL)
         rp__events_unbind(object->events, &object->source);
+    count_as_user(object, -1);
     rp__list_remove(&object->node);
     object->device->object_count[object->kind]--;
     free((uint8_t *)object - kinds[object->kind].header_offset);
+}
+
+rp_status rp__object_create(const struct rp__object *model,
+                            rp_status (*start)(struct rp__object *object), struct rp__object **made)
+{
+    RP__TRY(rp__events_check_queue(model->events));
+    RP__TRY(rp__device_enter(model->device));
+    rp_status status = RP_OK;
+    *made = rp__object_new(model, &status);
+    if (*made != NULL) {
+        status = start(*made);
+        if (status != RP_OK)
+            rp__object_free(*made);
+    }
+    return rp__device_leave(model->device, status);
+}
+
+static const struct rp__object *find_user(const struct rp__object *object)
+{
+    for (size_t kind = 0; kind < RP__KIND_COUNT; kind++) {
+        RP__LIST_EACH (node, &object->device->objects[kind]) {
+            const struct rp__object *user = RP__CONTAINER(node, struct rp__object, node);
+            const struct dependencies used = dependencies_of(user);
+            for (size_t i = 0; used.at[i] != NULL; i++) {
+                if (used.at[i] == object)
+                    return user;
+            }
+        }
+    }
+    return NULL;
+}
+
+static rp_status check_unused(const struct rp__object *object)
+{
+    const struct rp__object *user = object->users != 0 ? find_user(object) : NULL;
+    if (user == NULL)
+        return RP_OK;
+    if (object->users == 1)
+        return rp_fail(RP_ERR_BUSY, "cannot destroy %s: %s uses it; destroy that first",
+                       rp__object_name(object).text, rp__object_name(user).text);
+    return rp_fail(RP_ERR_BUSY, "cannot destroy %s: %s and %u more use it; destroy them first",
+                   rp__object_name(object).text, rp__object_name(user).text, object->users - 1);
 }
 
 rp_status rp__object_destroy(struct rp__object *object,
@@ -146,7 +224,7 @@ rp_status rp__object_destroy(struct rp__object *object,
         return rp__fail_callback_stuck(rp__object_name(object).text);
 
     pthread_mutex_lock(&device->mutex);
-    rp_status status = rp__object_check_unused(object);
+    rp_status status = check_unused(object);
     if (status == RP_OK)
         status = destroy(object);
     if (status == RP_OK)
@@ -154,50 +232,6 @@ rp_status rp__object_destroy(struct rp__object *object,
     else if (has_events)
         rp__events_resume(&object->source);
     return rp__device_leave(device, status);
-}
-
-static bool uses(const struct rp__object *user, const struct rp__object *object)
-{
-    switch (user->kind) {
-    case RP__KIND_MR:
-        return &RP__HANDLE(user, rp_mr)->pd->object == object;
-    case RP__KIND_SRQ:
-        return &RP__HANDLE(user, rp_srq)->pd->object == object;
-    case RP__KIND_AH:
-        return &RP__HANDLE(user, rp_ah)->pd->object == object;
-    case RP__KIND_QP: {
-        const rp_qp *qp = RP__HANDLE(user, rp_qp);
-        return &qp->pd->object == object || &qp->attr.send_cq->object == object ||
-               &qp->attr.recv_cq->object == object ||
-               (qp->attr.srq != NULL && &qp->attr.srq->object == object);
-    }
-    default:
-        return false;
-    }
-}
-
-static const struct rp__object *find_user(const struct rp__object *object)
-{
-    for (size_t kind = 0; kind < RP__KIND_COUNT; kind++) {
-        RP__LIST_EACH (node, &object->device->objects[kind]) {
-            const struct rp__object *user = RP__CONTAINER(node, struct rp__object, node);
-            if (uses(user, object))
-                return user;
-        }
-    }
-    return NULL;
-}
-
-rp_status rp__object_check_unused(const struct rp__object *object)
-{
-    const struct rp__object *user = object->users != 0 ? find_user(object) : NULL;
-    if (user == NULL)
-        return RP_OK;
-    if (object->users == 1)
-        return rp_fail(RP_ERR_BUSY, "cannot destroy %s: %s uses it; destroy that first",
-                       rp__object_name(object).text, rp__object_name(user).text);
-    return rp_fail(RP_ERR_BUSY, "cannot destroy %s: %s and %u more use it; destroy them first",
-                   rp__object_name(object).text, rp__object_name(user).text, object->users - 1);
 }
 
 rp_status rp__device_check_empty(const rp_device *device)

@@ -38,7 +38,7 @@ struct rp__object {
     rp_device *device;
     struct rp__list node; /* in device->objects[kind] */
     enum rp__kind kind;
-    uint32_t id;    /* unique on the device and never 0, for sentences and PD checks */
+    uint32_t id;    /* unique on the device and never 0, for error messages and PD checks */
     uint32_t users; /* objects that must be destroyed first */
     rp_event_queue *events;
     void *context;
@@ -66,9 +66,9 @@ struct rp_device {
         bool owns_events;
         struct rp__event_source source;
         struct rp__list watchers;
-        struct rp__flag alarm; /* wakes threads asleep on a CQ's descriptor */
-        uint32_t roused_cqs;   /* it is raised while there are any, and once the device is lost */
-        char loss_sentence[RP_TEXT_MAX];
+        struct rp__flag alarm;    /* wakes threads asleep on a CQ's descriptor */
+        uint32_t failed_sleepers; /* on failed CQs; `alarm` stays raised for them, or a loss */
+        char loss_message[RP_TEXT_MAX];
     } core;
 };
 
@@ -91,6 +91,7 @@ struct rp_mr {
     uint64_t file_offset; /* of the first byte, in an imported file or a dma-buf */
     bool cpu_unreadable;  /* only the device can reach the memory */
     struct {
+        int fd;        /* the caller's, while the region is being made */
         void *mapping; /* of an imported file */
         size_t mapped_length;
     } core;
@@ -110,7 +111,7 @@ struct rp_cq {
         _Atomic bool fd_shared; /* an event loop may be watching it */
         /* One thread at a time arms and sleeps; `turn_mutex` guards the flags. */
         bool turn_taken;
-        bool roused; /* the device's alarm is raised for the thread whose turn it is */
+        bool alarmed; /* the device's alarm is raised for the thread whose turn it is */
         pthread_mutex_t turn_mutex;
         pthread_cond_t turn_free;
         rp_cq_group *group;
@@ -168,6 +169,7 @@ struct rp_listener {
     uint16_t port;
     char address[RP_ADDRESS_MAX];
     struct {
+        const struct rp__address *asked; /* while the listener is being made */
         struct rp__list requests;
         uint32_t request_count;
         struct rp__flag ready;

@@ -1,102 +1,128 @@
-/* The data path's way into a backend, and the sentences for the posts that it refuses.
- * Each public call is a few tests and a jump; anything unusual takes a cold twin. */
+/* The data path's way into a backend, and the error messages for the posts that it refuses.
+ * Each public call is a few tests and a jump; null arguments and logging take a slow path. It keeps
+ * no state and takes no lock. */
 #include "core/post.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
 #include "base/api.h"
+#include "core/cq.h"
 #include "core/device.h"
 #include "log/data.h"
 
-static rp_status check_batch(const void *wrs, uint32_t count)
+static void log_sends(const rp_qp *qp, const rp_send_wr *wrs, uint32_t count)
 {
-    if (count != 0)
-        RP__REQUIRE(wrs);
-    return RP_OK;
+    for (uint32_t i = 0; i < count && RP_LOG_ENABLED(RP_LOG_DATA); i++) {
+        const rp_send_wr *wr = &wrs[i];
+        char remote[64] = "";
+        if (wr->opcode >= RP_OP_WRITE)
+            snprintf(remote, sizeof(remote), ", remote %#" PRIx64 " key %#" PRIx32, wr->remote_addr,
+                     wr->rkey);
+        rp_log_write(RP_LOG_DATA, "rp_post_send",
+                     "%s: id %#" PRIx64 " posted: %s, %" PRIu64 " bytes, flags %#" PRIx32 "%s",
+                     rp__object_name(&qp->object).text, wr->id, rp_opcode_name(wr->opcode),
+                     rp__sge_bytes(wr->sges, wr->sge_count), wr->flags, remote);
+    }
 }
 
-static rp_status post_send(rp_qp *qp, const rp_send_wr *wrs, uint32_t count, uint32_t *posted)
+static void log_receives(const char *function, const struct rp__object *queue,
+                         const rp_recv_wr *wrs, uint32_t count)
 {
+    for (uint32_t i = 0; i < count && RP_LOG_ENABLED(RP_LOG_DATA); i++)
+        rp_log_write(
+            RP_LOG_DATA, function, "%s: id %#" PRIx64 " posted: room for %" PRIu64 " bytes",
+            rp__object_name(queue).text, wrs[i].id, rp__sge_bytes(wrs[i].sges, wrs[i].sge_count));
+}
+
+int rp__cq_log(const char *function, const rp_wc *wcs, int count)
+{
+    for (int i = 0; i < count && RP_LOG_ENABLED(RP_LOG_DATA); i++) {
+        const rp_wc *wc = &wcs[i];
+        if (wc->status != RP_WC_SUCCESS)
+            rp_log_write(RP_LOG_DATA, function, "QP %" PRIu32 ": id %#" PRIx64 " failed: %s",
+                         wc->qp_num, wc->id, rp_wc_status_name(wc->status));
+        else if (wc->opcode == RP_WC_SEND || wc->opcode == RP_WC_WRITE)
+            rp_log_write(RP_LOG_DATA, function, "QP %" PRIu32 ": id %#" PRIx64 " completed: %s",
+                         wc->qp_num, wc->id, rp_wc_opcode_name(wc->opcode));
+        else
+            rp_log_write(RP_LOG_DATA, function,
+                         "QP %" PRIu32 ": id %#" PRIx64 " completed: %s, %" PRIu32 " bytes",
+                         wc->qp_num, wc->id, rp_wc_opcode_name(wc->opcode), wc->length);
+    }
+    return count;
+}
+
+RP__COLD static rp_status post_send(rp_qp *qp, const rp_send_wr *wrs, uint32_t count,
+                                    uint32_t *posted)
+{
+    uint32_t unwanted;
+    posted = posted != NULL ? posted : &unwanted;
     *posted = 0;
     RP__REQUIRE(qp);
-    if (wrs == NULL)
-        return check_batch(wrs, count);
+    if (wrs == NULL && count == 0)
+        return RP_OK;
+    RP__REQUIRE(wrs);
     const rp_status status = qp->post_send(qp, wrs, count, posted);
-    rp__log_sends("rp_post_send", qp, wrs, *posted);
+    log_sends(qp, wrs, *posted);
     return status;
-}
-
-RP__COLD static rp_status post_send_slowly(rp_qp *qp, const rp_send_wr *wrs, uint32_t count,
-                                           uint32_t *posted)
-{
-    uint32_t unwanted = 0;
-    return RP__TRACED_AS("rp_post_send",
-                         post_send(qp, wrs, count, posted != NULL ? posted : &unwanted));
 }
 
 rp_status rp_post_send(rp_qp *qp, const rp_send_wr *wrs, uint32_t count, uint32_t *posted)
 {
     if (RP__UNLIKELY(qp == NULL) || RP__UNLIKELY(rp__null_or_logged(wrs)))
-        return post_send_slowly(qp, wrs, count, posted);
+        return RP__TRACED(post_send(qp, wrs, count, posted));
     return qp->post_send(qp, wrs, count, posted);
 }
 
-static rp_status post_recv(rp_qp *qp, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted)
+RP__COLD static rp_status post_recv(rp_qp *qp, const rp_recv_wr *wrs, uint32_t count,
+                                    uint32_t *posted)
 {
+    uint32_t unwanted;
+    posted = posted != NULL ? posted : &unwanted;
     *posted = 0;
     RP__REQUIRE(qp);
-    if (wrs == NULL)
-        return check_batch(wrs, count);
+    if (wrs == NULL && count == 0)
+        return RP_OK;
+    RP__REQUIRE(wrs);
     const rp_status status = qp->post_recv(qp, wrs, count, posted);
-    rp__log_receives("rp_post_recv", &qp->object, wrs, *posted);
+    log_receives("rp_post_recv", &qp->object, wrs, *posted);
     return status;
-}
-
-RP__COLD static rp_status post_recv_slowly(rp_qp *qp, const rp_recv_wr *wrs, uint32_t count,
-                                           uint32_t *posted)
-{
-    uint32_t unwanted = 0;
-    return RP__TRACED_AS("rp_post_recv",
-                         post_recv(qp, wrs, count, posted != NULL ? posted : &unwanted));
 }
 
 rp_status rp_post_recv(rp_qp *qp, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted)
 {
     if (RP__UNLIKELY(qp == NULL) || RP__UNLIKELY(rp__null_or_logged(wrs)))
-        return post_recv_slowly(qp, wrs, count, posted);
+        return RP__TRACED(post_recv(qp, wrs, count, posted));
     return qp->post_recv(qp, wrs, count, posted);
 }
 
-static rp_status post_srq_recv(rp_srq *srq, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted)
+RP__COLD static rp_status post_srq_recv(rp_srq *srq, const rp_recv_wr *wrs, uint32_t count,
+                                        uint32_t *posted)
 {
+    uint32_t unwanted;
+    posted = posted != NULL ? posted : &unwanted;
     *posted = 0;
     RP__REQUIRE(srq);
-    if (wrs == NULL)
-        return check_batch(wrs, count);
+    if (wrs == NULL && count == 0)
+        return RP_OK;
+    RP__REQUIRE(wrs);
     RP__TRY(rp__device_check_alive(srq->object.device));
     const rp_status status = srq->post_recv(srq, wrs, count, posted);
-    rp__log_receives("rp_post_srq_recv", &srq->object, wrs, *posted);
+    log_receives("rp_post_srq_recv", &srq->object, wrs, *posted);
     return status;
-}
-
-RP__COLD static rp_status post_srq_recv_slowly(rp_srq *srq, const rp_recv_wr *wrs, uint32_t count,
-                                               uint32_t *posted)
-{
-    uint32_t unwanted = 0;
-    return RP__TRACED_AS("rp_post_srq_recv",
-                         post_srq_recv(srq, wrs, count, posted != NULL ? posted : &unwanted));
 }
 
 rp_status rp_post_srq_recv(rp_srq *srq, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted)
 {
     if (RP__UNLIKELY(srq == NULL) || RP__UNLIKELY(rp__null_or_logged(wrs)) ||
         RP__UNLIKELY(atomic_load_explicit(&srq->object.device->lost, memory_order_relaxed)))
-        return post_srq_recv_slowly(srq, wrs, count, posted);
+        return RP__TRACED(post_srq_recv(srq, wrs, count, posted));
     uint32_t unwanted;
     return srq->post_recv(srq, wrs, count, posted != NULL ? posted : &unwanted);
 }
 
-static int poll_cq(rp_cq *cq, rp_wc *wcs, int max)
+RP__COLD static int poll_cq(rp_cq *cq, rp_wc *wcs, int max)
 {
     RP__REQUIRE(cq);
     if (max < 0)
@@ -104,18 +130,13 @@ static int poll_cq(rp_cq *cq, rp_wc *wcs, int max)
     if (max == 0)
         return 0;
     RP__REQUIRE(wcs);
-    return rp__log_completions("rp_cq_poll", wcs, cq->poll(cq, wcs, max));
-}
-
-RP__COLD static int poll_cq_slowly(rp_cq *cq, rp_wc *wcs, int max)
-{
-    return RP__TRACED_AS("rp_cq_poll", poll_cq(cq, wcs, max));
+    return rp__cq_log("rp_cq_poll", wcs, cq->poll(cq, wcs, max));
 }
 
 int rp_cq_poll(rp_cq *cq, rp_wc *wcs, int max)
 {
     if (RP__UNLIKELY(cq == NULL) || RP__UNLIKELY(rp__null_or_logged(wcs)) || RP__UNLIKELY(max <= 0))
-        return poll_cq_slowly(cq, wcs, max);
+        return RP__TRACED(poll_cq(cq, wcs, max));
     return cq->poll(cq, wcs, max);
 }
 
@@ -135,8 +156,8 @@ rp_status rp__recv_queue_full(rp_qp *qp)
                            "the receive queue is full; poll its CQ, or raise recv_depth");
 }
 
-static rp_status check_entries(const rp_sge *sges, uint32_t count, uint32_t limit,
-                               const char *limit_name)
+static rp_status check_sges(const rp_sge *sges, uint32_t count, uint32_t limit,
+                            const char *limit_name)
 {
     if (count > limit)
         return rp_fail(RP_ERR_LIMIT, "it has %u entries and the limit is %u; raise %s", count,
@@ -200,7 +221,7 @@ static rp_status diagnose_send(const rp_qp *qp, const rp_send_wr *wr)
     if (wr->flags > RP__SEND_FLAGS)
         return rp_fail(RP_ERR_INVALID, "`flags` has the unknown bits 0x%x",
                        wr->flags & ~RP__SEND_FLAGS);
-    RP__TRY(check_entries(wr->sges, wr->sge_count, qp->attr.max_send_sge, "max_send_sge"));
+    RP__TRY(check_sges(wr->sges, wr->sge_count, qp->attr.max_send_sge, "max_send_sge"));
     if (wr->opcode == RP_OP_READ && wr->sge_count > qp->max_read_sge)
         return rp_fail(
             RP_ERR_LIMIT,
@@ -219,7 +240,7 @@ static rp_status diagnose_recv(const rp_qp *qp, const rp_recv_wr *wr)
     if (qp->attr.srq != NULL)
         return rp_fail(RP_ERR_INVALID, "the QP takes its receives from SRQ %u; post it there",
                        qp->attr.srq->object.id);
-    RP__TRY(check_entries(wr->sges, wr->sge_count, qp->attr.max_recv_sge, "max_recv_sge"));
+    RP__TRY(check_sges(wr->sges, wr->sge_count, qp->attr.max_recv_sge, "max_recv_sge"));
     return rp_fail(RP_ERR_STATE, "the QP is in RP_QP_RESET; move it to INIT first");
 }
 
@@ -242,5 +263,5 @@ rp_status rp__refuse_recv(const rp_qp *qp, const rp_recv_wr *wr)
 rp_status rp__refuse_srq_recv(const rp_srq *srq, const rp_recv_wr *wr)
 {
     return refuse(&srq->object, wr->id,
-                  check_entries(wr->sges, wr->sge_count, srq->max_sge, "max_sge"));
+                  check_sges(wr->sges, wr->sge_count, srq->max_sge, "max_sge"));
 }

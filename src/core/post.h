@@ -7,7 +7,7 @@
 
 #define RP__SEND_FLAGS (RP_SEND_FENCE | RP_SEND_SIGNALED | RP_SEND_SOLICITED | RP_SEND_INLINE)
 
-/* Each sets the sentence for a request that failed its check, and returns the status. */
+/* Each sets the error message for a request that failed its check, and returns the status. */
 rp_status rp__refuse_send(const rp_qp *qp, const rp_send_wr *wr) RP__COLD;
 rp_status rp__refuse_recv(const rp_qp *qp, const rp_recv_wr *wr) RP__COLD;
 rp_status rp__refuse_srq_recv(const rp_srq *srq, const rp_recv_wr *wr) RP__COLD;

@@ -10,12 +10,8 @@
 #define RP__SERVICE_LEVEL_MAX 15
 #define RP__FLOW_LABEL_MAX 0xfffff
 
-/* One legal step with no change of attributes. */
-rp_status rp__qp_step(rp_qp *qp, rp_qp_state state);
-/* Moves the QP to the error state if the device still can, and leaves the sentence alone. */
+/* Moves the QP to the error state if the device still can, and leaves the error message alone. */
 void rp__qp_fail(rp_qp *qp);
-/* RP_ERR_LIMIT if the P_Key table of the QP's port has no such index. */
-rp_status rp__qp_check_pkey(const rp_qp *qp, int32_t index);
 /* For a lost device. */
 void rp__qp_refuse_posts(rp_qp *qp);
 

@@ -124,7 +124,7 @@ static void write_endpoint(struct rp__writer *writer, const char *label,
 static void write_queues(struct rp__writer *writer, rp_qp *qp)
 {
     struct rp__qp_backlog backlog = {0};
-    qp->object.device->ops->qp_backlog(qp, &backlog);
+    RP__VOID_OP_IF_ANY(qp->object.device, qp_backlog, qp, &backlog);
     if (backlog.known)
         rp__write(writer, "  send queue: %" PRIu32 " of", backlog.sends);
     else
@@ -167,7 +167,8 @@ static int dump(rp_qp *qp, char *text, size_t size)
     RP__TRY(rp__device_enter_any(device));
     const bool lost = atomic_load(&device->lost);
     if (!lost)
-        device->ops->qp_refresh(qp); /* failing that, the last known state still helps */
+        (void)RP__OP_IF_ANY(device, qp_refresh,
+                            qp); /* failing that, the last known state still helps */
     struct rp__writer writer = rp__writer_on(text, size);
     rp__write(&writer, "QP %" PRIu32 " on %s%s, port %" PRIu32 ": %s, %s\n", qp->local.qp_num,
               device->info.name, lost ? " (lost)" : "", qp->attr.port,

@@ -1,9 +1,13 @@
-/* Shared receive queues. */
+/* Shared receive queues. Their state is the backend's. */
 #include "base/api.h"
 #include "core/device.h"
-#include "core/event.h"
 
 #define DEFAULT_DEPTH 1024
+
+static rp_status start_srq(struct rp__object *object)
+{
+    return object->device->ops->srq_create(RP__HANDLE(object, rp_srq));
+}
 
 static rp_status create_srq(rp_pd *pd, const rp_srq_attr *attr, rp_srq **srq)
 {
@@ -13,30 +17,22 @@ static rp_status create_srq(rp_pd *pd, const rp_srq_attr *attr, rp_srq **srq)
     const rp_device_info *info = &device->info;
     rp_srq_attr wanted;
     RP__TRY(RP__READ_ATTR(rp_srq_attr, &wanted, attr, 0));
-    RP__TRY(rp__events_check_queue(wanted.events));
     RP__TRY(rp__device_check_cap(device, RP_CAP_SRQ));
     RP__TRY(rp__device_check_limit(device, "SRQ depth", wanted.depth, info->max_srq_depth));
     RP__TRY(rp__device_check_limit(device, "max_sge", wanted.max_sge, info->max_sge));
-
-    RP__TRY(rp__device_enter(device));
-    rp_status status = RP_OK;
-    struct rp__object *object = rp__object_new(device, RP__KIND_SRQ, &status);
-    if (object == NULL)
-        return rp__device_leave(device, status);
-    rp__object_set_events(object, wanted.events, wanted.context);
-    rp_srq *made = RP__HANDLE(object, rp_srq);
-    made->pd = pd;
-    made->depth = wanted.depth != 0 ? wanted.depth : RP__MIN(DEFAULT_DEPTH, info->max_srq_depth);
-    made->max_sge = RP__MAX(wanted.max_sge, 1);
-
-    status = device->ops->srq_create(made);
-    if (status == RP_OK) {
-        pd->object.users++;
-        *srq = made;
-    } else {
-        rp__object_free(object);
-    }
-    return rp__device_leave(device, status);
+    const rp_srq model = {
+        .object = {.device = device,
+                   .kind = RP__KIND_SRQ,
+                   .events = wanted.events,
+                   .context = wanted.context},
+        .pd = pd,
+        .depth = wanted.depth != 0 ? wanted.depth : RP__MIN(DEFAULT_DEPTH, info->max_srq_depth),
+        .max_sge = RP__MAX(wanted.max_sge, 1),
+    };
+    struct rp__object *made = NULL;
+    RP__TRY(rp__object_create(&model.object, start_srq, &made));
+    *srq = RP__HANDLE(made, rp_srq);
+    return RP_OK;
 }
 
 rp_status rp_srq_create(rp_pd *pd, const rp_srq_attr *attr, rp_srq **srq)
@@ -46,9 +42,7 @@ rp_status rp_srq_create(rp_pd *pd, const rp_srq_attr *attr, rp_srq **srq)
 
 static rp_status destroy_srq(struct rp__object *object)
 {
-    rp_srq *srq = RP__HANDLE(object, rp_srq);
-    object->device->ops->srq_destroy(srq);
-    srq->pd->object.users--;
+    object->device->ops->srq_destroy(RP__HANDLE(object, rp_srq));
     return RP_OK;
 }
 

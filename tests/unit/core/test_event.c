@@ -242,9 +242,10 @@ static void close_waits_for_a_callback_that_starts_meanwhile(void **state)
     assert_ok(rp_device_open("fake0", NULL, &observer.device));
     pthread_mutex_lock(&observer.device->mutex);
     rp_status status = RP_OK;
-    struct rp__object *last = rp__object_new(observer.device, RP__KIND_CQ, &status);
+    const rp_cq model = {
+        .object = {.device = observer.device, .kind = RP__KIND_CQ, .events = observer.queue}};
+    struct rp__object *last = rp__object_new(&model.object, &status);
     assert_ok(status);
-    rp__object_set_events(last, observer.queue, NULL);
 
     const pthread_t thread = start_thread(close_device, &observer);
     await(holds_back_events(observer.device));
