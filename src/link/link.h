@@ -57,7 +57,7 @@ struct rp__link {
     /* Checks that the link can be used here, and gives this host's node. */
     rp_status (*probe)(uint32_t *node);
     /* Sets `address->ip` or `address->node`. May block while a name is looked up. */
-    rp_status (*resolve)(struct rp__address *address);
+    rp_status (*look_up)(const char *fabric, struct rp__address *address);
 
     /* Port 0 picks a 16-bit one. The port bound is written back. */
     rp_status (*listen)(struct rp__link_address *address, struct rp__link_socket **listener);
@@ -76,6 +76,7 @@ struct rp__link {
     int (*recv)(struct rp__link_socket *socket, uint8_t *bytes, size_t length, int *fd);
 
     /* OLD: these go once their users have moved to the tables above. */
+    rp_status (*resolve)(struct rp__address *address);
     bool coherent;
     size_t arena_size;
     void (*format)(uint32_t node, uint16_t port, char text[RP_ADDRESS_MAX]);
@@ -116,7 +117,7 @@ struct rp__link_memory {
     void (*unmap)(struct rp__link_mapping *mapping);
 
     /* Bulk copies of a range that the caller has checked; complete and visible on return. The
-     * local side may be any memory, another mapping included. */
+     * local side may be any memory, another mapping included. A write stores its last word last. */
     rp_status (*write)(const struct rp__link_mapping *mapping, size_t offset, const uint8_t *source,
                        size_t length);
     rp_status (*read)(const struct rp__link_mapping *mapping, size_t offset, uint8_t *destination,
@@ -134,7 +135,7 @@ struct rp__link_process {
     bool (*probe)(struct rp__link_socket *socket, uint64_t token);
     /* RP_ERR_DISCONNECTED: the peer has exited or called exec, and nothing was copied.
      * RP_ERR_BAD_MEMORY: part of either range is not mapped. RP_ERR_PERMISSION: the kernel no
-     * longer allows it. */
+     * longer allows it. A write stores its last word last. */
     rp_status (*write)(struct rp__link_socket *socket, uint64_t address, const uint8_t *source,
                        size_t length);
     rp_status (*read)(struct rp__link_socket *socket, uint64_t address, uint8_t *destination,
@@ -147,6 +148,12 @@ struct rp__link_groups {
     rp_status (*join)(const char *fabric, const rp_gid *group, struct rp__link_socket **member);
     void (*send)(const char *fabric, const rp_gid *group, const uint8_t *bytes, size_t length);
 };
+
+/* Programs poll the last bytes of a write to learn that all of it has arrived. */
+static inline size_t rp__link_before_last_word(size_t length)
+{
+    return length > sizeof(uint64_t) ? length - sizeof(uint64_t) : 0;
+}
 
 /* Whether the peer runs as this process's user, as far as the link can tell. A server that began
  * to listen as root may have become that user since, so it is left to judge its caller. */

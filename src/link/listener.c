@@ -9,7 +9,8 @@
 static void resume(struct rp__timer *timer)
 {
     struct rp__link_listener *listener = RP__CONTAINER(timer, struct rp__link_listener, pause);
-    rp__loop_rewatch(listener->loop, &listener->watch, EPOLLIN);
+    if (rp__loop_watch(listener->loop, &listener->watch, EPOLLIN) != RP_OK)
+        rp__timer_start(listener->loop, timer, PAUSE_NS);
 }
 
 static rp_status accept_one(struct rp__link_listener *listener)
@@ -32,7 +33,9 @@ static void on_ready(struct rp__watch *watch, uint32_t events)
         return;
     if (!was_failing)
         RP_LOG(RP_LOG_ERROR, "%s", rp_last_error());
-    rp__loop_rewatch(listener->loop, watch, 0);
+    /* The caller still waits, so the socket stays readable. Watching it for no events would not
+     * do either: a SCIF listener then reports an error, which epoll always delivers. */
+    rp__loop_unwatch(listener->loop, watch);
     rp__timer_start(listener->loop, &listener->pause, PAUSE_NS);
 }
 

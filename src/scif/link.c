@@ -41,8 +41,9 @@ static bool is_online(const struct node_list *nodes, unsigned long node)
     return false;
 }
 
-static rp_status resolve(struct rp__address *address)
+static rp_status look_up(const char *fabric, struct rp__address *address)
 {
+    (void)fabric;
     struct node_list nodes = {0};
     RP__TRY(list_nodes(&nodes));
     const char *host = address->host;
@@ -67,6 +68,11 @@ static rp_status resolve(struct rp__address *address)
                        node);
     address->node = (uint32_t)node;
     return RP_OK;
+}
+
+static rp_status resolve(struct rp__address *address)
+{
+    return look_up(NULL, address);
 }
 
 static void format(uint32_t node, uint16_t port, char text[RP_ADDRESS_MAX])
@@ -109,6 +115,7 @@ const struct rp__link rp__scif_link = {
     .coherent = false,
     .arena_size = (size_t)4 << 20,
     .probe = probe,
+    .look_up = look_up,
     .resolve = resolve,
     .format = format,
     .listen = rp__scif_listen,

@@ -1,14 +1,20 @@
-/* The byte stream: SCIF endpoints, never used in a blocking mode. */
+/* The byte stream: SCIF endpoints.
+ *
+ * The driver runs all of a node's non-blocking connects one after another, and collecting or
+ * closing any of them waits for them all, so processes that dial each other would deadlock. Each
+ * dial is therefore a blocking connect on a short-lived thread. That thread and the socket's owner
+ * share only `dial`, which is atomic: whichever of them finishes last frees the socket. */
 #include "scif/scif.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <limits.h>
-#include <poll.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "base/loop.h"
 #include "base/random.h"
 
 #define BACKLOG 1024
@@ -17,10 +23,13 @@
 #define FIRST_PRIVATE_PORT 49152U
 #define PRIVATE_PORTS 16384U
 
+enum scif_dial { DIAL_OVER, DIAL_RUNNING, DIAL_ABANDONED };
+
 struct scif_socket {
     struct rp__link_socket base;
     struct scif_port_id peer;
-    enum { DIAL_IDLE, DIAL_STARTED, DIAL_DONE } dial;
+    _Atomic enum scif_dial dial;
+    int dial_error; /* valid once the dial is over */
 };
 
 static struct scif_socket *wrap(int endpoint)
@@ -45,10 +54,17 @@ static struct scif_socket *open_socket(rp_status *status)
     return endpoint < 0 ? NULL : wrap(endpoint);
 }
 
-void rp__scif_close(struct rp__link_socket *socket)
+static void destroy(struct scif_socket *socket)
 {
-    rp__scif.scif_close(socket->fd);
+    rp__scif.scif_close(socket->base.fd);
     free(socket);
+}
+
+void rp__scif_close(struct rp__link_socket *base)
+{
+    struct scif_socket *socket = RP__CONTAINER(base, struct scif_socket, base);
+    if (atomic_exchange(&socket->dial, DIAL_ABANDONED) == DIAL_OVER)
+        destroy(socket);
 }
 
 rp_status rp__scif_fail(const struct rp__link_socket *socket, int error, const char *step)
@@ -133,10 +149,18 @@ rp_status rp__scif_accept(struct rp__link_socket *listener, struct rp__link_sock
     if (accepted == NULL)
         return RP_ERR_NO_MEMORY;
     accepted->base.node = peer.node;
-    accepted->peer = peer;
-    accepted->dial = DIAL_DONE;
     *socket = &accepted->base;
     return RP_OK;
+}
+
+/* The connect returns when the peer accepts or refuses, or after the driver's 30 seconds. */
+static void *run_dial(void *argument)
+{
+    struct scif_socket *socket = argument;
+    socket->dial_error = rp__scif.scif_connect(socket->base.fd, &socket->peer) < 0 ? errno : 0;
+    if (atomic_exchange(&socket->dial, DIAL_OVER) == DIAL_ABANDONED)
+        destroy(socket);
+    return NULL;
 }
 
 rp_status rp__scif_dial(const struct rp__link_address *address, struct rp__link_socket **socket)
@@ -148,41 +172,38 @@ rp_status rp__scif_dial(const struct rp__link_address *address, struct rp__link_
     struct scif_socket *dialled = open_socket(&status);
     if (dialled == NULL)
         return status;
-    /* The flag affects scif_connect alone, which would otherwise wait for the peer to accept. */
-    if (fcntl(dialled->base.fd, F_SETFL, O_NONBLOCK) != 0) {
-        status = rp__fail_errno(errno, "cannot make a SCIF endpoint non-blocking");
-        rp__scif_close(&dialled->base);
+    dialled->base.node = address->node;
+    dialled->base.dialled = true;
+    dialled->peer = (struct scif_port_id){(uint16_t)address->node, (uint16_t)address->port};
+    dialled->dial = DIAL_RUNNING;
+    pthread_t thread;
+    status = rp__thread_start(&thread, "rp-dial", run_dial, dialled);
+    if (status != RP_OK) {
+        destroy(dialled);
         return status;
     }
-    dialled->base.node = address->node;
-    dialled->peer = (struct scif_port_id){(uint16_t)address->node, (uint16_t)address->port};
+    pthread_detach(thread);
     *socket = &dialled->base;
     return RP_OK;
 }
 
-/* The first call starts the handshake; once the endpoint polls ready, a second gives the result. */
-rp_status rp__scif_finish_dial(struct rp__link_socket *socket)
+rp_status rp__scif_finish_dial(struct rp__link_socket *base)
 {
-    struct scif_socket *dialled = RP__CONTAINER(socket, struct scif_socket, base);
-    struct pollfd handshake = {.fd = socket->fd, .events = POLLIN | POLLOUT};
-    if (dialled->dial == DIAL_DONE)
-        return RP_OK;
-    if (dialled->dial == DIAL_STARTED && poll(&handshake, 1, 0) <= 0)
+    const struct scif_socket *socket = RP__CONTAINER(base, struct scif_socket, base);
+    if (socket->dial == DIAL_RUNNING)
         return RP_ERR_AGAIN;
-    dialled->dial = DIAL_STARTED;
-    if (rp__scif.scif_connect(socket->fd, &dialled->peer) >= 0) {
-        dialled->dial = DIAL_DONE;
+    switch (socket->dial_error) {
+    case 0:
         return RP_OK;
-    }
-    if (errno == EINPROGRESS || errno == EINTR)
-        return RP_ERR_AGAIN;
-    if (errno == ECONNREFUSED)
+    case ECONNREFUSED:
         return rp_fail(RP_ERR_REFUSED, "nothing listens there");
-    if (errno == ENODEV)
+    case ENODEV:
         return rp_fail(RP_ERR_UNREACHABLE,
                        "SCIF node %u is not online or does not answer; check it with `micctrl -s`",
-                       socket->node);
-    return rp__fail_errno(errno, "cannot reach SCIF node %u", socket->node);
+                       base->node);
+    default:
+        return rp__fail_errno(socket->dial_error, "cannot reach SCIF node %u", base->node);
+    }
 }
 
 /* Zero means full or empty, and never the end of the stream. */

@@ -7,7 +7,6 @@
 #include <unistd.h>
 
 #include "base/error.h"
-#include "config/settings.h"
 
 #define MEMBERS_MAX 64
 
@@ -28,7 +27,7 @@ static rp_status take_seat(struct shm_socket *socket, const char *fabric, const 
     for (int seat = 0; seat < MEMBERS_MAX; seat++) {
         rp_status status = name_seat(fabric, group, seat, &socket->name);
         if (status == RP_OK)
-            status = rp__shm_bind(socket, rp__setting(RP__SETTING_SHM_ANY_USER) != 0);
+            status = rp__shm_bind(socket, rp__shm_opens_files_to_all());
         if (status != RP_ERR_ADDRESS_IN_USE)
             return status;
     }

@@ -15,6 +15,11 @@ static rp_status probe(uint32_t *node)
     return RP_OK;
 }
 
+static rp_status resolve(struct rp__address *address)
+{
+    return rp__shm_look_up("", address);
+}
+
 static void format(uint32_t node, uint16_t port, char text[RP_ADDRESS_MAX])
 {
     (void)node;
@@ -56,7 +61,10 @@ static void detach(struct rp__link_window *window)
 static rp_status write_window(const struct rp__link_window *window, size_t offset,
                               const uint8_t *source, size_t length)
 {
-    memcpy(window->base + offset, source, length);
+    const size_t body = rp__link_before_last_word(length);
+    memcpy(window->base + offset, source, body);
+    atomic_thread_fence(memory_order_release);
+    memcpy(window->base + offset + body, source + body, length - body);
     return RP_OK;
 }
 
@@ -125,7 +133,8 @@ const struct rp__link rp__shm_link = {
     .coherent = true,
     .arena_size = (size_t)64 << 20,
     .probe = probe,
-    .resolve = rp__shm_resolve,
+    .look_up = rp__shm_look_up,
+    .resolve = resolve,
     .format = format,
     .listen = rp__shm_listen,
     .accept = rp__shm_accept,

@@ -1,11 +1,11 @@
-/* Where sockets meet: their names, the files behind some of them, and which hosts are this one. */
+/* The names of sockets, and the files behind them when `shm_dir` is set. Processes take turns to
+ * change that folder by locking it with flock(). */
 #include "shm/shm.h"
 
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <netinet/in.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
@@ -45,19 +45,34 @@ rp_status rp__shm_name_in_fabric(const char *fabric, const char *leaf, struct sh
     return status;
 }
 
-/* A datagram probe tells a dead socket from a live one without making a connection. */
+/* Connects a datagram socket, which disturbs no listener. Returns 0 or an errno value. */
+static int probe_name(const struct shm_name *name)
+{
+    const int probe = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    if (probe < 0)
+        return errno;
+    const int error =
+        connect(probe, (const struct sockaddr *)&name->address, name->length) == 0 ? 0 : errno;
+    close(probe);
+    return error;
+}
+
+bool rp__shm_is_bound(const struct shm_name *name)
+{
+    const int error = probe_name(name);
+    return error == 0 || error == EPROTOTYPE || error == EACCES;
+}
+
 static bool is_abandoned(const struct shm_name *name)
 {
     struct stat file;
-    if (lstat(name->address.sun_path, &file) != 0 || !S_ISSOCK(file.st_mode))
-        return false;
-    const int probe = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    if (probe < 0)
-        return false;
-    const bool dead = connect(probe, (const struct sockaddr *)&name->address, name->length) != 0 &&
-                      errno == ECONNREFUSED;
-    close(probe);
-    return dead;
+    return lstat(name->address.sun_path, &file) == 0 && S_ISSOCK(file.st_mode) &&
+           probe_name(name) == ECONNREFUSED;
+}
+
+bool rp__shm_opens_files_to_all(void)
+{
+    return rp__setting(RP__SETTING_SHM_ANY_USER) != 0 || geteuid() == 0;
 }
 
 /* Keeps two processes from each removing what the other has just bound. A holder that is stopped
@@ -91,7 +106,7 @@ static int bind_name(const struct shm_socket *socket)
 rp_status rp__shm_bind(struct shm_socket *socket, bool open_to_all)
 {
     const char *path = socket->name.address.sun_path;
-    const bool is_file = path[0] != '\0';
+    const bool is_file = shm_name_is_file(&socket->name);
     const int folder = is_file ? lock_folder_of(path) : -1;
     int error = bind_name(socket);
     if (error == EADDRINUSE && is_file && is_abandoned(&socket->name) && unlink(path) == 0)
@@ -129,53 +144,4 @@ void rp__shm_sweep_folder(const char *fabric)
     }
     flock(dirfd(folder), LOCK_UN);
     closedir(folder);
-}
-
-/* These need no interface, so they work in a network namespace that has none. */
-static bool is_loopback_or_any(const struct sockaddr_storage *ip)
-{
-    if (ip->ss_family == AF_INET) {
-        const uint32_t host = ntohl(((const struct sockaddr_in *)ip)->sin_addr.s_addr);
-        return host == INADDR_ANY || host >> 24 == IN_LOOPBACKNET;
-    }
-    const struct in6_addr *host = &((const struct sockaddr_in6 *)ip)->sin6_addr;
-    return IN6_IS_ADDR_LOOPBACK(host) || IN6_IS_ADDR_UNSPECIFIED(host);
-}
-
-/* Only a local address can be bound. Nothing is sent. */
-static int try_binding(struct sockaddr_storage ip)
-{
-    if (ip.ss_family == AF_INET)
-        ((struct sockaddr_in *)&ip)->sin_port = 0;
-    else
-        ((struct sockaddr_in6 *)&ip)->sin6_port = 0;
-    const int probe = socket(ip.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    if (probe < 0)
-        return errno;
-    const int error = bind(probe, (const struct sockaddr *)&ip, sizeof ip) == 0 ? 0 : errno;
-    close(probe);
-    return error;
-}
-
-rp_status rp__shm_resolve(struct rp__address *address)
-{
-    address->node = 0;
-    if (strcmp(address->host, "localhost") == 0)
-        strcpy(address->host, "127.0.0.1");
-    rp_status status = rp__address_resolve_ip(address);
-    const struct rp__link_ip ip = rp__link_address_of(NULL, address).ip;
-    if (status == RP_OK && !address->passive && rp__link_ip_is_wildcard(&ip)) {
-        strcpy(address->host, ip.family == AF_INET ? "127.0.0.1" : "::1");
-        status = rp__address_resolve_ip(address);
-    }
-    if (status != RP_OK || is_loopback_or_any(&address->ip))
-        return status;
-    const int error = try_binding(address->ip);
-    if (error == EADDRNOTAVAIL || error == EAFNOSUPPORT || error == EINVAL)
-        return rp_fail(RP_ERR_UNREACHABLE,
-                       "cannot use the host \"%s\": shared memory reaches only this host; use "
-                       "127.0.0.1, or a verbs device",
-                       address->host);
-    return error == 0 ? RP_OK
-                      : rp__fail_errno(error, "cannot check the host \"%s\"", address->host);
 }

@@ -62,11 +62,16 @@ static rp_status copy(process_copy *call, const struct rp__link_socket *socket, 
     uint8_t touch = 0;
     /* One call moves a little under 2 GiB at most. */
     for (size_t done = 0; done < length;) {
-        const struct iovec here[] = {{&touch, 1}, {(void *)(local + done), length - done}};
+        /* The kernel takes the remote pieces in order, so a write's last word gets its own. */
+        const size_t left = length - done;
+        const size_t last =
+            call == process_vm_writev && left > sizeof(uint64_t) ? sizeof(uint64_t) : 0;
+        const struct iovec here[] = {{&touch, 1}, {(void *)(local + done), left}};
         const struct iovec there[] = {
             {(void *)(uintptr_t)(guard + offsetof(struct guard, scratch)), 1},
-            {(void *)(uintptr_t)(remote + done), length - done}};
-        const ssize_t moved = call(socket->pid, here, 2, there, 2, 0);
+            {(void *)(uintptr_t)(remote + done), left - last},
+            {(void *)(uintptr_t)(remote + length - last), last}};
+        const ssize_t moved = call(socket->pid, here, RP__COUNT(here), there, RP__COUNT(there), 0);
         if (moved < 0 && (errno == EFAULT || errno == ESRCH))
             return rp__fail_static(RP_ERR_DISCONNECTED, "the peer's process died or called exec");
         if (moved <= 1)

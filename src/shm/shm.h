@@ -17,10 +17,16 @@ struct shm_socket {
     struct rp__link_socket base;
     struct shm_name name;
     struct rp__list listener_node;
+    struct shm_socket *claim; /* a listener's; see ports.c */
     bool owns_file;
     bool connected;
     uint64_t guard; /* the peer's guard page; see process.c */
 };
+
+static inline bool shm_name_is_file(const struct shm_name *name)
+{
+    return name->address.sun_path[0] != '\0';
+}
 
 /* names.c */
 rp_status rp__shm_name_of_path(const char *path, struct shm_name *name);
@@ -28,8 +34,18 @@ rp_status rp__shm_name_of_path(const char *path, struct shm_name *name);
 rp_status rp__shm_name_in_fabric(const char *fabric, const char *leaf, struct shm_name *name);
 /* Takes over a file that a killed process left. RP_ERR_ADDRESS_IN_USE has no sentence yet. */
 rp_status rp__shm_bind(struct shm_socket *socket, bool open_to_all);
+/* For a socket file, or for the abstract name of a datagram socket. */
+bool rp__shm_is_bound(const struct shm_name *name);
+/* Also true for root, which may become any user later. Credentials still decide who is served. */
+bool rp__shm_opens_files_to_all(void);
+/* Removes the socket files that killed processes left. */
 void rp__shm_sweep_folder(const char *fabric);
-rp_status rp__shm_resolve(struct rp__address *address);
+
+/* ports.c */
+/* Binds an unbound stream socket, and writes back the port. */
+rp_status rp__shm_bind_listener(struct shm_socket *listener, struct rp__link_address *address);
+rp_status rp__shm_name_to_dial(const struct rp__link_address *address, struct shm_name *name);
+rp_status rp__shm_look_up(const char *fabric, struct rp__address *address);
 
 /* socket.c */
 rp_status rp__shm_socket_new(int type, struct shm_socket **created);

@@ -2,19 +2,12 @@
 #include "shm/shm.h"
 
 #include <errno.h>
-#include <inttypes.h>
 #include <stdalign.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "base/error.h"
-#include "base/random.h"
-#include "config/settings.h"
-
-#define FIRST_PICKED_PORT 32768U
-#define PICKED_PORTS 32768U
 
 static rp_status wrap(int fd, struct shm_socket **socket)
 {
@@ -34,7 +27,7 @@ rp_status rp__shm_socket_new(int type, struct shm_socket **created)
     return fd < 0 ? rp__fail_errno(errno, "cannot create a Unix socket") : wrap(fd, created);
 }
 
-void rp__shm_close(struct rp__link_socket *base)
+static void destroy(struct rp__link_socket *base)
 {
     struct shm_socket *socket = (struct shm_socket *)base;
     if (!socket->connected)
@@ -47,47 +40,12 @@ void rp__shm_close(struct rp__link_socket *base)
     free(socket);
 }
 
-static rp_status name_address(const struct rp__link_address *address, struct shm_name *name)
+void rp__shm_close(struct rp__link_socket *base)
 {
-    if (address->path != NULL)
-        return rp__shm_name_of_path(address->path, name);
-    char leaf[24];
-    snprintf(leaf, sizeof leaf, address->port > UINT16_MAX ? "%" PRIx64 : "%" PRIu64,
-             address->port);
-    return rp__shm_name_in_fabric(address->fabric, leaf, name);
-}
-
-static rp_status bind_address(struct shm_socket *socket, const struct rp__link_address *address)
-{
-    const bool open_to_all = address->path == NULL && rp__setting(RP__SETTING_SHM_ANY_USER) != 0;
-    const rp_status status = name_address(address, &socket->name);
-    return status == RP_OK ? rp__shm_bind(socket, open_to_all) : status;
-}
-
-static rp_status bind_picked_port(struct shm_socket *socket, struct rp__link_address *address)
-{
-    const uint64_t start = rp__random();
-    rp_status status = RP_ERR_ADDRESS_IN_USE;
-    for (uint32_t i = 0; i < PICKED_PORTS && status == RP_ERR_ADDRESS_IN_USE; i++) {
-        address->port = FIRST_PICKED_PORT + (start + i) % PICKED_PORTS;
-        status = bind_address(socket, address);
-    }
-    return status;
-}
-
-static rp_status bind_listener(struct shm_socket *socket, struct rp__link_address *address)
-{
-    if (address->path == NULL && address->port == RP__LINK_PRIVATE_PORT) {
-        rp__shm_sweep_folder(address->fabric);
-        address->port = rp__random() >> 2 | UINT64_C(1) << 62;
-    }
-    const bool pick = address->path == NULL && address->port == 0;
-    const rp_status status =
-        pick ? bind_picked_port(socket, address) : bind_address(socket, address);
-    if (status != RP_ERR_ADDRESS_IN_USE)
-        return status;
-    const char *name = socket->name.address.sun_path;
-    return rp_fail(status, "cannot listen on \"%s\": it is in use", name + (name[0] == '\0'));
+    struct shm_socket *claim = ((struct shm_socket *)base)->claim;
+    destroy(base);
+    if (claim != NULL)
+        destroy(&claim->base);
 }
 
 rp_status rp__shm_listen(struct rp__link_address *address, struct rp__link_socket **listener)
@@ -96,7 +54,7 @@ rp_status rp__shm_listen(struct rp__link_address *address, struct rp__link_socke
     rp_status status = rp__shm_socket_new(SOCK_STREAM, &socket);
     if (socket == NULL)
         return status;
-    status = bind_listener(socket, address);
+    status = rp__shm_bind_listener(socket, address);
     if (status == RP_OK && listen(socket->base.fd, SOMAXCONN) != 0)
         status = rp__fail_errno(errno, "cannot listen on a Unix socket");
     if (status != RP_OK) {
@@ -151,7 +109,7 @@ rp_status rp__shm_dial(const struct rp__link_address *address, struct rp__link_s
 {
     struct shm_name name;
     struct shm_socket *socket = NULL;
-    rp_status status = name_address(address, &name);
+    rp_status status = rp__shm_name_to_dial(address, &name);
     if (status == RP_OK)
         status = rp__shm_socket_new(SOCK_STREAM, &socket);
     if (socket == NULL)
@@ -169,7 +127,8 @@ rp_status rp__shm_finish_dial(struct rp__link_socket *base)
         return RP_OK;
     if (connect(base->fd, (const struct sockaddr *)&socket->name.address, socket->name.length) == 0)
         return identify_peer(socket);
-    if (errno == EAGAIN || errno == EINTR)
+    /* EAGAIN is a full backlog. */
+    if (errno == EAGAIN || errno == EINTR || errno == ENOMEM || errno == ENOBUFS)
         return RP_ERR_AGAIN;
     if (errno == ECONNREFUSED || errno == ENOENT)
         return rp_fail(RP_ERR_REFUSED, "nothing listens there");
@@ -178,7 +137,7 @@ rp_status rp__shm_finish_dial(struct rp__link_socket *base)
 
 static int transfer_failure(const char *step)
 {
-    if (errno == EAGAIN || errno == EINTR)
+    if (errno == EAGAIN || errno == EINTR || errno == ENOMEM)
         return RP_ERR_AGAIN;
     if (errno == EPIPE || errno == ECONNRESET)
         return rp__fail_static(RP_ERR_DISCONNECTED, "the peer's process closed the device or died");

@@ -26,11 +26,16 @@ int load_stand_in(void **state)
 rp_status await_dial(struct rp__link_socket *socket)
 {
     rp_status status = scif->finish_dial(socket);
-    for (int ms = 0; status == RP_ERR_AGAIN && ms < PATIENCE_MS; ms++) {
+    for (int ms = 0; status == RP_ERR_AGAIN && ms < TIMEOUT_MS; ms++) {
         poll(NULL, 0, 1);
         status = scif->finish_dial(socket);
     }
     return status;
+}
+
+void await_events(int fd, short events)
+{
+    assert_int_equal(poll(&(struct pollfd){.fd = fd, .events = events}, 1, TIMEOUT_MS), 1);
 }
 
 int open_pair(void **state)
@@ -44,12 +49,14 @@ int open_pair(void **state)
     assert_int_equal(scif->dial(&pair->address, &pair->card), RP_OK);
     assert_int_equal(scif->finish_dial(pair->card), RP_ERR_AGAIN);
     unsetenv("SCIF_STAND_IN_NODE");
+    await_events(pair->listener->fd, POLLIN);
     assert_int_equal(scif->accept(pair->listener, &pair->host), RP_OK);
     assert_int_equal(await_dial(pair->card), RP_OK);
 
     assert_int_equal(rp__segment_create("test", SEGMENT_SIZE, &pair->segment), RP_OK);
-    assert_int_equal(scif->share(pair->host, &pair->segment, &pair->ticket), RP_OK);
-    assert_int_equal(scif->attach(pair->card, &pair->ticket, SEGMENT_SIZE, &pair->window), RP_OK);
+    assert_int_equal(scif->memory->share(pair->host, &pair->segment, &pair->ticket), RP_OK);
+    assert_int_equal(scif->memory->map(pair->card, &pair->ticket, SEGMENT_SIZE, &pair->mapping),
+                     RP_OK);
     return 0;
 }
 
@@ -64,8 +71,8 @@ int close_pair(void **state)
 {
     struct pair *pair = *state;
     rp__scif = as_loaded; /* a test may have put its own functions in the table */
-    if (pair->window.base != NULL)
-        scif->detach(&pair->window);
+    if (pair->mapping.base != NULL)
+        scif->memory->unmap(&pair->mapping);
     close_end(&pair->card);
     close_end(&pair->host);
     close_end(&pair->listener);

@@ -1,8 +1,9 @@
 /* A stand-in for libscif.so.0 that joins processes of one user, with no driver and no root.
  *
  * It has the calls that rdmaproxy binds, with the real ones' rules and errno values, and takes the
- * least convenient behaviour that they allow. What it does not model (blocking modes, fixed window
- * offsets, memory that is not a memfd's) fails with ENOTSUP. docs/scif.md lists its variables. */
+ * least convenient behaviour that they allow. What it does not model (blocking accept, send and
+ * receive, fixed window offsets, memory that is not a memfd's) fails with ENOTSUP. docs/scif.md
+ * lists its variables. */
 #ifndef TESTS_SCIF_STAND_IN_H
 #define TESTS_SCIF_STAND_IN_H
 
@@ -22,7 +23,10 @@ RP__SCIF_CALLS(DECLARE_CALL)
 
 /* The peer reaches a window's pages through /proc/PID/fd, as the driver would without its help. */
 struct window {
-    _Atomic int64_t offset; /* 0 while the slot is free; never used twice */
+    _Atomic uint64_t serial; /* 0 while the slot is free; never used twice */
+    _Atomic uint32_t mappings;
+    _Atomic bool unregistered; /* it stays usable while the peer has it mapped */
+    int64_t offset;
     uint64_t length;
     uint64_t file_offset;
     uint64_t inode;
@@ -49,7 +53,7 @@ struct connection {
 struct view {
     struct view *next;
     uint32_t slot;
-    int64_t offset;
+    uint64_t serial;
     size_t length;
     uint8_t *base;
 };
@@ -61,20 +65,26 @@ struct transfer {
     int mark;
 };
 
-enum endpoint_state { UNBOUND, BOUND, LISTENING, CONNECTING, CONNECTED };
+enum endpoint_state { UNBOUND, BOUND, LISTENING, ENDED, CONNECTING, ANSWERED, CONNECTED };
 
 struct endpoint {
     struct endpoint *next;
-    int fd; /* a Unix socket, so that poll and epoll work */
+    int fd;      /* a Unix socket, so that poll and epoll work */
+    ino_t inode; /* the socket's, by which a duplicate is recognised */
     enum endpoint_state state;
+    char fabric[64];
     struct scif_port_id port;
+    struct scif_port_id target;
+    pid_t acceptor; /* the last process to call accept */
+    bool epoll_sees_room;
     int connect_error;
     struct connection *connection;
     struct side *own;
     struct side *peer;
     bool closed;
-    unsigned mappings;
-    int64_t offsets_used;
+    unsigned users; /* mappings and connects, which outlast a close */
+    unsigned unregistered_windows;
+    uint64_t windows_made;
     uint32_t removals_seen;
     struct view *views;
     int next_mark;
@@ -93,12 +103,22 @@ int find_connected(int fd, struct endpoint **endpoint);
 /* As find_connected(), but -ECONNRESET once the peer has closed. */
 int find_live(int fd, struct endpoint **endpoint);
 
-/* Frees a closed endpoint once it has no mappings. */
+/* What poll() says of the socket behind an endpoint, or -1 with errno. */
+int socket_events(int fd, short events, int timeout_ms);
+
+/* Frees a closed endpoint once it has no users. */
 void release_if_unused(struct endpoint *endpoint);
+/* Frees the unregistered windows that the peer no longer maps. */
+void reap_windows(struct endpoint *endpoint);
+bool overlaps_mapping(const void *addr, size_t length);
+/* For a forked child, which does not inherit them. */
+void forget_mappings(void);
 void drop_windows(struct endpoint *endpoint);
 void finish_transfers(struct endpoint *endpoint, int up_to_mark);
 
-/* Checks a range of the peer's windows, and says where DMA finds it. */
-int reach_remote(struct endpoint *endpoint, off_t offset, size_t length, int prot, uint8_t **at);
+/* Checks a range of the peer's windows. */
+int check_remote(const struct endpoint *endpoint, off_t offset, size_t length, int prot);
+/* Says where DMA finds an offset, and returns how much of that window is left from there. */
+int64_t reach_remote(struct endpoint *endpoint, off_t offset, uint8_t **at);
 
 #endif

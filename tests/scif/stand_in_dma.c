@@ -31,31 +31,43 @@ void finish_transfers(struct endpoint *endpoint, int up_to_mark)
             endpoint->transfer_count * sizeof(*endpoint->transfers));
 }
 
-static int start_transfer(int fd, uint8_t *local, size_t length, off_t offset, int flags, int prot)
+static void queue_transfer(struct endpoint *endpoint, struct transfer transfer, int flags)
 {
-    if (length == 0 || (flags & ~SCIF_RMA_FLAGS) != 0)
-        return -EINVAL;
-    if (local == NULL)
-        return -EFAULT;
-    struct endpoint *endpoint = NULL;
-    uint8_t *remote = NULL;
-    int error = find_live(fd, &endpoint);
-    if (error == 0)
-        error = reach_remote(endpoint, offset, length, prot, &remote);
-    if (error != 0)
-        return error;
-
-    const bool writes = prot == SCIF_PROT_WRITE;
-    const struct transfer transfer = {writes ? remote : local, writes ? local : remote, length,
-                                      endpoint->next_mark};
     if ((flags & (SCIF_RMA_USECPU | SCIF_RMA_SYNC)) != 0) {
         run_transfer(&transfer);
-        return 0;
+        return;
     }
     if (endpoint->transfer_count == TRANSFERS_MAX)
         finish_transfers(endpoint, INT_MAX);
     endpoint->transfers[endpoint->transfer_count++] = transfer;
-    return 0;
+}
+
+static int start_transfer(int fd, uint8_t *local, size_t length, off_t offset, int flags, int prot)
+{
+    if (length == 0 || (flags & ~SCIF_RMA_FLAGS) != 0)
+        return -EINVAL;
+    /* The driver pins the local side, and cannot pin what scif_mmap made. */
+    if (local == NULL || overlaps_mapping(local, length))
+        return -EFAULT;
+    struct endpoint *endpoint = NULL;
+    int error = find_live(fd, &endpoint);
+    if (error == 0)
+        error = check_remote(endpoint, offset, length, prot);
+    const bool writes = prot == SCIF_PROT_WRITE;
+    for (size_t done = 0; error == 0 && done < length;) {
+        uint8_t *remote = NULL;
+        const int64_t left = reach_remote(endpoint, offset + (off_t)done, &remote);
+        if (left < 0)
+            return (int)left;
+        const size_t piece = (size_t)left < length - done ? (size_t)left : length - done;
+        queue_transfer(endpoint,
+                       (struct transfer){writes ? remote : local + done,
+                                         writes ? local + done : remote, piece,
+                                         endpoint->next_mark},
+                       flags);
+        done += piece;
+    }
+    return error;
 }
 
 int scif_vwriteto(int endpoint, void *addr, size_t length, off_t offset, int flags)

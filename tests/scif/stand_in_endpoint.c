@@ -6,17 +6,20 @@
 #include <limits.h>
 #include <poll.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdalign.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 #include <unistd.h>
 
 #define FIRST_PICKED_PORT 1088
-#define HANDSHAKE_PATIENCE_MS 5000
+#define GREETING_TIMEOUT_MS 5000
+#define CONNECT_TIMEOUT_MS 30000
 /* The kernel doubles this, and reports a socket writable while under a quarter of that is unread.
  * So a full stream is not writable, and nor is a socket whose greeting has not been accepted. */
 #define SEND_BUFFER (2 * (STREAM_CAPACITY + 1))
@@ -24,6 +27,8 @@
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct endpoint *endpoints;
+/* While one of this process's threads is at the head of the node's queue of connects. */
+static int queue_head = -1;
 
 void lock_library(void)
 {
@@ -44,9 +49,18 @@ static void unlock_after_fork(void)
     unlock_library(0);
 }
 
+static void start_child(void)
+{
+    if (queue_head >= 0)
+        close(queue_head);
+    queue_head = -1;
+    forget_mappings();
+    unlock_library(0);
+}
+
 __attribute__((constructor)) static void survive_forks(void)
 {
-    pthread_atfork(lock_library, unlock_after_fork, unlock_after_fork);
+    pthread_atfork(lock_library, unlock_after_fork, start_child);
 }
 
 static const char *variable(const char *name)
@@ -82,11 +96,21 @@ int scif_get_nodeIDs(uint16_t *nodes, int length, uint16_t *self)
     return (int)unlock_library(NODE_COUNT);
 }
 
+static ino_t socket_inode(int fd)
+{
+    struct stat file;
+    return fstat(fd, &file) == 0 && S_ISSOCK(file.st_mode) ? file.st_ino : 0;
+}
+
 int find_endpoint(int fd, struct endpoint **endpoint)
 {
+    const ino_t inode = socket_inode(fd);
     for (*endpoint = endpoints; *endpoint != NULL; *endpoint = (*endpoint)->next) {
-        if ((*endpoint)->fd == fd && !(*endpoint)->closed)
-            return 0;
+        if ((*endpoint)->inode != inode || (*endpoint)->closed)
+            continue;
+        if ((*endpoint)->fd != fd && socket_inode((*endpoint)->fd) != inode)
+            (*endpoint)->fd = fd; /* the caller has moved it */
+        return 0;
     }
     return fcntl(fd, F_GETFD) < 0 ? -EBADF : -ENOTTY;
 }
@@ -94,13 +118,23 @@ int find_endpoint(int fd, struct endpoint **endpoint)
 int find_connected(int fd, struct endpoint **endpoint)
 {
     const int error = find_endpoint(fd, endpoint);
-    return error != 0 ? error : (*endpoint)->state == CONNECTED ? 0 : -ENOTCONN;
+    if (error != 0 || (*endpoint)->state != CONNECTED)
+        return error != 0 ? error : -ENOTCONN;
+    reap_windows(*endpoint);
+    return 0;
+}
+
+/* By ppoll(), because poll() may be the stand-in's own. */
+int socket_events(int fd, short events, int timeout_ms)
+{
+    struct pollfd state = {.fd = fd, .events = events};
+    const struct timespec timeout = {timeout_ms / 1000, timeout_ms % 1000 * 1000000L};
+    return ppoll(&state, 1, &timeout, NULL) < 0 ? -1 : state.revents;
 }
 
 static bool hung_up(const struct endpoint *endpoint)
 {
-    struct pollfd state = {.fd = endpoint->fd};
-    return poll(&state, 1, 0) > 0;
+    return socket_events(endpoint->fd, 0, 0) > 0;
 }
 
 int find_live(int fd, struct endpoint **endpoint)
@@ -120,6 +154,9 @@ static struct endpoint *add_endpoint(int fd)
     const int size = SEND_BUFFER;
     setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &size, sizeof(size));
     endpoint->fd = fd;
+    endpoint->inode = socket_inode(fd);
+    endpoint->port.node = own_node();
+    snprintf(endpoint->fabric, sizeof(endpoint->fabric), "%s", variable("SCIF_STAND_IN_FABRIC"));
     endpoint->next = endpoints;
     endpoints = endpoint;
     return endpoint;
@@ -144,7 +181,7 @@ int scif_open(void)
 
 void release_if_unused(struct endpoint *endpoint)
 {
-    if (!endpoint->closed || endpoint->mappings != 0)
+    if (!endpoint->closed || endpoint->users != 0)
         return;
     close(endpoint->fd);
     if (endpoint->connection != NULL) {
@@ -158,34 +195,85 @@ void release_if_unused(struct endpoint *endpoint)
     free(endpoint);
 }
 
+static socklen_t name_port(const struct endpoint *endpoint, struct scif_port_id port,
+                           struct sockaddr_un *name)
+{
+    *name = (struct sockaddr_un){.sun_family = AF_UNIX};
+    const int length =
+        snprintf(name->sun_path + 1, sizeof(name->sun_path) - 1, "scif-stand-in/%u/%.60s/%u:%u",
+                 getuid(), endpoint->fabric, port.node, port.port);
+    return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
+}
+
+static void sleep_unlocked(void)
+{
+    unlock_library(0);
+    usleep(200);
+    lock_library();
+}
+
+/* The driver runs all of a node's non-blocking connects on one thread, and each holds it until it
+ * is answered. Here, whoever has bound the name of the node's port 0 has that thread. */
+static void enter_queue(const struct endpoint *endpoint)
+{
+    struct sockaddr_un name;
+    const socklen_t length =
+        name_port(endpoint, (struct scif_port_id){endpoint->port.node, 0}, &name);
+    for (;; sleep_unlocked()) {
+        if (queue_head >= 0)
+            continue;
+        queue_head = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+        if (queue_head < 0 || bind(queue_head, (struct sockaddr *)&name, length) == 0)
+            return;
+        close(queue_head);
+        queue_head = -1;
+    }
+}
+
+static void leave_queue(void)
+{
+    close(queue_head);
+    queue_head = -1;
+}
+
+/* Collecting or closing a non-blocking connect waits, deaf to signals, for the whole queue. */
+static void flush_queue(const struct endpoint *endpoint)
+{
+    while (endpoint->state == CONNECTING)
+        sleep_unlocked();
+    enter_queue(endpoint);
+    leave_queue();
+}
+
 /* As with the driver, a mapping that outlives the close keeps the connection up. */
+static int close_endpoint(struct endpoint *endpoint, int fd)
+{
+    if (fd != endpoint->fd) {
+        if (endpoint->state == LISTENING && endpoint->acceptor == getpid())
+            endpoint->state = ENDED;
+        return close(fd);
+    }
+    if (endpoint->state == CONNECTING || endpoint->state == ANSWERED)
+        flush_queue(endpoint);
+    finish_transfers(endpoint, INT_MAX);
+    endpoint->closed = true;
+    release_if_unused(endpoint);
+    return 0;
+}
+
 int scif_close(int endpoint)
 {
     lock_library();
     struct endpoint *found = NULL;
     const int error = find_endpoint(endpoint, &found);
-    if (error == 0) {
-        finish_transfers(found, INT_MAX);
-        found->closed = true;
-        release_if_unused(found);
-    }
-    return (int)unlock_library(error);
-}
-
-static socklen_t name_port(struct scif_port_id port, struct sockaddr_un *name)
-{
-    *name = (struct sockaddr_un){.sun_family = AF_UNIX};
-    const int length =
-        snprintf(name->sun_path + 1, sizeof(name->sun_path) - 1, "scif-stand-in/%u/%.60s/%u:%u",
-                 getuid(), variable("SCIF_STAND_IN_FABRIC"), port.node, port.port);
-    return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
+    return (int)unlock_library(error != 0 ? error : close_endpoint(found, endpoint));
 }
 
 static bool claim_port(struct endpoint *endpoint, uint16_t port)
 {
     struct sockaddr_un name;
-    endpoint->port = (struct scif_port_id){own_node(), port};
-    const socklen_t length = name_port(endpoint->port, &name);
+    endpoint->port.port = port;
+    const socklen_t length = name_port(endpoint, endpoint->port, &name);
     if (bind(endpoint->fd, (struct sockaddr *)&name, length) != 0)
         return false;
     endpoint->state = BOUND;
@@ -294,47 +382,88 @@ static int send_greeting(struct endpoint *endpoint)
     return error;
 }
 
-static int start_handshake(struct endpoint *endpoint, struct scif_port_id peer)
+/* Waits, unlocked, until the listener has accepted or refused. A signal withdraws the request. */
+static int shake_hands(struct endpoint *endpoint)
 {
     struct sockaddr_un name;
-    const socklen_t length = name_port(peer, &name);
-    if (connect(endpoint->fd, (struct sockaddr *)&name, length) != 0)
-        return -ECONNREFUSED;
-    const int error = send_greeting(endpoint);
+    const socklen_t length = name_port(endpoint, endpoint->target, &name);
+    const int fd = endpoint->fd;
+    const int flags = fcntl(fd, F_GETFL);
+    fcntl(fd, F_SETFL, flags | O_NONBLOCK); /* so that a full backlog refuses */
+    const bool queued = connect(fd, (struct sockaddr *)&name, length) == 0;
+    fcntl(fd, F_SETFL, flags);
+    int error = queued ? send_greeting(endpoint) : -ECONNREFUSED;
+    if (error == 0) {
+        unlock_library(0);
+        const int events = socket_events(fd, POLLOUT, CONNECT_TIMEOUT_MS);
+        lock_library();
+        if (!endpoint->connection->accepted)
+            error = events < 0 ? -EINTR : events == 0 ? -ENODEV : -ECONNREFUSED;
+    }
     if (error != 0)
-        shutdown(endpoint->fd, SHUT_RDWR);
+        shutdown(fd, SHUT_RDWR);
     return error;
 }
 
-static int finish_handshake(struct endpoint *endpoint)
+static void *run_queued_connect(void *argument)
 {
-    if (endpoint->connect_error != 0)
-        return endpoint->connect_error;
-    const bool gone = hung_up(endpoint);
-    if (!endpoint->connection->accepted)
-        return gone ? -ECONNREFUSED : -EINPROGRESS;
-    endpoint->state = CONNECTED;
-    return endpoint->port.port;
+    struct endpoint *endpoint = argument;
+    lock_library();
+    enter_queue(endpoint);
+    endpoint->connect_error = shake_hands(endpoint);
+    endpoint->state = ANSWERED;
+    leave_queue();
+    unlock_library(0);
+    return NULL;
+}
+
+static int queue_connect(struct endpoint *endpoint)
+{
+    sigset_t all;
+    sigset_t previous;
+    pthread_t thread;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    const int error = pthread_create(&thread, NULL, run_queued_connect, endpoint);
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    if (error != 0)
+        return -ENOMEM;
+    pthread_detach(thread);
+    endpoint->state = CONNECTING;
+    return -EINPROGRESS;
+}
+
+static int finish_connect(struct endpoint *endpoint, int error)
+{
+    endpoint->state = error == 0 ? CONNECTED : ENDED;
+    return error == 0 ? endpoint->port.port : error;
 }
 
 static int connect_endpoint(struct endpoint *endpoint, const struct scif_port_id *peer)
 {
-    if (peer == NULL)
+    if (peer == NULL || endpoint->state == ENDED)
         return -EINVAL;
     if (endpoint->state == LISTENING || endpoint->state == CONNECTED)
         return endpoint->state == LISTENING ? -EOPNOTSUPP : -EISCONN;
     if (endpoint->state == CONNECTING)
-        return finish_handshake(endpoint);
-    if ((fcntl(endpoint->fd, F_GETFL) & O_NONBLOCK) == 0)
-        return -ENOTSUP;
+        return -EINPROGRESS;
+    if (endpoint->state == ANSWERED) {
+        flush_queue(endpoint);
+        return finish_connect(endpoint, endpoint->connect_error);
+    }
     if (peer->node >= NODE_COUNT)
         return -ENODEV;
     if (endpoint->state == UNBOUND && pick_port(endpoint) < 0)
         return -ENOSPC;
-    /* Even a refusal is known only to the second call. */
-    endpoint->connect_error = start_handshake(endpoint, *peer);
-    endpoint->state = CONNECTING;
-    return -EINPROGRESS;
+    endpoint->target = *peer;
+    if ((fcntl(endpoint->fd, F_GETFL) & O_NONBLOCK) != 0)
+        return queue_connect(endpoint);
+    /* A blocking connect runs in its caller, and so passes the queue. */
+    endpoint->users++;
+    const int result = finish_connect(endpoint, shake_hands(endpoint));
+    endpoint->users--;
+    release_if_unused(endpoint);
+    return result;
 }
 
 int scif_connect(int endpoint, struct scif_port_id *peer)
@@ -347,10 +476,9 @@ int scif_connect(int endpoint, struct scif_port_id *peer)
 
 static int answer_greeting(struct endpoint *endpoint)
 {
-    struct pollfd arrival = {.fd = endpoint->fd, .events = POLLIN};
     struct greeting greeting;
     prepare_greeting(&greeting, 1);
-    while (poll(&arrival, 1, HANDSHAKE_PATIENCE_MS) < 0 && errno == EINTR)
+    while (socket_events(endpoint->fd, POLLIN, GREETING_TIMEOUT_MS) < 0 && errno == EINTR)
         continue;
     if (recvmsg(endpoint->fd, &greeting.message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC) != 1 ||
         greeting.message.msg_controllen == 0)
@@ -376,8 +504,8 @@ static int accept_peer(struct endpoint *listener, struct scif_port_id *peer, int
         return -EINVAL;
     if (flags != 0)
         return -ENOTSUP;
-    struct pollfd request = {.fd = listener->fd, .events = POLLIN};
-    if (poll(&request, 1, 0) <= 0 || (request.revents & POLLIN) == 0)
+    listener->acceptor = getpid();
+    if (socket_events(listener->fd, POLLIN, 0) != POLLIN)
         return -EAGAIN;
     /* Not close-on-exec, as in the real library. */
     const int fd = accept4(listener->fd, NULL, NULL, 0);

@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #define SCIF_PROT_ALL (SCIF_PROT_READ | SCIF_PROT_WRITE)
@@ -19,11 +20,34 @@
 struct mapping {
     struct mapping *next;
     struct endpoint *endpoint;
-    void *base;
+    uint8_t *base;
+    off_t offset;
     size_t length;
 };
 
 static struct mapping *mappings;
+
+bool overlaps_mapping(const void *addr, size_t length)
+{
+    const uintptr_t start = (uintptr_t)addr;
+    for (const struct mapping *mapping = mappings; mapping != NULL; mapping = mapping->next) {
+        const uintptr_t base = (uintptr_t)mapping->base;
+        if (start < base + mapping->length && base < start + length)
+            return true;
+    }
+    return false;
+}
+
+void forget_mappings(void)
+{
+    while (mappings != NULL) {
+        struct mapping *mapping = mappings;
+        mappings = mapping->next;
+        mapping->endpoint->users--;
+        release_if_unused(mapping->endpoint);
+        free(mapping);
+    }
+}
 
 /* Sets the window's inode and file offset. Lines read "start-end perms offset device inode name".
  */
@@ -82,29 +106,73 @@ static int pin_pages(struct window *window)
     return error;
 }
 
+static bool is_usable(const struct window *window)
+{
+    return window->serial != 0 && (!window->unregistered || window->mappings != 0);
+}
+
+void reap_windows(struct endpoint *endpoint)
+{
+    struct side *own = endpoint->own;
+    for (uint32_t slot = 0; endpoint->unregistered_windows != 0 && slot < own->slots_used; slot++) {
+        struct window *window = &own->windows[slot];
+        if (window->serial == 0 || is_usable(window))
+            continue;
+        window->serial = 0;
+        own->removals++;
+        endpoint->unregistered_windows--;
+        close(window->fd);
+    }
+}
+
+/* Like the driver, it packs windows together and reuses the lowest gap. */
+static int64_t free_offset(const struct side *own, size_t length)
+{
+    int64_t offset = FIRST_OFFSET;
+    for (bool moved = true; moved;) {
+        moved = false;
+        for (uint32_t slot = 0; slot < own->slots_used; slot++) {
+            const struct window *window = &own->windows[slot];
+            const int64_t end = window->offset + (int64_t)window->length;
+            if (window->serial != 0 && offset < end && window->offset < offset + (int64_t)length) {
+                offset = end;
+                moved = true;
+            }
+        }
+    }
+    return offset;
+}
+
 static int64_t add_window(struct endpoint *endpoint, uintptr_t addr, size_t length, int prot)
 {
     struct side *own = endpoint->own;
     uint32_t slot = 0;
-    while (slot < own->slots_used && own->windows[slot].offset != 0)
+    while (slot < own->slots_used && own->windows[slot].serial != 0)
         slot++;
     if (slot == WINDOWS_MAX)
         return -ENOMEM;
     struct window *window = &own->windows[slot];
     window->length = length;
     window->prot = prot;
-    int error = find_pages(addr, window);
+    int error = overlaps_mapping((void *)addr, length) ? -EFAULT : find_pages(addr, window);
     if (error == 0)
         error = pin_pages(window);
     if (error != 0)
         return error;
-    /* A gap after each window turns an overrun into ENXIO. */
-    const int64_t offset = FIRST_OFFSET + endpoint->offsets_used;
-    endpoint->offsets_used += (int64_t)length + PAGE;
-    window->offset = offset;
+    /* Pinning makes every page resident. */
+    if (fallocate(window->fd, FALLOC_FL_KEEP_SIZE, (off_t)window->file_offset, (off_t)length) !=
+            0 &&
+        errno != EINTR) {
+        close(window->fd);
+        return -ENOMEM;
+    }
+    window->offset = free_offset(own, length);
+    window->unregistered = false;
+    window->mappings = 0;
+    window->serial = ++endpoint->windows_made;
     if (slot == own->slots_used)
         own->slots_used++;
-    return offset;
+    return window->offset;
 }
 
 static int check_pages(uint64_t start, size_t length)
@@ -114,7 +182,7 @@ static int check_pages(uint64_t start, size_t length)
 
 static int check_prot(int prot)
 {
-    return prot == 0 || (prot & ~SCIF_PROT_ALL) != 0 ? -EINVAL : 0;
+    return (prot & ~SCIF_PROT_ALL) != 0 ? -EINVAL : 0;
 }
 
 off_t scif_register(int endpoint, void *addr, size_t length, off_t at, int prot, int flags)
@@ -128,31 +196,48 @@ off_t scif_register(int endpoint, void *addr, size_t length, off_t at, int prot,
     return unlock_library(error != 0 ? error : add_window(found, (uintptr_t)addr, length, prot));
 }
 
-/* Copies out the window that holds the whole range, and returns its slot or -ENXIO. */
-static int find_window(const struct side *side, off_t offset, size_t length, struct window *copy)
+/* Copies out the window that holds the offset, and returns its slot or -ENXIO. */
+static int find_window(const struct side *side, off_t offset, struct window *copy)
 {
     for (uint32_t slot = 0; slot < side->slots_used; slot++) {
         const struct window *window = &side->windows[slot];
-        const int64_t start = window->offset;
-        if (start == 0 || offset < start)
+        const uint64_t serial = window->serial;
+        if (serial == 0 || !is_usable(window))
             continue;
         memcpy(copy, window, sizeof(*copy));
-        const uint64_t skipped = (uint64_t)(offset - start);
-        if (skipped < copy->length && length <= copy->length - skipped && window->offset == start)
+        if (offset >= copy->offset && (uint64_t)(offset - copy->offset) < copy->length &&
+            window->serial == serial)
             return (int)slot;
     }
     return -ENXIO;
 }
 
+static off_t end_of(const struct window *window)
+{
+    return window->offset + (off_t)window->length;
+}
+
+int check_remote(const struct endpoint *endpoint, off_t offset, size_t length, int prot)
+{
+    struct window window;
+    for (off_t at = offset; (size_t)(at - offset) < length; at = end_of(&window)) {
+        if (find_window(endpoint->peer, at, &window) < 0)
+            return -ENXIO;
+        if ((prot & ~window.prot) != 0)
+            return -EPERM;
+    }
+    return 0;
+}
+
 static int unregister_window(struct endpoint *endpoint, off_t offset, size_t length)
 {
     struct window window;
-    const int slot = find_window(endpoint->own, offset, length, &window);
-    if (slot < 0 || window.length != length)
+    const int slot = find_window(endpoint->own, offset, &window);
+    if (slot < 0 || window.offset != offset || window.length != length)
         return -ENXIO;
-    endpoint->own->windows[slot].offset = 0;
-    endpoint->own->removals++;
-    close(window.fd);
+    endpoint->unregistered_windows += !window.unregistered;
+    endpoint->own->windows[slot].unregistered = true;
+    reap_windows(endpoint);
     return 0;
 }
 
@@ -166,8 +251,9 @@ int scif_unregister(int endpoint, off_t offset, size_t length)
     return (int)unlock_library(error != 0 ? error : unregister_window(found, offset, length));
 }
 
-/* Returns the address, or a negative errno value. */
-static int64_t map_remote(const struct endpoint *endpoint, const struct window *window,
+/* Maps part of one window at `at`, or anywhere if that is null. Returns the address, or a negative
+ * errno value. */
+static int64_t map_remote(const struct endpoint *endpoint, const struct window *window, void *at,
                           off_t offset, size_t length, int prot)
 {
     char path[64];
@@ -178,38 +264,78 @@ static int64_t map_remote(const struct endpoint *endpoint, const struct window *
     int64_t result = 0;
     if (fd >= 0 && is_windows_file(fd, window)) {
         const off_t start = (off_t)window->file_offset + (offset - window->offset);
-        void *base = mmap(NULL, length, prot, MAP_SHARED, fd, start);
+        void *base = mmap(at, length, prot, MAP_SHARED | (at != NULL ? MAP_FIXED : 0), fd, start);
         result = base != MAP_FAILED ? (int64_t)(uintptr_t)base : -ENOMEM;
         if (base != MAP_FAILED)
-            madvise(base, length, MADV_DONTFORK);
+            syscall(SYS_madvise, base, length, MADV_DONTFORK);
     } else {
         /* It was unregistered just now, or its process is on the way out. */
         struct window again;
-        result = find_window(endpoint->peer, offset, length, &again) < 0 ? -ENXIO : -ECONNRESET;
+        const bool present =
+            find_window(endpoint->peer, offset, &again) >= 0 && again.serial == window->serial;
+        result = present ? -ECONNRESET : -ENXIO;
     }
     if (fd >= 0)
         close(fd);
     return result;
 }
 
+/* Lets go of the windows behind the first `length` bytes of a mapping. */
+static void release_windows(const struct mapping *mapping, size_t length)
+{
+    struct side *peer = mapping->endpoint->peer;
+    struct window window;
+    for (off_t at = mapping->offset; (size_t)(at - mapping->offset) < length;
+         at = end_of(&window)) {
+        const int slot = find_window(peer, at, &window);
+        if (slot < 0)
+            return;
+        peer->windows[slot].mappings--;
+    }
+}
+
+static int map_windows(const struct mapping *mapping, int prot)
+{
+    struct side *peer = mapping->endpoint->peer;
+    for (size_t done = 0; done < mapping->length;) {
+        const off_t at = mapping->offset + (off_t)done;
+        struct window window;
+        const int slot = find_window(peer, at, &window);
+        const size_t left = slot < 0 ? 0 : (size_t)(end_of(&window) - at);
+        const size_t piece = left < mapping->length - done ? left : mapping->length - done;
+        const int64_t result = slot < 0 ? slot
+                                        : map_remote(mapping->endpoint, &window,
+                                                     mapping->base + done, at, piece, prot);
+        if (result < 0) {
+            release_windows(mapping, done);
+            return (int)result;
+        }
+        peer->windows[slot].mappings++;
+        done += piece;
+    }
+    return 0;
+}
+
 static int64_t add_mapping(struct endpoint *endpoint, off_t offset, size_t length, int prot)
 {
-    struct window window;
-    if (find_window(endpoint->peer, offset, length, &window) < 0)
-        return -ENXIO;
-    if ((prot & ~window.prot) != 0)
-        return -EPERM;
+    int error = check_remote(endpoint, offset, length, prot);
+    if (error != 0)
+        return error;
+    uint8_t *base = mmap(NULL, length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (base == MAP_FAILED)
+        return -ENOMEM;
+    const struct mapping made = {mappings, endpoint, base, offset, length};
     struct mapping *mapping = malloc(sizeof(*mapping));
-    const int64_t base =
-        mapping != NULL ? map_remote(endpoint, &window, offset, length, prot) : -ENOMEM;
-    if (base < 0) {
+    error = mapping != NULL ? map_windows(&made, prot) : -ENOMEM;
+    if (error != 0 || mapping == NULL) {
         free(mapping);
-        return base;
+        munmap(base, length);
+        return error;
     }
-    *mapping = (struct mapping){mappings, endpoint, (void *)(uintptr_t)base, length};
+    *mapping = made;
     mappings = mapping;
-    endpoint->mappings++;
-    return base;
+    endpoint->users++;
+    return (int64_t)(uintptr_t)base;
 }
 
 void *scif_mmap(void *addr, size_t length, int prot, int flags, int endpoint, off_t offset)
@@ -237,7 +363,8 @@ int scif_munmap(void *addr, size_t length)
         return (int)unlock_library(-EINVAL);
     *link = mapping->next;
     munmap(addr, length);
-    mapping->endpoint->mappings--;
+    release_windows(mapping, length);
+    mapping->endpoint->users--;
     release_if_unused(mapping->endpoint);
     free(mapping);
     return (int)unlock_library(0);
@@ -247,7 +374,7 @@ static void drop_views(struct endpoint *endpoint, bool all)
 {
     for (struct view **link = &endpoint->views; *link != NULL;) {
         struct view *view = *link;
-        if (!all && endpoint->peer->windows[view->slot].offset == view->offset) {
+        if (!all && endpoint->peer->windows[view->slot].serial == view->serial) {
             link = &view->next;
             continue;
         }
@@ -263,7 +390,7 @@ void drop_windows(struct endpoint *endpoint)
     struct side *own = endpoint->own;
     for (uint32_t slot = 0; slot < own->slots_used; slot++) {
         /* The peer may be about to look: it should find a connection reset, not a bad offset. */
-        if (own->windows[slot].offset != 0)
+        if (own->windows[slot].serial != 0)
             close(own->windows[slot].fd);
     }
 }
@@ -272,25 +399,25 @@ static int find_view(struct endpoint *endpoint, int slot, const struct window *w
                      struct view **view)
 {
     for (*view = endpoint->views; *view != NULL; *view = (*view)->next) {
-        if ((*view)->offset == window->offset)
+        if ((*view)->serial == window->serial)
             return 0;
     }
     *view = malloc(sizeof(**view));
-    const int64_t base =
-        *view != NULL ? map_remote(endpoint, window, window->offset, window->length, SCIF_PROT_ALL)
-                      : -ENOMEM;
+    const int64_t base = *view != NULL ? map_remote(endpoint, window, NULL, window->offset,
+                                                    window->length, SCIF_PROT_ALL)
+                                       : -ENOMEM;
     if (base < 0) {
         free(*view);
         *view = NULL;
         return (int)base;
     }
-    **view = (struct view){endpoint->views, (uint32_t)slot, window->offset, window->length,
+    **view = (struct view){endpoint->views, (uint32_t)slot, window->serial, window->length,
                            (uint8_t *)(uintptr_t)base};
     endpoint->views = *view;
     return 0;
 }
 
-int reach_remote(struct endpoint *endpoint, off_t offset, size_t length, int prot, uint8_t **at)
+int64_t reach_remote(struct endpoint *endpoint, off_t offset, uint8_t **at)
 {
     /* Pages stay pinned while a transfer may still use them. */
     const uint32_t removals = endpoint->peer->removals;
@@ -299,14 +426,13 @@ int reach_remote(struct endpoint *endpoint, off_t offset, size_t length, int pro
         drop_views(endpoint, false);
     }
     struct window window;
-    const int slot = find_window(endpoint->peer, offset, length, &window);
+    const int slot = find_window(endpoint->peer, offset, &window);
     if (slot < 0)
         return slot;
-    if ((window.prot & prot) == 0)
-        return -EPERM;
     struct view *view = NULL;
     const int error = find_view(endpoint, slot, &window, &view);
-    if (view != NULL)
-        *at = view->base + (offset - view->offset);
-    return error;
+    if (view == NULL)
+        return error;
+    *at = view->base + (offset - window.offset);
+    return end_of(&window) - offset;
 }

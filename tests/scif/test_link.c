@@ -7,10 +7,13 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/util.h"
+#include "link/listener.h"
 
 #define assert_fails(call, status, words)                                   \
     do {                                                                    \
@@ -28,12 +31,6 @@ static uint32_t next_random(void)
     static uint64_t seed = 1;
     seed = seed * UINT64_C(6364136223846793005) + 1;
     return (uint32_t)(seed >> 33);
-}
-
-static void await_input(int fd)
-{
-    struct pollfd input = {.fd = fd, .events = POLLIN};
-    assert_int_equal(poll(&input, 1, PATIENCE_MS), 1);
 }
 
 static void a_missing_driver_is_named(void **state)
@@ -58,7 +55,7 @@ static int resolve(const char *text, bool passive)
 {
     struct rp__address address;
     assert_int_equal(rp__address_parse(text, passive, &address), RP_OK);
-    const rp_status status = scif->resolve(&address);
+    const rp_status status = scif->look_up(NULL, &address);
     return status == RP_OK ? (int)address.node : status;
 }
 
@@ -75,7 +72,7 @@ static void hosts_are_node_numbers(void **state)
     assert_fails(resolve("10.0.0.1:2000", false), RP_ERR_BAD_ADDRESS, "node number");
     unsetenv("SCIF_STAND_IN_NODE");
     char text[RP_ADDRESS_MAX];
-    scif->format(1, 2000, text);
+    rp__link_format(&(struct rp__link_address){.node = 1, .port = 2000}, text);
     assert_string_equal(text, "1:2000");
 }
 
@@ -87,7 +84,7 @@ static void ends_know_their_peers_and_close_on_exec(void **state)
     assert_false(pair->host->has_credentials);
     assert_int_equal(fcntl(pair->host->fd, F_GETFD), FD_CLOEXEC);
     assert_int_equal(fcntl(pair->card->fd, F_GETFD), FD_CLOEXEC);
-    assert_int_equal(scif->read_process(pair->card, 1, scratch, 1), RP_ERR_UNSUPPORTED);
+    assert_null(scif->process);
     assert_int_equal(scif->send(pair->card, scratch, 1, pair->segment.fd), RP_ERR_UNSUPPORTED);
 }
 
@@ -163,9 +160,9 @@ static bool copies_land(const struct pair *pair, size_t offset, size_t skew, siz
     uint8_t *remote = pair->segment.base + offset;
     memset(remote - 1, 0, length + 2);
     memset(scratch, 0, skew + length + 1);
-    assert_int_equal(scif->write(&pair->window, offset, pattern + skew, length), RP_OK);
+    assert_int_equal(scif->memory->write(&pair->mapping, offset, pattern + skew, length), RP_OK);
     const bool written = memcmp(remote, pattern + skew, length) == 0;
-    assert_int_equal(scif->read(&pair->window, offset, scratch + skew, length), RP_OK);
+    assert_int_equal(scif->memory->read(&pair->mapping, offset, scratch + skew, length), RP_OK);
     return written && memcmp(scratch + skew, pattern + skew, length) == 0 && remote[-1] == 0 &&
            remote[length] == 0 && scratch[skew + length] == 0;
 }
@@ -214,21 +211,119 @@ static void without_its_fence_the_link_fails_that_test(void **state)
 
 static void a_false_ticket_is_refused(void **state)
 {
-    const struct pair *pair = *state;
+    struct pair *pair = *state;
     const uint64_t token = pair->ticket.token;
     const struct {
         uint64_t token;
         size_t size;
     } lies[] = {{token, SEGMENT_SIZE + 1}, {token + 1, 4096},  {token, 0},
                 {token, SIZE_MAX},         {UINT64_MAX, 4096}, {0, 4096}};
-    struct rp__link_window window;
+    struct rp__link_mapping mapping;
     for (size_t i = 0; i < RP__COUNT(lies); i++) {
         const struct rp__link_ticket ticket = {.token = lies[i].token, .fd = -1};
-        assert_int_equal(scif->attach(pair->card, &ticket, lies[i].size, &window), RP_ERR_PROTOCOL);
+        assert_int_equal(scif->memory->map(pair->card, &ticket, lies[i].size, &mapping),
+                         RP_ERR_PROTOCOL);
     }
-    scif->unshare(pair->host, token, SEGMENT_SIZE);
-    assert_int_equal(scif->attach(pair->card, &pair->ticket, 4096, &window), RP_ERR_PROTOCOL);
-    assert_fails(scif->write(&pair->window, 0, pattern, 8192), RP_ERR_PROTOCOL, "withdrawn");
+    mapping = pair->mapping;
+    scif->memory->unshare(pair->host, token, SEGMENT_SIZE);
+    scif->memory->unmap(&pair->mapping);
+    assert_fails(scif->memory->write(&mapping, 0, pattern, 8192), RP_ERR_PROTOCOL, "withdrawn");
+    assert_int_equal(scif->memory->map(pair->card, &pair->ticket, 4096, &mapping), RP_ERR_PROTOCOL);
+}
+
+static void a_mapping_can_be_the_local_side_of_a_copy(void **state)
+{
+    const struct pair *pair = *state;
+    const size_t part = SEGMENT_SIZE / 4;
+    uint8_t *mapped = pair->mapping.base;
+    memcpy(mapped, pattern, part);
+    assert_int_equal(scif->memory->write(&pair->mapping, part, mapped, part), RP_OK);
+    assert_int_equal(scif->memory->read(&pair->mapping, part, mapped + 3 * part, part), RP_OK);
+    assert_memory_equal(pair->segment.base + 3 * part, pattern, part);
+}
+
+static void an_unanswered_dial_delays_no_other_and_no_close(void **state)
+{
+    const struct pair *pair = *state;
+    struct rp__link_address deaf_address = {0};
+    struct rp__link_socket *deaf = NULL;
+    struct rp__link_socket *unanswered = NULL;
+    struct rp__link_socket *dialled = NULL;
+    struct rp__link_socket *accepted = NULL;
+    assert_int_equal(scif->listen(&deaf_address, &deaf), RP_OK);
+    assert_int_equal(scif->dial(&deaf_address, &unanswered), RP_OK);
+    assert_int_equal(scif->finish_dial(unanswered), RP_ERR_AGAIN);
+    await_events(deaf->fd, POLLIN);
+
+    assert_int_equal(scif->dial(&pair->address, &dialled), RP_OK);
+    assert_int_equal(scif->finish_dial(dialled), RP_ERR_AGAIN);
+    await_events(pair->listener->fd, POLLIN);
+    assert_int_equal(scif->accept(pair->listener, &accepted), RP_OK);
+    assert_int_equal(await_dial(dialled), RP_OK);
+    close_end(&accepted);
+    close_end(&dialled);
+
+    /* The abandoned request is still there, and ends as soon as it is accepted. */
+    close_end(&unanswered);
+    assert_int_equal(scif->accept(deaf, &accepted), RP_OK);
+    await_events(accepted->fd, POLLIN);
+    assert_int_equal(scif->recv(accepted, scratch, 1, &(int){0}), RP_ERR_DISCONNECTED);
+    close_end(&accepted);
+    close_end(&deaf);
+}
+
+static pthread_mutex_t loop_mutex = PTHREAD_MUTEX_INITIALIZER;
+static struct rp__loop *loop;
+static int done_fd; /* the loop's callbacks make it readable */
+
+static int open_pair_and_loop(void **state)
+{
+    done_fd = eventfd(0, EFD_CLOEXEC);
+    assert_int_equal(rp__loop_start(&loop_mutex, "test", &loop), RP_OK);
+    return open_pair(state);
+}
+
+static int close_pair_and_loop(void **state)
+{
+    rp__loop_stop(loop);
+    close(done_fd);
+    return close_pair(state);
+}
+
+#define REFUSALS 3
+
+static uint64_t attempt_times[REFUSALS + 1];
+static size_t attempts;
+
+static rp_status have_room_in_the_end(struct rp__link_listener *listener)
+{
+    (void)listener;
+    attempt_times[RP__MIN(attempts, REFUSALS)] = rp__now_ns();
+    return attempts++ < REFUSALS ? rp_fail(RP_ERR_NO_RESOURCES, "no room, on purpose") : RP_OK;
+}
+
+static rp_status on_accepted(struct rp__link_listener *listener, struct rp__link_socket *socket)
+{
+    scif->close(socket);
+    rp__link_listener_close(listener);
+    eventfd_write(done_fd, 1);
+    return RP_OK;
+}
+
+static void a_listener_without_room_pauses_and_recovers(void **state)
+{
+    (void)state;
+    static struct rp__link_listener listener = {.check_room = have_room_in_the_end,
+                                                .accepted = on_accepted};
+    struct rp__link_address address = {0};
+    pthread_mutex_lock(&loop_mutex);
+    const rp_status status = rp__link_listener_open(&listener, loop, scif, &address);
+    pthread_mutex_unlock(&loop_mutex);
+    assert_int_equal(status, RP_OK);
+    assert_int_equal(try_dial(0, address.port), RP_OK);
+    await_events(done_fd, POLLIN);
+    for (size_t i = 0; i < REFUSALS; i++)
+        assert_true(attempt_times[i + 1] - attempt_times[i] > 10 * RP__NS_PER_MS);
 }
 
 static int injected_error;
@@ -245,11 +340,11 @@ static void pinning_limits_and_lost_cards_are_explained(void **state)
     struct pair *pair = *state;
     rp__scif.scif_register = fail_register;
     injected_error = ENOMEM;
-    assert_fails(scif->share(pair->host, &pair->segment, &pair->ticket), RP_ERR_NO_MEMORY,
+    assert_fails(scif->memory->share(pair->host, &pair->segment, &pair->ticket), RP_ERR_NO_MEMORY,
                  "ulimit -l");
     injected_error = ENODEV;
-    assert_fails(scif->share(pair->host, &pair->segment, &pair->ticket), RP_ERR_DISCONNECTED,
-                 "node 1 was lost");
+    assert_fails(scif->memory->share(pair->host, &pair->segment, &pair->ticket),
+                 RP_ERR_DISCONNECTED, "node 1 was lost");
 }
 
 /* Shares the pattern from node 3, then stops, as a process that makes no more calls. */
@@ -261,10 +356,10 @@ static void run_card(const struct rp__link_address *address)
     setenv("SCIF_STAND_IN_NODE", "3", 1);
     if (scif->dial(address, &socket) == RP_OK && await_dial(socket) == RP_OK &&
         rp__segment_create("card", SEGMENT_SIZE, &segment) == RP_OK &&
-        scif->share(socket, &segment, &ticket) == RP_OK) {
+        scif->memory->share(socket, &segment, &ticket) == RP_OK) {
         memcpy(segment.base, pattern, SEGMENT_SIZE);
         scif->send(socket, (const uint8_t *)&ticket.token, sizeof(ticket.token), -1);
-        poll(NULL, 0, PATIENCE_MS);
+        poll(NULL, 0, TIMEOUT_MS);
     }
     _exit(1);
 }
@@ -277,26 +372,27 @@ static void another_process_is_read_until_it_dies(void **state)
         run_card(&pair->address);
     struct rp__link_socket *socket = NULL;
     struct rp__link_ticket ticket = {0};
-    struct rp__link_window window;
-    await_input(pair->listener->fd);
+    struct rp__link_mapping mapping;
+    await_events(pair->listener->fd, POLLIN);
     assert_int_equal(scif->accept(pair->listener, &socket), RP_OK);
     assert_int_equal(socket->node, 3);
-    await_input(socket->fd);
+    await_events(socket->fd, POLLIN);
     assert_int_equal(scif->recv(socket, (uint8_t *)&ticket.token, 8, &ticket.fd), 8);
-    assert_int_equal(scif->attach(socket, &ticket, SEGMENT_SIZE, &window), RP_OK);
+    assert_int_equal(scif->memory->map(socket, &ticket, SEGMENT_SIZE, &mapping), RP_OK);
     memset(scratch, 0, SEGMENT_SIZE);
-    assert_int_equal(scif->read(&window, 0, scratch, SEGMENT_SIZE), RP_OK);
+    assert_int_equal(scif->memory->read(&mapping, 0, scratch, SEGMENT_SIZE), RP_OK);
     assert_memory_equal(scratch, pattern, SEGMENT_SIZE);
 
     kill(child, SIGKILL);
     assert_int_equal(waitpid(child, NULL, 0), child);
-    await_input(socket->fd);
+    await_events(socket->fd, POLLIN);
     assert_int_equal(scif->recv(socket, scratch, 1, &ticket.fd), RP_ERR_DISCONNECTED);
     assert_int_equal(scif->send(socket, scratch, 1, -1), RP_ERR_DISCONNECTED);
-    assert_int_equal(scif->write(&window, 0, pattern, 8192), RP_ERR_DISCONNECTED);
-    assert_int_equal(window.base[1], pattern[1]);
-    scif->detach(&window);
-    assert_int_equal(scif->attach(socket, &ticket, SEGMENT_SIZE, &window), RP_ERR_DISCONNECTED);
+    assert_int_equal(scif->memory->write(&mapping, 0, pattern, 8192), RP_ERR_DISCONNECTED);
+    assert_int_equal(mapping.base[1], pattern[1]);
+    scif->memory->unmap(&mapping);
+    assert_int_equal(scif->memory->map(socket, &ticket, SEGMENT_SIZE, &mapping),
+                     RP_ERR_DISCONNECTED);
     scif->close(socket);
 }
 
@@ -313,6 +409,10 @@ int main(void)
         PAIR_TEST(copies_land_at_any_size_and_dma_gets_whole_lines),
         PAIR_TEST(without_its_fence_the_link_fails_that_test),
         PAIR_TEST(a_false_ticket_is_refused),
+        PAIR_TEST(a_mapping_can_be_the_local_side_of_a_copy),
+        cmocka_unit_test_setup_teardown(a_listener_without_room_pauses_and_recovers,
+                                        open_pair_and_loop, close_pair_and_loop),
+        PAIR_TEST(an_unanswered_dial_delays_no_other_and_no_close),
         PAIR_TEST(pinning_limits_and_lost_cards_are_explained),
         PAIR_TEST(another_process_is_read_until_it_dies),
     };

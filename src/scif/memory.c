@@ -1,12 +1,16 @@
-/* Sharing memory: registered windows, their mappings, and DMA to and from them. */
+/* Sharing memory: SCIF's registered windows, their mappings, and DMA to and from them. This file
+ * owns the index of the process's mappings, under `index_mutex`. */
 #include "scif/scif.h"
 
 #include <errno.h>
+#include <pthread.h>
+#include <search.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "base/error.h"
+#include "base/api.h"
 
 /* Below these, setting up DMA costs more than the processor's own copy. Stores to a card combine,
  * but each load is a round trip over PCIe. */
@@ -14,6 +18,53 @@
 #define MAPPED_READ_MAX 64
 
 typedef int transfer_call(int endpoint, void *addr, size_t length, off_t offset, int flags);
+
+struct range {
+    uintptr_t start;
+    uintptr_t end;
+};
+
+/* The driver cannot pin a mapping, so one cannot be the local side of DMA. This tree of ranges
+ * tells such memory from any other. */
+static pthread_mutex_t index_mutex = PTHREAD_MUTEX_INITIALIZER;
+static void *index_root;
+
+/* Ranges that overlap are equal. */
+static int compare_ranges(const void *first, const void *second)
+{
+    const struct range *a = first;
+    const struct range *b = second;
+    return (a->start >= b->end) - (a->end <= b->start);
+}
+
+static bool index_add(const uint8_t *base, size_t size)
+{
+    struct range *range = malloc(sizeof(*range));
+    if (range == NULL)
+        return false;
+    *range = (struct range){(uintptr_t)base, (uintptr_t)base + size};
+    pthread_mutex_lock(&index_mutex);
+    const bool added = tsearch(range, &index_root, compare_ranges) != NULL;
+    pthread_mutex_unlock(&index_mutex);
+    if (!added)
+        free(range);
+    return added;
+}
+
+/* Whether a mapping overlaps the range. With `remove`, it then leaves the index. */
+static bool index_find(const uint8_t *start, size_t length, bool remove)
+{
+    const struct range wanted = {(uintptr_t)start, (uintptr_t)start + length};
+    pthread_mutex_lock(&index_mutex);
+    struct range **node = tfind(&wanted, &index_root, compare_ranges);
+    if (node != NULL && remove) {
+        struct range *found = *node;
+        tdelete(found, &index_root, compare_ranges);
+        free(found);
+    }
+    pthread_mutex_unlock(&index_mutex);
+    return node != NULL;
+}
 
 static size_t whole_pages(size_t size)
 {
@@ -52,6 +103,10 @@ rp_status rp__scif_attach(struct rp__link_socket *socket, const struct rp__link_
         plausible ? rp__scif.scif_mmap(NULL, whole_pages(size), SCIF_PROT_READ | SCIF_PROT_WRITE, 0,
                                        socket->fd, (off_t)ticket->token)
                   : MAP_FAILED;
+    if (base != MAP_FAILED && !index_add(base, size)) {
+        rp__scif.scif_munmap(base, whole_pages(size));
+        return rp__fail_errno(ENOMEM, "cannot map the peer's memory");
+    }
     if (base != MAP_FAILED) {
         *window = (struct rp__link_window){
             .socket = socket, .base = base, .size = size, .token = ticket->token};
@@ -66,6 +121,7 @@ rp_status rp__scif_attach(struct rp__link_socket *socket, const struct rp__link_
 
 void rp__scif_detach(struct rp__link_window *window)
 {
+    index_find(window->base, window->size, true);
     rp__scif.scif_munmap(window->base, whole_pages(window->size));
     window->base = NULL;
 }
@@ -128,11 +184,15 @@ static rp_status transfer(transfer_call *call, const struct rp__link_window *win
 rp_status rp__scif_write(const struct rp__link_window *window, size_t offset, const uint8_t *source,
                          size_t length)
 {
-    if (length > MAPPED_WRITE_MAX)
-        return transfer(rp__scif.scif_vwriteto, window, offset, (uintptr_t)source, length,
-                        "write to");
+    const size_t body = rp__link_before_last_word(length);
+    if (length > MAPPED_WRITE_MAX && !index_find(source, length, false))
+        RP__TRY(
+            transfer(rp__scif.scif_vwriteto, window, offset, (uintptr_t)source, body, "write to"));
+    else if (body != 0)
+        memcpy(window->base + offset, source, body);
+    rp__scif_flush();
     if (length != 0)
-        memcpy(window->base + offset, source, length);
+        memcpy(window->base + offset + body, source + body, length - body);
     rp__scif_flush();
     return RP_OK;
 }
@@ -140,7 +200,7 @@ rp_status rp__scif_write(const struct rp__link_window *window, size_t offset, co
 rp_status rp__scif_read(const struct rp__link_window *window, size_t offset, uint8_t *destination,
                         size_t length)
 {
-    if (length > MAPPED_READ_MAX)
+    if (length > MAPPED_READ_MAX && !index_find(destination, length, false))
         return transfer(rp__scif.scif_vreadfrom, window, offset, (uintptr_t)destination, length,
                         "read from");
     if (length != 0)

@@ -1,0 +1,3 @@
+foreach(name IN ITEMS wire shm_link shm_ports)
+  rp_add_test(test_${name} test_${name}.c)
+endforeach()
