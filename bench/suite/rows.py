@@ -187,6 +187,39 @@ def scale_rows() -> list[Row]:
     ]
 
 
+def growth_rows() -> list[Row]:
+    """Each cost at ten times the usual number of unrelated objects, against the usual number."""
+    costs = {
+        ("channels", 1000): {
+            "connect_us": "connecting one",
+            "register_us": "rp_hub_register",
+            "free_us": "rp_hub_free",
+            "resume_us": "resuming each after a port fails",
+        },
+        ("cqs", 1000): {"register_us": "rp_mr_register", "deregister_us": "rp_mr_destroy"},
+        ("peers", 20): {
+            "accept_us": "accepting one",
+            "register_us": "rp_mr_register",
+            "deregister_us": "rp_mr_destroy",
+        },
+        ("threads", 4): {"write_us": "an 8 B write by the last"},
+    }
+    rows = [
+        Row(
+            f"{10 * usual:,} {'CQs' if kind == 'cqs' else kind}: {name}",
+            "µs",
+            LOWER,
+            reading(probes.program("bench/growth", kind, 10 * usual), key),
+            2,
+            [reading(probes.program("bench/growth", kind, usual), key, label=f"{usual:,}")],
+        )
+        for (kind, usual), names in costs.items()
+        for key, name in names.items()
+    ]
+    resume = reading(probes.program("bench/growth", "channels", 10000), "resume_all_ms")
+    return [*rows, Row("10,000 channels: all have resumed", "ms", LOWER, resume, 2000)]
+
+
 def verbs_rows() -> list[Row]:
     cost = probes.verbs_cost()
     return [
@@ -268,6 +301,7 @@ def sections() -> dict[str, list[Row]]:
     return {
         "speed": speed_rows(),
         "scale": scale_rows(),
+        "growth": growth_rows(),
         "verbs": verbs_rows(),
         "proxy": proxy_rows(),
         "messaging": messaging_rows(),

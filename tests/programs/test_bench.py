@@ -12,7 +12,7 @@ from harness import BUILD, ROOT, ProgramTest, Word
 
 sys.path.append(str(ROOT / "bench"))
 
-from suite import plot, probes, report
+from suite import plot, probes, report, rows
 from suite.model import Better, Failed, Figure, Probe, Readings, Row, Sweep, judge
 
 RUN = ROOT / "bench/run"
@@ -102,6 +102,12 @@ class Running(ProgramTest):
         costs = json.loads(self.succeeds(self.start("bench/connections", cpu, cpu, 20, 1)))
         self.assertGreater(costs["connections_per_s"], 0)
         self.assertEqual(self.succeeds(self.start("bench/idle_clients", "shm", 2)), "ready\n")
+
+    def test_the_growth_program_gives_what_its_rows_read(self) -> None:
+        kinds = ("channels", "cqs", "peers", "threads")
+        costs = {kind: json.loads(self.succeeds(self.start("bench/growth", kind, 2))) for kind in kinds}
+        for row in rows.growth_rows():
+            self.assertGreater(costs[row.ours.probe.name.split()[1]][row.ours.key], 0, row.name)
 
     def test_a_missing_program_is_a_failure(self) -> None:
         self.fails(self.start(RUN, "--only", "1,000 QPs", "--build", self.folder), "cannot run")
