@@ -23,3 +23,15 @@ foreach(source IN LISTS sources)
   target_link_libraries(bench_${name} PRIVATE bench_support)
   add_dependencies(benchmarks bench_${name})
 endforeach()
+
+# Any UCX's headers will do: bench/run chooses the library when it runs the program.
+if(PkgConfig_FOUND)
+  pkg_check_modules(UCX QUIET IMPORTED_TARGET ucx)
+endif()
+if(UCX_FOUND AND NOT CMAKE_CROSSCOMPILING)
+  add_executable(bench_ucx ucx/application.c)
+  set_target_properties(bench_ucx PROPERTIES OUTPUT_NAME ucx
+                        RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bench)
+  target_link_libraries(bench_ucx PRIVATE bench_support PkgConfig::UCX)
+  add_dependencies(benchmarks bench_ucx)
+endif()

@@ -6,10 +6,8 @@
  * time, so that work which is handed to one of the library's threads still counts.
  */
 #include <pthread.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -31,17 +29,6 @@ static uint8_t memory[SAMPLE][PAGE];
 static double microseconds_each(uint64_t cpu_ns, uint32_t count)
 {
     return (double)cpu_ns / 1e3 / count;
-}
-
-/* The peers are only there to be counted, and end with this process. */
-static pid_t fork_peer(void)
-{
-    const pid_t peer = fork();
-
-    bench_require(peer >= 0, "fork");
-    if (peer == 0)
-        prctl(PR_SET_PDEATHSIG, SIGKILL);
-    return peer;
 }
 
 static rp_channel_info query(rp_channel *channel)
@@ -121,7 +108,7 @@ static void among_channels(struct json *json, uint32_t count)
     uint64_t start = 0;
 
     bench_require(channels != NULL && pipe(fds) == 0, "setting up");
-    if (fork_peer() == 0)
+    if (bench_fork_anywhere() == 0)
         accept_channels(&attr, fds[1]);
     close(fds[1]);
     bench_read(fds[0], paths, sizeof(paths));
@@ -248,7 +235,7 @@ static void among_peers(struct json *json, uint32_t count)
 
     bench_require(pipe(addresses) == 0 && pipe(ready) == 0, "pipe");
     for (uint32_t i = 0; i < count; i++) {
-        if (fork_peer() == 0) {
+        if (bench_fork_anywhere() == 0) {
             bench_read(addresses[0], address, sizeof(address));
             be_a_peer(address, ready[1]);
         }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import json
 import os
 import platform
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from . import plot, process, report, rows
-from .model import Absent, Failed, Machine, Probe, Readings, Row, Sweep, judge
+from .model import Absent, Failed, Grid, Machine, Probe, Readings, Row, Sweep, judge, score_grid
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -86,7 +87,7 @@ def first_two_cores(allowed: list[str]) -> list[str]:
 def make_build() -> Path:
     build = ROOT / "build"
     commands: list[list[str | Path]] = [
-        [ROOT / "scripts/lib/need-packages", "build"],
+        [ROOT / "scripts/lib/need-packages", "build", "ucx"],
         ["cmake", "-S", ROOT, "-B", build],
         ["cmake", "--build", build, "--parallel", str(os.cpu_count()), "--target", "benchmarks"],
     ]
@@ -197,6 +198,10 @@ def write_results(
                     for label, curve in curves.items()
                 },
             }
+            if isinstance(sweep, Grid):
+                score = score_grid(curves)
+                pages.append(report.grid_verdict(score))
+                results["sweeps"][sweep.name].update(dataclasses.asdict(score))
     results["readings"] = {
         probe.name + (f" (as {probe.role})" if probe.role else ""): each
         for probe, each in readings.items()

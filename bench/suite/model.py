@@ -177,6 +177,44 @@ class Sweep:
         return curves
 
 
+class Grid(Sweep):
+    """A sweep of ratios. The figures of each cell are the rival's and then ours."""
+
+    def measured(self, readings: Readings) -> dict[str, dict[int, Summary]]:
+        curves: dict[str, dict[int, Summary]] = {}
+        for label, curve in self.curves.items():
+            for size, figures in curve.items():
+                rival, ours = (summarize(figure, readings) for figure in figures)
+                if rival and ours:
+                    curves.setdefault(label, {})[size] = ours.paired_with(rival, operator.truediv)
+        return curves
+
+    def figures(self) -> list[Figure]:
+        """By size, so that the two sides of a ratio are measured close together."""
+        cells = [cell for curve in self.curves.values() for cell in curve.items()]
+        return [each for _, at in sorted(cells, key=lambda cell: cell[0]) for each in at]
+
+
+@dataclass(frozen=True)
+class GridScore:
+    worst: float
+    worst_cell: str
+    geometric_mean: float
+    cells: int
+    cells_below_one: int
+
+
+def score_grid(curves: dict[str, dict[int, Summary]]) -> GridScore:
+    cells = {
+        f"{label}, {size_text(size)}": ratio.median
+        for label, curve in curves.items()
+        for size, ratio in curve.items()
+    }
+    worst = min(cells, key=cells.__getitem__)
+    below = sum(ratio < 1 for ratio in cells.values())
+    return GridScore(cells[worst], worst, statistics.geometric_mean(cells.values()), len(cells), below)
+
+
 def size_text(size: int) -> str:
     for unit, shift in (("MiB", 20), ("KiB", 10)):
         if size % (1 << shift) == 0:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from html import escape
 
-from .model import Summary, Sweep, size_text
+from .model import Grid, Summary, Sweep, size_text
 
 WIDTH, HEIGHT = 890, 460
 LEFT, RIGHT, TOP, BOTTOM = 80, 660, 50, 400
@@ -26,15 +26,16 @@ def line(x1: float, y1: float, x2: float, y2: float, colour: str, width: int = 1
 def draw(sweep: Sweep, curves: dict[str, dict[int, Summary]]) -> str:
     """Each point is a median, and its bar runs from the lowest round to the highest."""
     summaries = [summary for curve in curves.values() for summary in curve.values()]
-    lowest = math.floor(math.log10(min(summary.low for summary in summaries)))
-    highest = math.floor(math.log10(max(summary.high for summary in summaries))) + 1
+    base = 2.0 if isinstance(sweep, Grid) else 10.0
+    lowest = math.floor(math.log(min(summary.low for summary in summaries), base))
+    highest = math.floor(math.log(max(summary.high for summary in summaries), base)) + 1
     widest = max(size for curve in curves.values() for size in curve).bit_length() - 1
 
     def x_of(size: int) -> float:
         return LEFT + (RIGHT - LEFT) * math.log2(size) / widest
 
     def y_of(value: float) -> float:
-        return BOTTOM - (BOTTOM - TOP) * (math.log10(value) - lowest) / (highest - lowest)
+        return BOTTOM - (BOTTOM - TOP) * (math.log(value, base) - lowest) / (highest - lowest)
 
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" '
@@ -44,8 +45,9 @@ def draw(sweep: Sweep, curves: dict[str, dict[int, Summary]]) -> str:
         text(LEFT, 28, f"{sweep.title} ({sweep.unit})", "start", ' font-size="17"'),
         text((LEFT + RIGHT) / 2, BOTTOM + 45, "message size"),
     ]
-    for value in (10.0**power for power in range(lowest, highest + 1)):
-        parts.append(line(LEFT, y_of(value), RIGHT, y_of(value), "#dddddd"))
+    level = 1 if isinstance(sweep, Grid) else None
+    for value in (base**power for power in range(lowest, highest + 1)):
+        parts.append(line(LEFT, y_of(value), RIGHT, y_of(value), "#000000" if value == level else "#dddddd"))
         parts.append(text(LEFT - 8, y_of(value) + 4, f"{value:,.10g}", "end"))
     for size in (1 << shift for shift in range(widest % 4, widest + 1, 4)):
         parts.append(line(x_of(size), TOP, x_of(size), BOTTOM, "#dddddd"))

@@ -52,6 +52,7 @@ def perf(
     one_core: bool = False,
     proxy: bool = False,
     spin: bool = True,
+    pinned: bool = True,
 ) -> Probe:
     """Through the proxy, the client and its sleeping target leave the second core to the daemon."""
     device = "proxy:shm" if proxy else "shm"
@@ -60,7 +61,7 @@ def perf(
     def run(machine: Machine) -> Reading:
         cpus = [machine.cpus[0]] * 2 if one_core or proxy else machine.cpus
         command: process.Command = [machine.build / "bin/rdmaproxy", *arguments, "--json"]
-        timing = ["--cpus", listed(cpus), "--time", str(seconds_each(machine, sizes))]
+        timing = ["--cpus", listed(cpus) if pinned else "any", "--time", str(seconds_each(machine, sizes))]
         with contextlib.ExitStack() as stack:
             env = stack.enter_context(daemon(machine))[1] if proxy else {}
             if not spin:
@@ -69,6 +70,7 @@ def perf(
         return {str(result["size"]): result["msgs_per_s"] for result in results}
 
     notes = (" on one core" if one_core else "") + ("" if spin else " with no spinning")
+    notes += "" if pinned else " unpinned"
     return Probe(" ".join(["rdmaproxy", *arguments]) + notes, run)
 
 
@@ -121,6 +123,32 @@ def ucx(tests: Sequence[str], sizes: Sequence[int]) -> Probe:
         return {ucx_key(*each): rate for each, rate in zip(runs, parse_ucx(output, len(runs)))}
 
     return Probe(f"ucx_perftest -s {listed(sizes)}: {'; '.join(tests)}", run)
+
+
+def pattern(name: str) -> Probe:
+    def run(machine: Machine) -> Reading:
+        milliseconds = round(1000 * machine.seconds)
+        program = machine.build / "bench/patterns"
+        command: process.Command = [program, name, *machine.cpus, milliseconds]
+        return process.json_lines(command, {"RDMAPROXY_DEVICE": "shm"})[0]
+
+    return Probe(f"bench/patterns {name}", run)
+
+
+def ucx_application(test: str, size: int, pinned: bool = True) -> Probe:
+    """Runs on the library that lies beside ucx_perftest, whichever it was built against."""
+
+    def run(machine: Machine) -> Reading:
+        program = machine.build / "bench/ucx"
+        if not machine.ucx_perftest or not program.exists():
+            raise Absent("the application rows need UCX, and its headers when bench/ is built")
+        library = machine.ucx_perftest.parents[1] / "lib"
+        env = {"UCX_TLS": "sm,self", "LD_LIBRARY_PATH": str(library), "UCX_LOG_LEVEL": "error"}
+        cpus = machine.cpus if pinned else ("any", "any")
+        command: process.Command = [program, test, *cpus, round(1000 * machine.seconds), size]
+        return {"msgs_per_s": process.json_lines(command, env)[0]["msgs_per_s"]}
+
+    return Probe(f"bench/ucx {test} {size}" + ("" if pinned else " unpinned"), run)
 
 
 def libfabric(sizes: Sequence[int]) -> Probe:

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from .model import Outcome, Summary, size_text
+from .model import GridScore, Outcome, Summary, size_text
 
 
 def number(value: float) -> str:
@@ -78,6 +78,17 @@ def sweep_table(curves: dict[str, dict[int, Summary]]) -> str:
         for size in sizes
     ]
     return table(["Size", *curves], rows)
+
+
+def grid_verdict(score: GridScore) -> str:
+    def verdict(value: float, target: float) -> str:
+        return f"the target of {target:g} is {'met' if value >= target else '**missed**'}"
+
+    return (
+        f"The geometric mean of {score.cells} cells is {score.geometric_mean:.2f}, and "
+        f"{verdict(score.geometric_mean, 1.4)}. {score.cells_below_one} cells are below 1. The "
+        f"worst is {score.worst:.2f} ({score.worst_cell}), and {verdict(score.worst, 1)}.\n"
+    )
 
 
 def summary_json(summary: Summary | None) -> dict[str, Any] | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Callable
 
 from . import probes
-from .model import Better, Figure, Probe, Row, Sweep, size_text
+from .model import Better, Figure, Grid, Probe, Row, Sweep, size_text
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -155,6 +155,45 @@ def reading(probe: Probe, key: str, scale: float = 1, label: str = "rdmaproxy") 
     return Figure(label, probe, key, lambda value: value * scale)
 
 
+def application_rows() -> list[Row]:
+    def rate(name: str, label: str = "rdmaproxy") -> Figure:
+        return reading(replace(probes.pattern(name), role=label), "msgs_per_s", 1e-6, label)
+
+    def latency(name: str, label: str = "rdmaproxy") -> Figure:
+        probe = replace(probes.pattern(name), role=label)
+        return Figure(label, probe, "msgs_per_s", lambda each_second: 1e6 / each_second)
+
+    write, send, heap = Case("write-lat", 8), Case("send-lat", 8), ("--mem", "malloc")
+    gets = reading(probes.ucx_application("gets", 1), "msgs_per_s", 1e-3, "UCX")
+    reads = reading(probes.pattern("scattered-reads"), "msgs_per_s", 1e-3)
+    allocated = rate("writes", "allocated memory")
+    polled = "8 B writes to heap memory, the target polling"
+    return [
+        Row(polled, "M/s", HIGHER, rate("heap-writes"), 10),
+        Row(f"{polled}, against allocated", "M/s", HIGHER, rate("heap-writes"), 0.25, [allocated]),
+        write.row(" --mem malloc", write.ours(*heap), 1.5, [send.ours(*heap, label="send-lat")]),
+        # The first release made 0.4 million a second.
+        Row(
+            "8 B writes to heap memory, the target making no calls",
+            "M/s",
+            HIGHER,
+            Case("write-bw", 8).ours(*heap),
+            5 * 0.4,
+        ),
+        Row("scattered reads of heap memory", "k/s", HIGHER, reads, 1.2, [gets]),
+        Row(
+            "polling beside an armed, idle CQ",
+            "µs",
+            LOWER,
+            latency("send-lat-beside-armed"),
+            1.1,
+            [latency("send-lat", "without it")],
+        ),
+        Row("datagram latency", "µs", LOWER, latency("datagram-lat"), 2, [latency("send-lat", "RC")]),
+        Row("datagram rate", "M/s", HIGHER, rate("datagram-rate"), 0.5, [rate("send-rate", "RC")]),
+    ]
+
+
 def scale_rows() -> list[Row]:
     small = Case("send-lat", 8)
     many_qps = probes.program("bench/connections", "A", "B", 10000, 1000)
@@ -299,6 +338,7 @@ def messaging_rows() -> list[Row]:
 
 def sections() -> dict[str, list[Row]]:
     return {
+        "application": application_rows(),
         "speed": speed_rows(),
         "scale": scale_rows(),
         "growth": growth_rows(),
@@ -316,8 +356,29 @@ def sweep(
     return Sweep(test, title, cases[0].unit, cases[0].better, points)
 
 
+GRID_SIZES = [8, 24, 64, 200, 512, 1500, 4 * KIB, 10000, 64 * KIB, 200000, MIB, 3 * MIB, 16 * MIB]
+
+
+def grid(pinned: bool) -> Grid:
+    """Our speed over UCX's, when both write what they send and read what they receive."""
+
+    def cell(shape: str, test: str, memory: str, size: int) -> list[Figure]:
+        ours = probes.perf(f"{test}-{shape}", [size], "--touch", "--mem", memory, pinned=pinned)
+        rival = probes.ucx_application(shape, size, pinned)
+        return [Figure("UCX", rival, "msgs_per_s"), Figure("rdmaproxy", ours, str(size))]
+
+    kinds = {"allocated": ("send", "alloc"), "heap": ("send", "malloc"), "channel": ("msg", "malloc")}
+    curves = {
+        f"{name}, {kind}": {size: cell(shape, *how, size) for size in GRID_SIZES}
+        for name, shape in (("ping-pong", "lat"), ("stream", "bw"))
+        for kind, how in kinds.items()
+    }
+    where = "pinned" if pinned else "unpinned"
+    return Grid(f"grid-{where}", f"An application's speed, {where}", "times UCX's", HIGHER, curves)
+
+
 def sweeps(fine: bool) -> list[Sweep]:
-    """In the single-thread mode, which is UCX's default."""
+    """Apart from the grids, these use the single-thread mode, which is UCX's default."""
     sizes = [1 << shift for shift in (*range(0, 26, 1 if fine else 3), 26)]
     single = ["--threads", "single"]
     compared: dict[str, Callable[[Case], list[Figure]]] = {
@@ -336,6 +397,8 @@ def sweeps(fine: bool) -> list[Sweep]:
     }
     bandwidth = {**compared, "memcpy": lambda case: [case.memcpy()]}
     return [
+        grid(pinned=True),
+        grid(pinned=False),
         sweep("send-lat", sizes, "Send latency: half the round trip", latency),
         sweep("send-bw", sizes, "Send bandwidth", bandwidth),
     ]

@@ -23,9 +23,29 @@ uint64_t bench_now_ns(void);
 uint64_t bench_cpu_time_ns(void);
 
 void bench_pin(uint64_t cpu);
-/* Forks a peer that ends if this process does, and pins both. Returns 0 in the peer. */
+/* Forks a peer that ends if this process does. Returns 0 in the peer. */
+pid_t bench_fork_anywhere(void);
+/* The same, and pins both. */
 pid_t bench_fork(uint64_t own_cpu, uint64_t peer_cpu);
 void bench_join(pid_t peer);
+
+/* Page-aligned heap memory whose pages are all present. */
+void *bench_heap(size_t length);
+
+/* Two processes that run the same passes. */
+struct bench_pair {
+    pid_t peer; /* 0 in the peer */
+    int socket;
+};
+/* Runs `count` operations on one side. */
+typedef void (*bench_pass)(void *side, uint64_t count);
+
+/* Each CPU is a number, or both are "any". */
+struct bench_pair bench_pair_start(const char *own_cpu, const char *peer_cpu);
+/* Warms up, then runs passes for about that long, and returns the operations a second. The peer
+ * ends in this call. */
+double bench_pair_measure(const struct bench_pair *pair, uint64_t milliseconds, bench_pass pass,
+                          void *side);
 
 void bench_write(int fd, const void *data, size_t length);
 void bench_read(int fd, void *data, size_t length);

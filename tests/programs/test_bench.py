@@ -13,7 +13,7 @@ from harness import BUILD, ROOT, ProgramTest, Word
 sys.path.append(str(ROOT / "bench"))
 
 from suite import plot, probes, report, rows
-from suite.model import Better, Failed, Figure, Probe, Readings, Row, Sweep, judge
+from suite.model import Better, Failed, Figure, Grid, Probe, Readings, Row, Sweep, judge, score_grid
 
 RUN = ROOT / "bench/run"
 
@@ -59,6 +59,14 @@ class Judging(unittest.TestCase):
         rivals = [self.figure("slow", 9), self.figure("failed")]
         row = Row("row", "µs", Better.LOWER, self.figure("ours", 1), 1, rivals)
         self.assertEqual(judge(row, self.readings).verdict, "not measured")
+
+    def test_a_grid_gives_its_worst_cell_and_its_geometric_mean(self) -> None:
+        curve = {8: [self.figure("a", 4, 4), self.figure("b", 2, 2)],
+                 1024: [self.figure("c", 1, 2), self.figure("d", 8, 16)]}
+        grid = Grid("name", "title", "times", Better.HIGHER, {"heap": curve})
+        score = score_grid(grid.measured(self.readings))
+        self.assertEqual((score.worst, score.worst_cell, score.cells_below_one), (0.5, "heap, 8 B", 1))
+        self.assertAlmostEqual(score.geometric_mean, 2)
 
     def test_ucx_output(self) -> None:
         output = "batch,iterations,overall_lat,overall_mr\n0, 100,0.250,4000000\n"
@@ -108,6 +116,13 @@ class Running(ProgramTest):
         costs = {kind: json.loads(self.succeeds(self.start("bench/growth", kind, 2))) for kind in kinds}
         for row in rows.growth_rows():
             self.assertGreater(costs[row.ours.probe.name.split()[1]][row.ours.key], 0, row.name)
+
+    def test_each_pattern_runs(self) -> None:
+        names = self.start("bench/patterns").communicate()[1].split("Patterns:")[1].split()
+        self.assertIn("datagram-rate", names)
+        for name in names:
+            output = self.succeeds(self.start("bench/patterns", name, "any", "any", 1))
+            self.assertGreater(json.loads(output)["msgs_per_s"], 0, name)
 
     def test_a_missing_program_is_a_failure(self) -> None:
         self.fails(self.start(RUN, "--only", "1,000 QPs", "--build", self.folder), "cannot run")

@@ -155,6 +155,18 @@ class Failures(PerfTest):
                 process = self.start(*FAULTY_PERF, *arguments, env=env)
                 self.fails(process, "verification failed")
 
+    def test_touch_reads_what_it_wrote(self) -> None:
+        for test in "send-lat", "send-bw", *ON_HUB:
+            with self.subTest(test=test):
+                arguments: list[Word] = [test, "-s", "3,1001,70001", "-n", 200, "--touch"]
+                output = self.succeeds(self.start(*PERF, *arguments, "--cpus", "any", "--json"))
+                results = [json.loads(line) for line in output.splitlines()]
+                self.assertEqual([(each["count"], each["touched"]) for each in results],
+                                 [(200, True)] * 3)
+                env = {**os.environ, "FAULT": "hub" if test in ON_HUB else "data"}
+                self.fails(self.start(*FAULTY_PERF, *arguments, env=env), "verification failed")
+        self.fails(self.start(*PERF, "write-bw", "--touch"), "--touch is for", status=2)
+
     def test_listener_refuses_a_plan_over_its_limits(self) -> None:
         listener, address = self.listen(*PERF, "--listen", ANY_PORT)
         env = {**os.environ, "FAULT": "plan"}

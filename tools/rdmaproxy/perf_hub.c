@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/touch.h"
 #include "perf_pattern.h"
 
 #define PAGE 4096
@@ -20,13 +21,14 @@ static bool is_stream(const struct perf_hub *side)
 
 static rp_status open_buffer(struct perf_hub *side, uint8_t **buffer)
 {
+    const size_t length = (size_t)side->plan.size * (side->plan.touch ? side->plan.depth : 1);
     void *memory;
 
     if (!side->plan.heap)
-        PERF_TRY(rp_hub_alloc(side->hub, side->plan.size, &memory));
-    else if (posix_memalign(&memory, PAGE, side->plan.size) != 0)
-        return rp_fail(RP_ERR_NO_MEMORY, "cannot allocate a buffer of %u bytes", side->plan.size);
-    *buffer = memset(memory, 0, side->plan.size);
+        PERF_TRY(rp_hub_alloc(side->hub, length, &memory));
+    else if (posix_memalign(&memory, PAGE, length) != 0)
+        return rp_fail(RP_ERR_NO_MEMORY, "cannot allocate a buffer of %zu bytes", length);
+    *buffer = memset(memory, 0, length);
     return RP_OK;
 }
 
@@ -76,13 +78,13 @@ rp_status perf_hub_connect(struct perf_hub *side, struct perf_target peer)
                            : rp_channel_connect(side->hub, path, &side->channel, side->timeout_ms);
 }
 
-static inline rp_status put(struct perf_hub *side, uint32_t length)
+static inline rp_status put(struct perf_hub *side, const uint8_t *data, uint32_t length)
 {
     if (side->channel != NULL)
-        return rp_channel_send(side->channel, side->source, length, side->timeout_ms);
+        return rp_channel_send(side->channel, data, length, side->timeout_ms);
     for (uint32_t done = 0; done < length;) {
         const int count =
-            rp_stream_write(side->stream, side->source + done, length - done, side->timeout_ms);
+            rp_stream_write(side->stream, data + done, length - done, side->timeout_ms);
 
         if (count < 0)
             return (rp_status)count;
@@ -96,10 +98,10 @@ static rp_status came_short(uint32_t arrived, uint32_t length)
     return rp_fail(RP_ERR_PROTOCOL, "%u bytes arrived, not %u", arrived, length);
 }
 
-static inline rp_status get(struct perf_hub *side, uint32_t length)
+static inline rp_status get(struct perf_hub *side, uint8_t *data, uint32_t length)
 {
     if (side->channel != NULL) {
-        const int count = rp_channel_recv(side->channel, side->sink, length, side->timeout_ms);
+        const int count = rp_channel_recv(side->channel, data, length, side->timeout_ms);
 
         if (count == (int)length)
             return RP_OK;
@@ -107,7 +109,7 @@ static inline rp_status get(struct perf_hub *side, uint32_t length)
     }
     for (uint32_t done = 0; done < length;) {
         const int count =
-            rp_stream_read(side->stream, side->sink + done, length - done, side->timeout_ms);
+            rp_stream_read(side->stream, data + done, length - done, side->timeout_ms);
 
         if (count <= 0)
             return count < 0 ? (rp_status)count : came_short(done, length);
@@ -116,21 +118,36 @@ static inline rp_status get(struct perf_hub *side, uint32_t length)
     return RP_OK;
 }
 
+static inline size_t slot_of(const struct perf_hub *side, uint64_t message)
+{
+    return side->plan.touch ? (message & (side->plan.depth - 1)) * side->plan.size : 0;
+}
+
 static inline rp_status send_message(struct perf_hub *side)
 {
+    const uint64_t message = side->sent++;
+    uint8_t *data = side->source + slot_of(side, message);
+
+    if (side->plan.touch)
+        touch_write(data, side->plan.size, message);
     if (side->plan.verify)
-        perf_pattern_fill((struct perf_pattern){side->sent++, 0, side->acceptor != NULL},
-                          side->source, side->plan.size);
-    return put(side, side->plan.size);
+        perf_pattern_fill((struct perf_pattern){message, 0, side->acceptor != NULL}, data,
+                          side->plan.size);
+    return put(side, data, side->plan.size);
 }
 
 static inline rp_status receive_message(struct perf_hub *side)
 {
-    PERF_TRY(get(side, side->plan.size));
+    const uint64_t message = side->received++;
+    uint8_t *data = side->sink + slot_of(side, message);
+
+    PERF_TRY(get(side, data, side->plan.size));
+    if (side->plan.touch && !touch_read(data, side->plan.size, message))
+        return perf_pattern_wrong_sum(message);
     if (!side->plan.verify)
         return RP_OK;
-    return perf_pattern_check((struct perf_pattern){side->received++, 0, side->acceptor == NULL},
-                              side->sink, side->plan.size);
+    return perf_pattern_check((struct perf_pattern){message, 0, side->acceptor == NULL}, data,
+                              side->plan.size);
 }
 
 static rp_status ping_pong(struct perf_hub *side, uint64_t count)
@@ -150,7 +167,7 @@ static rp_status flood(struct perf_hub *side, uint64_t count)
 {
     for (; count > 0; count--)
         PERF_TRY(side->acceptor != NULL ? receive_message(side) : send_message(side));
-    return side->acceptor != NULL ? put(side, 1) : get(side, 1);
+    return side->acceptor != NULL ? put(side, side->source, 1) : get(side, side->sink, 1);
 }
 
 rp_status perf_hub_run(struct perf_hub *side, uint64_t count)

@@ -6,6 +6,8 @@
 #include <sched.h>
 #include <string.h>
 
+#include "common/touch.h"
+
 #define HOT static inline __attribute__((always_inline))
 #define RARE static __attribute__((cold, noinline))
 #define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
@@ -13,6 +15,7 @@
 #define POLL_BATCH 64
 #define POLLS_PER_YIELD 4096U
 #define POLLS_PER_CHECK (16 * POLLS_PER_YIELD)
+#define TOUCH_POLL_BATCH 16
 #define LOOKS_PER_POLL 32
 #define LAST_BYTE_LIMIT 64
 
@@ -372,6 +375,77 @@ static rp_status absorb(struct perf_rig *rig, uint64_t count)
     return RP_OK;
 }
 
+/* --touch: ordinary code, which builds each request as it posts it, signals every send, reposts
+ * each receive once it has read it, and leaves flow control to RNR retries. The depth is a power of
+ * two.
+ */
+
+HOT rp_status take_some(struct perf_rig *rig, struct perf_lane *lane)
+{
+    rp_wc wcs[TOUCH_POLL_BATCH];
+    const int count = take(rig, wcs, TOUCH_POLL_BATCH);
+
+    for (int i = 0; i < count; i++)
+        PERF_TRY(account(rig, lane, &wcs[i]));
+    return count < 0 ? (rp_status)count : RP_OK;
+}
+
+/* A side with no source sends empty messages. */
+HOT rp_status produce(struct perf_rig *rig, struct perf_lane *lane)
+{
+    const size_t slot = (lane->posted & (rig->plan.depth - 1)) * rig->plan.size;
+    rp_sge sge;
+    rp_send_wr wr = {
+        .id = (lane->posted + 1) << LANE_BITS, .sges = &sge, .flags = RP_SEND_SIGNALED};
+
+    while (send_room(rig, lane) == 0)
+        PERF_TRY(take_some(rig, lane));
+    if (rig->source.mr != NULL) {
+        touch_write(rig->source.data + slot, rig->plan.size, lane->posted);
+        sge = rp_mr_sge(rig->source.mr, slot, rig->plan.size);
+        wr.sge_count = 1;
+    }
+    lane->posted++;
+    return rp_post_send(lane->qp, &wr, 1, NULL);
+}
+
+HOT rp_status consume(struct perf_rig *rig, struct perf_lane *lane)
+{
+    const size_t slot = (lane->reposted & (rig->plan.depth - 1)) * rig->plan.size;
+    rp_sge sge;
+    rp_recv_wr wr = {.sges = &sge};
+
+    while (lane->received == lane->reposted)
+        PERF_TRY(take_some(rig, lane));
+    if (rig->sink.mr != NULL) {
+        if (UNLIKELY(!touch_read(rig->sink.data + slot, rig->plan.size, lane->reposted)))
+            return perf_pattern_wrong_sum(lane->reposted);
+        sge = rp_mr_sge(rig->sink.mr, slot, rig->plan.size);
+        wr.sge_count = 1;
+    }
+    lane->reposted++;
+    return rp_post_recv(lane->qp, &wr, 1, NULL);
+}
+
+/* A ping-pong answers every message, and a flood only the last. */
+static rp_status work_as_application(struct perf_rig *rig, uint64_t count)
+{
+    struct perf_lane *lane = rig->lanes;
+    const bool answers_each = perf_plan_shape(&rig->plan) == PERF_PING_PONG;
+
+    for (; count > 0; count--) {
+        const bool answered = answers_each || count == 1;
+
+        if (rig->listening)
+            PERF_TRY(consume(rig, lane));
+        if (!rig->listening || answered)
+            PERF_TRY(produce(rig, lane));
+        if (!rig->listening && answered)
+            PERF_TRY(consume(rig, lane));
+    }
+    return RP_OK;
+}
+
 /* Passes */
 
 static bool target_is_passive(const struct perf_rig *rig)
@@ -416,6 +490,8 @@ rp_status perf_pass_run(struct perf_rig *rig, uint64_t count)
 {
     if (rig->listening && target_is_passive(rig))
         return RP_OK;
+    if (rig->plan.touch)
+        return work_as_application(rig, count);
     switch (perf_plan_shape(&rig->plan)) {
     case PERF_PING_PONG:
         return rig->receives ? ping_pong(rig, count) : ping_pong_in_memory(rig, count);

@@ -228,7 +228,7 @@ int perf_main(int argc, char **argv)
         return run_listener(&options);
     if (options.connect != NULL)
         return run_client(&options, options.connect, new_token());
-    if (options.client_cpu == PERF_ANY_CPU)
+    if (options.client_cpu == PERF_ANY_CPU && !options.unpinned)
         choose_cpus(&options);
     return run_both(&options);
 }

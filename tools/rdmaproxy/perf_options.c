@@ -33,9 +33,11 @@ void perf_options_print_help(void)
         "      --qps N             connect N QPs to one CQ; latency tests leave all but one idle\n"
         "      --depth N           bandwidth: requests in flight on each QP (default: up to 512)\n"
         "      --batch N           bandwidth: requests in each post (default: 1)\n"
-        "      --cpus A,B          run the client on CPU A and the listener on CPU B\n"
+        "      --cpus A,B|any      run the client on CPU A and the listener on CPU B\n"
         "                          (default: a CPU each if it starts the peer, else not pinned)\n"
         "      --verify            check every byte; the figures then include the checking\n"
+        "      --touch             work as an application does: write each message, read it on\n"
+        "                          arrival, and build and signal each request\n"
         "      --json              print one JSON object for each size\n"
         "      --timeout SECONDS   give up on a silent peer (default: 30)\n"
         "      --listen ADDR       serve one client at HOST:PORT; it chooses the test\n"
@@ -123,6 +125,11 @@ static bool parse_cpus(struct perf_options *options, const char *text)
     uint64_t client;
     uint64_t listener;
 
+    options->unpinned = strcmp(text, "any") == 0;
+    if (options->unpinned) {
+        options->client_cpu = options->listener_cpu = PERF_ANY_CPU;
+        return true;
+    }
     snprintf(first, sizeof(first), "%.*s", (int)strcspn(text, ","), text);
     if (!cli_number("--cpus", first, 0, CPU_SETSIZE - 1, &client) ||
         !cli_number("--cpus", comma != NULL ? comma + 1 : text, 0, CPU_SETSIZE - 1, &listener))
@@ -142,6 +149,7 @@ enum {
     BATCH,
     CPUS,
     VERIFY,
+    TOUCH,
     JSON,
     TIMEOUT,
     LISTEN,
@@ -161,6 +169,7 @@ static const struct option long_options[] = {
     {"batch", required_argument, NULL, BATCH},
     {"cpus", required_argument, NULL, CPUS},
     {"verify", no_argument, NULL, VERIFY},
+    {"touch", no_argument, NULL, TOUCH},
     {"json", no_argument, NULL, JSON},
     {"timeout", required_argument, NULL, TIMEOUT},
     {"listen", required_argument, NULL, LISTEN},
@@ -208,6 +217,9 @@ static bool take_option(struct perf_options *options, int option, char **argv)
     case VERIFY:
         plan->verify = true;
         return true;
+    case TOUCH:
+        plan->touch = true;
+        return true;
     case JSON:
         options->json = true;
         return true;
@@ -254,6 +266,8 @@ static int complete(struct perf_options *options)
     if (perf_tests[plan->test].on_hub &&
         (plan->depth != 0 || plan->batch != 1 || plan->qps != 1 || plan->single_thread))
         return cli_usage("--depth, --batch, --qps and --threads are not for channels and streams");
+    if (plan->touch && plan->depth != 0)
+        return cli_usage("--touch chooses the depth itself");
     if (options->size_count == 0)
         add_size(options, floods ? 64 << 10 : 8);
     if (options->duration_ns == 0)

@@ -19,6 +19,7 @@ struct perf_options {
     const char *connect;
     int client_cpu;
     int listener_cpu;
+    bool unpinned; /* even with a peer of its own */
     bool json;
     bool help;
 };

@@ -60,3 +60,9 @@ rp_status perf_pattern_check(struct perf_pattern pattern, const uint8_t *data, s
     }
     return RP_OK;
 }
+
+rp_status perf_pattern_wrong_sum(uint64_t message)
+{
+    return rp_fail(RP_ERR_PROTOCOL, "verification failed: message %" PRIu64 " has the wrong sum",
+                   message);
+}

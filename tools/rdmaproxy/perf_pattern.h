@@ -13,5 +13,7 @@ struct perf_pattern {
 void perf_pattern_fill(struct perf_pattern pattern, uint8_t *data, size_t length);
 /* The failure names the first wrong byte. */
 rp_status perf_pattern_check(struct perf_pattern pattern, const uint8_t *data, size_t length);
+/* The failure of --touch for a message that does not add up. */
+rp_status perf_pattern_wrong_sum(uint64_t message);
 
 #endif

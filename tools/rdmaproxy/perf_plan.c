@@ -4,6 +4,8 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "common/touch.h"
+
 const struct perf_test_info perf_tests[PERF_TEST_COUNT] = {
     [PERF_SEND_LAT] = {"send-lat", PERF_PING_PONG, RP_OP_SEND, false},
     [PERF_SEND_BW] = {"send-bw", PERF_FLOOD, RP_OP_SEND, false},
@@ -33,7 +35,7 @@ enum word {
     SPARE,
     WORD_COUNT
 };
-enum option { HEAP = 1, SLEEP = 2, SINGLE_THREAD = 4, VERIFY = 8, ALL_OPTIONS = 15 };
+enum option { HEAP = 1, SLEEP = 2, SINGLE_THREAD = 4, VERIFY = 8, TOUCH = 16, ALL_OPTIONS = 31 };
 
 _Static_assert(WORD_COUNT * sizeof(uint64_t) + PERF_TEXT_SIZE == PERF_MESSAGE_SIZE, "wire layout");
 
@@ -44,6 +46,8 @@ void perf_plan_complete(struct perf_plan *plan)
     const uint32_t busy_qps = perf_plan_busy_qps(plan);
     uint32_t depth = perf_plan_shape(plan) == PERF_FLOOD ? 512 : 64;
 
+    if (plan->touch)
+        plan->depth = touch_buffers(plan->size);
     if (plan->depth != 0)
         return;
     while (depth > 2 && ((uint64_t)depth * busy_qps > requests_in_flight ||
@@ -80,6 +84,11 @@ rp_status perf_plan_check(const struct perf_plan *plan)
     if (plan->verify && !within("with --verify, the bytes in flight (size times depth times QPs)",
                                 in_flight * plan->size, 1, PERF_MAX_VERIFY_BYTES))
         return RP_ERR_LIMIT;
+    if (plan->touch && perf_tests[plan->test].opcode != RP_OP_SEND)
+        return rp_fail(RP_ERR_INVALID, "--touch is for the tests of sends, channels and streams");
+    if (plan->touch && (plan->verify || plan->qps != 1 || plan->batch != 1 ||
+                        plan->depth != touch_buffers(plan->size)))
+        return rp_fail(RP_ERR_INVALID, "--touch goes with none of --verify, --qps and --batch");
     if (plan->test == PERF_ATOMIC_LAT && plan->size != sizeof(uint64_t))
         return rp_fail(RP_ERR_INVALID, "an atomic operation is 8 bytes, not %u", plan->size);
     return RP_OK;
@@ -96,7 +105,8 @@ void perf_message_encode(const struct perf_message *message, uint8_t wire[PERF_M
         [DEPTH] = plan->depth,
         [BATCH] = plan->batch,
         [OPTIONS] = (plan->heap ? HEAP : 0U) | (plan->sleep ? SLEEP : 0U) |
-                    (plan->single_thread ? SINGLE_THREAD : 0U) | (plan->verify ? VERIFY : 0U),
+                    (plan->single_thread ? SINGLE_THREAD : 0U) | (plan->verify ? VERIFY : 0U) |
+                    (plan->touch ? TOUCH : 0U),
         [ADDR] = message->target.addr,
         [RKEY] = message->target.rkey,
         [NOT_HEAP] = message->target.not_heap,
@@ -124,6 +134,7 @@ static rp_status decode_plan(const uint64_t words[WORD_COUNT], struct perf_plan 
         .sleep = words[OPTIONS] & SLEEP,
         .single_thread = words[OPTIONS] & SINGLE_THREAD,
         .verify = words[OPTIONS] & VERIFY,
+        .touch = words[OPTIONS] & TOUCH,
     };
     return perf_plan_check(plan);
 }

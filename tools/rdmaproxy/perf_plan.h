@@ -52,6 +52,7 @@ struct perf_plan {
     bool sleep;
     bool single_thread;
     bool verify;
+    bool touch; /* write what is sent and read what arrives, in `depth` buffers taken in turn */
 };
 
 static inline enum perf_shape perf_plan_shape(const struct perf_plan *plan)

@@ -72,6 +72,7 @@ void perf_report_json(const struct perf_result *result)
     json_string(&json, "threads", plan->single_thread ? "single" : "safe");
     json_uint(&json, "qps", plan->qps);
     json_bool(&json, "verified", plan->verify);
+    json_bool(&json, "touched", plan->touch);
     json_end(&json);
 }
 
@@ -84,6 +85,8 @@ void perf_report_heading(const struct perf_result *result)
            result->target_not_heap ? " (allocated where the peer reaches it)" : "",
            plan->sleep ? "sleeping" : "polling",
            plan->single_thread ? "single-thread" : "thread-safe");
+    if (plan->touch)
+        printf(", data written and read");
     if (plan->qps > 1)
         printf(", %u QPs", plan->qps);
     if (plan->batch > 1)

@@ -33,6 +33,9 @@ static rp_status check_device(struct perf_rig *rig)
                        rig->plan.size, info.name, info.max_message_size);
     if (opcode == RP_OP_FETCH_ADD && !(info.caps & RP_CAP_ATOMIC))
         return rp_fail(RP_ERR_UNSUPPORTED, "%s has no atomic operations", info.name);
+    if (rig->plan.touch && rig->plan.test == PERF_SEND_BW && !(info.caps & RP_CAP_RNR_RETRY))
+        return rp_fail(RP_ERR_UNSUPPORTED, "send-bw --touch relies on RNR retries, which %s lacks",
+                       info.name);
     if (opcode == RP_OP_WRITE_IMM && !(info.caps & RP_CAP_IMMEDIATE))
         return rp_fail(RP_ERR_UNSUPPORTED, "%s has no immediate data to wake a sleeper", info.name);
     return RP_OK;
@@ -60,7 +63,7 @@ static rp_status open_buffers(struct perf_rig *rig)
 {
     const struct perf_plan *plan = &rig->plan;
     const rp_opcode opcode = perf_tests[plan->test].opcode;
-    const size_t slots = plan->verify ? (size_t)rig->busy_qps * plan->depth : 1;
+    const size_t slots = plan->verify || plan->touch ? (size_t)rig->busy_qps * plan->depth : 1;
     const bool both_ways = perf_plan_shape(plan) == PERF_PING_PONG;
     const bool gives = fetches(opcode) == rig->listening;
     uint32_t source_access = 0;
@@ -97,6 +100,8 @@ static rp_status open_queues(struct perf_rig *rig)
                           .max_inline = plan->size <= MAX_INLINE_WANTED ? plan->size : 0};
     rp_qp_info info = {.size = sizeof(info)};
 
+    if (plan->touch && plan->test == PERF_SEND_BW)
+        qp_attr.tuning = (rp_qp_tuning){.rnr_retries = RP_RETRY_FOREVER, .rnr_delay_us = 10};
     PERF_TRY(rp_cq_create(rig->session->device, &cq_attr, &rig->cq));
     qp_attr.send_cq = rig->cq;
     for (uint32_t i = 0; i < plan->qps; i++) {
@@ -115,7 +120,7 @@ rp_status perf_rig_post_receives(struct perf_rig *rig, const struct perf_lane *l
         for (uint32_t i = 0; i < rig->step; i++)
             rig->recvs[i].id = lane->index;
     }
-    if (rig->plan.verify && rig->recvs[0].sge_count != 0) {
+    if ((rig->plan.verify || rig->plan.touch) && rig->recvs[0].sge_count != 0) {
         for (uint32_t i = 0; i < count; i++)
             rig->recv_sges[i] =
                 rp_mr_sge(rig->sink.mr, perf_rig_slot(rig, lane, first + i), rig->plan.size);

@@ -15,10 +15,11 @@ struct perf_lane {
     uint64_t completed;
     uint64_t credited; /* sends that the receiver has taken */
     uint64_t received;
-    uint64_t reposted;
+    uint64_t reposted; /* under --touch, also how many have been read */
 };
 
-/* Every message uses the same bytes, except under --verify: then each in flight has a slot. */
+/* Every message uses the same bytes, except under --verify and --touch: then each in flight has
+ * a slot. */
 struct perf_buffer {
     rp_mr *mr;
     uint8_t *data;
@@ -63,7 +64,7 @@ rp_status perf_rig_post_receives(struct perf_rig *rig, const struct perf_lane *l
 static inline size_t perf_rig_slot(const struct perf_rig *rig, const struct perf_lane *lane,
                                    uint64_t message)
 {
-    if (!rig->plan.verify)
+    if (!rig->plan.verify && !rig->plan.touch)
         return 0;
     return ((size_t)lane->index * rig->plan.depth + message % rig->plan.depth) * rig->plan.size;
 }
