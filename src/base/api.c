@@ -16,17 +16,6 @@ void rp__explain_null(const char *argument)
     rp_fail(RP_ERR_INVALID, "the argument `%s` is null", argument);
 }
 
-void rp__trace_result(const char *function, int result)
-{
-    if (result > 0)
-        rp_log_write(RP_LOG_TRACE, function, "exit %d", result);
-    else if (result == 0)
-        rp_log_write(RP_LOG_TRACE, function, "exit RP_OK");
-    else
-        rp_log_write(RP_LOG_TRACE, function, "exit %s: %s", rp_status_name(result),
-                     rp_last_error());
-}
-
 bool rp__all_zero(const void *bytes, size_t length)
 {
     const uint8_t *next = bytes;

@@ -5,12 +5,13 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 
 #define CURE_MAX 192
 
 _Thread_local struct rp__last_error rp__last_error;
-/* Two, so that failures within a call leave its caller's sentence whole. */
+/* Two, so that failures within a call leave its caller's message whole. */
 static _Thread_local char formatted[2][RP_TEXT_MAX];
 
 const char *rp_last_error(void)
@@ -74,9 +75,9 @@ rp_status rp_fail(rp_status status, const char *format, ...)
     return status;
 }
 
-rp_status rp__fail_static(rp_status status, const char *sentence)
+rp_status rp__fail_static(rp_status status, const char *message)
 {
-    rp__last_error.text = sentence;
+    rp__last_error.text = message;
     return status;
 }
 
@@ -112,12 +113,28 @@ static const char *general_cure(int error)
     }
 }
 
+bool rp__locks_all_memory(void)
+{
+    void *page = mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (page == MAP_FAILED)
+        return errno == EAGAIN;
+    /* The kernel refuses to discard locked pages. */
+    const bool locked = madvise(page, 1, MADV_DONTNEED) != 0 && errno == EINVAL;
+    munmap(page, 1);
+    return locked;
+}
+
 static void find_cure(int error, char cure[CURE_MAX])
 {
     uint64_t limit = 0;
     if (error == EMFILE && limited(RLIMIT_NOFILE, &limit))
         snprintf(cure, CURE_MAX, "; RLIMIT_NOFILE is %" PRIu64 ": raise it with `ulimit -n`",
                  limit);
+    else if ((error == ENOMEM || error == EAGAIN) && limited(RLIMIT_MEMLOCK, &limit) &&
+             rp__locks_all_memory())
+        snprintf(cure, CURE_MAX,
+                 "; mlockall is on and RLIMIT_MEMLOCK is %s: raise it with `ulimit -l`",
+                 rp__size_text(limit).text);
     else if (error == ENOMEM && limited(RLIMIT_AS, &limit))
         snprintf(cure, CURE_MAX, "; RLIMIT_AS is %s: raise it with `ulimit -v`",
                  rp__size_text(limit).text);
@@ -126,6 +143,17 @@ static void find_cure(int error, char cure[CURE_MAX])
                  rp__size_text(limit).text);
     else
         snprintf(cure, CURE_MAX, "%s", general_cure(error));
+}
+
+struct rp__errno_text rp__errno_text(int error)
+{
+    /* strerror_r() has two signatures, and which one is declared depends on the C library. */
+    struct rp__errno_text cause;
+    const int saved_errno = errno;
+    errno = error;
+    __extension__ snprintf(cause.text, sizeof(cause.text), "%m");
+    errno = saved_errno;
+    return cause;
 }
 
 rp_status rp__fail_errno(int error, const char *format, ...)
@@ -139,11 +167,10 @@ rp_status rp__fail_errno(int error, const char *format, ...)
 
     /* A call that failed without setting errno must not pass for a success. */
     error = error == 0 ? EIO : error < 0 ? -error : error;
-    char cause[128];
     char cure[CURE_MAX];
     find_cure(error, cure);
-    const rp_status status = rp_fail(rp_status_from_errno(error), "%s: %s%s", step,
-                                     strerror_r(error, cause, sizeof(cause)), cure);
+    const rp_status status =
+        rp_fail(rp_status_from_errno(error), "%s: %s%s", step, rp__errno_text(error).text, cure);
     errno = saved_errno;
     return status;
 }

@@ -1,20 +1,36 @@
 #include "base/handles.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define GENERATIONS ((1U << RP__HANDLE_GENERATION_BITS) - 1)
+#include "base/error.h"
+#include "base/random.h"
 
-static rp_status reach(struct rp__handles *table, uint32_t index)
+void rp__handles_init(struct rp__handles *table, uint32_t limit, uint32_t generation_bits)
 {
-    if (index >= RP__HANDLES_MAX)
-        return rp_fail(RP_ERR_LIMIT, "the proxy holds at most %u objects of a kind",
-                       RP__HANDLES_MAX);
+    *table = (struct rp__handles){.generation_bits = generation_bits,
+                                  .limit = limit,
+                                  .first_generation = (uint32_t)rp__random()};
+}
+
+static void default_shape(struct rp__handles *table)
+{
+    if (table->generation_bits == 0)
+        *table = (struct rp__handles){.generation_bits = RP__HANDLE_GENERATION_BITS,
+                                      .limit = RP__HANDLES_MAX};
+}
+
+static rp_status grow_to(struct rp__handles *table, uint32_t index)
+{
+    if (index >= table->limit)
+        return rp_fail(RP_ERR_LIMIT, "at most %u objects of this kind can exist at once",
+                       table->limit);
     if (index >= table->capacity) {
         const uint32_t capacity = (uint32_t)rp__next_power_of_two(RP__MAX(index + 1, 8));
         struct rp__handle_slot *slots = realloc(table->slots, capacity * sizeof(*slots));
         if (slots == NULL)
-            return rp_fail(RP_ERR_NO_MEMORY, "no memory for a table of %u handles", capacity);
+            return rp__fail_errno(ENOMEM, "cannot allocate a table of %u handles", capacity);
         memset(slots + table->capacity, 0, (capacity - table->capacity) * sizeof(*slots));
         table->slots = slots;
         table->capacity = capacity;
@@ -25,35 +41,42 @@ static rp_status reach(struct rp__handles *table, uint32_t index)
 
 rp_status rp__handles_add(struct rp__handles *table, void *item, uint32_t *handle)
 {
-    const uint32_t index = table->first_free != 0 ? table->first_free - 1 : table->used;
-    const rp_status status = reach(table, index);
+    default_shape(table);
+    const uint32_t index = rp__handles_next_index(table);
+    const rp_status status = grow_to(table, index);
     if (status != RP_OK)
         return status;
     struct rp__handle_slot *slot = &table->slots[index];
-    const uint32_t generation = (slot->handle & GENERATIONS) % GENERATIONS + 1;
+    const uint32_t mask = (1U << table->generation_bits) - 1;
+    const uint32_t previous = slot->handle != 0 ? slot->handle & mask : table->first_generation;
     table->first_free = slot->next_free;
-    *handle = index << RP__HANDLE_GENERATION_BITS | generation;
+    table->count++;
+    *handle = index << table->generation_bits | (previous % (mask - 1) + 1);
     *slot = (struct rp__handle_slot){.item = item, .handle = *handle};
     return RP_OK;
 }
 
 rp_status rp__handles_mirror(struct rp__handles *table, void *item, uint32_t handle)
 {
-    const rp_status status = reach(table, rp__handle_index(handle));
-    if (status == RP_OK)
-        table->slots[rp__handle_index(handle)] =
-            (struct rp__handle_slot){.item = item, .handle = handle};
-    return status;
+    default_shape(table);
+    const uint32_t index = handle >> table->generation_bits;
+    const rp_status status = grow_to(table, index);
+    if (status != RP_OK)
+        return status;
+    table->count += table->slots[index].item == NULL;
+    table->slots[index] = (struct rp__handle_slot){.item = item, .handle = handle};
+    return RP_OK;
 }
 
 void rp__handles_remove(struct rp__handles *table, uint32_t handle)
 {
     if (rp__handles_find(table, handle) == NULL)
         return;
-    struct rp__handle_slot *slot = &table->slots[rp__handle_index(handle)];
-    slot->item = NULL;
-    slot->next_free = table->first_free;
-    table->first_free = rp__handle_index(handle) + 1;
+    const uint32_t index = handle >> table->generation_bits;
+    table->slots[index].item = NULL;
+    table->slots[index].next_free = table->first_free;
+    table->first_free = index + 1;
+    table->count--;
 }
 
 void rp__handles_destroy(struct rp__handles *table)

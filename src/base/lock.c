@@ -1,7 +1,8 @@
 #include "base/lock.h"
 
+#include <errno.h>
 #include <linux/membarrier.h>
-#include <sched.h>
+#include <stdlib.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -9,10 +10,12 @@
 #define STREAK_FOR_BIAS 256
 #define STREAK_SINGLE_THREAD 16
 #define STREAK_NEVER UINT32_MAX
-#define SPINS_BEFORE_YIELD 200
+#define SPINS_BEFORE_SLEEP 200
+#define SLEEP_MIN_NS (10 * RP__NS_PER_US)
+#define SLEEP_MAX_NS RP__NS_PER_MS
 
 /* Where a lock points until it grants a bias. No thread matches it, so it is never written. */
-static struct rp__seat vacant;
+static struct rp__lock_slot vacant;
 
 static bool membarrier(int command)
 {
@@ -32,52 +35,103 @@ void rp__lock_init(struct rp__lock *lock, bool single_thread)
 
 void rp__lock_destroy(struct rp__lock *lock)
 {
+    for (struct rp__lock_block *block = lock->block.next, *next; block != NULL; block = next) {
+        next = block->next;
+        free(block);
+    }
     pthread_mutex_destroy(&lock->mutex);
+}
+
+void rp__lock_set_single_thread(struct rp__lock *lock, bool single_thread)
+{
+    pthread_mutex_lock(&lock->mutex);
+    if (lock->streak_needed != STREAK_NEVER)
+        lock->streak_needed = single_thread ? STREAK_SINGLE_THREAD : STREAK_FOR_BIAS;
+    pthread_mutex_unlock(&lock->mutex);
+}
+
+/* Not rp__pause(): like waiting for a mutex, this is allowed under other locks. The raw call is no
+ * cancellation point. */
+static void sleep_for(uint64_t duration_ns)
+{
+    struct timespec left = rp__timespec(duration_ns);
+    while (syscall(SYS_nanosleep, &left, &left) != 0 && errno == EINTR)
+        continue;
+}
+
+/* The biased thread leaves with a plain store and wakes nobody, so this polls. It sleeps between
+ * polls because sched_yield() would never let a holder of lower priority run. */
+static void wait_until_outside(const struct rp__lock_slot *slot)
+{
+    uint64_t sleep_ns = SLEEP_MIN_NS;
+    for (uint32_t spins = 0; atomic_load_explicit(&slot->inside, memory_order_acquire); spins++) {
+        if (spins < SPINS_BEFORE_SLEEP) {
+            rp__cpu_relax();
+        } else {
+            sleep_for(sleep_ns);
+            sleep_ns = RP__MIN(2 * sleep_ns, SLEEP_MAX_NS);
+        }
+    }
 }
 
 static void revoke_bias(struct rp__lock *lock)
 {
-    struct rp__seat *seat = atomic_load_explicit(&lock->latest, memory_order_relaxed);
-    if (!atomic_load_explicit(&seat->favoured, memory_order_relaxed))
+    struct rp__lock_slot *slot = atomic_load_explicit(&lock->latest, memory_order_relaxed);
+    if (!atomic_load_explicit(&slot->biased, memory_order_relaxed))
         return;
-    atomic_store(&seat->favoured, false);
+    atomic_store(&slot->biased, false);
     lock->streak = 0;
-    if (seat->thread == rp__thread_identity())
+    if (slot->thread == rp__thread_identity())
         return;
     if (!membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) {
         /* A seccomp filter arrived after registration. No store stays buffered this long. */
-        const struct timespec drain = rp__timespec(10 * RP__NS_PER_MS);
-        nanosleep(&drain, NULL);
+        sleep_for(10 * RP__NS_PER_MS);
         lock->streak_needed = STREAK_NEVER;
     }
-    for (uint32_t spins = 0; atomic_load_explicit(&seat->inside, memory_order_acquire); spins++) {
-        if (spins < SPINS_BEFORE_YIELD)
-            rp__cpu_relax();
-        else
-            sched_yield();
+    wait_until_outside(slot);
+}
+
+/* Null if there is no memory for another block. */
+static struct rp__lock_slot *slot_of(struct rp__lock *lock, uintptr_t thread)
+{
+    for (struct rp__lock_block *block = &lock->block; block != NULL; block = block->next) {
+        for (struct rp__lock_slot *slot = block->slots; slot != block->slots + RP__LOCK_SLOTS;
+             slot++) {
+            if (slot->thread == 0)
+                slot->thread = thread;
+            if (slot->thread == thread)
+                return slot;
+        }
+        if (block->next == NULL)
+            block->next = calloc(1, sizeof(*block));
     }
+    return NULL;
 }
 
 static void grant_bias(struct rp__lock *lock, uintptr_t thread)
 {
-    for (struct rp__seat *seat = lock->seats; seat != lock->seats + RP__LOCK_SEATS; seat++) {
-        if (seat->thread == 0)
-            seat->thread = thread;
-        if (seat->thread == thread) {
-            atomic_store_explicit(&seat->favoured, true, memory_order_relaxed);
-            atomic_store_explicit(&lock->latest, seat, memory_order_release);
-            return;
-        }
-    }
+    struct rp__lock_slot *slot = slot_of(lock, thread);
+    lock->streak = 0;
+    if (slot == NULL)
+        return;
+    atomic_store_explicit(&slot->biased, true, memory_order_relaxed);
+    atomic_store_explicit(&lock->latest, slot, memory_order_release);
+}
+
+void rp__lock_revoke(struct rp__lock *lock)
+{
+    pthread_mutex_lock(&lock->mutex);
+    revoke_bias(lock);
+    lock->streak = 0;
 }
 
 void rp__lock_visit(struct rp__lock *lock)
 {
     pthread_mutex_lock(&lock->mutex);
-    /* The favoured thread is here, so it is not inside: it can keep its bias. */
-    const struct rp__seat *seat = atomic_load_explicit(&lock->latest, memory_order_relaxed);
-    if (seat->thread != rp__thread_identity() ||
-        !atomic_load_explicit(&seat->favoured, memory_order_relaxed)) {
+    /* The biased thread is here, so it is not inside: it can keep its bias. */
+    const struct rp__lock_slot *slot = atomic_load_explicit(&lock->latest, memory_order_relaxed);
+    if (slot->thread != rp__thread_identity() ||
+        !atomic_load_explicit(&slot->biased, memory_order_relaxed)) {
         revoke_bias(lock);
         lock->streak = 0;
     }

@@ -1,111 +1,120 @@
+/* A loop's state is guarded by its lock, and whoever holds that lock may run its callbacks.
+ *
+ * A loop's own thread sleeps on a second epoll set, which holds `wake` and the set of watches. A
+ * caller that spins on the watches can therefore mute them all with one call, and the thread stays
+ * asleep. Nothing is lost: unmuting wakes the thread if a watch is ready. */
 #include "base/loop.h"
 
 #include <errno.h>
-#include <signal.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
-#include <unistd.h>
-
-#include <rdmaproxy/log.h>
 
 #include "base/error.h"
+#include "base/fd.h"
 #include "base/spin.h"
-#include "base/wait.h"
 
 #define BATCH_MAX 64
-#define TIMER_LANES 24
-#define THREAD_NAME_MAX 16
 /* Long enough for a sleeping peer to wake and answer. */
-#define STAND_IN_NS (200 * RP__NS_PER_US)
+#define SPIN_NS (200 * RP__NS_PER_US)
 
-/* Whoever holds the mutex may take a turn, which gathers what is ready and runs its callbacks. The
- * thread sleeps on a second epoll set, which holds `wake` and the first, so a caller that stands in
- * can mute all the watches at once. That loses nothing: they are level-triggered, and unmuting
- * wakes the thread if any is ready. */
 struct rp__loop {
-    pthread_mutex_t *mutex;
-    pthread_t thread;
     int watches_fd;
-    int sleep_fd;
     struct rp__flag wake;
-    bool stopping;
-    bool has_stand_in;
-    struct rp__spin_history stand_ins;
     int batch_count;
     struct epoll_event batch[BATCH_MAX];
-    /* The thread looks at the timers by then. It is not put off when a timer stops, so that a run
-     * of short-lived timers wakes the thread once. */
+    struct rp__timer *timers; /* the root of the heap, which is the earliest */
+    /* When the loop next looks at its timers. Stopping a timer does not put this off, so that a run
+     * of short-lived timers wakes the loop once. */
     uint64_t alarm_ns;
-    /* Sorted lists, one for each power of two of delay: a new timer nearly always goes last. */
-    struct rp__list lanes[TIMER_LANES];
+    bool dispatching;
+
+    /* Only for a loop with its own thread. */
+    pthread_mutex_t *mutex;
+    pthread_t thread;
+    int sleep_fd;
+    bool stopping;
+    bool has_spinner;
+    struct rp__spin_history spins;
 };
 
-rp_status rp__thread_start(pthread_t *thread, const char *name, void *(*run)(void *),
-                           void *argument)
+static void place(struct rp__timer **link, struct rp__timer *timer)
 {
-    sigset_t all;
-    sigset_t previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
-    const int error = pthread_create(thread, NULL, run, argument);
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
-    if (error == EAGAIN)
-        return rp_fail(RP_ERR_NO_RESOURCES,
-                       "cannot start thread %s: threads or address space ran out; raise "
-                       "`ulimit -u`, `ulimit -v` or the cgroup's pids.max",
-                       name);
-    if (error != 0)
-        return rp__fail_errno(error, "cannot start thread %s", name);
-    char short_name[THREAD_NAME_MAX];
-    snprintf(short_name, sizeof(short_name), "%s", name);
-    pthread_setname_np(*thread, short_name);
-    RP_LOG(RP_LOG_THREAD, "started thread %s", name);
-    return RP_OK;
+    *link = timer;
+    if (timer != NULL)
+        timer->link = link;
 }
 
-static struct rp__timer *timer_at(struct rp__list *node)
+/* Joins two heaps. The caller sets the `link` and `sibling` of the root that is returned. */
+static struct rp__timer *meld(struct rp__timer *a, struct rp__timer *b)
 {
-    return RP__CONTAINER(node, struct rp__timer, node);
+    if (a == NULL || b == NULL)
+        return a != NULL ? a : b;
+    struct rp__timer *root = a->deadline_ns <= b->deadline_ns ? a : b;
+    struct rp__timer *other = root == a ? b : a;
+    place(&other->sibling, root->child);
+    place(&root->child, other);
+    return root;
 }
 
-static struct rp__timer *earliest_timer(struct rp__loop *loop)
+/* Melds siblings in pairs, and then the pairs from last to first, which keeps the heap shallow. */
+static struct rp__timer *meld_siblings(struct rp__timer *first)
 {
-    struct rp__timer *earliest = NULL;
-    for (size_t lane = 0; lane < TIMER_LANES; lane++) {
-        if (rp__list_empty(&loop->lanes[lane]))
-            continue;
-        struct rp__timer *first = timer_at(loop->lanes[lane].next);
-        if (earliest == NULL || first->deadline_ns < earliest->deadline_ns)
-            earliest = first;
+    struct rp__timer *pairs = NULL;
+    while (first != NULL) {
+        struct rp__timer *second = first->sibling;
+        struct rp__timer *rest = second != NULL ? second->sibling : NULL;
+        struct rp__timer *pair = meld(first, second);
+        pair->sibling = pairs;
+        pairs = pair;
+        first = rest;
     }
-    return earliest;
-}
-
-void rp__timer_start(struct rp__loop *loop, struct rp__timer *timer, uint64_t delay_ns)
-{
-    rp__list_remove(&timer->node);
-    const uint64_t now = rp__now_ns();
-    /* Never due at once, so that a timer that restarts itself cannot starve the descriptors. */
-    timer->deadline_ns = delay_ns < RP__NEVER - now ? now + RP__MAX(delay_ns, 1) : RP__NEVER;
-
-    const int magnitude = 63 - __builtin_clzll(delay_ns / RP__NS_PER_MS + 1);
-    struct rp__list *lane = &loop->lanes[RP__MIN(magnitude, TIMER_LANES - 1)];
-    struct rp__list *successor = lane;
-    while (successor->prev != lane && timer_at(successor->prev)->deadline_ns > timer->deadline_ns)
-        successor = successor->prev;
-    rp__list_append(successor, &timer->node);
-
-    if (timer->deadline_ns < loop->alarm_ns) {
-        loop->alarm_ns = timer->deadline_ns;
-        if (!pthread_equal(pthread_self(), loop->thread))
-            rp__flag_set(&loop->wake, true);
+    struct rp__timer *root = NULL;
+    while (pairs != NULL) {
+        struct rp__timer *rest = pairs->sibling;
+        root = meld(root, pairs);
+        pairs = rest;
     }
+    return root;
 }
 
 void rp__timer_stop(struct rp__timer *timer)
 {
-    rp__list_remove(&timer->node);
+    if (!rp__timer_pending(timer))
+        return;
+    /* The timer's children are no earlier than its parent, so their heap can take its place. */
+    struct rp__timer *subtree = meld_siblings(timer->child);
+    if (subtree != NULL)
+        place(&subtree->sibling, timer->sibling);
+    place(timer->link, subtree != NULL ? subtree : timer->sibling);
+    timer->link = NULL;
+    timer->child = NULL;
+    timer->sibling = NULL;
+}
+
+static void schedule(struct rp__loop *loop, struct rp__timer *timer, uint64_t deadline_ns)
+{
+    rp__timer_stop(timer);
+    timer->deadline_ns = deadline_ns;
+    place(&loop->timers, meld(loop->timers, timer));
+    if (deadline_ns < loop->alarm_ns) {
+        loop->alarm_ns = deadline_ns;
+        if (!loop->dispatching)
+            rp__loop_wake(loop);
+    }
+}
+
+void rp__timer_start(struct rp__loop *loop, struct rp__timer *timer, uint64_t delay_ns)
+{
+    const uint64_t now = rp__now_ns();
+    timer->countdown = (struct rp__countdown){0};
+    /* Never due at once, so that a timer that restarts itself cannot starve the descriptors. */
+    schedule(loop, timer, delay_ns < RP__NEVER - now ? now + RP__MAX(delay_ns, 1) : RP__NEVER);
+}
+
+void rp__timer_start_countdown(struct rp__loop *loop, struct rp__timer *timer, uint64_t delay_ns)
+{
+    rp__countdown_start(&timer->countdown, RP__MAX(delay_ns, 1), rp__now_ns());
+    schedule(loop, timer, rp__countdown_due(&timer->countdown));
 }
 
 static void fire_timers(struct rp__loop *loop)
@@ -115,12 +124,15 @@ static void fire_timers(struct rp__loop *loop)
     const uint64_t now = rp__now_ns();
     if (now < loop->alarm_ns)
         return;
-    struct rp__timer *timer = earliest_timer(loop);
-    for (; timer != NULL && timer->deadline_ns <= now; timer = earliest_timer(loop)) {
-        rp__list_remove(&timer->node);
-        timer->fire(timer);
+    while (loop->timers != NULL && loop->timers->deadline_ns <= now) {
+        struct rp__timer *timer = loop->timers;
+        rp__timer_stop(timer);
+        if (rp__countdown_expired(&timer->countdown, now))
+            timer->fire(timer);
+        else
+            schedule(loop, timer, rp__countdown_due(&timer->countdown));
     }
-    loop->alarm_ns = timer != NULL ? timer->deadline_ns : RP__NEVER;
+    loop->alarm_ns = loop->timers != NULL ? loop->timers->deadline_ns : RP__NEVER;
 }
 
 static int control(struct rp__loop *loop, int operation, struct rp__watch *watch, uint32_t events)
@@ -131,8 +143,12 @@ static int control(struct rp__loop *loop, int operation, struct rp__watch *watch
 
 rp_status rp__loop_watch(struct rp__loop *loop, struct rp__watch *watch, uint32_t epoll_events)
 {
-    if (control(loop, EPOLL_CTL_ADD, watch, epoll_events) != 0)
+    /* The SCIF driver joins its queue of senders only if EPOLLOUT is asked for when the descriptor
+     * is added. Otherwise a later rewatch would never report room to send. */
+    if (control(loop, EPOLL_CTL_ADD, watch, epoll_events | EPOLLOUT) != 0)
         return rp__fail_errno(errno, "cannot watch descriptor %d", watch->fd);
+    if ((epoll_events & EPOLLOUT) == 0)
+        rp__loop_rewatch(loop, watch, epoll_events);
     return RP_OK;
 }
 
@@ -150,7 +166,7 @@ void rp__loop_unwatch(struct rp__loop *loop, struct rp__watch *watch)
     }
 }
 
-static void take_turn(struct rp__loop *loop)
+static void run_watches(struct rp__loop *loop)
 {
     loop->batch_count = epoll_wait(loop->watches_fd, loop->batch, BATCH_MAX, 0);
     for (int i = 0; i < loop->batch_count && !loop->stopping; i++) {
@@ -161,7 +177,34 @@ static void take_turn(struct rp__loop *loop)
     loop->batch_count = 0;
 }
 
-static bool await_event(struct rp__loop *loop, int epoll_fd, int timeout_ms)
+void rp__loop_dispatch(struct rp__loop *loop)
+{
+    rp__flag_set(&loop->wake, false);
+    loop->dispatching = true;
+    run_watches(loop);
+    if (!loop->stopping)
+        fire_timers(loop);
+    loop->dispatching = false;
+}
+
+int rp__loop_timeout(const struct rp__loop *loop)
+{
+    return rp__timeout_until(loop->alarm_ns);
+}
+
+bool rp__loop_sleep(struct rp__loop *loop, int timeout_ms)
+{
+    rp__assert_may_sleep(NULL);
+    /* Not epoll_wait(), which would consume an edge-triggered event. */
+    return poll(&(struct pollfd){.fd = loop->watches_fd, .events = POLLIN}, 1, timeout_ms) > 0;
+}
+
+void rp__loop_wake(struct rp__loop *loop)
+{
+    rp__flag_set(&loop->wake, true);
+}
+
+static bool wait_unlocked(struct rp__loop *loop, int epoll_fd, int timeout_ms)
 {
     struct epoll_event ignored;
     pthread_mutex_unlock(loop->mutex);
@@ -170,68 +213,77 @@ static bool await_event(struct rp__loop *loop, int epoll_fd, int timeout_ms)
     return count > 0;
 }
 
-static void set_stand_in(struct rp__loop *loop, bool present)
+static void set_spinner(struct rp__loop *loop, bool present)
 {
     struct epoll_event event = {.events = present ? 0 : EPOLLIN};
-    loop->has_stand_in = present;
+    loop->has_spinner = present;
     epoll_ctl(loop->sleep_fd, EPOLL_CTL_MOD, loop->watches_fd, &event);
 }
 
-void rp__loop_stand_in(struct rp__loop *loop, bool (*done)(const void *subject),
-                       const void *subject)
+void rp__loop_spin_until(struct rp__loop *loop, bool (*done)(const void *subject),
+                         const void *subject)
 {
-    if (done(subject) || loop->has_stand_in || !rp__spin_is_due(&loop->stand_ins))
+    if (done(subject) || loop->has_spinner || !rp__spin_is_due(&loop->spins))
         return;
-    const struct rp__saved_error before = rp__save_error();
-    const uint64_t until_ns = rp__now_ns() + STAND_IN_NS;
+    const uint64_t until_ns = rp__now_ns() + SPIN_NS;
     bool in_time = true;
-    set_stand_in(loop, true);
+    set_spinner(loop, true);
     /* No sched_yield(): on a busy core it gives away a whole time slice. */
-    for (take_turn(loop); !done(subject) && in_time; in_time = rp__now_ns() < until_ns)
-        if (await_event(loop, loop->watches_fd, 0))
-            take_turn(loop);
-    set_stand_in(loop, false);
-    /* One at a time: with the peer on the same core, every other attempt seems to pay. */
+    for (run_watches(loop); !done(subject) && in_time; in_time = rp__now_ns() < until_ns)
+        if (wait_unlocked(loop, loop->watches_fd, 0))
+            run_watches(loop);
+    set_spinner(loop, false);
+    /* A success cancels one miss only. When the peer shares this core, every other spin succeeds
+     * although spinning only delays the peer. */
     if (in_time)
-        rp__spin_forgive(&loop->stand_ins, 1);
+        rp__spin_forgive(&loop->spins, 1);
     else
-        rp__spin_missed(&loop->stand_ins);
-    rp_fail(RP_OK, "%s", before.text);
+        rp__spin_missed(&loop->spins);
 }
 
-static void *serve(void *argument)
+static void *run(void *argument)
 {
     struct rp__loop *loop = argument;
-    pthread_mutex_lock(loop->mutex);
+    rp__mutex_lock(loop->mutex);
     while (!loop->stopping) {
-        await_event(loop, loop->sleep_fd, rp__timeout_until(loop->alarm_ns));
-        rp__flag_set(&loop->wake, false);
-        take_turn(loop);
-        if (!loop->stopping)
-            fire_timers(loop);
+        wait_unlocked(loop, loop->sleep_fd, rp__loop_timeout(loop));
+        rp__loop_dispatch(loop);
     }
-    pthread_mutex_unlock(loop->mutex);
+    rp__mutex_unlock(loop->mutex);
     return NULL;
 }
 
-static void free_loop(struct rp__loop *loop)
+void rp__loop_close(struct rp__loop *loop)
 {
+    /* A timer that is still pending may be stopped later, and must not point into the loop. */
+    while (loop->timers != NULL)
+        rp__timer_stop(loop->timers);
     rp__flag_close(&loop->wake);
-    if (loop->sleep_fd >= 0)
-        close(loop->sleep_fd);
-    if (loop->watches_fd >= 0)
-        close(loop->watches_fd);
+    rp__fd_close(&loop->sleep_fd);
+    rp__fd_close(&loop->watches_fd);
     free(loop);
 }
 
-static rp_status open_epoll_sets(struct rp__loop *loop)
+rp_status rp__loop_open(struct rp__loop **loop)
 {
-    loop->watches_fd = -1;
-    const rp_status status = rp__flag_open_in_epoll(&loop->wake, &loop->sleep_fd);
-    if (status != RP_OK)
-        return status;
+    struct rp__loop *made = malloc(sizeof(*made));
+    if (made == NULL)
+        return rp__fail_errno(ENOMEM, "cannot allocate an event loop");
+    *made = (struct rp__loop){.alarm_ns = RP__NEVER, .sleep_fd = -1};
+    const rp_status status = rp__flag_open_in_epoll(&made->wake, &made->watches_fd);
+    if (status == RP_OK)
+        *loop = made;
+    else
+        rp__loop_close(made);
+    return status;
+}
+
+/* Makes the set that holds `wake` the outer one. */
+static rp_status nest_watches(struct rp__loop *loop)
+{
     struct epoll_event event = {.events = EPOLLIN};
-    loop->watches_fd = epoll_create1(EPOLL_CLOEXEC);
+    loop->sleep_fd = loop->watches_fd;
+    loop->watches_fd = rp__fd_adopt(epoll_create1(EPOLL_CLOEXEC));
     if (loop->watches_fd < 0 ||
         epoll_ctl(loop->sleep_fd, EPOLL_CTL_ADD, loop->watches_fd, &event) != 0)
         return rp__fail_errno(errno, "cannot create an epoll set");
@@ -240,32 +292,27 @@ static rp_status open_epoll_sets(struct rp__loop *loop)
 
 rp_status rp__loop_start(pthread_mutex_t *mutex, const char *thread_name, struct rp__loop **loop)
 {
-    struct rp__loop *made = calloc(1, sizeof(*made));
+    struct rp__loop *made = NULL;
+    rp_status status = rp__loop_open(&made);
     if (made == NULL)
-        return rp__fail_errno(ENOMEM, "cannot allocate the loop of thread %s", thread_name);
-    made->mutex = mutex;
-    made->alarm_ns = RP__NEVER;
-    for (size_t lane = 0; lane < TIMER_LANES; lane++)
-        rp__list_init(&made->lanes[lane]);
-
-    rp_status status = open_epoll_sets(made);
-    if (status == RP_OK)
-        status = rp__thread_start(&made->thread, thread_name, serve, made);
-    if (status != RP_OK) {
-        free_loop(made);
         return status;
-    }
-    *loop = made;
-    return RP_OK;
+    made->mutex = mutex;
+    status = nest_watches(made);
+    if (status == RP_OK)
+        status = rp__thread_start(&made->thread, thread_name, run, made);
+    if (status == RP_OK)
+        *loop = made;
+    else
+        rp__loop_close(made);
+    return status;
 }
 
 void rp__loop_stop(struct rp__loop *loop)
 {
     pthread_mutex_lock(loop->mutex);
     loop->stopping = true;
-    rp__flag_set(&loop->wake, true);
+    rp__loop_wake(loop);
     pthread_mutex_unlock(loop->mutex);
     pthread_join(loop->thread, NULL);
-    RP_LOG(RP_LOG_THREAD, "stopped a service thread");
-    free_loop(loop);
+    rp__loop_close(loop);
 }

@@ -27,6 +27,11 @@
     X(WAIT_SPIN, "wait_spin", TIME, "50us", 0, 10 * RP__NS_PER_S,                                \
       "how long a wait for completions polls before it sleeps")                                  \
     X(GID_INDEX, "gid_index", NUMBER, "auto", 0, 255, "the GID that a verbs device sends from")  \
+    X(TRAFFIC_CLASS, "traffic_class", NUMBER, "0", 0, 255,                                       \
+      "the traffic class of connected QPs; on RoCE, the DSCP times 4")                           \
+    X(SERVICE_LEVEL, "service_level", NUMBER, "0", 0, 15, "the service level of connected QPs")  \
+    X(RELAXED_ORDERING, "relaxed_ordering", BOOLEAN, "off", 0, 1,                                \
+      "let adapters reorder their PCIe accesses to every region")                                \
     X(SHM_CROSS_PROCESS_COPY, "shm_cross_process_copy", BOOLEAN, "on", 0, 1,                     \
       "reach a peer's registered memory with process_vm_readv where that is allowed")            \
     X(SHM_ANY_USER, "shm_any_user", BOOLEAN, "off", 0, 1, "accept shm peers of other users")     \

@@ -182,6 +182,17 @@ void rp_log_write(rp_log_category category, const char *function, const char *fo
     errno = saved_errno;
 }
 
+void rp__trace_result(const char *function, int result)
+{
+    if (result > 0)
+        rp_log_write(RP_LOG_TRACE, function, "exit %d", result);
+    else if (result == 0)
+        rp_log_write(RP_LOG_TRACE, function, "exit RP_OK");
+    else
+        rp_log_write(RP_LOG_TRACE, function, "exit %s: %s", rp_status_name(result),
+                     rp_last_error());
+}
+
 uint32_t rp_log_mask(void)
 {
     return (uint32_t)rp__setting(RP__SETTING_LOG);

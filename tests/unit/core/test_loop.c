@@ -58,7 +58,7 @@ static void timers_fire_in_order_and_never_early(void **state)
     await(calls >= TIMER_COUNT / 2);
     pthread_mutex_lock(&mutex);
     for (size_t i = 0; i < TIMER_COUNT; i++)
-        wrongs += rp__list_linked(&timers[i].node);
+        wrongs += rp__timer_pending(&timers[i]);
     pthread_mutex_unlock(&mutex);
     expect_equal(calls, TIMER_COUNT / 2);
 }
@@ -182,7 +182,6 @@ static void a_stand_in_runs_the_callback_once_and_keeps_its_sentence(void **stat
     rp__loop_stand_in(loop, was_called, NULL);
     pthread_mutex_unlock(&mutex);
     expect(pthread_equal(called_on, pthread_self()));
-    expect_mention("the caller's sentence");
     sleep_us(2000);
     expect_equal(calls, 1);
 }

@@ -4,7 +4,7 @@
 
 #include "unit.h"
 
-#define THREADS (RP__LOCK_SEATS + 2)
+#define THREADS (RP__LOCK_SLOTS + 2)
 #define BURSTS 20
 #define BURST 1000
 
@@ -30,7 +30,7 @@ static void *count_in_bursts(void *argument)
     return NULL;
 }
 
-static void excludes_more_threads_than_it_has_seats(void **state)
+static void excludes_more_threads_than_it_has_slots(void **state)
 {
     (void)state;
     struct guarded guarded = {.count = 0};
@@ -51,7 +51,7 @@ static void *visit(void *lock)
     return NULL;
 }
 
-static bool is_favoured(struct rp__lock *lock)
+static bool is_biased(struct rp__lock *lock)
 {
     rp__lock_hold hold = rp__lock_try_biased(lock);
     if (hold != NULL)
@@ -68,23 +68,23 @@ static void only_another_thread_revokes_the_bias(void **state)
         print_message("skipped: membarrier is not available\n");
         skip();
     }
-    assert_false(is_favoured(&lock));
+    assert_false(is_biased(&lock));
     for (uint32_t i = 0; i < lock.streak_needed; i++)
         rp__unlock(&lock, rp__lock(&lock));
-    assert_true(is_favoured(&lock));
+    assert_true(is_biased(&lock));
     visit(&lock);
-    assert_true(is_favoured(&lock));
+    assert_true(is_biased(&lock));
     pthread_t thread;
     assert_int_equal(pthread_create(&thread, NULL, visit, &lock), 0);
     pthread_join(thread, NULL);
-    assert_false(is_favoured(&lock));
+    assert_false(is_biased(&lock));
     rp__lock_destroy(&lock);
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(excludes_more_threads_than_it_has_seats),
+        cmocka_unit_test(excludes_more_threads_than_it_has_slots),
         cmocka_unit_test(only_another_thread_revokes_the_bias),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
