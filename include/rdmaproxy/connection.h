@@ -48,6 +48,9 @@ typedef struct rp_listen_attr {
 /** Where a QP's managed connection stands. */
 typedef enum rp_conn_state { RP_CONN_STATE_LIST(RP_ENUMERATOR) } rp_conn_state;
 
+/** The process that owned the peer's QP has exited or called exec. Only software devices know. */
+#define RP_CONN_PEER_DIED 0x1U
+
 /** A connection, or a request for one. */
 typedef struct rp_conn_info {
     uint32_t size;
@@ -58,6 +61,7 @@ typedef struct rp_conn_info {
     /** What the peer sent with its request, acceptance or rejection. Adapters do not carry its
      *  length, so every device pads it with zeros. */
     uint8_t private_data[RP_ACCEPT_DATA_MAX];
+    uint32_t flags; /**< RP_CONN_PEER_DIED or 0. */
 } rp_conn_info;
 
 /**

@@ -51,10 +51,6 @@ typedef enum rp_event_class { RP_EVENT_CLASS_LIST(RP_ENUMERATOR) } rp_event_clas
 /** What happened. Later releases may add types: ignore those you do not know. */
 typedef enum rp_event_type { RP_EVENT_TYPE_LIST(RP_ENUMERATOR) } rp_event_type;
 
-/** The `code` of RP_EVENT_DISCONNECTED when the peer's process has certainly ended, which only a
- *  device on its host can know. */
-#define RP_PEER_DIED 1U
-
 /** A copy of one event. It needs no acknowledgement. Its handles are borrowed. */
 typedef struct rp_event {
     rp_event_type type;

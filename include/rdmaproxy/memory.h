@@ -44,7 +44,8 @@ RP_API rp_device *rp_pd_device(const rp_pd *pd);
  * Allocates and registers zeroed, page-aligned memory: the fastest kind on every device.
  * `access` is a set of rp_access bits.
  *
- * The region owns the memory, and rp_mr_destroy() frees both. Control call.
+ * The region owns the memory, and rp_mr_destroy() frees both. On the software devices and the proxy
+ * it is shared memory, so a forked child sees the same bytes and not a copy. Control call.
  * Errors: RP_ERR_ACCESS, RP_ERR_LIMIT, RP_ERR_INVALID for length 0.
  */
 RP_API rp_status rp_mr_alloc(rp_pd *pd, size_t length, uint32_t access, rp_mr **mr);

@@ -32,6 +32,9 @@ typedef enum rp_qp_state { RP_QP_STATE_LIST(RP_ENUMERATOR) } rp_qp_state;
 #define RP_QP_SIGNAL_ALL 0x2U
 /** Start in RESET. Otherwise an RC QP starts in INIT and a UD QP in RTS. */
 #define RP_QP_START_RESET 0x4U
+/** A promise that the peer learns of receives only from this QP's later sends, or its connecting.
+ *  Posting one then never waits for the proxy daemon. */
+#define RP_QP_CREDITED_RECV 0x8U
 
 #define RP_RETRY_NONE (-1)          /**< Fail at the first miss. */
 #define RP_RETRY_FOREVER (-2)       /**< Wait for a receive without limit; `rnr_retries` only. */

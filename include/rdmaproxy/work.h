@@ -126,7 +126,7 @@ RP_API rp_status rp_post_send(rp_qp *qp, const rp_send_wr *wrs, uint32_t count, 
 
 /**
  * Posts receive buffers, under the same rules as rp_post_send(). Legal from INIT on. Through the
- * proxy it may wait briefly for the daemon.
+ * proxy it may wait briefly for the daemon, unless RP_QP_CREDITED_RECV.
  * Errors: RP_ERR_QUEUE_FULL, RP_ERR_STATE in RESET, RP_ERR_LIMIT, RP_ERR_INVALID on a QP that uses
  * an SRQ.
  */

@@ -1,11 +1,31 @@
-/* The contract between core and a backend.
+/* The contract between core and a backend. docs/writing-a-backend.md is the guide to it.
  *
  * Core has checked arguments, limits, capabilities, states and lifetimes before it calls an
- * operation, and holds the device's mutex unless the operation says "unlocked". A failing operation
- * sets the error message and leaves nothing behind. The data path takes no lock in core: a backend
- * makes its own post, poll and arm thread-safe. Locks nest as device mutex, backend locks, event
- * queue.
- */
+ * operation. A failing operation sets the error message and leaves nothing behind.
+ *
+ * Locking. Core calls an operation with the device's mutex held and thread cancellation off, unless
+ * it is marked "unlocked". Nothing may sleep, wait for a peer or do work of unbounded size under
+ * that mutex, so an operation brackets such work with rp__device_unlock() and rp__device_relock().
+ * Those marked "atomic" must not, because core also calls them from the loop's callbacks and while
+ * it walks its lists. While an operation has the mutex released:
+ * - Its object stays valid. One that is being created or destroyed is not in `device->objects`.
+ * - No other operation starts on the same QP, except atomic and unlocked ones. So the QP may have
+ *   failed, or its connection attempt ended, by the time that the mutex is taken again.
+ *
+ * The data path takes no lock in core: a backend makes its own post, poll and arm thread-safe, and
+ * calls nothing in them that is a cancellation point. Locks nest as device mutex, backend locks,
+ * event queue.
+ *
+ * Queues. A backend owes the following, all of which src/queue provides for software queues:
+ * - It checks each request with core/post.h, and keeps `qp->counters` (core/counters.h).
+ * - It honours RP_QP_SIGNAL_ALL, and frees a request's slot only when its completion, or a later
+ *   one, is polled.
+ * - In the error state it takes posts and flushes them. A failed UD send moves the QP to SQE.
+ * - After a QP is reset or destroyed, polling its old completions touches nothing of the QP.
+ * - When a CQ overruns, it raises RP_EVENT_CQ_ERR once, fails every poll with RP_ERR_OVERRUN, and
+ *   calls rp__cq_fail_qps().
+ * - When a QP on an SRQ has failed and will take no more receives, it reports
+ *   RP_EVENT_QP_LAST_WQE_REACHED with rp__qp_raise_once(). */
 #ifndef RP_CORE_BACKEND_H
 #define RP_CORE_BACKEND_H
 
@@ -50,16 +70,21 @@ struct rp__impairment {
     uint64_t read_delay_ns;
 };
 
-/* An entry may be null if it has a default named here, or serves only a capability: the device then
- * lacks that capability. */
+/* Any entry may be null. The call that needs it then gives RP_ERR_UNSUPPORTED, unless it has a
+ * default named here or returns nothing. Core withdraws a capability if any of its operations is
+ * missing. */
 struct rp__device_ops {
     size_t device_size;
     size_t object_size[RP__KIND_COUNT]; /* 0: the handle alone */
 
-    /* The loop runs and `info.name` is set. Fills in the rest of `info`. */
+    /* The loop runs and `info.name` is set. Fills in the rest of `info`, where a `max_` field left
+     * at 0 allows none. The daemon lends only devices with RP_CAP_MR_IMPORT. */
     rp_status (*open)(rp_device *device);
     /* No objects are left. Removes the backend's watches and timers. */
     void (*close)(rp_device *device);
+    /* Unlocked. Waits until the device has carried out what atomic operations only started. It ends
+     * rp_disconnect(), rp_reject() and rp_qp_modify(). */
+    void (*sync)(rp_device *device);
     rp_status (*port_query)(rp_device *device, uint32_t port, rp_port_info *info);
     rp_status (*port_gid)(rp_device *device, uint32_t port, uint32_t index, rp_gid *gid,
                           rp_gid_type *type);
@@ -68,42 +93,47 @@ struct rp__device_ops {
     rp_status (*pd_create)(rp_pd *pd); /* default: nothing to do */
     void (*pd_destroy)(rp_pd *pd);
 
-    /* Each sets the keys. Alloc also sets `data` and `addr`. For the other two, core has set them:
+    /* Each sets the keys. Alloc also sets `data` and `addr`. For the others, core has set them:
      * it maps an imported file itself, and unmaps it after mr_destroy. Without
      * RP_CAP_REMOTE_REGISTERED, mr_register refuses the remote rights that it cannot grant. */
     rp_status (*mr_alloc)(rp_mr *mr);
     rp_status (*mr_register)(rp_mr *mr);
     rp_status (*mr_import)(rp_mr *mr, int fd);
     rp_status (*mr_register_dmabuf)(rp_mr *mr, int fd); /* `data` is null */
-    rp_status (*mr_destroy)(rp_mr *mr);
+    rp_status (*mr_destroy)(rp_mr *mr);                 /* default: nothing to do */
 
     /* Sets `poll`, and may raise `depth`. */
     rp_status (*cq_create)(rp_cq *cq);
     void (*cq_destroy)(rp_cq *cq);
     rp_status (*cq_resize)(rp_cq *cq, uint32_t depth); /* stores the depth granted */
-    /* Called once, before the first cq_arm. Returns the descriptor, or a status. */
+    /* Atomic. Called once, before the first cq_arm. Returns the descriptor, or a status. */
     int (*cq_open_fd)(rp_cq *cq);
     /* Unlocked. Quiets the descriptor, then arms. */
     rp_status (*cq_arm)(rp_cq *cq, rp_arm arm);
     /* Unlocked. Returns at once if the CQ holds a completion, else when one may have arrived, the
-     * device is lost or the deadline passes. Default: core sleeps on the descriptor. */
+     * device is lost or the deadline passes. It sleeps in rp__sleep_on_futex(), where the thread
+     * can be cancelled. One thread at a time is in it, while others may poll and arm. Default: core
+     * arms the CQ and sleeps on the descriptor, as it also does for rp_interrupt_on(). */
     void (*cq_sleep)(rp_cq *cq, uint64_t deadline_ns);
 
     /* Makes a QP in RESET. Sets the post functions and `local`, and writes grants to `attr`. */
     rp_status (*qp_create)(rp_qp *qp);
     void (*qp_destroy)(rp_qp *qp);
-    /* Calls rp__qp_set_state() itself, under whatever lock orders it with the data path. */
+    /* Atomic for the step to the error state. Calls rp__qp_set_state() itself, under whatever lock
+     * orders it with the data path. */
     rp_status (*qp_modify)(rp_qp *qp, struct rp__transition *transition);
     /* Brings `state` and `local` up to date with the device. Default: they always are. */
     rp_status (*qp_refresh)(rp_qp *qp);
-    /* Unlocked. The QP is in the error state; waits as rp_qp_drain() promises. */
+    /* Unlocked. The QP is in the error state; waits as rp_qp_drain() promises. Core cuts a long
+     * wait into calls of 100 ms, between which it can be interrupted, so a call must carry on from
+     * where the last one timed out. Default: moving to the error state has flushed everything. */
     rp_status (*qp_drain)(rp_qp *qp, uint64_t deadline_ns);
-    void (*qp_backlog)(rp_qp *qp, struct rp__qp_backlog *backlog); /* default: not known */
+    void (*qp_backlog)(rp_qp *qp, struct rp__qp_backlog *backlog); /* atomic */
 
     /* Sets `post_recv`, and may raise `depth` and `max_sge`. */
     rp_status (*srq_create)(rp_srq *srq);
     void (*srq_destroy)(rp_srq *srq);
-    rp_status (*srq_arm)(rp_srq *srq, uint32_t limit);
+    rp_status (*srq_arm)(rp_srq *srq, uint32_t limit); /* atomic with RP_CAP_FAULTS */
     rp_status (*srq_limit)(rp_srq *srq, uint32_t *limit);
 
     rp_status (*ah_create)(rp_ah *ah); /* default: nothing to do */
@@ -117,24 +147,25 @@ struct rp__device_ops {
 
     /* Unlocked; may block on a name. Default: rp__address_resolve_ip(). */
     rp_status (*resolve)(rp_device *device, struct rp__address *address);
-    /* Sets `port` and `address`. */
+    /* Sets `port` and `address`. Core rejects the requests that are left after `unlisten`. */
     rp_status (*listen)(rp_listener *listener, const struct rp__address *address);
     void (*unlisten)(rp_listener *listener);
-    /* These two start an exchange and never wait for the peer. The backend moves the QP to RTS,
-     * sets `peer`, and reports the outcome below, possibly before it returns RP_OK. Core keeps the
-     * timeout. A failed accept leaves the request to be rejected; core frees it either way. */
+    /* These three start an exchange and never wait for the peer. The backend takes the QP from INIT
+     * to RTS by itself, so here it is the backend that writes `peer`, the addresses in `conn`, and
+     * the port and tuning granted in `attr`. It reports the outcome below, possibly before it
+     * returns RP_OK. Core keeps the timeout. The error message of a failure is a `cause`, as below.
+     * A failed accept leaves the request to be rejected; core frees it either way. */
     rp_status (*connect)(rp_qp *qp, const struct rp__address *address,
                          struct rp__private_data data);
-    /* Takes the place of `connect` when the caller names a source. */
     rp_status (*connect_from)(rp_qp *qp, const struct rp__address *source,
                               const struct rp__address *address, struct rp__private_data data);
     rp_status (*accept)(rp_request *request, rp_qp *qp, struct rp__private_data data);
     void (*reject)(rp_request *request, struct rp__private_data data);
-    /* Ends the connection or the attempt, tells the peer, and reports nothing more about it. Core
-     * then moves the QP to the error state, unless it is still in INIT. */
+    /* Atomic. Ends the connection or the attempt, tells the peer, and reports nothing more about
+     * it. Core then moves the QP to the error state, unless it is still in INIT. */
     void (*disconnect)(rp_qp *qp);
 
-    /* With RP_CAP_FAULTS. Core raises the events that go with these. */
+    /* With RP_CAP_FAULTS; all atomic. The caller raises the events that go with these. */
     void (*impair)(rp_device *device, const struct rp__impairment *impairment);
     /* Makes a CQ or an SRQ unusable and fails its QPs, as the real error would. */
     void (*cq_break)(rp_cq *cq);
@@ -158,6 +189,9 @@ struct rp__backend {
 
 /* In order of preference, and ending with null. */
 extern const struct rp__backend *const rp__backends[];
+/* The backend that claims a name, or null. */
+const struct rp__backend *rp__backend_for(const char *device_name);
+
 /* Where core consults fault injection; soft/fault/fault.h describes each. */
 extern const struct rp__fault_hooks {
     rp_status (*attach)(rp_device *device);
@@ -165,8 +199,16 @@ extern const struct rp__fault_hooks {
     bool (*amend_entry)(rp_device_entry *entry);
     rp_status (*screen_create)(rp_device *device, enum rp__kind kind);
 } rp__faults;
-/* The backend that claims a name, or null. */
-const struct rp__backend *rp__backend_for(const char *device_name);
+
+static inline void rp__device_unlock(rp_device *device)
+{
+    pthread_mutex_unlock(&device->mutex);
+}
+
+static inline void rp__device_relock(rp_device *device)
+{
+    pthread_mutex_lock(&device->mutex);
+}
 
 /* One bit for each opcode that the QP's type and device allow, whatever its state. */
 uint32_t rp__qp_supported_opcodes(const rp_qp *qp);
@@ -176,6 +218,9 @@ uint32_t rp__qp_supported_opcodes(const rp_qp *qp);
 void rp__qp_set_state(rp_qp *qp, rp_qp_state state);
 /* `object` is a QP's, a CQ's or an SRQ's. */
 void rp__raise_object_event(struct rp__object *object, rp_event_type type);
+/* The same, unless it has raised `type` for this QP since the QP was last in RESET. It is for
+ * RP_EVENT_QP_FATAL and RP_EVENT_QP_LAST_WQE_REACHED. */
+void rp__qp_raise_once(rp_qp *qp, rp_event_type type);
 /* `port` is 0 for the whole device; `code` goes with RP_EVENT_UNKNOWN. */
 void rp__raise_device_event(rp_device *device, rp_event_type type, uint32_t port, uint32_t code);
 /* The status that an injected fault gives this request; RP_WC_SUCCESS lets it run. */
@@ -190,16 +235,22 @@ void rp__device_lose(rp_device *device, rp_event_type type, const char *reason);
 
 /* Wakes those who wait on a CQ whose `poll` now fails, where its descriptor cannot. */
 void rp__cq_failed(rp_cq *cq);
+/* What follows an overrun: each QP that completes to the CQ, unless it is in RESET, moves to the
+ * error state and gets RP_EVENT_QP_FATAL once. Then it calls rp__cq_failed(). */
+void rp__cq_fail_qps(rp_cq *cq);
 
-/* Queues a request, for the backend to fill in with its own state and the addresses. Null if the
- * backlog is full or memory ran out: the backend then rejects it. */
+/* Queues a request. The backend fills in its own state and the addresses before it releases the
+ * mutex, since a waiter has already been woken. Null if the backlog is full or memory ran out: the
+ * backend then rejects it. */
 rp_request *rp__request_arrived(rp_listener *listener, struct rp__private_data data);
 void rp__conn_established(rp_qp *qp, struct rp__private_data data);
-/* After either of these the backend has already let go of the exchange: `disconnect` is not called.
- * Core moves the QP to the error state, unless it is still in INIT. `cause` ends an error message
- * such as "cannot connect to host:1: ...". A connection that closes before it stands counts as
- * failed. */
+/* After any of these the backend has already let go of the exchange: `disconnect` is not called.
+ * Core moves the QP to the error state, unless it is still in INIT. `cause` ends a message such as
+ * "cannot connect to host:1: ...", or is all of it if the backend has just set `cause_is_whole`.
+ * A connection that closes before it stands counts as failed. */
 void rp__conn_failed(rp_qp *qp, rp_status status, struct rp__private_data data, const char *cause);
 void rp__conn_closed(rp_qp *qp, const char *cause);
+/* As rp__conn_closed(), with RP_CONN_PEER_DIED. */
+void rp__conn_peer_died(rp_qp *qp, const char *cause);
 
 #endif

@@ -1,4 +1,5 @@
-/* A QP's managed connection, from the attempt to its end. */
+/* A QP's managed connection, from the attempt to its end. Owns `conn` and the connection's timer
+ * and waiter, under the device's mutex. */
 #include <stdio.h>
 #include <string.h>
 
@@ -11,7 +12,8 @@
 /* A blocked connect or accept, on its caller's stack. The outcome is kept here because the
  * connection may have ended again by the time that the caller runs. */
 struct rp__conn_waiter {
-    pthread_cond_t woken;
+    rp_qp *qp; /* may have been destroyed once `done` is set */
+    struct rp__cond woken;
     bool done;
     rp_status status;
     char message[RP_TEXT_MAX];
@@ -51,7 +53,7 @@ static void announce(rp_qp *qp, rp_event_type type, const char *message)
     waiter->done = true;
     waiter->status = note.status;
     snprintf(waiter->message, sizeof(waiter->message), "%s", message);
-    pthread_cond_signal(&waiter->woken);
+    rp__cond_signal(&waiter->woken);
 }
 
 /* Reports the end of an attempt, which failed with `status`, or of a connection. */
@@ -62,7 +64,7 @@ static void conclude(rp_qp *qp, rp_status status, const char *cause)
     rp__timer_stop(&qp->core.conn_timer);
     qp->conn.state = stood ? RP_CONN_CLOSED : RP_CONN_FAILED;
     qp->conn.status = status;
-    if (strncmp(cause, "cannot connect", strlen("cannot connect")) == 0)
+    if (qp->cause_is_whole)
         snprintf(message, sizeof(message), "%s", cause);
     else if (stood)
         snprintf(message, sizeof(message), "disconnected from %s: %s", qp->conn.peer_address,
@@ -70,6 +72,7 @@ static void conclude(rp_qp *qp, rp_status status, const char *cause)
     else
         snprintf(message, sizeof(message), "cannot %s %s: %s",
                  qp->core.accepting ? "accept" : "connect to", qp->conn.peer_address, cause);
+    qp->cause_is_whole = false;
     announce(qp, stood ? RP_EVENT_DISCONNECTED : RP_EVENT_CONNECT_FAILED, message);
 }
 
@@ -92,7 +95,7 @@ static bool is_live(const rp_qp *qp)
 static rp_status hang_up(rp_qp *qp)
 {
     rp_device *device = qp->object.device;
-    device->ops->disconnect(qp);
+    RP__VOID_OP_IF_ANY(device, disconnect, qp);
     if (qp->conn.state != RP_CONN_CONNECTED)
         return RP_ERR_CANCELED;
     rp__count(&device->counters.cm_sent[RP__CM_DISCONNECT], 1);
@@ -131,6 +134,13 @@ void rp__conn_closed(rp_qp *qp, const char *cause)
     if (qp->conn.state == RP_CONN_CONNECTED)
         rp__count(&qp->object.device->counters.cm_received[RP__CM_DISCONNECT], 1);
     rp__conn_failed(qp, RP_ERR_DISCONNECTED, no_data, cause);
+}
+
+void rp__conn_peer_died(rp_qp *qp, const char *cause)
+{
+    if (is_live(qp))
+        qp->conn.flags |= RP_CONN_PEER_DIED;
+    rp__conn_closed(qp, cause);
 }
 
 void rp__conn_abandon(rp_qp *qp, const char *cause)
@@ -199,12 +209,14 @@ static void begin_attempt(rp_qp *qp, const rp_conn_attr *attr, struct rp__conn_w
 {
     qp->conn.state = RP_CONN_CONNECTING;
     qp->conn.status = RP_OK;
+    qp->cause_is_whole = false;
     qp->core.conn_timeout_ms = attr->timeout_ms;
     qp->core.conn_timer.fire = time_out;
     if (attr->timeout_ms != RP_FOREVER)
         rp__timer_start(qp->object.device->loop, &qp->core.conn_timer,
                         (uint64_t)attr->timeout_ms * RP__NS_PER_MS);
-    rp__cond_init(&waiter->woken);
+    waiter->qp = qp;
+    rp__cond_open(&waiter->woken);
     const bool blocks = (attr->flags & RP_CONN_NONBLOCK) == 0;
     waiter->done = !blocks;
     waiter->status = RP_OK;
@@ -218,7 +230,17 @@ static bool has_outcome(const void *waiter)
     return ((const struct rp__conn_waiter *)waiter)->done;
 }
 
-/* `started` is what the backend returned. A failure that is returned raises no event. */
+/* Also runs if the waiting thread is cancelled, since `waiter` is on its stack. */
+static void stop_waiting(void *argument)
+{
+    struct rp__conn_waiter *waiter = argument;
+    if (!waiter->done)
+        flush_and_conclude(waiter->qp, hang_up(waiter->qp), "the wait was interrupted");
+    rp__cond_close(&waiter->woken);
+}
+
+/* `started` is what the backend returned. A failure that is returned raises no event. Releases the
+ * QP before it waits, so that another thread can end the attempt. */
 static rp_status finish_attempt(rp_qp *qp, rp_status started, struct rp__conn_waiter *waiter)
 {
     rp_device *device = qp->object.device;
@@ -229,26 +251,31 @@ static rp_status finish_attempt(rp_qp *qp, rp_status started, struct rp__conn_wa
         qp->core.conn_waiter = waiter;
         flush_and_conclude(qp, started, rp_last_error());
     }
+    rp__qp_unclaim(qp);
     rp__loop_stand_in(device->loop, has_outcome, waiter);
-    while (!waiter->done)
-        pthread_cond_wait(&waiter->woken, &device->mutex);
-    pthread_cond_destroy(&waiter->woken);
+    rp_status slept = RP_OK;
+    while (!waiter->done && slept == RP_OK)
+        slept = rp__sleep_on_cond(&waiter->woken, &device->mutex, RP__NEVER, stop_waiting, waiter);
+    const bool sleep_failed = !waiter->done && slept != RP_ERR_CANCELED;
+    stop_waiting(waiter);
+    if (sleep_failed)
+        return slept;
     return waiter->status == RP_OK ? started : rp_fail(waiter->status, "%s", waiter->message);
 }
 
 static rp_status dial(rp_qp *qp, const char *text, const struct rp__address *source,
                       const struct rp__address *address, const rp_conn_attr *attr)
 {
-    RP__TRY(rp__conn_check_idle(qp));
     qp->conn = (rp_conn_info){0};
-    /* Until the backend knows better. */
+    /* The backend replaces this with the numeric address. */
     snprintf(qp->conn.peer_address, sizeof(qp->conn.peer_address), "%s", text);
     qp->core.accepting = false;
     struct rp__conn_waiter waiter;
     begin_attempt(qp, attr, &waiter);
-    const struct rp__device_ops *ops = qp->object.device->ops;
-    const rp_status started = source != NULL ? ops->connect_from(qp, source, address, data_of(attr))
-                                             : ops->connect(qp, address, data_of(attr));
+    rp_device *device = qp->object.device;
+    const rp_status started = source != NULL
+                                  ? RP__OP(device, connect_from, qp, source, address, data_of(attr))
+                                  : RP__OP(device, connect, qp, address, data_of(attr));
     return finish_attempt(qp, started, &waiter);
 }
 
@@ -267,34 +294,43 @@ static rp_status connect_qp(rp_qp *qp, const char *from, const char *address,
         RP__TRY(rp__device_check_cap(device, RP_CAP_SOURCE_ADDRESS));
         RP__TRY(rp__device_resolve(device, from, true, &source));
     }
-    RP__TRY(rp__device_enter(device));
+    RP__TRY(rp__qp_enter(qp));
+    const rp_status status = rp__conn_check_idle(qp);
+    if (status != RP_OK)
+        return rp__qp_leave(qp, status);
     return rp__device_leave(device,
                             dial(qp, address, from != NULL ? &source : NULL, &peer, &wanted));
 }
 
 rp_status rp_connect(rp_qp *qp, const char *address, const rp_conn_attr *attr)
 {
-    return RP__TRACED(connect_qp(qp, NULL, address, attr));
+    return RP__CONTROL(connect_qp(qp, NULL, address, attr));
 }
 
 rp_status rp_connect_from(rp_qp *qp, const char *source, const char *address,
                           const rp_conn_attr *attr)
 {
-    return RP__TRACED(connect_qp(qp, source, address, attr));
+    return RP__CONTROL(connect_qp(qp, source, address, attr));
 }
 
-static rp_status check_acceptance(const rp_request *request, const rp_qp *qp,
-                                  const rp_conn_attr *attr, rp_conn_attr *wanted)
+/* Claims the QP if it succeeds. */
+static rp_status check_acceptance(const rp_request *request, rp_qp *qp, const rp_conn_attr *attr,
+                                  rp_conn_attr *wanted)
 {
     const rp_device *device = request->object.device;
     RP__REQUIRE(qp);
     RP__TRY(read_attr(attr, RP_ACCEPT_DATA_MAX, "accept", wanted));
-    RP__TRY(rp__device_check_alive(device));
     if (qp->object.device != device)
         return rp_fail(RP_ERR_INVALID,
                        "cannot accept with QP %u: the request came to another open device (%s)",
                        qp->core.number, device->info.name);
-    return rp__conn_check_idle(qp);
+    rp__qp_claim(qp);
+    rp_status status = rp__device_check_alive(device);
+    if (status == RP_OK)
+        status = rp__conn_check_idle(qp);
+    if (status != RP_OK)
+        rp__qp_unclaim(qp);
+    return status;
 }
 
 static rp_status answer(rp_request *request, rp_qp *qp, const rp_conn_attr *attr)
@@ -309,7 +345,7 @@ static rp_status answer(rp_request *request, rp_qp *qp, const rp_conn_attr *attr
     qp->core.accepting = true;
     struct rp__conn_waiter waiter;
     begin_attempt(qp, &wanted, &waiter);
-    status = qp->object.device->ops->accept(request, qp, data_of(&wanted));
+    status = RP__OP(qp->object.device, accept, request, qp, data_of(&wanted));
     if (status == RP_OK)
         rp__object_free(&request->object);
     else
@@ -327,13 +363,13 @@ static rp_status accept_request(rp_request *request, rp_qp *qp, const rp_conn_at
 
 rp_status rp_accept(rp_request *request, rp_qp *qp, const rp_conn_attr *attr)
 {
-    return RP__TRACED(accept_request(request, qp, attr));
+    return RP__CONTROL(accept_request(request, qp, attr));
 }
 
 static rp_status disconnect_qp(rp_qp *qp)
 {
     RP__REQUIRE(qp);
-    RP__TRY(rp__device_enter_any(qp->object.device));
+    RP__TRY(rp__qp_enter_any(qp));
     rp_status status = RP_OK;
     if (is_live(qp))
         flush_and_conclude(qp, hang_up(qp), "this side called rp_disconnect");
@@ -342,12 +378,12 @@ static rp_status disconnect_qp(rp_qp *qp)
                          "cannot disconnect QP %u: neither rp_connect nor rp_accept was called on "
                          "it; use rp_qp_modify",
                          qp->core.number);
-    return rp__device_leave(qp->object.device, status);
+    return rp__device_sync(qp->object.device, rp__qp_leave(qp, status));
 }
 
 rp_status rp_disconnect(rp_qp *qp)
 {
-    return RP__TRACED(disconnect_qp(qp));
+    return RP__CONTROL(disconnect_qp(qp));
 }
 
 static rp_status query_connection(rp_qp *qp, rp_conn_info *info)
@@ -360,5 +396,5 @@ static rp_status query_connection(rp_qp *qp, rp_conn_info *info)
 
 rp_status rp_conn_query(rp_qp *qp, rp_conn_info *info)
 {
-    return RP__TRACED(query_connection(qp, info));
+    return RP__CONTROL(query_connection(qp, info));
 }

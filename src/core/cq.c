@@ -3,9 +3,6 @@
  */
 #include "core/cq.h"
 
-#include <errno.h>
-#include <poll.h>
-
 #include "base/api.h"
 #include "config/settings.h"
 #include "core/device.h"
@@ -16,9 +13,9 @@
 static rp_status start_cq(struct rp__object *object)
 {
     rp_cq *cq = RP__HANDLE(object, rp_cq);
-    RP__TRY(object->device->ops->cq_create(cq));
+    RP__TRY(RP__OP(object->device, cq_create, cq));
     pthread_mutex_init(&cq->core.turn_mutex, NULL);
-    rp__cond_init(&cq->core.turn_free);
+    rp__cond_open(&cq->core.turn_free);
     return RP_OK;
 }
 
@@ -38,7 +35,9 @@ static rp_status create_cq(rp_device *device, const rp_cq_attr *attr, rp_cq **cq
         .vector = wanted.vector,
         .depth =
             wanted.depth != 0 ? wanted.depth : RP__MIN(DEFAULT_DEPTH, device->info.max_cq_depth),
-        .core = {.spin_ns = rp__setting(RP__SETTING_WAIT_SPIN), .fd = -1},
+        .core = {.spin_ns = rp__setting(RP__SETTING_WAIT_SPIN),
+                 .fd = -1,
+                 .sleeps_on_fd = device->ops->cq_sleep == NULL},
     };
     struct rp__object *made = NULL;
     RP__TRY(rp__object_create(&model.object, start_cq, &made));
@@ -48,22 +47,22 @@ static rp_status create_cq(rp_device *device, const rp_cq_attr *attr, rp_cq **cq
 
 rp_status rp_cq_create(rp_device *device, const rp_cq_attr *attr, rp_cq **cq)
 {
-    return RP__TRACED(create_cq(device, attr, cq));
+    return RP__CONTROL(create_cq(device, attr, cq));
 }
 
 static rp_status destroy_cq(struct rp__object *object)
 {
     rp_cq *cq = RP__HANDLE(object, rp_cq);
     rp__cq_leave_group(cq);
-    object->device->ops->cq_destroy(cq);
-    pthread_cond_destroy(&cq->core.turn_free);
+    RP__VOID_OP_IF_ANY(object->device, cq_destroy, cq);
+    rp__cond_close(&cq->core.turn_free);
     pthread_mutex_destroy(&cq->core.turn_mutex);
     return RP_OK;
 }
 
 rp_status rp_cq_destroy(rp_cq *cq)
 {
-    return RP__TRACED(cq == NULL ? RP_OK : rp__object_destroy(&cq->object, destroy_cq));
+    return RP__CONTROL(cq == NULL ? RP_OK : rp__object_destroy(&cq->object, destroy_cq));
 }
 
 static rp_status resize_cq(rp_cq *cq, uint32_t depth)
@@ -83,7 +82,7 @@ static rp_status resize_cq(rp_cq *cq, uint32_t depth)
 
 rp_status rp_cq_resize(rp_cq *cq, uint32_t depth)
 {
-    return RP__TRACED(resize_cq(cq, depth));
+    return RP__CONTROL(resize_cq(cq, depth));
 }
 
 uint32_t rp_cq_depth(const rp_cq *cq)
@@ -101,7 +100,7 @@ int rp__cq_open_fd(rp_cq *cq)
     if (cq->core.fd >= 0)
         return cq->core.fd;
     RP__TRY(rp__device_check_alive(cq->object.device));
-    const int fd = cq->object.device->ops->cq_open_fd(cq);
+    const int fd = RP__OP(cq->object.device, cq_open_fd, cq);
     if (fd >= 0)
         cq->core.fd = fd;
     return fd;
@@ -142,7 +141,7 @@ static int share_fd(rp_cq *cq)
 
 int rp_cq_fd(rp_cq *cq)
 {
-    return RP__TRACED(share_fd(cq));
+    return RP__CONTROL(share_fd(cq));
 }
 
 static rp_status arm_cq(rp_cq *cq, rp_arm arm)
@@ -154,12 +153,12 @@ static rp_status arm_cq(rp_cq *cq, rp_arm arm)
         RP__TRY(rp__device_check_cap(cq->object.device, RP_CAP_ARM_SOLICITED));
     RP__TRY(rp__device_check_alive(cq->object.device));
     const int fd = open_fd(cq);
-    return fd < 0 ? fd : cq->object.device->ops->cq_arm(cq, arm);
+    return fd < 0 ? fd : RP__OP(cq->object.device, cq_arm, cq, arm);
 }
 
 rp_status rp_cq_arm(rp_cq *cq, rp_arm arm)
 {
-    return RP__TRACED(arm_cq(cq, arm));
+    return RP__CONTROL(arm_cq(cq, arm));
 }
 
 static int spin(rp_cq *cq, rp_wc *wcs, int max, struct timeout *timeout)
@@ -183,16 +182,19 @@ static int spin(rp_cq *cq, rp_wc *wcs, int max, struct timeout *timeout)
 /* Sleeping. Arming quiets the descriptor, which could swallow the wake-up meant for another thread.
  * So threads take turns: one arms and sleeps, and the next polls when that one leaves. */
 
-static bool take_turn(rp_cq *cq, uint64_t deadline_ns)
+/* RP_ERR_TIMEOUT, with no message, if another thread still has the turn at the deadline. */
+static rp_status take_turn(rp_cq *cq, uint64_t deadline_ns)
 {
     pthread_mutex_lock(&cq->core.turn_mutex);
-    bool in_time = deadline_ns != 0;
-    while (cq->core.turn_taken && in_time)
-        in_time = rp__cond_wait(&cq->core.turn_free, &cq->core.turn_mutex, deadline_ns);
-    const bool taken = !cq->core.turn_taken;
+    rp_status status = RP_OK;
+    while (cq->core.turn_taken && status == RP_OK)
+        status =
+            rp__sleep_on_cond(&cq->core.turn_free, &cq->core.turn_mutex, deadline_ns, NULL, NULL);
+    if (!cq->core.turn_taken)
+        status = RP_OK;
     cq->core.turn_taken = true;
     pthread_mutex_unlock(&cq->core.turn_mutex);
-    return taken;
+    return status;
 }
 
 static int end_turn(rp_cq *cq, int result)
@@ -201,7 +203,7 @@ static int end_turn(rp_cq *cq, int result)
     const bool alarmed = cq->core.alarmed;
     cq->core.alarmed = false;
     cq->core.turn_taken = false;
-    pthread_cond_signal(&cq->core.turn_free);
+    rp__cond_signal(&cq->core.turn_free);
     pthread_mutex_unlock(&cq->core.turn_mutex);
     if (alarmed) {
         rp_device *device = cq->object.device;
@@ -242,39 +244,67 @@ static int poll_unless_lost(rp_cq *cq, rp_wc *wcs, int max)
 static int arm_and_poll(rp_cq *cq, rp_wc *wcs, int max)
 {
     const rp_device *device = cq->object.device;
-    const rp_status status = device->ops->cq_arm(cq, RP_ARM_ANY);
+    const rp_status status = RP__OP(device, cq_arm, cq, RP_ARM_ANY);
     const int count = poll_unless_lost(cq, wcs, max);
     return count != 0 ? count : status;
 }
 
-static int sleep_on_descriptor(rp_cq *cq, rp_wc *wcs, int max, uint64_t deadline_ns)
+struct cq_sleep {
+    rp_cq *cq;
+    rp_wc *wcs;
+    int max;
+    uint64_t deadline_ns;
+};
+
+static int sleep_on_descriptor(const struct cq_sleep *sleep)
 {
+    rp_cq *cq = sleep->cq;
     const int fd = open_fd(cq);
-    const int count = fd < 0 ? poll_unless_lost(cq, wcs, max) : arm_and_poll(cq, wcs, max);
+    const int count = fd < 0 ? poll_unless_lost(cq, sleep->wcs, sleep->max)
+                             : arm_and_poll(cq, sleep->wcs, sleep->max);
     if (count != 0 || fd < 0)
         return count != 0 ? count : fd;
     struct pollfd fds[] = {{.fd = fd, .events = POLLIN},
                            {.fd = cq->object.device->core.alarm.fd, .events = POLLIN}};
-    if (poll(fds, RP__COUNT(fds), rp__timeout_until(deadline_ns)) < 0 && errno != EINTR)
-        return rp__fail_errno(errno, "cannot wait on CQ %u", cq->object.id);
-    return 0;
+    const rp_status status = rp__sleep_on_fds(fds, RP__COUNT(fds), sleep->deadline_ns, NULL, NULL);
+    return status == RP_ERR_TIMEOUT ? 0 : status;
 }
 
-static int sleep_in_turn(rp_cq *cq, rp_wc *wcs, int max, uint64_t deadline_ns)
+static int sleep_in_turn(void *argument)
 {
-    void (*const backend_sleep)(rp_cq *, uint64_t) = cq->object.device->ops->cq_sleep;
-    int count = poll_unless_lost(cq, wcs, max);
+    const struct cq_sleep *sleep = argument;
+    rp_cq *cq = sleep->cq;
+    if (rp__interruptible())
+        cq->core.sleeps_on_fd = true;
+    int count = poll_unless_lost(cq, sleep->wcs, sleep->max);
     while (count == 0) {
-        if (backend_sleep != NULL)
-            backend_sleep(cq, deadline_ns);
+        if (cq->core.sleeps_on_fd)
+            count = sleep_on_descriptor(sleep);
         else
-            count = sleep_on_descriptor(cq, wcs, max, deadline_ns);
+            cq->object.device->ops->cq_sleep(cq, sleep->deadline_ns);
         if (count == 0)
-            count = poll_unless_lost(cq, wcs, max);
-        if (count == 0 && deadline_ns != RP__NEVER && rp__now_ns() >= deadline_ns)
+            count = poll_unless_lost(cq, sleep->wcs, sleep->max);
+        if (count == 0 && sleep->deadline_ns != RP__NEVER && rp__now_ns() >= sleep->deadline_ns)
             break;
     }
     return count;
+}
+
+static void end_cancelled_turn(void *argument)
+{
+    end_turn(((const struct cq_sleep *)argument)->cq, 0);
+}
+
+static int sleep_for_any(rp_cq *cq, rp_wc *wcs, int max, uint64_t deadline_ns)
+{
+    struct cq_sleep sleep = {cq, wcs, max, deadline_ns};
+    rp__cancel_defer();
+    int result = take_turn(cq, deadline_ns);
+    if (result == RP_OK)
+        result = end_turn(cq, rp__with_undo(sleep_in_turn, end_cancelled_turn, &sleep));
+    else if (result == RP_ERR_TIMEOUT)
+        result = 0;
+    return rp__allow_cancel_after(result);
 }
 
 /* Ends a wait that found nothing. An event loop will now sleep on the descriptor, so arm the CQ,
@@ -284,11 +314,12 @@ static int give_up(rp_cq *cq, rp_wc *wcs, int max)
     const rp_device *device = cq->object.device;
     if (!atomic_load_explicit(&cq->core.fd_shared, memory_order_acquire))
         return device->lost ? poll_unless_lost(cq, wcs, max) : 0;
-    if (device->ops->cq_sleep != NULL)
-        return arm_and_poll(cq, wcs, max);
-    if (!take_turn(cq, 0))
-        return poll_unless_lost(cq, wcs, max);
-    return end_turn(cq, arm_and_poll(cq, wcs, max));
+    rp__cancel_defer();
+    if (!cq->core.sleeps_on_fd)
+        return rp__allow_cancel_after(arm_and_poll(cq, wcs, max));
+    if (take_turn(cq, 0) != RP_OK)
+        return rp__allow_cancel_after(poll_unless_lost(cq, wcs, max));
+    return rp__allow_cancel_after(end_turn(cq, arm_and_poll(cq, wcs, max)));
 }
 
 RP__INLINE int wait_for_any(rp_cq *cq, rp_wc *wcs, int max, struct timeout *timeout)
@@ -306,9 +337,7 @@ RP__INLINE int wait_for_any(rp_cq *cq, rp_wc *wcs, int max, struct timeout *time
         }
         rp__spin_missed(&cq->core.spins);
     }
-    const uint64_t deadline = deadline_of(timeout);
-    if (take_turn(cq, deadline))
-        count = end_turn(cq, sleep_in_turn(cq, wcs, max, deadline));
+    count = sleep_for_any(cq, wcs, max, deadline_of(timeout));
     return count != 0 ? count : give_up(cq, wcs, max);
 }
 

@@ -1,4 +1,4 @@
-/* Many CQs behind one descriptor: an epoll set of theirs. */
+/* Many CQs behind one descriptor: an epoll set of theirs. Owns each group, under its own mutex. */
 #include <errno.h>
 #include <poll.h>
 #include <stdlib.h>
@@ -57,7 +57,7 @@ static rp_status create_group(rp_cq_group **group)
 
 rp_status rp_cq_group_create(rp_cq_group **group)
 {
-    return RP__TRACED(create_group(group));
+    return RP__CONTROL(create_group(group));
 }
 
 static rp_status destroy_group(rp_cq_group *group)
@@ -79,7 +79,7 @@ static rp_status destroy_group(rp_cq_group *group)
 
 rp_status rp_cq_group_destroy(rp_cq_group *group)
 {
-    return RP__TRACED(destroy_group(group));
+    return RP__CONTROL(destroy_group(group));
 }
 
 static void give_notice(rp_cq_group *group, rp_cq *cq)
@@ -139,7 +139,7 @@ static rp_status add_member(rp_cq_group *group, rp_cq *cq)
 
 rp_status rp_cq_group_add(rp_cq_group *group, rp_cq *cq)
 {
-    return RP__TRACED(add_member(group, cq));
+    return RP__CONTROL(add_member(group, cq));
 }
 
 void rp__cq_leave_group(rp_cq *cq)
@@ -171,7 +171,7 @@ static rp_status remove_member(rp_cq_group *group, rp_cq *cq)
 
 rp_status rp_cq_group_remove(rp_cq_group *group, rp_cq *cq)
 {
-    return RP__TRACED(remove_member(group, cq));
+    return RP__CONTROL(remove_member(group, cq));
 }
 
 static int group_fd(const rp_cq_group *group)
@@ -182,7 +182,7 @@ static int group_fd(const rp_cq_group *group)
 
 int rp_cq_group_fd(const rp_cq_group *group)
 {
-    return RP__TRACED(group_fd(group));
+    return RP__CONTROL(group_fd(group));
 }
 
 /* Under the mutex, so that a member being removed is never reported. */
@@ -218,16 +218,16 @@ static int wait_for_members(rp_cq_group *group, rp_cq **ready, int max, int time
     const uint64_t deadline = rp__deadline(timeout_ms);
     for (;;) {
         const int count = collect_ready(group, ready, max);
-        const int left_ms = count == 0 ? rp__timeout_until(deadline) : 0;
-        if (left_ms == 0)
+        if (count != 0 || rp__timeout_until(deadline) == 0)
             return count;
         struct pollfd set = {.fd = group->epoll_fd, .events = POLLIN};
-        if (poll(&set, 1, left_ms) < 0 && errno != EINTR)
-            return rp__fail_errno(errno, "cannot wait on the CQ group");
+        const rp_status status = rp__sleep_on_fds(&set, 1, deadline, NULL, NULL);
+        if (status != RP_OK && status != RP_ERR_TIMEOUT)
+            return status;
     }
 }
 
 int rp_cq_group_wait(rp_cq_group *group, rp_cq **ready, int max, int timeout_ms)
 {
-    return RP__TRACED(wait_for_members(group, ready, max, timeout_ms));
+    return RP__CONTROL(wait_for_members(group, ready, max, timeout_ms));
 }

@@ -77,7 +77,7 @@ static rp_status create_handle(rp_pd *pd, const rp_ah_attr *attr, rp_ah **ah)
 
 rp_status rp_ah_create(rp_pd *pd, const rp_ah_attr *attr, rp_ah **ah)
 {
-    return RP__TRACED(create_handle(pd, attr, ah));
+    return RP__CONTROL(create_handle(pd, attr, ah));
 }
 
 static rp_status create_reply(rp_pd *pd, const rp_wc *wc, const uint8_t *grh, uint32_t port,
@@ -101,7 +101,7 @@ static rp_status create_reply(rp_pd *pd, const rp_wc *wc, const uint8_t *grh, ui
 rp_status rp_ah_create_reply(rp_pd *pd, const rp_wc *wc, const uint8_t grh[RP_GRH_SIZE],
                              uint32_t port, rp_ah **ah)
 {
-    return RP__TRACED(create_reply(pd, wc, grh, port, ah));
+    return RP__CONTROL(create_reply(pd, wc, grh, port, ah));
 }
 
 static rp_status query_handle(const rp_ah *ah, rp_ah_attr *attr)
@@ -113,7 +113,7 @@ static rp_status query_handle(const rp_ah *ah, rp_ah_attr *attr)
 
 rp_status rp_ah_query(const rp_ah *ah, rp_ah_attr *attr)
 {
-    return RP__TRACED(query_handle(ah, attr));
+    return RP__CONTROL(query_handle(ah, attr));
 }
 
 static rp_status destroy_handle(struct rp__object *object)
@@ -124,7 +124,7 @@ static rp_status destroy_handle(struct rp__object *object)
 
 rp_status rp_ah_destroy(rp_ah *ah)
 {
-    return RP__TRACED(ah == NULL ? RP_OK : rp__object_destroy(&ah->object, destroy_handle));
+    return RP__CONTROL(ah == NULL ? RP_OK : rp__object_destroy(&ah->object, destroy_handle));
 }
 
 static struct membership *find_membership(rp_qp *qp, const rp_gid *group)
@@ -167,13 +167,13 @@ static rp_status attach(rp_qp *qp, const rp_gid *group, uint16_t lid)
         return rp_fail(RP_ERR_INVALID, "cannot attach QP %u: %s", qp->core.number,
                        qp->attr.type != RP_QP_UD ? "only a UD QP can join a group"
                                                  : "a group's GID must start with 0xff");
-    RP__TRY(rp__device_enter(qp->object.device));
-    return rp__device_leave(qp->object.device, join(qp, group, lid));
+    RP__TRY(rp__qp_enter(qp));
+    return rp__qp_leave(qp, join(qp, group, lid));
 }
 
 rp_status rp_multicast_attach(rp_qp *qp, const rp_gid *group, uint16_t lid)
 {
-    return RP__TRACED(attach(qp, group, lid));
+    return RP__CONTROL(attach(qp, group, lid));
 }
 
 static rp_status leave(rp_qp *qp, const rp_gid *group, uint16_t lid)
@@ -182,7 +182,7 @@ static rp_status leave(rp_qp *qp, const rp_gid *group, uint16_t lid)
     if (membership == NULL || membership->lid != lid)
         return rp_fail(RP_ERR_NOT_FOUND, "cannot detach QP %u: it is not in that group with LID %u",
                        qp->core.number, lid);
-    qp->object.device->ops->multicast_detach(qp, group, lid);
+    RP__VOID_OP_IF_ANY(qp->object.device, multicast_detach, qp, group, lid);
     rp__list_remove(&membership->node);
     free(membership);
     return RP_OK;
@@ -192,11 +192,11 @@ static rp_status detach(rp_qp *qp, const rp_gid *group, uint16_t lid)
 {
     RP__REQUIRE(qp);
     RP__REQUIRE(group);
-    RP__TRY(rp__device_enter_any(qp->object.device));
-    return rp__device_leave(qp->object.device, leave(qp, group, lid));
+    RP__TRY(rp__qp_enter_any(qp));
+    return rp__qp_leave(qp, leave(qp, group, lid));
 }
 
 rp_status rp_multicast_detach(rp_qp *qp, const rp_gid *group, uint16_t lid)
 {
-    return RP__TRACED(detach(qp, group, lid));
+    return RP__CONTROL(detach(qp, group, lid));
 }

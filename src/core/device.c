@@ -35,6 +35,12 @@ uint32_t rp__fork_generation(void)
     return fork_generation;
 }
 
+rp_status rp__fail_no_op(const rp_device *device, const char *op)
+{
+    return rp_fail(RP_ERR_UNSUPPORTED, "%s cannot do this: backend %s has no `%s` operation",
+                   device->info.name, device->backend->name, op);
+}
+
 void rp__device_set_registered(rp_device *device, bool registered)
 {
     pthread_mutex_lock(&registry_mutex);
@@ -113,6 +119,13 @@ int rp__device_leave(rp_device *device, int result)
     return result;
 }
 
+rp_status rp__device_sync(rp_device *device, rp_status result)
+{
+    if (result == RP_OK)
+        RP__VOID_OP_IF_ANY(device, sync, device);
+    return result;
+}
+
 rp_status rp__device_resolve(rp_device *device, const char *text, bool passive,
                              struct rp__address *address)
 {
@@ -142,5 +155,5 @@ static rp_status query_device(const rp_device *device, rp_device_info *info)
 
 rp_status rp_device_query(const rp_device *device, rp_device_info *info)
 {
-    return RP__TRACED(query_device(device, info));
+    return RP__CONTROL(query_device(device, info));
 }

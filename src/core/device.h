@@ -2,7 +2,18 @@
 #ifndef RP_CORE_DEVICE_H
 #define RP_CORE_DEVICE_H
 
+#include "base/api.h"
 #include "core/backend.h"
+
+/* The body of a control call: traced, and with thread cancellation held off except while it sleeps.
+ */
+#define RP__CONTROL(call) (rp__cancel_defer(), rp__allow_cancel_after(RP__TRACED(call)))
+
+static inline int rp__allow_cancel_after(int result)
+{
+    rp__cancel_allow();
+    return result;
+}
 
 /* Takes the device's mutex, unless the device is lost or came through fork(). */
 rp_status rp__device_enter(rp_device *device);
@@ -10,7 +21,13 @@ rp_status rp__device_enter(rp_device *device);
 rp_status rp__device_enter_any(rp_device *device);
 /* Unlocks, and passes the result through. */
 int rp__device_leave(rp_device *device, int result);
+/* For after that: waits for what the backend has only started, and passes the result through. */
+rp_status rp__device_sync(rp_device *device, rp_status result);
 
+/* Calls an operation, or fails with RP_ERR_UNSUPPORTED if the backend has left it out. */
+#define RP__OP(device, op, ...) \
+    ((device)->ops->op != NULL ? (device)->ops->op(__VA_ARGS__) : rp__fail_no_op(device, #op))
+rp_status rp__fail_no_op(const rp_device *device, const char *op);
 /* Calls an operation that a backend may leave out because there is nothing to do. */
 #define RP__OP_IF_ANY(device, op, ...) \
     ((device)->ops->op != NULL ? (device)->ops->op(__VA_ARGS__) : RP_OK)
@@ -51,7 +68,7 @@ rp_status rp__object_create(const struct rp__object *model,
 
 /* The next three need the device's mutex. */
 
-/* The allocation in rp__object_create(). Null after a failure. */
+/* Allocates an object and counts it, but leaves it out of `device->objects`. Null on failure. */
 struct rp__object *rp__object_new(const struct rp__object *model, rp_status *status);
 /* Drops its undelivered events and frees the handle. */
 void rp__object_free(struct rp__object *object);
@@ -75,7 +92,6 @@ struct rp__object_name rp__object_name(const struct rp__object *object);
 
 /* Each part's share in rp__device_lose(). */
 void rp__cq_tell_group(rp_cq *cq);
-void rp__conn_device_lost(rp_qp *qp);
 void rp__listener_device_lost(rp_listener *listener);
 
 #endif

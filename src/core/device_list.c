@@ -94,7 +94,7 @@ static int list_devices(rp_device_entry *entries, int max)
 int rp_device_list(rp_device_entry *entries, int max)
 {
     rp__settings_ensure();
-    return RP__TRACED(list_devices(entries, max));
+    return RP__CONTROL(list_devices(entries, max));
 }
 
 static void describe_backend(const struct rp__backend *backend, rp_backend_entry *entry)
@@ -121,7 +121,7 @@ static int list_backends(rp_backend_entry *entries, int max)
 int rp_backend_list(rp_backend_entry *entries, int max)
 {
     rp__settings_ensure();
-    return RP__TRACED(list_backends(entries, max));
+    return RP__CONTROL(list_backends(entries, max));
 }
 
 static void prefer_active_adapter(const struct rp__backend *backend, char *name, size_t size)

@@ -39,7 +39,7 @@ struct rp_event_queue {
     uint32_t fork_generation;
     pthread_t thread; /* runs the callback */
     struct rp__flag ready;
-    pthread_cond_t changed;
+    struct rp__cond changed;
     struct rp__list records;
     size_t record_count;
     uint32_t dropped;       /* not yet reported */
@@ -166,7 +166,7 @@ static void store(rp_event_queue *queue, struct rp__event_source *source, const 
         queue->dropped++;
     }
     update_flag(queue);
-    pthread_cond_signal(&queue->changed);
+    rp__cond_signal(&queue->changed);
 }
 
 static void discard(struct record *record)
@@ -295,7 +295,7 @@ static bool take(rp_event_queue *queue, rp_event *event, const struct rp__event_
 static void free_queue(rp_event_queue *queue)
 {
     rp__flag_close(&queue->ready);
-    pthread_cond_destroy(&queue->changed);
+    rp__cond_close(&queue->changed);
     free(queue);
 }
 
@@ -306,7 +306,7 @@ static void *run_callbacks(void *argument)
     while (!queue->stopping) {
         rp_event event;
         if (queue->paused || !take(queue, &event, &queue->current_source)) {
-            pthread_cond_wait(&queue->changed, &mutex);
+            pthread_cond_wait(&queue->changed.plain, &mutex);
             continue;
         }
         queue->current_device = event.device != NULL ? &event.device->core.source : NULL;
@@ -337,15 +337,18 @@ static rp_status wait_for_event(rp_event_queue *queue, rp_event *event, int time
     const struct rp__event_source *source = NULL;
     pthread_mutex_lock(&mutex);
     bool taken = take(queue, event, &source);
-    for (bool in_time = true; !taken && in_time; taken = take(queue, event, &source))
-        in_time = rp__cond_wait(&queue->changed, &mutex, deadline);
+    rp_status slept = RP_OK;
+    for (; !taken && slept == RP_OK; taken = take(queue, event, &source))
+        slept = rp__sleep_on_cond(&queue->changed, &mutex, deadline, NULL, NULL);
     pthread_mutex_unlock(&mutex);
-    return taken ? RP_OK : rp__fail_waiting(timeout_ms, "no event is waiting");
+    if (taken)
+        return RP_OK;
+    return slept == RP_ERR_TIMEOUT ? rp__fail_waiting(timeout_ms, "no event is waiting") : slept;
 }
 
 rp_status rp_event_wait(rp_event_queue *queue, rp_event *event, int timeout_ms)
 {
-    return RP__TRACED(wait_for_event(queue, event, timeout_ms));
+    return RP__CONTROL(wait_for_event(queue, event, timeout_ms));
 }
 
 /* The lives of sources. */
@@ -394,7 +397,7 @@ static void resume(struct rp__event_source *source)
 {
     source->held = false;
     RP__LIST_EACH (node, &source->pending)
-        pthread_cond_broadcast(&RP__CONTAINER(node, struct record, in_source)->queue->changed);
+        rp__cond_broadcast(&RP__CONTAINER(node, struct record, in_source)->queue->changed);
 }
 
 bool rp__events_hold(struct rp__event_source *source)
@@ -495,7 +498,7 @@ static rp_status watch(rp_event_queue *queue, rp_device *device)
 
 rp_status rp_event_queue_watch(rp_event_queue *queue, rp_device *device)
 {
-    return RP__TRACED(watch(queue, device));
+    return RP__CONTROL(watch(queue, device));
 }
 
 /* The lives of queues. */
@@ -511,7 +514,7 @@ static rp_status create_queue(const rp_event_queue_attr *attr, rp_event_queue **
     made->callback = wanted.callback;
     made->context = wanted.context;
     made->fork_generation = rp__fork_generation();
-    rp__cond_init(&made->changed);
+    rp__cond_open(&made->changed);
     rp__list_init(&made->records);
     rp__list_init(&made->watches);
 
@@ -528,7 +531,7 @@ static rp_status create_queue(const rp_event_queue_attr *attr, rp_event_queue **
 
 rp_status rp_event_queue_create(const rp_event_queue_attr *attr, rp_event_queue **queue)
 {
-    return RP__TRACED(create_queue(attr, queue));
+    return RP__CONTROL(create_queue(attr, queue));
 }
 
 /* Leaves the queue with no callback running but the caller's own, and none about to start. */
@@ -542,7 +545,7 @@ static bool pause_callbacks(rp_event_queue *queue)
     while (rp__list_linked(&queue->in_delivering) && in_time)
         in_time = rp__cond_wait(&callback_returned, &mutex, deadline);
     queue->paused = false;
-    pthread_cond_signal(&queue->changed);
+    rp__cond_signal(&queue->changed);
     return !rp__list_linked(&queue->in_delivering);
 }
 
@@ -611,7 +614,7 @@ static rp_status destroy_queue(rp_event_queue *queue)
     const bool frees_itself = in_own_callback(queue);
     queue->frees_itself = frees_itself;
     queue->stopping = true;
-    pthread_cond_signal(&queue->changed);
+    rp__cond_signal(&queue->changed);
     pthread_mutex_unlock(&mutex);
 
     if (watched_presence)
@@ -628,7 +631,7 @@ static rp_status destroy_queue(rp_event_queue *queue)
 
 rp_status rp_event_queue_destroy(rp_event_queue *queue)
 {
-    return RP__TRACED(destroy_queue(queue));
+    return RP__CONTROL(destroy_queue(queue));
 }
 
 static int queue_fd(const rp_event_queue *queue)
@@ -639,5 +642,5 @@ static int queue_fd(const rp_event_queue *queue)
 
 int rp_event_queue_fd(const rp_event_queue *queue)
 {
-    return RP__TRACED(queue_fd(queue));
+    return RP__CONTROL(queue_fd(queue));
 }

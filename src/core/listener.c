@@ -10,13 +10,15 @@ static rp_status start_listener(struct rp__object *object)
     rp_listener *listener = RP__HANDLE(object, rp_listener);
     rp__list_init(&listener->core.requests);
     RP__TRY(rp__flag_open(&listener->core.ready));
-    rp__cond_init(&listener->core.changed);
-    const rp_status status = object->device->ops->listen(listener, listener->core.asked);
+    rp__cond_open(&listener->core.changed);
+    const rp_status status = RP__OP(object->device, listen, listener, listener->core.asked);
     if (status != RP_OK) {
-        pthread_cond_destroy(&listener->core.changed);
+        rp__cond_close(&listener->core.changed);
         rp__flag_close(&listener->core.ready);
         return status;
     }
+    if (object->device->lost)
+        rp__listener_device_lost(listener);
     RP_LOG(RP_LOG_CM, "listening at %s on %s", listener->address,
            listener->object.device->info.name);
     return RP_OK;
@@ -48,7 +50,7 @@ static rp_status create_listener(rp_device *device, const char *address, const r
 rp_status rp_listen(rp_device *device, const char *address, const rp_listen_attr *attr,
                     rp_listener **listener)
 {
-    return RP__TRACED(create_listener(device, address, attr, listener));
+    return RP__CONTROL(create_listener(device, address, attr, listener));
 }
 
 static rp_request *take_request(rp_listener *listener)
@@ -66,26 +68,26 @@ static rp_request *take_request(rp_listener *listener)
 static rp_status destroy_listener(struct rp__object *object)
 {
     rp_listener *listener = RP__HANDLE(object, rp_listener);
+    RP__VOID_OP_IF_ANY(object->device, unlisten, listener);
     for (rp_request *request; (request = take_request(listener)) != NULL;)
         rp__request_reject(request, (struct rp__private_data){0});
     RP_LOG(RP_LOG_CM, "no longer listening at %s on %s", listener->address,
            object->device->info.name);
-    object->device->ops->unlisten(listener);
-    pthread_cond_destroy(&listener->core.changed);
+    rp__cond_close(&listener->core.changed);
     rp__flag_close(&listener->core.ready);
     return RP_OK;
 }
 
 rp_status rp_listener_destroy(rp_listener *listener)
 {
-    return RP__TRACED(listener == NULL ? RP_OK
-                                       : rp__object_destroy(&listener->object, destroy_listener));
+    return RP__CONTROL(listener == NULL ? RP_OK
+                                        : rp__object_destroy(&listener->object, destroy_listener));
 }
 
 void rp__listener_device_lost(rp_listener *listener)
 {
     rp__flag_set(&listener->core.ready, true);
-    pthread_cond_broadcast(&listener->core.changed);
+    rp__cond_broadcast(&listener->core.changed);
 }
 
 const char *rp_listener_address(const rp_listener *listener)
@@ -106,7 +108,7 @@ static int listener_fd(const rp_listener *listener)
 
 int rp_listener_fd(const rp_listener *listener)
 {
-    return RP__TRACED(listener_fd(listener));
+    return RP__CONTROL(listener_fd(listener));
 }
 
 rp_request *rp__request_arrived(rp_listener *listener, struct rp__private_data data)
@@ -126,11 +128,12 @@ rp_request *rp__request_arrived(rp_listener *listener, struct rp__private_data d
         return NULL;
     }
     rp_request *request = RP__HANDLE(object, rp_request);
+    rp__list_append(&device->objects[RP__KIND_REQUEST], &object->node);
     rp__private_data_store(&request->conn, data);
     rp__list_append(&listener->core.requests, &request->core.node);
     listener->core.request_count++;
     rp__flag_set(&listener->core.ready, true);
-    pthread_cond_signal(&listener->core.changed);
+    rp__cond_signal(&listener->core.changed);
     return request;
 }
 
@@ -150,13 +153,15 @@ static rp_status wait_for_request(rp_listener *listener, rp_request **request, i
     RP__TRY(rp__device_enter(device));
     if (timeout_ms != 0)
         rp__loop_stand_in(device->loop, has_news, listener);
-    bool in_time = true;
-    while (!has_news(listener) && in_time)
-        in_time = rp__cond_wait(&listener->core.changed, &device->mutex, deadline);
+    rp_status slept = RP_OK;
+    while (!has_news(listener) && slept == RP_OK)
+        slept = rp__sleep_on_cond(&listener->core.changed, &device->mutex, deadline, NULL, NULL);
 
     rp_status status = rp__device_check_alive(device);
     if (status == RP_OK && listener->core.request_count == 0)
-        status = rp__fail_waiting(timeout_ms, "no connection request is waiting");
+        status = slept == RP_ERR_TIMEOUT
+                     ? rp__fail_waiting(timeout_ms, "no connection request is waiting")
+                     : slept;
     if (status == RP_OK)
         *request = take_request(listener);
     return rp__device_leave(device, status);
@@ -164,7 +169,7 @@ static rp_status wait_for_request(rp_listener *listener, rp_request **request, i
 
 rp_status rp_listener_wait(rp_listener *listener, rp_request **request, int timeout_ms)
 {
-    return RP__TRACED(wait_for_request(listener, request, timeout_ms));
+    return RP__CONTROL(wait_for_request(listener, request, timeout_ms));
 }
 
 static rp_status query_request(const rp_request *request, rp_conn_info *info)
@@ -178,7 +183,7 @@ static rp_status query_request(const rp_request *request, rp_conn_info *info)
 
 rp_status rp_request_query(const rp_request *request, rp_conn_info *info)
 {
-    return RP__TRACED(query_request(request, info));
+    return RP__CONTROL(query_request(request, info));
 }
 
 void rp__request_reject(rp_request *request, struct rp__private_data data)
@@ -187,7 +192,7 @@ void rp__request_reject(rp_request *request, struct rp__private_data data)
     const struct rp__saved_error before = rp__save_error();
     RP_LOG(RP_LOG_CM, "rejected the request from %s", request->conn.peer_address);
     rp__count(&device->counters.cm_sent[RP__CM_REJECT], 1);
-    device->ops->reject(request, data);
+    RP__VOID_OP_IF_ANY(device, reject, request, data);
     rp__object_free(&request->object);
     rp_fail(RP_OK, "%s", before.text);
 }
@@ -200,10 +205,11 @@ static rp_status reject_request(rp_request *request, struct rp__private_data dat
     RP__TRY(rp__device_enter_any(device));
     const rp_status status = rp__private_data_check(data, RP_REJECT_DATA_MAX, "reject");
     rp__request_reject(request, status == RP_OK ? data : (struct rp__private_data){0});
-    return rp__device_leave(device, status);
+    rp__device_sync(device, rp__device_leave(device, RP_OK));
+    return status;
 }
 
 rp_status rp_reject(rp_request *request, const void *private_data, uint32_t length)
 {
-    return RP__TRACED(reject_request(request, (struct rp__private_data){private_data, length}));
+    return RP__CONTROL(reject_request(request, (struct rp__private_data){private_data, length}));
 }

@@ -34,7 +34,7 @@ static rp_status create_pd(rp_device *device, rp_pd **pd)
 
 rp_status rp_pd_create(rp_device *device, rp_pd **pd)
 {
-    return RP__TRACED(create_pd(device, pd));
+    return RP__CONTROL(create_pd(device, pd));
 }
 
 static rp_status destroy_pd(struct rp__object *object)
@@ -45,7 +45,7 @@ static rp_status destroy_pd(struct rp__object *object)
 
 rp_status rp_pd_destroy(rp_pd *pd)
 {
-    return RP__TRACED(pd == NULL ? RP_OK : rp__object_destroy(&pd->object, destroy_pd));
+    return RP__CONTROL(pd == NULL ? RP_OK : rp__object_destroy(&pd->object, destroy_pd));
 }
 
 rp_device *rp_pd_device(const rp_pd *pd)
@@ -82,16 +82,15 @@ static rp_status check_region(const rp_pd *pd, size_t length, uint32_t access, r
 static rp_status start_region(struct rp__object *object)
 {
     rp_mr *mr = RP__HANDLE(object, rp_mr);
-    const struct rp__device_ops *ops = object->device->ops;
     switch (mr->origin) {
     case RP__MR_ALLOCATED:
-        return ops->mr_alloc(mr);
+        return RP__OP(object->device, mr_alloc, mr);
     case RP__MR_REGISTERED:
-        return ops->mr_register(mr);
+        return RP__OP(object->device, mr_register, mr);
     case RP__MR_IMPORTED:
-        return ops->mr_import(mr, mr->core.fd);
+        return RP__OP(object->device, mr_import, mr, mr->core.fd);
     default:
-        return ops->mr_register_dmabuf(mr, mr->core.fd);
+        return RP__OP(object->device, mr_register_dmabuf, mr, mr->core.fd);
     }
 }
 
@@ -117,7 +116,7 @@ static rp_status allocate_region(rp_pd *pd, size_t length, uint32_t access, rp_m
 
 rp_status rp_mr_alloc(rp_pd *pd, size_t length, uint32_t access, rp_mr **mr)
 {
-    return RP__TRACED(allocate_region(pd, length, access, mr));
+    return RP__CONTROL(allocate_region(pd, length, access, mr));
 }
 
 static rp_status register_region(rp_pd *pd, void *addr, size_t length, uint32_t access, rp_mr **mr)
@@ -149,7 +148,7 @@ static rp_status register_region(rp_pd *pd, void *addr, size_t length, uint32_t 
 
 rp_status rp_mr_register(rp_pd *pd, void *addr, size_t length, uint32_t access, rp_mr **mr)
 {
-    return RP__TRACED(register_region(pd, addr, length, access, mr));
+    return RP__CONTROL(register_region(pd, addr, length, access, mr));
 }
 
 /* The seal is read first: only after it does the size mean anything. */
@@ -232,7 +231,7 @@ static rp_status import_region(rp_pd *pd, int fd, uint64_t offset, size_t length
 rp_status rp_mr_import(rp_pd *pd, int fd, uint64_t offset, size_t length, uint64_t iova,
                        uint32_t access, rp_mr **mr)
 {
-    return RP__TRACED(import_region(pd, fd, offset, length, iova, access, mr));
+    return RP__CONTROL(import_region(pd, fd, offset, length, iova, access, mr));
 }
 
 static rp_status register_dmabuf(rp_pd *pd, int fd, uint64_t offset, size_t length, uint64_t iova,
@@ -255,15 +254,18 @@ static rp_status register_dmabuf(rp_pd *pd, int fd, uint64_t offset, size_t leng
 rp_status rp_mr_register_dmabuf(rp_pd *pd, int fd, uint64_t offset, size_t length, uint64_t iova,
                                 uint32_t access, rp_mr **mr)
 {
-    return RP__TRACED(register_dmabuf(pd, fd, offset, length, iova, access, mr));
+    return RP__CONTROL(register_dmabuf(pd, fd, offset, length, iova, access, mr));
 }
 
 static rp_status destroy_region(struct rp__object *object)
 {
     rp_mr *mr = RP__HANDLE(object, rp_mr);
-    RP__TRY(object->device->ops->mr_destroy(mr));
-    if (mr->origin == RP__MR_IMPORTED)
+    RP__TRY(RP__OP_IF_ANY(object->device, mr_destroy, mr));
+    if (mr->origin == RP__MR_IMPORTED) {
+        rp__device_unlock(object->device);
         munmap(mr->core.mapping, mr->core.mapped_length);
+        rp__device_relock(object->device);
+    }
     RP_LOG(RP_LOG_MEM, "destroyed %s on %s", rp__object_name(object).text,
            object->device->info.name);
     return RP_OK;
@@ -271,7 +273,7 @@ static rp_status destroy_region(struct rp__object *object)
 
 rp_status rp_mr_destroy(rp_mr *mr)
 {
-    return RP__TRACED(mr == NULL ? RP_OK : rp__object_destroy(&mr->object, destroy_region));
+    return RP__CONTROL(mr == NULL ? RP_OK : rp__object_destroy(&mr->object, destroy_region));
 }
 
 void *rp_mr_data(const rp_mr *mr)

@@ -157,7 +157,6 @@ struct rp__object *rp__object_new(const struct rp__object *model, rp_status *sta
         rp__events_bind(object->events);
     }
     count_as_user(object, 1);
-    rp__list_append(&device->objects[kind], &object->node);
     device->object_count[kind]++;
     return object;
 }
@@ -181,7 +180,9 @@ rp_status rp__object_create(const struct rp__object *model,
     *made = rp__object_new(model, &status);
     if (*made != NULL) {
         status = start(*made);
-        if (status != RP_OK)
+        if (status == RP_OK)
+            rp__list_append(&model->device->objects[model->kind], &(*made)->node);
+        else
             rp__object_free(*made);
     }
     return rp__device_leave(model->device, status);
@@ -204,9 +205,14 @@ static const struct rp__object *find_user(const struct rp__object *object)
 
 static rp_status check_unused(const struct rp__object *object)
 {
-    const struct rp__object *user = object->users != 0 ? find_user(object) : NULL;
-    if (user == NULL)
+    if (object->users == 0)
         return RP_OK;
+    const struct rp__object *user = find_user(object);
+    if (user == NULL)
+        return rp_fail(
+            RP_ERR_BUSY,
+            "cannot destroy %s: another thread is creating or destroying an object that uses it",
+            rp__object_name(object).text);
     if (object->users == 1)
         return rp_fail(RP_ERR_BUSY, "cannot destroy %s: %s uses it; destroy that first",
                        rp__object_name(object).text, rp__object_name(user).text);
@@ -225,8 +231,12 @@ rp_status rp__object_destroy(struct rp__object *object,
 
     pthread_mutex_lock(&device->mutex);
     rp_status status = check_unused(object);
-    if (status == RP_OK)
+    if (status == RP_OK) {
+        rp__list_remove(&object->node);
         status = destroy(object);
+        if (status != RP_OK)
+            rp__list_append(&device->objects[object->kind], &object->node);
+    }
     if (status == RP_OK)
         rp__object_free(object);
     else if (has_events)
@@ -246,10 +256,13 @@ rp_status rp__device_check_empty(const rp_device *device)
         used +=
             (size_t)snprintf(left + used, sizeof(left) - used, "%s%u %s%s", used == 0 ? "" : ", ",
                              count, kinds[kind].name, count == 1 ? "" : "s");
-        example = RP__CONTAINER(device->objects[kind].next, struct rp__object, node);
+        if (!rp__list_empty(&device->objects[kind]))
+            example = RP__CONTAINER(device->objects[kind].next, struct rp__object, node);
     }
-    if (example == NULL)
+    if (used == 0)
         return RP_OK;
     return rp_fail(RP_ERR_BUSY, "cannot close %s: it still has %s (such as %s); release them first",
-                   device->info.name, left, rp__object_name(example).text);
+                   device->info.name, left,
+                   example != NULL ? rp__object_name(example).text
+                                   : "one that another thread has in hand");
 }

@@ -12,6 +12,7 @@
 
 #include "base/list.h"
 #include "base/loop.h"
+#include "base/sleep.h"
 #include "base/spin.h"
 #include "base/wait.h"
 #include "core/counters.h"
@@ -66,6 +67,7 @@ struct rp_device {
         bool owns_events;
         struct rp__event_source source;
         struct rp__list watchers;
+        pthread_cond_t qp_idle;   /* a QP's `busy` has been cleared */
         struct rp__flag alarm;    /* wakes threads asleep on a CQ's descriptor */
         uint32_t failed_sleepers; /* on failed CQs; `alarm` stays raised for them, or a loss */
         char loss_message[RP_TEXT_MAX];
@@ -107,13 +109,14 @@ struct rp_cq {
     struct {
         uint64_t spin_ns;
         struct rp__spin_history spins;
-        _Atomic int fd;         /* -1 until something needs it */
-        _Atomic bool fd_shared; /* an event loop may be watching it */
+        _Atomic int fd;            /* -1 until something needs it */
+        _Atomic bool fd_shared;    /* an event loop may be watching it */
+        _Atomic bool sleeps_on_fd; /* and not in `cq_sleep`; set for good, by the turn's holder */
         /* One thread at a time arms and sleeps; `turn_mutex` guards the flags. */
         bool turn_taken;
         bool alarmed; /* the device's alarm is raised for the thread whose turn it is */
         pthread_mutex_t turn_mutex;
-        pthread_cond_t turn_free;
+        struct rp__cond turn_free;
         rp_cq_group *group;
         struct rp__list notice; /* linked while the group must report it; the group guards it */
     } core;
@@ -152,10 +155,13 @@ struct rp_qp {
     rp_pd *pd;
     rp_endpoint local;
     rp_endpoint peer;
-    rp_conn_info conn; /* the backend fills in the two addresses, core the rest */
+    rp_conn_info conn;   /* the backend fills in the two addresses, core the rest */
+    bool cause_is_whole; /* see rp__conn_failed(), which clears it */
     struct {
         uint32_t number; /* from `local`, which a refresh may rewrite while another thread reads */
-        struct rp__list groups; /* multicast */
+        bool busy;       /* a control call has it, and may have released the device's mutex */
+        _Atomic uint32_t raised_once; /* one bit for each event type */
+        struct rp__list groups;       /* multicast */
         struct rp__timer conn_timer;
         struct rp__conn_waiter *conn_waiter; /* the blocked caller; null if it wants an event */
         int32_t conn_timeout_ms;
@@ -173,7 +179,7 @@ struct rp_listener {
         struct rp__list requests;
         uint32_t request_count;
         struct rp__flag ready;
-        pthread_cond_t changed;
+        struct rp__cond changed;
     } core;
 };
 

@@ -23,12 +23,8 @@ void rp__device_lose(rp_device *device, rp_event_type type, const char *reason)
         .type = type, .status = RP_ERR_DEVICE_LOST, .text = device->core.loss_message};
     rp__events_post_device(device, &note);
 
-    RP__LIST_EACH (node, &device->objects[RP__KIND_QP]) {
-        rp_qp *qp = RP__OBJECT_AT(node, rp_qp);
-        rp__qp_refuse_posts(qp);
-        rp__conn_device_lost(qp);
-        rp__qp_fail(qp);
-    }
+    RP__LIST_EACH (node, &device->objects[RP__KIND_QP])
+        rp__qp_device_lost(RP__OBJECT_AT(node, rp_qp));
     RP__LIST_EACH (node, &device->objects[RP__KIND_LISTENER])
         rp__listener_device_lost(RP__OBJECT_AT(node, rp_listener));
     RP__LIST_EACH (node, &device->objects[RP__KIND_CQ])
@@ -50,6 +46,7 @@ static rp_device *allocate_device(const struct rp__backend *backend, const char 
     snprintf(device->info.name, sizeof(device->info.name), "%s", name);
     snprintf(device->info.backend, sizeof(device->info.backend), "%s", backend->name);
     pthread_mutex_init(&device->mutex, NULL);
+    rp__cond_init(&device->core.qp_idle);
     for (size_t kind = 0; kind < RP__KIND_COUNT; kind++)
         rp__list_init(&device->objects[kind]);
     device->core.fork_generation = rp__fork_generation();
@@ -71,6 +68,7 @@ static void free_device(rp_device *device)
     if (device->core.owns_events)
         rp_event_queue_destroy(device->events);
     rp__flag_close(&device->core.alarm);
+    pthread_cond_destroy(&device->core.qp_idle);
     pthread_mutex_destroy(&device->mutex);
     free(device);
 }
@@ -82,14 +80,15 @@ static uint64_t caps_served(const struct rp__device_ops *ops)
         rp_cap cap;
         bool served;
     } needs[] = {
-        {RP_CAP_SRQ, ops->srq_create != NULL},
+        {RP_CAP_SRQ, ops->srq_create != NULL && ops->srq_arm != NULL && ops->srq_limit != NULL},
         {RP_CAP_UD, ops->ah_reply_attr != NULL},
-        {RP_CAP_MULTICAST, ops->multicast_attach != NULL},
+        {RP_CAP_MULTICAST, ops->multicast_attach != NULL && ops->multicast_detach != NULL},
         {RP_CAP_CQ_RESIZE, ops->cq_resize != NULL},
         {RP_CAP_MR_IMPORT, ops->mr_import != NULL},
         {RP_CAP_DMABUF, ops->mr_register_dmabuf != NULL},
         {RP_CAP_SOURCE_ADDRESS, ops->connect_from != NULL},
-        {RP_CAP_FAULTS, ops->impair != NULL},
+        {RP_CAP_FAULTS, ops->impair != NULL && ops->cq_break != NULL && ops->srq_break != NULL &&
+                            ops->unplug != NULL},
     };
     uint64_t caps = UINT64_MAX;
     for (size_t i = 0; i < RP__COUNT(needs); i++) {
@@ -103,7 +102,8 @@ static uint32_t first_active_port(rp_device *device)
 {
     for (uint32_t port = 1; port <= device->info.port_count; port++) {
         rp_port_info info = {.size = sizeof(info)};
-        if (device->ops->port_query(device, port, &info) == RP_OK && info.state == RP_PORT_ACTIVE)
+        if (RP__OP(device, port_query, device, port, &info) == RP_OK &&
+            info.state == RP_PORT_ACTIVE)
             return port;
     }
     return 1;
@@ -127,7 +127,7 @@ static rp_status start_device(rp_device *device, const rp_device_attr *attr)
     RP__TRY(rp__loop_start(&device->mutex, thread_name, &device->loop));
 
     pthread_mutex_lock(&device->mutex);
-    const rp_status status = device->ops->open(device);
+    const rp_status status = RP__OP(device, open, device);
     if (device->info.max_read_sge == 0) {
         /* The backend states no rules of its own, so it follows InfiniBand's. */
         device->info.caps |= RP__CAPS_FULL_RC | RP_CAP_IOVA;
@@ -146,7 +146,7 @@ static void stop_backend(rp_device *device)
 {
     rp__device_set_registered(device, false);
     pthread_mutex_lock(&device->mutex);
-    device->ops->close(device);
+    RP__VOID_OP_IF_ANY(device, close, device);
     pthread_mutex_unlock(&device->mutex);
 }
 
@@ -197,7 +197,7 @@ static rp_status open_device(const char *name, const rp_device_attr *attr, rp_de
 rp_status rp_device_open(const char *name, const rp_device_attr *attr, rp_device **device)
 {
     rp__settings_ensure(); /* so that a process's first call is traced too */
-    return RP__TRACED(open_device(name, attr, device));
+    return RP__CONTROL(open_device(name, attr, device));
 }
 
 static rp_status open_route(const char *address, const rp_device_attr *attr, rp_device **device)
@@ -223,7 +223,7 @@ static rp_status open_route(const char *address, const rp_device_attr *attr, rp_
 rp_status rp_device_open_route(const char *address, const rp_device_attr *attr, rp_device **device)
 {
     rp__settings_ensure();
-    return RP__TRACED(open_route(address, attr, device));
+    return RP__CONTROL(open_route(address, attr, device));
 }
 
 /* Until the last object has gone, its callback can start, and may be what destroys it. So the
@@ -261,5 +261,5 @@ static rp_status close_device(rp_device *device)
 
 rp_status rp_device_close(rp_device *device)
 {
-    return RP__TRACED(close_device(device));
+    return RP__CONTROL(close_device(device));
 }

@@ -24,13 +24,13 @@ static rp_status query_port(rp_device *device, uint32_t port, rp_port_info *info
     RP__REQUIRE(info);
     RP__TRY(enter_port(device, &port));
     rp_port_info found = {.size = sizeof(found)};
-    RP__TRY(rp__device_leave(device, device->ops->port_query(device, port, &found)));
+    RP__TRY(rp__device_leave(device, RP__OP(device, port_query, device, port, &found)));
     return RP__WRITE_INFO(rp_port_info, info, &found);
 }
 
 rp_status rp_port_query(rp_device *device, uint32_t port, rp_port_info *info)
 {
-    return RP__TRACED(query_port(device, port, info));
+    return RP__CONTROL(query_port(device, port, info));
 }
 
 static rp_status query_gid(rp_device *device, uint32_t port, uint32_t index, rp_gid *gid,
@@ -40,7 +40,7 @@ static rp_status query_gid(rp_device *device, uint32_t port, uint32_t index, rp_
     RP__TRY(enter_port(device, &port));
     rp_gid found = {0};
     rp_gid_type found_type = RP_GID_SOFTWARE;
-    const rp_status status = device->ops->port_gid(device, port, index, &found, &found_type);
+    const rp_status status = RP__OP(device, port_gid, device, port, index, &found, &found_type);
     RP__TRY(rp__device_leave(device, status));
     *gid = found;
     if (type != NULL)
@@ -51,7 +51,7 @@ static rp_status query_gid(rp_device *device, uint32_t port, uint32_t index, rp_
 rp_status rp_port_gid(rp_device *device, uint32_t port, uint32_t index, rp_gid *gid,
                       rp_gid_type *type)
 {
-    return RP__TRACED(query_gid(device, port, index, gid, type));
+    return RP__CONTROL(query_gid(device, port, index, gid, type));
 }
 
 static rp_status query_pkey(rp_device *device, uint32_t port, uint32_t index, uint16_t *pkey)
@@ -59,12 +59,12 @@ static rp_status query_pkey(rp_device *device, uint32_t port, uint32_t index, ui
     RP__REQUIRE(pkey);
     RP__TRY(enter_port(device, &port));
     uint16_t found = 0;
-    RP__TRY(rp__device_leave(device, device->ops->port_pkey(device, port, index, &found)));
+    RP__TRY(rp__device_leave(device, RP__OP(device, port_pkey, device, port, index, &found)));
     *pkey = found;
     return RP_OK;
 }
 
 rp_status rp_port_pkey(rp_device *device, uint32_t port, uint32_t index, uint16_t *pkey)
 {
-    return RP__TRACED(query_pkey(device, port, index, pkey));
+    return RP__CONTROL(query_pkey(device, port, index, pkey));
 }

@@ -8,7 +8,7 @@
 
 #include <rdmaproxy/device.h>
 
-#include "base/api.h"
+#include "core/device.h"
 
 #define ETHERNET_ADDRESS_SIZE 6
 #define IPOIB_ADDRESS_SIZE 20
@@ -118,5 +118,5 @@ static rp_status find_host(rp_device *device, uint32_t port, char *host)
 
 rp_status rp_port_host(rp_device *device, uint32_t port, char host[RP_ADDRESS_MAX])
 {
-    return RP__TRACED(find_host(device, port, host));
+    return RP__CONTROL(find_host(device, port, host));
 }

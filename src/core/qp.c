@@ -7,10 +7,54 @@
 #include "base/api.h"
 #include "core/device.h"
 
-#define QP_FLAGS (RP_QP_SINGLE_THREAD | RP_QP_SIGNAL_ALL | RP_QP_START_RESET)
+#define QP_FLAGS (RP_QP_SINGLE_THREAD | RP_QP_SIGNAL_ALL | RP_QP_START_RESET | RP_QP_CREDITED_RECV)
 #define DEFAULT_DEPTH 128
 #define DEFAULT_INLINE 64
+#define DRAIN_SLICE_NS (100 * RP__NS_PER_MS)
 #define BIT(n) (UINT32_C(1) << (n))
+
+/* One control call at a time. */
+
+static bool claim_by(rp_qp *qp, uint64_t deadline_ns)
+{
+    rp_device *device = qp->object.device;
+    for (bool in_time = true; qp->core.busy && in_time;)
+        in_time = rp__cond_wait(&device->core.qp_idle, &device->mutex, deadline_ns);
+    const bool claimed = !qp->core.busy;
+    qp->core.busy = true;
+    return claimed;
+}
+
+void rp__qp_claim(rp_qp *qp)
+{
+    claim_by(qp, RP__NEVER);
+}
+
+void rp__qp_unclaim(rp_qp *qp)
+{
+    qp->core.busy = false;
+    pthread_cond_broadcast(&qp->object.device->core.qp_idle);
+}
+
+int rp__qp_leave(rp_qp *qp, int result)
+{
+    rp__qp_unclaim(qp);
+    return rp__device_leave(qp->object.device, result);
+}
+
+rp_status rp__qp_enter_any(rp_qp *qp)
+{
+    RP__TRY(rp__device_enter_any(qp->object.device));
+    rp__qp_claim(qp);
+    return RP_OK;
+}
+
+rp_status rp__qp_enter(rp_qp *qp)
+{
+    RP__TRY(rp__qp_enter_any(qp));
+    const rp_status status = rp__device_check_alive(qp->object.device);
+    return status == RP_OK ? RP_OK : rp__qp_leave(qp, status);
+}
 
 /* States. */
 
@@ -25,7 +69,7 @@ uint32_t rp__qp_supported_opcodes(const rp_qp *qp)
     return qp->attr.type == RP_QP_UD ? opcodes & (BIT(RP_OP_SEND) | BIT(RP_OP_SEND_IMM)) : opcodes;
 }
 
-void rp__qp_refuse_posts(rp_qp *qp)
+static void refuse_posts(rp_qp *qp)
 {
     qp->send_opcodes = 0;
     qp->opcode_bound = 0;
@@ -39,10 +83,18 @@ void rp__qp_set_state(rp_qp *qp, rp_qp_state state)
     qp->send_opcodes = state >= RP_QP_RTS ? rp__qp_supported_opcodes(qp) : 0;
     qp->opcode_bound = state >= RP_QP_RTS ? RP__OPCODE_COUNT : 0;
     qp->takes_receives = state != RP_QP_RESET && qp->attr.srq == NULL;
+    if (state == RP_QP_RESET)
+        qp->core.raised_once = 0;
     qp->state = state;
-    /* Test `lost` last, or the stores above could undo a concurrent rp__qp_refuse_posts(). */
+    /* Test `lost` last, or the stores above could undo a concurrent refuse_posts(). */
     if (qp->object.device->lost)
-        rp__qp_refuse_posts(qp);
+        refuse_posts(qp);
+}
+
+void rp__qp_raise_once(rp_qp *qp, rp_event_type type)
+{
+    if ((atomic_fetch_or(&qp->core.raised_once, BIT(type)) & BIT(type)) == 0)
+        rp__raise_object_event(&qp->object, type);
 }
 
 static rp_status check_pkey(const rp_qp *qp, int32_t index)
@@ -51,7 +103,7 @@ static rp_status check_pkey(const rp_qp *qp, int32_t index)
     rp_port_info port = {.size = sizeof(port)};
     if (index == 0)
         return RP_OK;
-    RP__TRY(device->ops->port_query(device, qp->attr.port, &port));
+    RP__TRY(RP__OP(device, port_query, device, qp->attr.port, &port));
     if ((uint32_t)index >= port.pkey_count)
         return rp_fail(RP_ERR_LIMIT, "tuning.pkey_index is %d, but port %u of %s has %u P_Key%s",
                        index, qp->attr.port, device->info.name, port.pkey_count,
@@ -75,7 +127,7 @@ static struct rp__transition transition_to(const rp_qp *qp, rp_qp_state state)
 
 static rp_status apply(rp_qp *qp, struct rp__transition *transition)
 {
-    RP__TRY(qp->object.device->ops->qp_modify(qp, transition));
+    RP__TRY(RP__OP(qp->object.device, qp_modify, qp, transition));
     rp_qp_tuning *tuning = &qp->attr.tuning;
     UPDATE(qp->attr.qkey, transition->qkey);
     UPDATE(tuning->ack_timeout_us, transition->tuning.ack_timeout_us);
@@ -115,6 +167,25 @@ void rp__qp_fail(rp_qp *qp)
     if (!qp->object.device->lost)
         RP_LOG(RP_LOG_ERROR, "cannot flush QP %u: %s", qp->core.number, rp_last_error());
     rp_fail(RP_OK, "%s", before.text);
+}
+
+void rp__qp_device_lost(rp_qp *qp)
+{
+    refuse_posts(qp);
+    rp__conn_device_lost(qp);
+    rp__qp_fail(qp);
+}
+
+void rp__cq_fail_qps(rp_cq *cq)
+{
+    RP__LIST_EACH (node, &cq->object.device->objects[RP__KIND_QP]) {
+        rp_qp *qp = RP__OBJECT_AT(node, rp_qp);
+        if ((qp->attr.send_cq == cq || qp->attr.recv_cq == cq) && qp->state != RP_QP_RESET) {
+            rp__qp_fail(qp);
+            rp__qp_raise_once(qp, RP_EVENT_QP_FATAL);
+        }
+    }
+    rp__cq_failed(cq);
 }
 
 /* The states from which `state` can be reached; 0 if nothing asks for it. */
@@ -224,13 +295,13 @@ static rp_status modify_qp(rp_qp *qp, rp_qp_state state, const rp_qp_change *cha
     RP__REQUIRE(qp);
     rp_qp_change wanted;
     RP__TRY(RP__READ_ATTR(rp_qp_change, &wanted, change, RP__NO_FLAGS_FIELD));
-    RP__TRY(rp__device_enter(qp->object.device));
-    return rp__device_leave(qp->object.device, change_state(qp, state, &wanted));
+    RP__TRY(rp__qp_enter(qp));
+    return rp__device_sync(qp->object.device, rp__qp_leave(qp, change_state(qp, state, &wanted)));
 }
 
 rp_status rp_qp_modify(rp_qp *qp, rp_qp_state state, const rp_qp_change *change)
 {
-    return RP__TRACED(modify_qp(qp, state, change));
+    return RP__CONTROL(modify_qp(qp, state, change));
 }
 
 static rp_status connect_to_peer(rp_qp *qp, const rp_endpoint *peer)
@@ -248,13 +319,13 @@ static rp_status connect_endpoint(rp_qp *qp, const rp_endpoint *peer)
 {
     RP__REQUIRE(qp);
     RP__REQUIRE(peer);
-    RP__TRY(rp__device_enter(qp->object.device));
-    return rp__device_leave(qp->object.device, connect_to_peer(qp, peer));
+    RP__TRY(rp__qp_enter(qp));
+    return rp__qp_leave(qp, connect_to_peer(qp, peer));
 }
 
 rp_status rp_connect_endpoint(rp_qp *qp, const rp_endpoint *peer)
 {
-    return RP__TRACED(connect_endpoint(qp, peer));
+    return RP__CONTROL(connect_endpoint(qp, peer));
 }
 
 static rp_status drain_qp(rp_qp *qp, int timeout_ms)
@@ -264,16 +335,28 @@ static rp_status drain_qp(rp_qp *qp, int timeout_ms)
     const uint64_t deadline = rp__deadline(timeout_ms);
     rp_device *device = qp->object.device;
     RP__TRY(rp__device_enter_any(device));
+    if (!claim_by(qp, deadline))
+        return rp__device_leave(
+            device, rp__fail_waiting(timeout_ms, "another thread's call still has the QP"));
     if (qp->conn.state == RP_CONN_CONNECTING)
         rp__conn_abandon(qp, "the QP was drained");
     const bool flushing = device->lost || qp->state == RP_QP_ERROR;
-    RP__TRY(rp__device_leave(device, flushing ? RP_OK : step_to(qp, RP_QP_ERROR)));
-    return device->ops->qp_drain(qp, deadline);
+    RP__TRY(rp__qp_leave(qp, flushing ? RP_OK : step_to(qp, RP_QP_ERROR)));
+    for (;;) {
+        const uint64_t until = RP__MIN(deadline, rp__now_ns() + DRAIN_SLICE_NS);
+        rp_status status = RP__OP_IF_ANY(device, qp_drain, qp, until);
+        if (status != RP_ERR_TIMEOUT || until == deadline)
+            return status;
+        /* Sleeps for no time, so that the thread can be cancelled or interrupted here. */
+        status = rp__sleep_on_fds(NULL, 0, 0, NULL, NULL);
+        if (status != RP_OK && status != RP_ERR_TIMEOUT)
+            return status;
+    }
 }
 
 rp_status rp_qp_drain(rp_qp *qp, int timeout_ms)
 {
-    return RP__TRACED(drain_qp(qp, timeout_ms));
+    return RP__CONTROL(drain_qp(qp, timeout_ms));
 }
 
 /* Creating, querying and destroying. */
@@ -347,16 +430,19 @@ static rp_status start_qp(struct rp__object *object)
 {
     rp_qp *qp = RP__HANDLE(object, rp_qp);
     rp__list_init(&qp->core.groups);
-    const struct rp__device_ops *ops = qp->object.device->ops;
     RP__TRY(check_pkey(qp, qp->attr.tuning.pkey_index));
-    RP__TRY(ops->qp_create(qp));
+    RP__TRY(RP__OP(object->device, qp_create, qp));
     qp->core.number = qp->local.qp_num;
     const rp_status status = reach_first_state(qp);
     if (status != RP_OK) {
         const struct rp__saved_error why = rp__save_error();
-        ops->qp_destroy(qp);
+        RP__VOID_OP_IF_ANY(object->device, qp_destroy, qp);
         return rp_fail(status, "%s", why.text);
     }
+    /* rp__device_lose() has passed this QP by if it ran while the backend had the mutex released.
+     */
+    if (object->device->lost)
+        rp__qp_device_lost(qp);
     RP_LOG(RP_LOG_INFO, "created %s QP %u on %s: depths %u and %u, %u bytes inline",
            qp->attr.type == RP_QP_RC ? "RC" : "UD", qp->local.qp_num, qp->object.device->info.name,
            qp->attr.send_depth, qp->attr.recv_depth, qp->attr.max_inline);
@@ -390,15 +476,7 @@ static rp_status create_qp(rp_pd *pd, const rp_qp_attr *attr, rp_qp **qp)
 
 rp_status rp_qp_create(rp_pd *pd, const rp_qp_attr *attr, rp_qp **qp)
 {
-    return RP__TRACED(create_qp(pd, attr, qp));
-}
-
-static void retire_counters(const rp_qp *qp)
-{
-    const _Atomic uint64_t *from = (const _Atomic uint64_t *)&qp->counters;
-    _Atomic uint64_t *to = (_Atomic uint64_t *)&qp->object.device->counters.retired;
-    for (size_t i = 0; i < sizeof(qp->counters) / sizeof(*from); i++)
-        rp__count(&to[i], atomic_load_explicit(&from[i], memory_order_relaxed));
+    return RP__CONTROL(create_qp(pd, attr, qp));
 }
 
 static rp_status destroy_qp(struct rp__object *object)
@@ -409,15 +487,16 @@ static rp_status destroy_qp(struct rp__object *object)
                        "cannot destroy QP %u: it is in a multicast group; call "
                        "rp_multicast_detach first",
                        qp->local.qp_num);
+    rp__qp_claim(qp);
     rp__conn_abandon(qp, "the QP was destroyed");
-    object->device->ops->qp_destroy(qp);
-    retire_counters(qp);
+    RP__VOID_OP_IF_ANY(object->device, qp_destroy, qp);
+    rp__counters_add(&object->device->counters.retired, &qp->counters);
     return RP_OK;
 }
 
 rp_status rp_qp_destroy(rp_qp *qp)
 {
-    return RP__TRACED(qp == NULL ? RP_OK : rp__object_destroy(&qp->object, destroy_qp));
+    return RP__CONTROL(qp == NULL ? RP_OK : rp__object_destroy(&qp->object, destroy_qp));
 }
 
 static rp_status query_qp(rp_qp *qp, rp_qp_info *info)
@@ -425,7 +504,7 @@ static rp_status query_qp(rp_qp *qp, rp_qp_info *info)
     RP__REQUIRE(qp);
     RP__REQUIRE(info);
     rp_device *device = qp->object.device;
-    RP__TRY(rp__device_enter_any(device));
+    RP__TRY(rp__qp_enter_any(qp));
     const rp_status status = device->lost ? RP_OK : RP__OP_IF_ANY(device, qp_refresh, qp);
     const bool has_receives = qp->attr.srq == NULL;
     rp_qp_info found = {
@@ -443,13 +522,13 @@ static rp_status query_qp(rp_qp *qp, rp_qp_info *info)
         .peer = qp->peer,
     };
     found.local.qkey = qp->attr.qkey;
-    RP__TRY(rp__device_leave(device, status));
+    RP__TRY(rp__qp_leave(qp, status));
     return RP__WRITE_INFO(rp_qp_info, info, &found);
 }
 
 rp_status rp_qp_query(rp_qp *qp, rp_qp_info *info)
 {
-    return RP__TRACED(query_qp(qp, info));
+    return RP__CONTROL(query_qp(qp, info));
 }
 
 uint32_t rp_qp_num(const rp_qp *qp)

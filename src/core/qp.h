@@ -12,8 +12,18 @@
 
 /* Moves the QP to the error state if the device still can, and leaves the error message alone. */
 void rp__qp_fail(rp_qp *qp);
-/* For a lost device. */
-void rp__qp_refuse_posts(rp_qp *qp);
+/* Its share in rp__device_lose(). */
+void rp__qp_device_lost(rp_qp *qp);
+
+/* Waits until no other control call has the QP, and takes it. The backend may release the device's
+ * mutex in an operation, so that mutex alone does not keep two calls on one QP apart. */
+void rp__qp_claim(rp_qp *qp);
+void rp__qp_unclaim(rp_qp *qp);
+/* rp__device_enter() or rp__device_enter_any(), and then the claim. These two take the mutex. */
+rp_status rp__qp_enter(rp_qp *qp);
+rp_status rp__qp_enter_any(rp_qp *qp);
+/* Releases the QP and the mutex, and passes the result through. */
+int rp__qp_leave(rp_qp *qp, int result);
 
 /* These two need no lock. Overlaying checks the non-zero fields of `change`, then copies them. */
 rp_qp_tuning rp__tuning_defaults(const rp_device *device);
@@ -26,6 +36,7 @@ bool rp__mtu_valid(uint32_t mtu);
 /* Ends the QP's connection or attempt, if it has one, and reports that; the QP's state is left to
  * the caller. `cause` is why. */
 void rp__conn_abandon(rp_qp *qp, const char *cause);
+void rp__conn_device_lost(rp_qp *qp);
 /* RP_ERR_STATE unless it is an RC QP in INIT with no attempt under way. */
 rp_status rp__conn_check_idle(const rp_qp *qp);
 

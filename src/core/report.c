@@ -1,4 +1,4 @@
-/* Counters by name, and the dump of a QP. */
+/* Counters by name, and the dump of a QP. It only reads, under the device's mutex. */
 #include <rdmaproxy/counters.h>
 
 #include <arpa/inet.h>
@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "core/backend.h"
 #include "core/device.h"
+#include "core/qp.h"
 
 #define QP_COUNTERS_MAX (2 * RP__OPCODE_COUNT + 3 + RP__STALL_COUNT + RP__WC_STATUS_COUNT)
 
@@ -18,41 +19,36 @@ struct listing {
     int count;
 };
 
-/* Appends the counter GROUP.NAME, or adds to it when the listing is gone over again. */
-static void put(struct listing *listing, const char *group, const char *name, uint64_t value,
-                bool again)
+/* Appends the counter GROUP.NAME. */
+static void put(struct listing *listing, const char *group, const char *name, uint64_t value)
 {
     if (listing->count++ >= listing->max)
         return;
     rp_counter *counter = &listing->counters[listing->count - 1];
-    if (!again) {
-        *counter = (rp_counter){0};
-        struct rp__writer writer = rp__writer_on(counter->name, sizeof(counter->name));
-        rp__write_lower(&writer, group);
-        rp__write(&writer, ".");
-        rp__write_lower(&writer, name);
-    }
-    counter->value += value;
+    *counter = (rp_counter){.value = value};
+    struct rp__writer writer = rp__writer_on(counter->name, sizeof(counter->name));
+    rp__write_lower(&writer, group);
+    rp__write(&writer, ".");
+    rp__write_lower(&writer, name);
 }
 
-static void list_traffic(struct listing *listing, const struct rp__qp_counters *counters,
-                         bool again)
+static void list_traffic(struct listing *listing, const struct rp__qp_counters *counters)
 {
     static const char *const stalls[RP__STALL_COUNT] = {"queue_full", "no_receive", "transport"};
     for (int opcode = 0; opcode < RP__OPCODE_COUNT; opcode++) {
         const char *kind = rp_opcode_name((rp_opcode)opcode) + strlen("RP_OP_");
-        put(listing, kind, "requests", counters->posted[opcode].requests, again);
-        put(listing, kind, "bytes", counters->posted[opcode].bytes, again);
+        put(listing, kind, "requests", counters->posted[opcode].requests);
+        put(listing, kind, "bytes", counters->posted[opcode].bytes);
     }
-    put(listing, "recv", "requests", counters->receives_posted, again);
-    put(listing, "recv", "messages", counters->received.requests, again);
-    put(listing, "recv", "bytes", counters->received.bytes, again);
+    put(listing, "recv", "requests", counters->receives_posted);
+    put(listing, "recv", "messages", counters->received.requests);
+    put(listing, "recv", "bytes", counters->received.bytes);
     for (int stall = 0; stall < RP__STALL_COUNT; stall++)
-        put(listing, "stalls", stalls[stall], counters->stalls[stall], again);
+        put(listing, "stalls", stalls[stall], counters->stalls[stall]);
     for (int status = RP_WC_SUCCESS + 1; status < RP__WC_STATUS_COUNT; status++) {
         struct rp__span name = rp__span_of(rp_wc_status_name((rp_wc_status)status));
         if (rp__span_take(&name, "RP_WC_"))
-            put(listing, "errors", name.at, counters->errors[status], again);
+            put(listing, "errors", name.at, counters->errors[status]);
     }
 }
 
@@ -74,25 +70,23 @@ static int list_device(rp_device *device, rp_counter *counters, int max)
     RP__TRY(check_room(counters, max));
     RP__TRY(rp__device_enter_any(device));
     struct listing listing = {counters, max, 0};
-    list_traffic(&listing, &device->counters.retired, false);
-    RP__LIST_EACH (node, &device->objects[RP__KIND_QP]) {
-        listing.count = 0;
-        list_traffic(&listing, &RP__OBJECT_AT(node, rp_qp)->counters, true);
-    }
+    struct rp__qp_counters sum = device->counters.retired;
+    RP__LIST_EACH (node, &device->objects[RP__KIND_QP])
+        rp__counters_add(&sum, &RP__OBJECT_AT(node, rp_qp)->counters);
+    list_traffic(&listing, &sum);
     for (int kind = 0; kind < RP__KIND_COUNT; kind++)
-        put(&listing, "objects", kinds[kind], device->object_count[kind], false);
+        put(&listing, "objects", kinds[kind], device->object_count[kind]);
     for (int message = 0; message < RP__CM_MESSAGE_COUNT; message++) {
-        put(&listing, "cm_sent", messages[message], device->counters.cm_sent[message], false);
-        put(&listing, "cm_received", messages[message], device->counters.cm_received[message],
-            false);
+        put(&listing, "cm_sent", messages[message], device->counters.cm_sent[message]);
+        put(&listing, "cm_received", messages[message], device->counters.cm_received[message]);
     }
-    put(&listing, "events", "raised", device->counters.events, false);
+    put(&listing, "events", "raised", device->counters.events);
     return rp__device_leave(device, listing.count);
 }
 
 int rp_device_counters(rp_device *device, rp_counter *counters, int max)
 {
-    return RP__TRACED(list_device(device, counters, max));
+    return RP__CONTROL(list_device(device, counters, max));
 }
 
 static int list_qp(const rp_qp *qp, rp_counter *counters, int max)
@@ -100,13 +94,13 @@ static int list_qp(const rp_qp *qp, rp_counter *counters, int max)
     RP__REQUIRE(qp);
     RP__TRY(check_room(counters, max));
     struct listing listing = {counters, max, 0};
-    list_traffic(&listing, &qp->counters, false);
+    list_traffic(&listing, &qp->counters);
     return listing.count;
 }
 
 int rp_qp_counters(const rp_qp *qp, rp_counter *counters, int max)
 {
-    return RP__TRACED(list_qp(qp, counters, max));
+    return RP__CONTROL(list_qp(qp, counters, max));
 }
 
 static void write_endpoint(struct rp__writer *writer, const char *label,
@@ -151,7 +145,7 @@ static void write_counters(struct rp__writer *writer, const rp_qp *qp)
 {
     rp_counter counters[QP_COUNTERS_MAX];
     struct listing listing = {counters, QP_COUNTERS_MAX, 0};
-    list_traffic(&listing, &qp->counters, false);
+    list_traffic(&listing, &qp->counters);
     for (int i = 0; i < listing.count; i++) {
         if (counters[i].value != 0)
             rp__write(writer, "  %s: %" PRIu64 "\n", counters[i].name, counters[i].value);
@@ -164,7 +158,7 @@ static int dump(rp_qp *qp, char *text, size_t size)
     if (size != 0)
         RP__REQUIRE(text);
     rp_device *device = qp->object.device;
-    RP__TRY(rp__device_enter_any(device));
+    RP__TRY(rp__qp_enter_any(qp));
     const bool lost = atomic_load(&device->lost);
     if (!lost)
         (void)RP__OP_IF_ANY(device, qp_refresh,
@@ -181,10 +175,10 @@ static int dump(rp_qp *qp, char *text, size_t size)
     write_endpoint(&writer, "peer", &qp->peer, qp->conn.peer_address);
     write_queues(&writer, qp);
     write_counters(&writer, qp);
-    return rp__device_leave(device, (int)writer.length);
+    return rp__qp_leave(qp, (int)writer.length);
 }
 
 int rp_qp_dump(rp_qp *qp, char *text, size_t size)
 {
-    return RP__TRACED(dump(qp, text, size));
+    return RP__CONTROL(dump(qp, text, size));
 }

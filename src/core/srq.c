@@ -37,18 +37,18 @@ static rp_status create_srq(rp_pd *pd, const rp_srq_attr *attr, rp_srq **srq)
 
 rp_status rp_srq_create(rp_pd *pd, const rp_srq_attr *attr, rp_srq **srq)
 {
-    return RP__TRACED(create_srq(pd, attr, srq));
+    return RP__CONTROL(create_srq(pd, attr, srq));
 }
 
 static rp_status destroy_srq(struct rp__object *object)
 {
-    object->device->ops->srq_destroy(RP__HANDLE(object, rp_srq));
+    RP__VOID_OP_IF_ANY(object->device, srq_destroy, RP__HANDLE(object, rp_srq));
     return RP_OK;
 }
 
 rp_status rp_srq_destroy(rp_srq *srq)
 {
-    return RP__TRACED(srq == NULL ? RP_OK : rp__object_destroy(&srq->object, destroy_srq));
+    return RP__CONTROL(srq == NULL ? RP_OK : rp__object_destroy(&srq->object, destroy_srq));
 }
 
 static rp_status query_srq(rp_srq *srq, rp_srq_info *info)
@@ -64,7 +64,7 @@ static rp_status query_srq(rp_srq *srq, rp_srq_info *info)
 
 rp_status rp_srq_query(rp_srq *srq, rp_srq_info *info)
 {
-    return RP__TRACED(query_srq(srq, info));
+    return RP__CONTROL(query_srq(srq, info));
 }
 
 static rp_status arm_srq(rp_srq *srq, uint32_t limit)
@@ -80,5 +80,5 @@ static rp_status arm_srq(rp_srq *srq, uint32_t limit)
 
 rp_status rp_srq_arm(rp_srq *srq, uint32_t limit)
 {
-    return RP__TRACED(arm_srq(srq, limit));
+    return RP__CONTROL(arm_srq(srq, limit));
 }
