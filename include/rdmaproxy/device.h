@@ -61,7 +61,8 @@ typedef enum rp_link_layer { RP_LINK_LAYER_LIST(RP_ENUMERATOR) } rp_link_layer;
     X(RP_GID_INFINIBAND, 1, "InfiniBand") \
     X(RP_GID_ROCE_V1, 2, "RoCE v1")       \
     X(RP_GID_ROCE_V2, 3, "RoCE v2")       \
-    X(RP_GID_SOFTWARE, 4, "software")
+    X(RP_GID_SOFTWARE, 4, "software")     \
+    X(RP_GID_IWARP, 5, "iWARP")
 
 /** The protocol that a GID selects. */
 typedef enum rp_gid_type { RP_GID_TYPE_LIST(RP_ENUMERATOR) } rp_gid_type;
