@@ -1,9 +1,29 @@
-/* The one mapping between statuses and errno values. */
+/* The library's version, the names of statuses, and their one mapping to errno values. */
 #include <errno.h>
 
 #include <rdmaproxy/status.h>
 
 #include "base/util.h"
+
+#define STRINGIFY(token) #token
+#define VERSION_TEXT(major, minor, patch) STRINGIFY(major) "." STRINGIFY(minor) "." STRINGIFY(patch)
+
+const char *rp_version(void)
+{
+    return VERSION_TEXT(RP_VERSION_MAJOR, RP_VERSION_MINOR, RP_VERSION_PATCH);
+}
+
+const char *rp_status_name(int status)
+{
+#define NAME_IF(name, value, text) status == (name) ? #name:
+    return RP_STATUS_LIST(NAME_IF) "unknown";
+}
+
+const char *rp_status_text(int status)
+{
+#define TEXT_IF(name, value, text) status == (name) ? (text):
+    return RP_STATUS_LIST(TEXT_IF) "unknown";
+}
 
 /* In each direction the first row that matches wins. */
 static const struct {

@@ -18,24 +18,6 @@
         return "unknown";        \
     }
 
-#define STRINGIFY(token) #token
-#define VERSION_TEXT(major, minor, patch) STRINGIFY(major) "." STRINGIFY(minor) "." STRINGIFY(patch)
-
-const char *rp_version(void)
-{
-    return VERSION_TEXT(RP_VERSION_MAJOR, RP_VERSION_MINOR, RP_VERSION_PATCH);
-}
-
-const char *rp_status_name(int status)
-{
-    LOOK_UP(RP_STATUS_LIST, NAME_CASE, status)
-}
-
-const char *rp_status_text(int status)
-{
-    LOOK_UP(RP_STATUS_LIST, TEXT_CASE, status)
-}
-
 const char *rp_cap_name(rp_cap cap)
 {
     LOOK_UP(RP_CAP_LIST, NAME_CASE, cap)

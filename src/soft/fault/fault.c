@@ -177,6 +177,12 @@ static rp_status follow_setting(void)
     return RP_OK;
 }
 
+rp_status rp__fault_check_setting(const char *text)
+{
+    struct rp__fault_specs specs;
+    return rp__fault_specs_parse(rp__span_of(text), &specs);
+}
+
 rp_status rp__fault_follow_setting(void)
 {
     lock();

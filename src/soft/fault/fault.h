@@ -15,6 +15,8 @@ bool rp__fault_amend_entry(rp_device_entry *entry);
 /* Asked before each creation or registration, with or without the device's mutex. */
 rp_status rp__fault_screen_create(rp_device *device, enum rp__kind kind);
 
+/* Whether this is a valid value for the `faults` setting. Takes no lock. */
+rp_status rp__fault_check_setting(const char *text);
 /* Brings the faults in line with the `faults` setting. Needs no lock held. */
 rp_status rp__fault_follow_setting(void);
 
