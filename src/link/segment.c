@@ -14,33 +14,15 @@
 #define MADV_COLLAPSE 25
 #endif
 
-/* Whether mlockall(MCL_FUTURE) was in force at the latest mapping. */
-static _Atomic bool process_locks_memory;
-
-static size_t whole_pages(size_t size)
-{
-    return rp__align_up(size, (uint64_t)sysconf(_SC_PAGESIZE));
-}
-
-static rp_status fail_locking(size_t size)
-{
-    return rp_fail(RP_ERR_NO_MEMORY,
-                   "cannot lock %s of shared memory, as mlockall() asked: RLIMIT_MEMLOCK ran out; "
-                   "raise it with `ulimit -l`",
-                   rp__size_text(size).text);
-}
-
 /* Maps at `at`, or anywhere if that is null. mlockall(MCL_FUTURE) locks what mmap() makes, but not
  * what mremap() adds to an unlocked mapping, so this maps a single page and then grows it. */
 static uint8_t *map_unlocked(uint8_t *at, size_t size, int fd)
 {
-    const size_t page = whole_pages(1);
+    const size_t page = rp__whole_pages(1);
     void *seed = fd < 0 ? mmap(NULL, page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
                         : mmap(NULL, page, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (seed == MAP_FAILED)
         return NULL;
-    /* Only a locked mapping refuses this advice. */
-    process_locks_memory = madvise(seed, page, MADV_DONTNEED) != 0;
     syscall(SYS_munlock, seed, page); /* sanitizers make munlock() do nothing */
     madvise(seed, page, MADV_DONTDUMP);
     void *grown = mremap(seed, page, size, MREMAP_MAYMOVE | (at != NULL ? MREMAP_FIXED : 0), at);
@@ -66,9 +48,7 @@ static rp_status map_shared(int fd, size_t size, uint8_t **base)
         munmap(mapped + size, slack - lead);
     }
     if (mapped == NULL)
-        return error == EAGAIN ? fail_locking(size)
-                               : rp__fail_errno(error, "cannot map %s of shared memory",
-                                                rp__size_text(size).text);
+        return rp__fail_errno(error, "cannot map %s of shared memory", rp__size_text(size).text);
     *base = mapped;
     return RP_OK;
 }
@@ -76,7 +56,9 @@ static rp_status map_shared(int fd, size_t size, uint8_t **base)
 rp_status rp__segment_mark_used(uint8_t *start, size_t length)
 {
     madvise(start, length, MADV_DODUMP);
-    return !process_locks_memory || mlock(start, length) == 0 ? RP_OK : fail_locking(length);
+    if (rp__locks_all_memory() && mlock(start, length) != 0)
+        return rp__fail_errno(errno, "cannot lock %s of shared memory", rp__size_text(length).text);
+    return RP_OK;
 }
 
 static rp_status size_and_seal(int fd, size_t size)
@@ -102,7 +84,7 @@ rp_status rp__segment_create(const char *label, size_t size, struct rp__segment 
                                           "allow it in the seccomp profile");
     if (fd < 0)
         return rp__fail_errno(errno, "cannot create shared memory");
-    size = whole_pages(size);
+    size = rp__whole_pages(size);
     uint8_t *base = NULL;
     rp_status status = size_and_seal(fd, size);
     if (status == RP_OK)
@@ -122,11 +104,11 @@ rp_status rp__segment_map_sealed(int fd, size_t size, uint8_t **base)
     struct stat file;
     const int seals = fcntl(fd, F_GET_SEALS);
     if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(fd, &file) != 0 || size == 0 ||
-        size > whole_pages((size_t)file.st_size))
+        size > rp__whole_pages((size_t)file.st_size))
         return rp_fail(RP_ERR_PROTOCOL,
                        "cannot map %s of the peer's memory: it is not a sealed memfd of that size",
                        rp__size_text(size).text);
-    return map_shared(fd, whole_pages(size), base);
+    return map_shared(fd, rp__whole_pages(size), base);
 }
 
 void rp__segment_destroy(struct rp__segment *segment)

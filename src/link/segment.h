@@ -6,7 +6,11 @@
 #ifndef RP_LINK_SEGMENT_H
 #define RP_LINK_SEGMENT_H
 
+#include <unistd.h>
+
 #include <rdmaproxy/status.h>
+
+#include "base/util.h"
 
 #define RP__HUGE_PAGE ((size_t)2 << 20)
 
@@ -18,6 +22,11 @@ struct rp__segment {
     size_t size;
     int fd;
 };
+
+static inline size_t rp__whole_pages(size_t size)
+{
+    return rp__align_up(size, (uint64_t)sysconf(_SC_PAGESIZE));
+}
 
 /* Zeroed, and resident only where touched. The size is rounded up to whole pages. */
 rp_status rp__segment_create(const char *label, size_t size, struct rp__segment *segment);

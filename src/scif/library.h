@@ -1,5 +1,6 @@
 /* libscif.so.0, bound at run time. The declarations follow its user-space ABI, which MPSS 3 and
- * MPSS 4 share; the kernel's header of the same name describes another. */
+ * MPSS 4 share; the kernel's header of the same name describes another. The table of
+ * functions is written once, under pthread_once(). */
 #ifndef RP_SCIF_LIBRARY_H
 #define RP_SCIF_LIBRARY_H
 

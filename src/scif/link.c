@@ -1,4 +1,4 @@
-/* The SCIF link's table, and its node numbers. */
+/* The SCIF link's table, and its node numbers. Nothing here has state. */
 #include "scif/scif.h"
 
 #include <errno.h>
@@ -101,8 +101,8 @@ static const struct rp__link_memory memory = {
     .arena_size = (size_t)4 << 20,
     .share = rp__scif_share,
     .unshare = rp__scif_unshare,
-    .map = rp__scif_attach,
-    .unmap = rp__scif_detach,
+    .map = rp__scif_map,
+    .unmap = rp__scif_unmap,
     .write = rp__scif_write,
     .read = rp__scif_read,
     .flush = rp__scif_flush,
@@ -127,8 +127,8 @@ const struct rp__link rp__scif_link = {
     .recv = rp__scif_recv,
     .share = rp__scif_share,
     .unshare = rp__scif_unshare,
-    .attach = rp__scif_attach,
-    .detach = rp__scif_detach,
+    .attach = rp__scif_map,
+    .detach = rp__scif_unmap,
     .write = rp__scif_write,
     .read = rp__scif_read,
     .flush = rp__scif_flush,

@@ -66,11 +66,6 @@ static bool index_find(const uint8_t *start, size_t length, bool remove)
     return node != NULL;
 }
 
-static size_t whole_pages(size_t size)
-{
-    return rp__align_up(size, (uint64_t)sysconf(_SC_PAGESIZE));
-}
-
 rp_status rp__scif_share(struct rp__link_socket *socket, const struct rp__segment *segment,
                          struct rp__link_ticket *ticket)
 {
@@ -91,24 +86,24 @@ rp_status rp__scif_share(struct rp__link_socket *socket, const struct rp__segmen
 /* It fails only when the peer has gone, and closing then frees the window. */
 void rp__scif_unshare(struct rp__link_socket *socket, uint64_t token, size_t size)
 {
-    rp__scif.scif_unregister(socket->fd, (off_t)token, whole_pages(size));
+    rp__scif.scif_unregister(socket->fd, (off_t)token, rp__whole_pages(size));
 }
 
-rp_status rp__scif_attach(struct rp__link_socket *socket, const struct rp__link_ticket *ticket,
-                          size_t size, struct rp__link_window *window)
+rp_status rp__scif_map(struct rp__link_socket *socket, const struct rp__link_ticket *ticket,
+                       size_t size, struct rp__link_mapping *mapping)
 {
     const bool plausible = size != 0 && ticket->token <= INT64_MAX &&
                            size <= (INT64_MAX - ticket->token) / 2; /* room to round up */
-    uint8_t *base =
-        plausible ? rp__scif.scif_mmap(NULL, whole_pages(size), SCIF_PROT_READ | SCIF_PROT_WRITE, 0,
-                                       socket->fd, (off_t)ticket->token)
-                  : MAP_FAILED;
+    uint8_t *base = plausible ? rp__scif.scif_mmap(NULL, rp__whole_pages(size),
+                                                   SCIF_PROT_READ | SCIF_PROT_WRITE, 0, socket->fd,
+                                                   (off_t)ticket->token)
+                              : MAP_FAILED;
     if (base != MAP_FAILED && !index_add(base, size)) {
-        rp__scif.scif_munmap(base, whole_pages(size));
+        rp__scif.scif_munmap(base, rp__whole_pages(size));
         return rp__fail_errno(ENOMEM, "cannot map the peer's memory");
     }
     if (base != MAP_FAILED) {
-        *window = (struct rp__link_window){
+        *mapping = (struct rp__link_mapping){
             .socket = socket, .base = base, .size = size, .token = ticket->token};
         return RP_OK;
     }
@@ -119,11 +114,11 @@ rp_status rp__scif_attach(struct rp__link_socket *socket, const struct rp__link_
     return rp__scif_fail(socket, errno, "map memory of");
 }
 
-void rp__scif_detach(struct rp__link_window *window)
+void rp__scif_unmap(struct rp__link_mapping *mapping)
 {
-    index_find(window->base, window->size, true);
-    rp__scif.scif_munmap(window->base, whole_pages(window->size));
-    window->base = NULL;
+    index_find(mapping->base, mapping->size, true);
+    rp__scif.scif_munmap(mapping->base, rp__whole_pages(mapping->size));
+    mapping->base = NULL;
 }
 
 /* A card's memory is write-combining, which a C11 release fence does not order. */
@@ -153,8 +148,8 @@ static int await_transfers(int endpoint)
 
 /* DMA is fastest on whole cache lines, so the processor moves the ragged ends meanwhile. Where the
  * two sides are out of step within a line, the driver bounces the data whatever is done here. */
-static rp_status transfer(transfer_call *call, const struct rp__link_window *window, size_t offset,
-                          uintptr_t local, size_t length, const char *step)
+static rp_status transfer(transfer_call *call, const struct rp__link_mapping *mapping,
+                          size_t offset, uintptr_t local, size_t length, const char *step)
 {
     const size_t head = RP__MIN((size_t)-offset % RP__CACHE_LINE, length);
     const size_t tail = (length - head) % RP__CACHE_LINE;
@@ -167,43 +162,43 @@ static rp_status transfer(transfer_call *call, const struct rp__link_window *win
         {0, head, SCIF_RMA_USECPU},
         {length - tail, tail, SCIF_RMA_USECPU},
     };
-    const int endpoint = window->socket->fd;
+    const int endpoint = mapping->socket->fd;
     int error = 0;
     rp__scif_flush(); /* DMA must not pass stores that are still combining */
     for (size_t i = 0; i < RP__COUNT(parts) && error == 0; i++) {
-        const off_t remote = (off_t)(window->token + offset + parts[i].start);
+        const off_t remote = (off_t)(mapping->token + offset + parts[i].start);
         if (parts[i].length != 0 && call(endpoint, (void *)(local + parts[i].start),
                                          parts[i].length, remote, parts[i].flags) != 0)
             error = errno;
     }
     const int fence_error = await_transfers(endpoint);
     error = error != 0 ? error : fence_error;
-    return error == 0 ? RP_OK : rp__scif_fail(window->socket, error, step);
+    return error == 0 ? RP_OK : rp__scif_fail(mapping->socket, error, step);
 }
 
-rp_status rp__scif_write(const struct rp__link_window *window, size_t offset, const uint8_t *source,
-                         size_t length)
+rp_status rp__scif_write(const struct rp__link_mapping *mapping, size_t offset,
+                         const uint8_t *source, size_t length)
 {
     const size_t body = rp__link_before_last_word(length);
     if (length > MAPPED_WRITE_MAX && !index_find(source, length, false))
         RP__TRY(
-            transfer(rp__scif.scif_vwriteto, window, offset, (uintptr_t)source, body, "write to"));
+            transfer(rp__scif.scif_vwriteto, mapping, offset, (uintptr_t)source, body, "write to"));
     else if (body != 0)
-        memcpy(window->base + offset, source, body);
+        memcpy(mapping->base + offset, source, body);
     rp__scif_flush();
     if (length != 0)
-        memcpy(window->base + offset + body, source + body, length - body);
+        memcpy(mapping->base + offset + body, source + body, length - body);
     rp__scif_flush();
     return RP_OK;
 }
 
-rp_status rp__scif_read(const struct rp__link_window *window, size_t offset, uint8_t *destination,
+rp_status rp__scif_read(const struct rp__link_mapping *mapping, size_t offset, uint8_t *destination,
                         size_t length)
 {
     if (length > MAPPED_READ_MAX && !index_find(destination, length, false))
-        return transfer(rp__scif.scif_vreadfrom, window, offset, (uintptr_t)destination, length,
+        return transfer(rp__scif.scif_vreadfrom, mapping, offset, (uintptr_t)destination, length,
                         "read from");
     if (length != 0)
-        memcpy(destination, window->base + offset, length);
+        memcpy(destination, mapping->base + offset, length);
     return RP_OK;
 }

@@ -19,12 +19,12 @@ rp_status rp__scif_fail(const struct rp__link_socket *socket, int error, const c
 rp_status rp__scif_share(struct rp__link_socket *socket, const struct rp__segment *segment,
                          struct rp__link_ticket *ticket);
 void rp__scif_unshare(struct rp__link_socket *socket, uint64_t token, size_t size);
-rp_status rp__scif_attach(struct rp__link_socket *socket, const struct rp__link_ticket *ticket,
-                          size_t size, struct rp__link_window *window);
-void rp__scif_detach(struct rp__link_window *window);
-rp_status rp__scif_write(const struct rp__link_window *window, size_t offset, const uint8_t *source,
-                         size_t length);
-rp_status rp__scif_read(const struct rp__link_window *window, size_t offset, uint8_t *destination,
+rp_status rp__scif_map(struct rp__link_socket *socket, const struct rp__link_ticket *ticket,
+                       size_t size, struct rp__link_mapping *mapping);
+void rp__scif_unmap(struct rp__link_mapping *mapping);
+rp_status rp__scif_write(const struct rp__link_mapping *mapping, size_t offset,
+                         const uint8_t *source, size_t length);
+rp_status rp__scif_read(const struct rp__link_mapping *mapping, size_t offset, uint8_t *destination,
                         size_t length);
 void rp__scif_flush(void);
 

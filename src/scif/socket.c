@@ -14,8 +14,8 @@
 #include <stdlib.h>
 
 #include "base/error.h"
-#include "base/loop.h"
 #include "base/random.h"
+#include "base/thread.h"
 
 #define BACKLOG 1024
 /* The driver picks ports upwards from 1088, so a device's own port is taken from the far end. A

@@ -1,5 +1,5 @@
 /* Multicast with no directory to keep: a group is a fixed set of socket names, each member binds a
- * free one, and a sender tries them all. */
+ * free one, and a sender tries them all. The kernel holds all the state. */
 #include "shm/shm.h"
 
 #include <errno.h>
@@ -10,22 +10,23 @@
 
 #define MEMBERS_MAX 64
 
-static rp_status name_seat(const char *fabric, const rp_gid *group, int seat, struct shm_name *name)
+static rp_status name_member(const char *fabric, const rp_gid *group, int slot,
+                             struct shm_name *name)
 {
     char leaf[2 * sizeof group->bytes + 16];
     for (size_t i = 0; i < sizeof group->bytes; i++)
         snprintf(leaf + 2 * i, 3, "%02x", group->bytes[i]);
-    snprintf(leaf + 2 * sizeof group->bytes, 16, ".%d", seat);
+    snprintf(leaf + 2 * sizeof group->bytes, 16, ".%d", slot);
     return rp__shm_name_in_fabric(fabric, leaf, name);
 }
 
-static rp_status take_seat(struct shm_socket *socket, const char *fabric, const rp_gid *group)
+static rp_status bind_free_slot(struct shm_socket *socket, const char *fabric, const rp_gid *group)
 {
     const int on = 1;
     if (setsockopt(socket->base.fd, SOL_SOCKET, SO_PASSCRED, &on, sizeof on) != 0)
         return rp__fail_errno(errno, "cannot join a multicast group");
-    for (int seat = 0; seat < MEMBERS_MAX; seat++) {
-        rp_status status = name_seat(fabric, group, seat, &socket->name);
+    for (int slot = 0; slot < MEMBERS_MAX; slot++) {
+        rp_status status = name_member(fabric, group, slot, &socket->name);
         if (status == RP_OK)
             status = rp__shm_bind(socket, rp__shm_opens_files_to_all());
         if (status != RP_ERR_ADDRESS_IN_USE)
@@ -41,7 +42,7 @@ static rp_status join(const char *fabric, const rp_gid *group, struct rp__link_s
     rp_status status = rp__shm_socket_new(SOCK_DGRAM, &socket);
     if (status != RP_OK)
         return status;
-    status = take_seat(socket, fabric, group);
+    status = bind_free_slot(socket, fabric, group);
     if (status == RP_OK)
         *member = &socket->base;
     else
@@ -56,7 +57,8 @@ static void send_to_group(const char *fabric, const rp_gid *group, const uint8_t
     if (fd < 0)
         return;
     struct shm_name name;
-    for (int seat = 0; seat < MEMBERS_MAX && name_seat(fabric, group, seat, &name) == RP_OK; seat++)
+    for (int slot = 0; slot < MEMBERS_MAX && name_member(fabric, group, slot, &name) == RP_OK;
+         slot++)
         sendto(fd, bytes, length, MSG_NOSIGNAL, (const struct sockaddr *)&name.address,
                name.length);
     close(fd);

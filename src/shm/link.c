@@ -1,4 +1,4 @@
-/* The link's table, and its ways of reaching a peer's memory. */
+/* The link's table, and the mapping of a peer's segments. Nothing here has state. */
 #include "shm/shm.h"
 
 #include <errno.h>
@@ -42,36 +42,36 @@ static void unshare_nothing(struct rp__link_socket *socket, uint64_t token, size
     (void)size;
 }
 
-static rp_status attach(struct rp__link_socket *socket, const struct rp__link_ticket *ticket,
-                        size_t size, struct rp__link_window *window)
+static rp_status map(struct rp__link_socket *socket, const struct rp__link_ticket *ticket,
+                     size_t size, struct rp__link_mapping *mapping)
 {
     uint8_t *base = NULL;
     const rp_status status = rp__segment_map_sealed(ticket->fd, size, &base);
     if (status == RP_OK)
-        *window = (struct rp__link_window){.socket = socket, .base = base, .size = size};
+        *mapping = (struct rp__link_mapping){.socket = socket, .base = base, .size = size};
     return status;
 }
 
-static void detach(struct rp__link_window *window)
+static void unmap(struct rp__link_mapping *mapping)
 {
-    munmap(window->base, window->size);
-    window->base = NULL;
+    munmap(mapping->base, mapping->size);
+    mapping->base = NULL;
 }
 
-static rp_status write_window(const struct rp__link_window *window, size_t offset,
-                              const uint8_t *source, size_t length)
+static rp_status write_mapping(const struct rp__link_mapping *mapping, size_t offset,
+                               const uint8_t *source, size_t length)
 {
     const size_t body = rp__link_before_last_word(length);
-    memcpy(window->base + offset, source, body);
+    memcpy(mapping->base + offset, source, body);
     atomic_thread_fence(memory_order_release);
-    memcpy(window->base + offset + body, source + body, length - body);
+    memcpy(mapping->base + offset + body, source + body, length - body);
     return RP_OK;
 }
 
-static rp_status read_window(const struct rp__link_window *window, size_t offset,
-                             uint8_t *destination, size_t length)
+static rp_status read_mapping(const struct rp__link_mapping *mapping, size_t offset,
+                              uint8_t *destination, size_t length)
 {
-    memcpy(destination, window->base + offset, length);
+    memcpy(destination, mapping->base + offset, length);
     return RP_OK;
 }
 
@@ -118,10 +118,10 @@ static const struct rp__link_memory memory = {
     .arena_size = (size_t)64 << 20,
     .share = share,
     .unshare = unshare_nothing,
-    .map = attach,
-    .unmap = detach,
-    .write = write_window,
-    .read = read_window,
+    .map = map,
+    .unmap = unmap,
+    .write = write_mapping,
+    .read = read_mapping,
     .flush = flush,
 };
 
@@ -145,10 +145,10 @@ const struct rp__link rp__shm_link = {
     .recv = rp__shm_recv,
     .share = share,
     .unshare = unshare_nothing,
-    .attach = attach,
-    .detach = detach,
-    .write = write_window,
-    .read = read_window,
+    .attach = map,
+    .detach = unmap,
+    .write = write_mapping,
+    .read = read_mapping,
     .flush = flush,
     .write_process = write_process,
     .read_process = read_process,

@@ -75,8 +75,8 @@ bool rp__shm_opens_files_to_all(void)
     return rp__setting(RP__SETTING_SHM_ANY_USER) != 0 || geteuid() == 0;
 }
 
-/* Keeps two processes from each removing what the other has just bound. A holder that is stopped
- * delays this one briefly and no more. */
+/* Without the lock, two processes that take over one dead socket could each remove the file that
+ * the other has just bound. The wait is bounded, because the lock's holder may be stopped. */
 static int lock_folder_of(const char *path)
 {
     char folder[sizeof((struct sockaddr_un *)NULL)->sun_path + 1] = ".";

@@ -6,12 +6,12 @@
  *
  * This file owns the guard page, which is published by compare-and-swap and never unmapped. */
 #include <errno.h>
-#include <pthread.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
 
 #include "base/error.h"
 #include "base/random.h"
+#include "base/thread.h"
 #include "shm/shm.h"
 
 struct guard {
@@ -29,15 +29,10 @@ static void forget_guard(void)
     own_guard = NULL;
 }
 
-static void watch_forks(void)
-{
-    pthread_atfork(NULL, NULL, forget_guard);
-}
-
 static uint64_t token(void)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, watch_forks);
+    static struct rp__fork_hook hook = {.in_child = forget_guard};
+    rp__on_fork(&hook);
     struct guard *known = own_guard;
     if (known != NULL)
         return known->address;

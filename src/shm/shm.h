@@ -1,10 +1,11 @@
-/* The link between processes of one host: Unix sockets, and memfds passed over them. */
+/* The link between processes of one host: Unix sockets, and memfds passed over them. This is what
+ * its files share; link/link.h has the contracts. */
 #ifndef RP_SHM_SHM_H
 #define RP_SHM_SHM_H
 
 #include <sys/un.h>
 
-#include "base/list.h"
+#include "base/fd.h"
 #include "link/link.h"
 
 /* An abstract name, which leaves nothing behind, or a file where namespaces need one. */
@@ -16,7 +17,7 @@ struct shm_name {
 struct shm_socket {
     struct rp__link_socket base;
     struct shm_name name;
-    struct rp__list listener_node;
+    struct rp__parent_only parent_only;
     struct shm_socket *claim; /* a listener's; see ports.c */
     bool owns_file;
     bool connected;
@@ -32,7 +33,7 @@ static inline bool shm_name_is_file(const struct shm_name *name)
 rp_status rp__shm_name_of_path(const char *path, struct shm_name *name);
 /* `leaf` tells apart the sockets of one fabric. */
 rp_status rp__shm_name_in_fabric(const char *fabric, const char *leaf, struct shm_name *name);
-/* Takes over a file that a killed process left. RP_ERR_ADDRESS_IN_USE has no sentence yet. */
+/* Takes over a file that a killed process left. RP_ERR_ADDRESS_IN_USE sets no error message. */
 rp_status rp__shm_bind(struct shm_socket *socket, bool open_to_all);
 /* For a socket file, or for the abstract name of a datagram socket. */
 bool rp__shm_is_bound(const struct shm_name *name);
@@ -56,10 +57,6 @@ rp_status rp__shm_finish_dial(struct rp__link_socket *base);
 void rp__shm_close(struct rp__link_socket *base);
 int rp__shm_send(struct rp__link_socket *socket, const uint8_t *bytes, size_t length, int fd);
 int rp__shm_recv(struct rp__link_socket *socket, uint8_t *bytes, size_t length, int *fd);
-
-/* heirs.c */
-void rp__shm_withhold_from_heirs(struct shm_socket *listener);
-void rp__shm_forget_heirs(struct shm_socket *socket);
 
 /* process.c */
 extern const struct rp__link_process rp__shm_process;

@@ -1,4 +1,5 @@
-/* The byte stream: non-blocking Unix sockets that carry descriptors and credentials. */
+/* The byte stream: non-blocking Unix sockets that carry descriptors and credentials. A socket
+ * belongs to its caller, so nothing here needs a lock. */
 #include "shm/shm.h"
 
 #include <errno.h>
@@ -30,13 +31,12 @@ rp_status rp__shm_socket_new(int type, struct shm_socket **created)
 static void destroy(struct rp__link_socket *base)
 {
     struct shm_socket *socket = (struct shm_socket *)base;
-    if (!socket->connected)
-        rp__shm_forget_heirs(socket);
-    if (socket->owns_file)
+    rp__parent_only_remove(&socket->parent_only);
+    if (socket->owns_file && base->fd >= 0) /* in a forked child, the file is the parent's */
         unlink(socket->name.address.sun_path);
     /* A forked child's copy of the descriptor would otherwise hide the close from the peer. */
     shutdown(base->fd, SHUT_RDWR);
-    close(base->fd);
+    rp__fd_close(&base->fd);
     free(socket);
 }
 
@@ -61,7 +61,7 @@ rp_status rp__shm_listen(struct rp__link_address *address, struct rp__link_socke
         rp__shm_close(&socket->base);
         return status;
     }
-    rp__shm_withhold_from_heirs(socket);
+    rp__parent_only_add(&socket->parent_only, &socket->base.fd);
     *listener = &socket->base;
     return RP_OK;
 }
