@@ -4,6 +4,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/fd.h"
+
 #define IPV4_SIZE sizeof(struct in_addr)
 
 /* An IPv4-mapped address becomes the IPv4 address that it stands for. */
@@ -86,7 +88,7 @@ struct rp__link_ip rp__link_ip_source(const struct rp__link_ip *to)
     /* Connecting a datagram socket picks its address and sends nothing. */
     struct sockaddr_storage address;
     socklen_t length = rp__link_ip_to_socket(to, 1, &address);
-    const int probe = socket(address.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    const int probe = rp__fd_adopt(socket(address.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
     const bool routed = probe >= 0 && connect(probe, (struct sockaddr *)&address, length) == 0 &&
                         getsockname(probe, (struct sockaddr *)&address, &length) == 0;
     if (probe >= 0)

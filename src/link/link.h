@@ -14,6 +14,7 @@
 
 #include <rdmaproxy/device.h>
 
+#include "base/fd.h"
 #include "link/address.h"
 #include "link/segment.h"
 
@@ -21,6 +22,8 @@
 struct rp__link_socket {
     const struct rp__link *link;
     int fd; /* for epoll, once listening or connected */
+    /* A forked child that kept it would hold a port, or hide this process's exit or exec. */
+    struct rp__parent_only parent_only;
     /* The peer, once connected. */
     uint32_t node;
     bool dialled; /* it listened, and its credentials date from when it began to */

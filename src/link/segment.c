@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/fd.h"
 
 #ifndef MADV_COLLAPSE
 #define MADV_COLLAPSE 25
@@ -78,7 +79,7 @@ static rp_status size_and_seal(int fd, size_t size)
 
 rp_status rp__segment_create(const char *label, size_t size, struct rp__segment *segment)
 {
-    const int fd = memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    const int fd = rp__fd_adopt(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING));
     if (fd < 0 && (errno == EPERM || errno == ENOSYS || errno == EACCES))
         return rp_fail(RP_ERR_PERMISSION, "cannot create shared memory: memfd_create is blocked; "
                                           "allow it in the seccomp profile");

@@ -1,7 +1,6 @@
 #include "link/wire.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -84,7 +83,7 @@ static rp_status enqueue(struct rp__wire *wire, const uint8_t *frame, size_t len
 {
     if (!make_room(wire, sizeof fd + length))
         return rp__fail_errno(ENOMEM, "cannot queue a message for the peer");
-    const int copy = fd < 0 ? -1 : fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    const int copy = fd < 0 ? -1 : rp__fd_dup(fd);
     if (fd >= 0 && copy < 0)
         return rp__fail_errno(errno, "cannot queue a descriptor for the peer");
     uint8_t *end = wire->queue + wire->queue_start + wire->queued_bytes;

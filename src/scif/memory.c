@@ -3,7 +3,6 @@
 #include "scif/scif.h"
 
 #include <errno.h>
-#include <pthread.h>
 #include <search.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/api.h"
+#include "base/thread.h"
 
 /* Below these, setting up DMA costs more than the processor's own copy. Stores to a card combine,
  * but each load is a round trip over PCIe. */
@@ -37,8 +37,17 @@ static int compare_ranges(const void *first, const void *second)
     return (a->start >= b->end) - (a->end <= b->start);
 }
 
+/* A forked child does not inherit the mappings. */
+static void index_forget(void)
+{
+    tdestroy(index_root, free);
+    index_root = NULL;
+}
+
 static bool index_add(const uint8_t *base, size_t size)
 {
+    static struct rp__fork_hook hook = {.mutex = &index_mutex, .in_child = index_forget};
+    rp__on_fork(&hook);
     struct range *range = malloc(sizeof(*range));
     if (range == NULL)
         return false;

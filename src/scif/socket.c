@@ -41,6 +41,7 @@ static struct scif_socket *wrap(int endpoint)
         return NULL;
     }
     socket->base = (struct rp__link_socket){.link = &rp__scif_link, .fd = endpoint};
+    rp__parent_only_add(&socket->base.parent_only, &socket->base.fd);
     return socket;
 }
 
@@ -49,13 +50,14 @@ static struct scif_socket *open_socket(rp_status *status)
     *status = rp__scif_load();
     if (*status != RP_OK)
         return NULL;
-    const int endpoint = rp__scif.scif_open();
+    const int endpoint = rp__fd_adopt(rp__scif.scif_open());
     *status = endpoint < 0 ? rp__scif_fail_driver(errno) : RP_ERR_NO_MEMORY;
     return endpoint < 0 ? NULL : wrap(endpoint);
 }
 
 static void destroy(struct scif_socket *socket)
 {
+    rp__parent_only_remove(&socket->base.parent_only);
     rp__scif.scif_close(socket->base.fd);
     free(socket);
 }
@@ -145,6 +147,9 @@ rp_status rp__scif_accept(struct rp__link_socket *listener, struct rp__link_sock
         return passing ? RP_ERR_AGAIN : rp__fail_errno(errno, "cannot accept a SCIF peer");
     }
     fcntl(endpoint, F_SETFD, FD_CLOEXEC); /* unlike scif_open, scif_accept leaves it out */
+    endpoint = rp__fd_adopt(endpoint);
+    if (endpoint < 0)
+        return rp__fail_errno(errno, "cannot accept a SCIF peer");
     struct scif_socket *accepted = wrap(endpoint);
     if (accepted == NULL)
         return RP_ERR_NO_MEMORY;

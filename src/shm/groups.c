@@ -53,7 +53,7 @@ static rp_status join(const char *fabric, const rp_gid *group, struct rp__link_s
 static void send_to_group(const char *fabric, const rp_gid *group, const uint8_t *bytes,
                           size_t length)
 {
-    const int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    const int fd = rp__fd_adopt(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
     if (fd < 0)
         return;
     struct shm_name name;

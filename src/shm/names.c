@@ -48,7 +48,7 @@ rp_status rp__shm_name_in_fabric(const char *fabric, const char *leaf, struct sh
 /* Connects a datagram socket, which disturbs no listener. Returns 0 or an errno value. */
 static int probe_name(const struct shm_name *name)
 {
-    const int probe = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    const int probe = rp__fd_adopt(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
     if (probe < 0)
         return errno;
     const int error =
@@ -76,14 +76,15 @@ bool rp__shm_opens_files_to_all(void)
 }
 
 /* Without the lock, two processes that take over one dead socket could each remove the file that
- * the other has just bound. The wait is bounded, because the lock's holder may be stopped. */
+ * the other has just bound. Holders keep it for a few system calls, but one may be stopped, so the
+ * wait is bounded. */
 static int lock_folder_of(const char *path)
 {
     char folder[sizeof((struct sockaddr_un *)NULL)->sun_path + 1] = ".";
     const char *slash = strrchr(path, '/');
     if (slash != NULL)
         snprintf(folder, sizeof folder, "%.*s", (int)(slash - path + 1), path);
-    const int fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    const int fd = rp__fd_adopt(open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
     for (int i = 0; fd >= 0 && i < FOLDER_LOCK_TRIES && flock(fd, LOCK_EX | LOCK_NB) != 0; i++)
         usleep(1000);
     return fd;

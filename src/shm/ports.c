@@ -141,7 +141,7 @@ static int check_own(const struct rp__link_ip *ip)
         return 0;
     struct sockaddr_storage address;
     const socklen_t length = rp__link_ip_to_socket(ip, 0, &address);
-    const int probe = socket(address.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    const int probe = rp__fd_adopt(socket(address.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
     if (probe < 0)
         return errno;
     const int error = bind(probe, (const struct sockaddr *)&address, length) == 0 ? 0 : errno;

@@ -5,7 +5,6 @@
 
 #include <sys/un.h>
 
-#include "base/fd.h"
 #include "link/link.h"
 
 /* An abstract name, which leaves nothing behind, or a file where namespaces need one. */
@@ -17,7 +16,6 @@ struct shm_name {
 struct shm_socket {
     struct rp__link_socket base;
     struct shm_name name;
-    struct rp__parent_only parent_only;
     struct shm_socket *claim; /* a listener's; see ports.c */
     bool owns_file;
     bool connected;

@@ -19,22 +19,23 @@ static rp_status wrap(int fd, struct shm_socket **socket)
         return RP_ERR_NO_MEMORY;
     }
     (*socket)->base = (struct rp__link_socket){.link = &rp__shm_link, .fd = fd};
+    rp__parent_only_add(&(*socket)->base.parent_only, &(*socket)->base.fd);
     return RP_OK;
 }
 
 rp_status rp__shm_socket_new(int type, struct shm_socket **created)
 {
-    const int fd = socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    const int fd = rp__fd_adopt(socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
     return fd < 0 ? rp__fail_errno(errno, "cannot create a Unix socket") : wrap(fd, created);
 }
 
 static void destroy(struct rp__link_socket *base)
 {
     struct shm_socket *socket = (struct shm_socket *)base;
-    rp__parent_only_remove(&socket->parent_only);
+    rp__parent_only_remove(&base->parent_only);
     if (socket->owns_file && base->fd >= 0) /* in a forked child, the file is the parent's */
         unlink(socket->name.address.sun_path);
-    /* A forked child's copy of the descriptor would otherwise hide the close from the peer. */
+    /* A child made by vfork() or clone() still has a copy, which would hide the close. */
     shutdown(base->fd, SHUT_RDWR);
     rp__fd_close(&base->fd);
     free(socket);
@@ -61,7 +62,6 @@ rp_status rp__shm_listen(struct rp__link_address *address, struct rp__link_socke
         rp__shm_close(&socket->base);
         return status;
     }
-    rp__parent_only_add(&socket->parent_only, &socket->base.fd);
     *listener = &socket->base;
     return RP_OK;
 }
@@ -87,7 +87,7 @@ static rp_status identify_peer(struct shm_socket *socket)
 
 rp_status rp__shm_accept(struct rp__link_socket *listener, struct rp__link_socket **accepted)
 {
-    const int fd = accept4(listener->fd, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+    const int fd = rp__fd_adopt(accept4(listener->fd, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK));
     if (fd < 0 && (errno == EAGAIN || errno == EINTR || errno == ECONNABORTED))
         return RP_ERR_AGAIN;
     if (fd < 0)
@@ -204,7 +204,9 @@ int rp__shm_recv(struct rp__link_socket *socket, uint8_t *bytes, size_t length, 
         errno = EPIPE;
         return transfer_failure("read from");
     }
-    if (*fd < 0 && (message.msg_flags & MSG_CTRUNC) != 0)
+    const bool had_descriptor = *fd >= 0 || (message.msg_flags & MSG_CTRUNC) != 0;
+    *fd = rp__fd_adopt(*fd);
+    if (*fd < 0 && had_descriptor)
         *fd = RP__FD_LOST;
     return (int)got;
 }

@@ -290,6 +290,28 @@ static int close_pair_and_loop(void **state)
     return close_pair(state);
 }
 
+static void on_room(struct rp__watch *watch, uint32_t events)
+{
+    (void)events;
+    rp__loop_unwatch(loop, watch);
+    eventfd_write(done_fd, 1);
+}
+
+static void the_loop_hears_of_room_to_send(void **state)
+{
+    const struct pair *pair = *state;
+    static struct rp__watch watch;
+    watch = (struct rp__watch){.fd = pair->host->fd, .ready = on_room};
+    assert_int_equal(scif->send(pair->host, pattern, 8192, -1), 4095);
+    pthread_mutex_lock(&loop_mutex);
+    const rp_status status = rp__loop_watch(loop, &watch, EPOLLIN);
+    rp__loop_rewatch(loop, &watch, EPOLLIN | EPOLLOUT);
+    pthread_mutex_unlock(&loop_mutex);
+    assert_int_equal(status, RP_OK);
+    assert_int_equal(scif->recv(pair->card, scratch, 8192, &(int){0}), 4095);
+    await_events(done_fd, POLLIN);
+}
+
 #define REFUSALS 3
 
 static uint64_t attempt_times[REFUSALS + 1];
@@ -410,6 +432,8 @@ int main(void)
         PAIR_TEST(without_its_fence_the_link_fails_that_test),
         PAIR_TEST(a_false_ticket_is_refused),
         PAIR_TEST(a_mapping_can_be_the_local_side_of_a_copy),
+        cmocka_unit_test_setup_teardown(the_loop_hears_of_room_to_send, open_pair_and_loop,
+                                        close_pair_and_loop),
         cmocka_unit_test_setup_teardown(a_listener_without_room_pauses_and_recovers,
                                         open_pair_and_loop, close_pair_and_loop),
         PAIR_TEST(an_unanswered_dial_delays_no_other_and_no_close),

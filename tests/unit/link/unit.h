@@ -68,6 +68,19 @@ static inline void run_in_child(void (*run)(void))
     assert_int_equal(status, 0);
 }
 
+static inline void run_child_test(void **state)
+{
+    run_in_child(*(void (**)(void))(*state));
+}
+
+#define CHILD_TEST(run)                                                               \
+    {                                                                                 \
+        .name = #run, .test_func = run_child_test, .initial_state = &(void (*)(void)) \
+        {                                                                             \
+            run                                                                       \
+        }                                                                             \
+    }
+
 /* Root is exempt from several limits. */
 static inline void give_up_root(void)
 {
