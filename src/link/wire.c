@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/api.h"
+#include "base/sleep.h"
 
 #define QUEUE_FIRST_SIZE ((size_t)1 << 10)
 #define QUEUE_KEPT_SIZE ((size_t)64 << 10)
@@ -31,6 +32,19 @@ void rp__wire_set_socket(struct rp__wire *wire, struct rp__link_socket *socket)
     pthread_mutex_lock(&wire->send_mutex);
     wire->socket = socket;
     pthread_mutex_unlock(&wire->send_mutex);
+}
+
+/* Posting can send, and a thread must not be cancelled in sendmsg() with its locks held. */
+static void lock_sending(struct rp__wire *wire)
+{
+    rp__cancel_defer();
+    pthread_mutex_lock(&wire->send_mutex);
+}
+
+static void unlock_sending(struct rp__wire *wire)
+{
+    pthread_mutex_unlock(&wire->send_mutex);
+    rp__cancel_allow();
 }
 
 static struct queued first_queued(const struct rp__wire *wire)
@@ -136,9 +150,9 @@ rp_status rp__wire_send(struct rp__wire *wire, uint32_t type, const void *body, 
     memcpy(frame, &header, sizeof header);
     if (length != 0)
         memcpy(frame + sizeof header, body, length);
-    pthread_mutex_lock(&wire->send_mutex);
+    lock_sending(wire);
     const rp_status status = send_frame(wire, frame, sizeof header + length, fd);
-    pthread_mutex_unlock(&wire->send_mutex);
+    unlock_sending(wire);
     return status;
 }
 
@@ -160,9 +174,9 @@ static rp_status flush_queue(struct rp__wire *wire)
 
 rp_status rp__wire_flush(struct rp__wire *wire)
 {
-    pthread_mutex_lock(&wire->send_mutex);
+    lock_sending(wire);
     const rp_status status = flush_queue(wire);
-    pthread_mutex_unlock(&wire->send_mutex);
+    unlock_sending(wire);
     return status;
 }
 

@@ -1,6 +1,7 @@
 /* Length-prefixed messages over a link's byte stream, without ever blocking. A wire owns the
  * messages that wait to be sent, under `send_mutex`, so any thread may send or flush. It also owns
- * the bytes and descriptors received, which one thread at a time may take. */
+ * the bytes and descriptors received, which one thread at a time may take. Sending and flushing are
+ * no cancellation points. */
 #ifndef RP_LINK_WIRE_H
 #define RP_LINK_WIRE_H
 

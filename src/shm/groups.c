@@ -2,11 +2,15 @@
  * free one, and a sender tries them all. The kernel holds all the state. */
 #include "shm/shm.h"
 
+#include <endian.h>
 #include <errno.h>
+#include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/sleep.h"
 
 #define MEMBERS_MAX 64
 
@@ -14,9 +18,10 @@ static rp_status name_member(const char *fabric, const rp_gid *group, int slot,
                              struct shm_name *name)
 {
     char leaf[2 * sizeof group->bytes + 16];
-    for (size_t i = 0; i < sizeof group->bytes; i++)
-        snprintf(leaf + 2 * i, 3, "%02x", group->bytes[i]);
-    snprintf(leaf + 2 * sizeof group->bytes, 16, ".%d", slot);
+    uint64_t halves[2];
+    memcpy(halves, group->bytes, sizeof halves);
+    snprintf(leaf, sizeof leaf, "%016" PRIx64 "%016" PRIx64 ".%d", be64toh(halves[0]),
+             be64toh(halves[1]), slot);
     return rp__shm_name_in_fabric(fabric, leaf, name);
 }
 
@@ -53,15 +58,15 @@ static rp_status join(const char *fabric, const rp_gid *group, struct rp__link_s
 static void send_to_group(const char *fabric, const rp_gid *group, const uint8_t *bytes,
                           size_t length)
 {
-    const int fd = rp__fd_adopt(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-    if (fd < 0)
-        return;
+    rp__cancel_defer(); /* the caller is posting, and holds locks */
+    int fd = rp__fd_adopt(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
     struct shm_name name;
-    for (int slot = 0; slot < MEMBERS_MAX && name_member(fabric, group, slot, &name) == RP_OK;
-         slot++)
-        sendto(fd, bytes, length, MSG_NOSIGNAL, (const struct sockaddr *)&name.address,
-               name.length);
-    close(fd);
+    for (int slot = 0; fd >= 0 && slot < MEMBERS_MAX; slot++)
+        if (name_member(fabric, group, slot, &name) == RP_OK)
+            sendto(fd, bytes, length, MSG_NOSIGNAL, (const struct sockaddr *)&name.address,
+                   name.length);
+    rp__fd_close(&fd);
+    rp__cancel_allow();
 }
 
 const struct rp__link_groups rp__shm_groups = {.join = join, .send = send_to_group};

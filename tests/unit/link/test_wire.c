@@ -22,6 +22,7 @@ static size_t some_of(size_t most)
 static int trickle_send(struct rp__link_socket *socket, const uint8_t *bytes, size_t length, int fd)
 {
     (void)socket;
+    pthread_testcancel(); /* as sendmsg() would */
     const size_t count = some_of(RP__MIN(length, sizeof stream.bytes - stream.length));
     if (count == 0)
         return RP_ERR_AGAIN;
@@ -70,7 +71,7 @@ static int tear_down(void **state)
     return 0;
 }
 
-static rp_status pump(struct rp__wire_message *message)
+static rp_status deliver(struct rp__wire_message *message)
 {
     rp_status status = rp__wire_receive(&receiver, message);
     while (status == RP_ERR_AGAIN && rp__wire_queued_bytes(&sender) != 0) {
@@ -94,12 +95,12 @@ static void messages_survive_any_splitting(void **state)
     }
     struct rp__wire_message message;
     for (uint32_t i = 0; i < RP__COUNT(lengths); i++) {
-        assert_ok(pump(&message));
+        assert_ok(deliver(&message));
         assert_int_equal(message.type, i);
         assert_int_equal(message.length, lengths[i]);
         assert_memory_equal(message.body, body + i, lengths[i]);
     }
-    assert_int_equal(pump(&message), RP_ERR_AGAIN);
+    assert_int_equal(deliver(&message), RP_ERR_AGAIN);
 }
 
 static void a_queued_descriptor_outlives_the_original(void **state)
@@ -113,7 +114,7 @@ static void a_queued_descriptor_outlives_the_original(void **state)
     assert_int_equal(rp__wire_flush(&sender), RP_ERR_AGAIN);
     rp__wire_set_socket(&sender, &trickle_socket);
     struct rp__wire_message message;
-    assert_ok(pump(&message));
+    assert_ok(deliver(&message));
     const int fd = rp__wire_take_fd(&receiver);
     char letter = 'x';
     assert_int_equal(write(fd, "y", 1), 1);
@@ -133,7 +134,7 @@ static void limits_are_refused(void **state)
     const struct rp__wire_header header = {.length = RP__WIRE_BODY_MAX + 1};
     memcpy(stream.bytes, &header, sizeof header);
     stream.length = sizeof header;
-    assert_int_equal(pump(&message), RP_ERR_PROTOCOL);
+    assert_int_equal(deliver(&message), RP_ERR_PROTOCOL);
     rp_status status = RP_OK;
     for (int i = 0; i < 1000 && status != RP_ERR_QUEUE_FULL; i++)
         status = rp__wire_send(&sender, 1, body, RP__WIRE_BODY_MAX, -1);
@@ -147,8 +148,44 @@ static void unclaimed_descriptors_are_refused(void **state)
     struct rp__wire_message message;
     for (size_t i = 0; i <= RP__COUNT(receiver.fds); i++) {
         rp__wire_send(&sender, 1, NULL, 0, STDERR_FILENO);
-        assert_int_equal(pump(&message), i < RP__COUNT(receiver.fds) ? RP_OK : RP_ERR_PROTOCOL);
+        assert_int_equal(deliver(&message), i < RP__COUNT(receiver.fds) ? RP_OK : RP_ERR_PROTOCOL);
     }
+}
+
+static void *send_while_cancelled(void *finished)
+{
+    static const uint8_t body[1000];
+    pthread_cancel(pthread_self());
+    rp__wire_send(&sender, 1, body, sizeof body, -1);
+    rp__wire_flush(&sender);
+    *(bool *)finished = true;
+    return NULL;
+}
+
+static void sending_is_no_cancellation_point(void **state)
+{
+    (void)state;
+    pthread_t thread;
+    bool finished = false;
+    assert_int_equal(pthread_create(&thread, NULL, send_while_cancelled, &finished), 0);
+    pthread_join(thread, NULL);
+    assert_true(finished);
+}
+
+/* The queue never empties here, so it has to reuse the room of what has gone. */
+static void a_steady_backlog_does_not_grow_the_queue(void **state)
+{
+    (void)state;
+    struct rp__wire_message message;
+    for (uint32_t i = 0; i < 10000; i++) {
+        rp__wire_send(&sender, i, &i, sizeof i, -1);
+        if (i < 50)
+            continue;
+        assert_ok(deliver(&message));
+        assert_int_equal(message.type, i - 50);
+        assert_memory_equal(message.body, &message.type, sizeof i);
+    }
+    assert_in_range(sender.queue_capacity, 1, 4096);
 }
 
 int main(void)
@@ -156,6 +193,9 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup_teardown(messages_survive_any_splitting, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_queued_descriptor_outlives_the_original, set_up,
+                                        tear_down),
+        cmocka_unit_test_setup_teardown(sending_is_no_cancellation_point, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_steady_backlog_does_not_grow_the_queue, set_up,
                                         tear_down),
         cmocka_unit_test_setup_teardown(limits_are_refused, set_up, tear_down),
         cmocka_unit_test_setup_teardown(unclaimed_descriptors_are_refused, set_up, tear_down),
