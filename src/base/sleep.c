@@ -2,9 +2,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <linux/futex.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include <rdmaproxy/interrupt.h>
 
@@ -92,7 +89,7 @@ static void undo_sleep(void *argument)
     if (sleep->undo != NULL)
         sleep->undo(sleep->argument);
     if (sleep->mutex != NULL)
-        pthread_mutex_unlock(sleep->mutex);
+        rp__mutex_unlock(sleep->mutex);
 }
 
 static void block_on_fds(struct sleep *sleep)
@@ -101,8 +98,8 @@ static void block_on_fds(struct sleep *sleep)
     sleep->result = count >= 0 ? count : -errno;
 }
 
-rp_status rp__sleep_on_fds(struct pollfd *fds, size_t count, uint64_t deadline_ns,
-                           void (*undo)(void *), void *argument)
+static rp_status poll_fds(struct pollfd *fds, size_t count, uint64_t deadline_ns,
+                          void (*undo)(void *), void *argument)
 {
     struct pollfd all[RP__SLEEP_FDS_MAX + 1];
     for (size_t i = 0; i < count; i++)
@@ -126,17 +123,21 @@ rp_status rp__sleep_on_fds(struct pollfd *fds, size_t count, uint64_t deadline_n
     return ready == 0 ? RP_ERR_TIMEOUT : RP_OK;
 }
 
-/* syscall(2) is no cancellation point, so cancellation is asynchronous for that one call, which
+rp_status rp__sleep_on_fds(struct pollfd *fds, size_t count, uint64_t deadline_ns,
+                           void (*undo)(void *), void *argument)
+{
+    rp__assert_may_sleep(NULL);
+    return poll_fds(fds, count, deadline_ns, undo, argument);
+}
+
+/* A futex wait is no cancellation point, so cancellation is asynchronous for that one call, which
  * holds no lock and changes nothing. */
 static void block_on_futex(struct sleep *sleep)
 {
-    const struct timespec until = rp__timespec(sleep->deadline_ns);
-    const struct timespec *timeout = sleep->deadline_ns == RP__NEVER ? NULL : &until;
     int type = PTHREAD_CANCEL_DEFERRED;
     /* NOLINTNEXTLINE(cert-pos47-c,concurrency-thread-canceltype-asynchronous) */
     pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, &type);
-    syscall(SYS_futex, sleep->word, FUTEX_WAIT_BITSET, sleep->seen, timeout, NULL,
-            FUTEX_BITSET_MATCH_ANY);
+    rp__futex_wait(sleep->word, sleep->seen, sleep->deadline_ns);
     pthread_setcanceltype(type, NULL);
 }
 
@@ -203,10 +204,8 @@ static rp_status poll_on_cond(struct sleep *sleep)
     rp__list_append(&sleep->cond->pollers, &poller.node);
     pthread_mutex_unlock(sleep->mutex);
     struct pollfd woken = {.fd = poller.woken.fd, .events = POLLIN};
-    const rp_status status = rp__sleep_on_fds(&woken, 1, sleep->deadline_ns, undo_polling, &poller);
-    rp__cancel_defer();
+    const rp_status status = poll_fds(&woken, 1, sleep->deadline_ns, undo_polling, &poller);
     stop_polling(&poller);
-    rp__cancel_allow();
     return status;
 }
 
@@ -227,6 +226,7 @@ rp_status rp__sleep_on_cond(struct rp__cond *cond, pthread_mutex_t *mutex, uint6
                           .mutex = mutex};
     if (deadline_ns != RP__NEVER && rp__now_ns() >= deadline_ns)
         return RP_ERR_TIMEOUT;
+    rp__assert_may_sleep(mutex);
     return rp__interruptible() ? poll_on_cond(&sleep)
                                : rp__with_undo(block_cancellably, undo_sleep, &sleep);
 }

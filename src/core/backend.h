@@ -198,16 +198,18 @@ extern const struct rp__fault_hooks {
     void (*detach)(rp_device *device);
     bool (*amend_entry)(rp_device_entry *entry);
     rp_status (*screen_create)(rp_device *device, enum rp__kind kind);
+    rp_status (*check_setting)(const char *text);
+    rp_status (*follow_setting)(void);
 } rp__faults;
 
 static inline void rp__device_unlock(rp_device *device)
 {
-    pthread_mutex_unlock(&device->mutex);
+    rp__mutex_unlock(&device->mutex);
 }
 
 static inline void rp__device_relock(rp_device *device)
 {
-    pthread_mutex_lock(&device->mutex);
+    rp__mutex_lock(&device->mutex);
 }
 
 /* One bit for each opcode that the QP's type and device allow, whatever its state. */

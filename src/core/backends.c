@@ -36,4 +36,6 @@ const struct rp__fault_hooks rp__faults = {
     .detach = rp__fault_detach,
     .amend_entry = rp__fault_amend_entry,
     .screen_create = rp__fault_screen_create,
+    .check_setting = rp__fault_check_setting,
+    .follow_setting = rp__fault_follow_setting,
 };

@@ -213,8 +213,8 @@ static void begin_attempt(rp_qp *qp, const rp_conn_attr *attr, struct rp__conn_w
     qp->core.conn_timeout_ms = attr->timeout_ms;
     qp->core.conn_timer.fire = time_out;
     if (attr->timeout_ms != RP_FOREVER)
-        rp__timer_start(qp->object.device->loop, &qp->core.conn_timer,
-                        (uint64_t)attr->timeout_ms * RP__NS_PER_MS);
+        rp__timer_start_countdown(qp->object.device->loop, &qp->core.conn_timer,
+                                  (uint64_t)attr->timeout_ms * RP__NS_PER_MS);
     waiter->qp = qp;
     rp__cond_open(&waiter->woken);
     const bool blocks = (attr->flags & RP_CONN_NONBLOCK) == 0;
@@ -252,7 +252,7 @@ static rp_status finish_attempt(rp_qp *qp, rp_status started, struct rp__conn_wa
         flush_and_conclude(qp, started, rp_last_error());
     }
     rp__qp_unclaim(qp);
-    rp__loop_stand_in(device->loop, has_outcome, waiter);
+    rp__loop_spin_until(device->loop, has_outcome, waiter);
     rp_status slept = RP_OK;
     while (!waiter->done && slept == RP_OK)
         slept = rp__sleep_on_cond(&waiter->woken, &device->mutex, RP__NEVER, stop_waiting, waiter);

@@ -207,9 +207,9 @@ static int end_turn(rp_cq *cq, int result)
     pthread_mutex_unlock(&cq->core.turn_mutex);
     if (alarmed) {
         rp_device *device = cq->object.device;
-        pthread_mutex_lock(&device->mutex);
+        rp__mutex_lock(&device->mutex);
         rp__flag_set(&device->core.alarm, --device->core.failed_sleepers != 0 || device->lost);
-        pthread_mutex_unlock(&device->mutex);
+        rp__mutex_unlock(&device->mutex);
     }
     return result;
 }

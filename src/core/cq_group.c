@@ -1,11 +1,10 @@
 /* Many CQs behind one descriptor: an epoll set of theirs. Owns each group, under its own mutex. */
 #include <errno.h>
-#include <poll.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
-#include <unistd.h>
 
 #include "base/api.h"
+#include "base/fd.h"
 #include "core/cq.h"
 #include "core/device.h"
 
@@ -32,8 +31,7 @@ static rp_status check_process(const rp_cq_group *group)
 static void free_group(rp_cq_group *group)
 {
     rp__flag_close(&group->has_notices);
-    if (group->epoll_fd >= 0)
-        close(group->epoll_fd);
+    rp__fd_close(&group->epoll_fd);
     pthread_mutex_destroy(&group->mutex);
     free(group);
 }

@@ -26,7 +26,8 @@ static void start_afresh_in_child(void)
 static void prepare_process(void)
 {
     rp__events_reset();
-    pthread_atfork(NULL, NULL, start_afresh_in_child);
+    static struct rp__fork_hook hook = {.in_child = start_afresh_in_child};
+    rp__on_fork(&hook);
 }
 
 uint32_t rp__fork_generation(void)
@@ -57,9 +58,9 @@ void rp__devices_each(void (*visit)(rp_device *device, void *argument), void *ar
     pthread_mutex_lock(&registry_mutex);
     RP__LIST_EACH (node, &registry) {
         rp_device *device = RP__CONTAINER(node, rp_device, core.node);
-        pthread_mutex_lock(&device->mutex);
+        rp__mutex_lock(&device->mutex);
         visit(device, argument);
-        pthread_mutex_unlock(&device->mutex);
+        rp__mutex_unlock(&device->mutex);
     }
     pthread_mutex_unlock(&registry_mutex);
 }
@@ -102,7 +103,7 @@ rp_status rp__device_check_limit(const rp_device *device, const char *what, uint
 rp_status rp__device_enter_any(rp_device *device)
 {
     RP__TRY(rp__device_check_process(device));
-    pthread_mutex_lock(&device->mutex);
+    rp__mutex_lock(&device->mutex);
     return RP_OK;
 }
 
@@ -115,7 +116,7 @@ rp_status rp__device_enter(rp_device *device)
 
 int rp__device_leave(rp_device *device, int result)
 {
-    pthread_mutex_unlock(&device->mutex);
+    rp__mutex_unlock(&device->mutex);
     return result;
 }
 

@@ -525,6 +525,8 @@ static rp_status create_queue(const rp_event_queue_attr *attr, rp_event_queue **
         free_queue(made);
         return status;
     }
+    if (made->callback != NULL)
+        RP_LOG(RP_LOG_THREAD, "started thread rp-events");
     *queue = made;
     return RP_OK;
 }

@@ -87,6 +87,7 @@ static rp_status start_scanner(void)
     pthread_mutex_lock(&scanner->mutex);
     rp__timer_start(scanner->loop, &scanner->timer, PERIOD_NS);
     pthread_mutex_unlock(&scanner->mutex);
+    RP_LOG(RP_LOG_THREAD, "started thread rp-hotplug");
     running = scanner;
     return RP_OK;
 }
@@ -98,15 +99,10 @@ static void reset_in_child(void)
     watchers = 0;
 }
 
-static void set_up(void)
-{
-    pthread_atfork(NULL, NULL, reset_in_child);
-}
-
 rp_status rp__hotplug_retain(void)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, set_up);
+    static struct rp__fork_hook hook = {.in_child = reset_in_child};
+    rp__on_fork(&hook);
     pthread_mutex_lock(&mutex);
     const rp_status status = watchers == 0 ? start_scanner() : RP_OK;
     watchers += status == RP_OK;

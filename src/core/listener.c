@@ -152,7 +152,7 @@ static rp_status wait_for_request(rp_listener *listener, rp_request **request, i
     rp_device *device = listener->object.device;
     RP__TRY(rp__device_enter(device));
     if (timeout_ms != 0)
-        rp__loop_stand_in(device->loop, has_news, listener);
+        rp__loop_spin_until(device->loop, has_news, listener);
     rp_status slept = RP_OK;
     while (!has_news(listener) && slept == RP_OK)
         slept = rp__sleep_on_cond(&listener->core.changed, &device->mutex, deadline, NULL, NULL);

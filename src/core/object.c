@@ -229,7 +229,7 @@ rp_status rp__object_destroy(struct rp__object *object,
     if (has_events && !rp__events_hold(&object->source))
         return rp__fail_callback_stuck(rp__object_name(object).text);
 
-    pthread_mutex_lock(&device->mutex);
+    rp__mutex_lock(&device->mutex);
     rp_status status = check_unused(object);
     if (status == RP_OK) {
         rp__list_remove(&object->node);

@@ -125,8 +125,9 @@ static rp_status start_device(rp_device *device, const rp_device_attr *attr)
     char thread_name[RP_NAME_MAX + sizeof("rp-")];
     snprintf(thread_name, sizeof(thread_name), "rp-%s", device->info.name);
     RP__TRY(rp__loop_start(&device->mutex, thread_name, &device->loop));
+    RP_LOG(RP_LOG_THREAD, "started thread %s", thread_name);
 
-    pthread_mutex_lock(&device->mutex);
+    rp__mutex_lock(&device->mutex);
     const rp_status status = RP__OP(device, open, device);
     if (device->info.max_read_sge == 0) {
         /* The backend states no rules of its own, so it follows InfiniBand's. */
@@ -145,9 +146,9 @@ static rp_status start_device(rp_device *device, const rp_device_attr *attr)
 static void stop_backend(rp_device *device)
 {
     rp__device_set_registered(device, false);
-    pthread_mutex_lock(&device->mutex);
+    rp__mutex_lock(&device->mutex);
     RP__VOID_OP_IF_ANY(device, close, device);
-    pthread_mutex_unlock(&device->mutex);
+    rp__mutex_unlock(&device->mutex);
 }
 
 static rp_status open_named(const char *name, const rp_device_attr *attr, rp_device **device)
@@ -234,10 +235,10 @@ static rp_status hold_if_empty(rp_device *device)
     for (bool in_callback = true; in_callback;) {
         if (!rp__events_hold(&device->core.source))
             return rp__fail_callback_stuck(device->info.name);
-        pthread_mutex_lock(&device->mutex);
+        rp__mutex_lock(&device->mutex);
         status = rp__device_check_empty(device);
         in_callback = status == RP_OK && rp__events_in_callback(&device->core.source);
-        pthread_mutex_unlock(&device->mutex);
+        rp__mutex_unlock(&device->mutex);
     }
     if (status == RP_OK && device->core.owns_events)
         status = rp__events_check_sole_user(device);
