@@ -21,7 +21,7 @@ typedef enum rp_access { RP_ACCESS_LIST(RP_ENUMERATOR) } rp_access;
  *  not be mapped yet. It needs RP_CAP_ON_DEMAND. */
 #define RP_ACCESS_ON_DEMAND 0x40U
 /** With the rights: let the device reorder its accesses, so that only a completion shows that data
- *  has arrived. A device that cannot ignores it. */
+ *  has arrived. A device that cannot ignores it. A setting adds it to every region. */
 #define RP_ACCESS_RELAXED_ORDERING 0x100000U
 
 /** One piece of a local buffer. */

@@ -7,7 +7,9 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "base/util.h"
@@ -18,6 +20,21 @@
 #endif
 
 #define POPULATE_MAX (UINT64_C(2) << 20)
+
+/* PROCMAP_QUERY of <linux/fs.h>, which older headers lack. */
+struct procmap {
+    uint64_t size;
+    uint64_t query;
+    uint64_t address;
+    uint64_t start;
+    uint64_t end;
+    uint64_t rights;
+    uint64_t unused[7];
+};
+#define QUERY_MAPS _IOWR('f', 17, struct procmap)
+#define QUERY_THIS_OR_NEXT 0x10U
+#define MAPPED_READ 0x1U
+#define MAPPED_WRITE 0x2U
 
 struct range {
     uintptr_t start; /* both on page boundaries */
@@ -45,30 +62,39 @@ static int populate(uintptr_t start, uintptr_t end, bool writable)
     return madvise((void *)start, end - start, advice) == 0 ? 0 : errno;
 }
 
-/* Lines read "start-end rwxp ...", in rising order. */
-static struct rp__mapping_flaw scan_maps(FILE *maps, const struct range *range)
+/* The first mapping that ends above `at`, which must not fall from one call to the next. From Linux
+ * 6.11 the kernel finds it, so the cost does not grow with the process's other mappings. */
+static bool next_mapping(FILE *maps, uintptr_t at, struct procmap *found)
 {
-    struct rp__mapping_flaw flaw = {"is not mapped", range->start, false};
+    *found = (struct procmap){.size = sizeof(*found), .query = QUERY_THIS_OR_NEXT, .address = at};
+    if (syscall(SYS_ioctl, fileno(maps), QUERY_MAPS, found) == 0)
+        return true;
     char *line = NULL;
     size_t room = 0;
-    while (flaw.at < range->end && getline(&line, &room, maps) > 0) {
+    /* Lines read "start-end rwxp ...", in rising order. */
+    while (found->end <= at && getline(&line, &room, maps) > 0) {
         char *rest = line;
-        const uintptr_t start = strtoull(rest, &rest, 16);
-        const uintptr_t end = strtoull(rest + 1, &rest, 16);
-        if (end <= flaw.at)
-            continue;
-        if (start > flaw.at)
-            break;
-        if (rest[1] != 'r' || (range->writable && rest[2] != 'w')) {
-            flaw.unreadable = rest[1] != 'r';
-            flaw.what = flaw.unreadable ? "is not readable"
-                                        : "is read-only; leave out RP_ACCESS_LOCAL_WRITE";
-            break;
-        }
-        flaw.at = end;
+        found->start = strtoull(rest, &rest, 16);
+        found->end = strtoull(rest + 1, &rest, 16);
+        found->rights = (rest[1] == 'r' ? MAPPED_READ : 0) | (rest[2] == 'w' ? MAPPED_WRITE : 0);
     }
     free(line);
-    return flaw.at >= range->end ? (struct rp__mapping_flaw){0} : flaw;
+    return found->end > at;
+}
+
+static struct rp__mapping_flaw scan_maps(FILE *maps, const struct range *range)
+{
+    struct procmap mapping;
+    for (uintptr_t at = range->start; at < range->end; at = mapping.end) {
+        if (!next_mapping(maps, at, &mapping) || mapping.start > at)
+            return (struct rp__mapping_flaw){"is not mapped", at, false};
+        if ((mapping.rights & MAPPED_READ) == 0)
+            return (struct rp__mapping_flaw){"is not readable", at, true};
+        if (range->writable && (mapping.rights & MAPPED_WRITE) == 0)
+            return (struct rp__mapping_flaw){"is read-only; leave out RP_ACCESS_LOCAL_WRITE", at,
+                                             false};
+    }
+    return (struct rp__mapping_flaw){0};
 }
 
 /* Without /proc, holes still show, and rights as far as madvise(2) has told. */

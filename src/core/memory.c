@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "base/api.h"
+#include "config/settings.h"
 #include "core/device.h"
 #include "core/mapping.h"
 #include "core/qp.h"
@@ -99,6 +100,8 @@ static rp_status create_region(rp_mr *model, rp_mr **mr)
 {
     rp_device *device = model->pd->object.device;
     model->object = (struct rp__object){.device = device, .kind = RP__KIND_MR};
+    if (rp__setting(RP__SETTING_RELAXED_ORDERING) != 0)
+        model->access |= RP_ACCESS_RELAXED_ORDERING;
     struct rp__object *made = NULL;
     RP__TRY(rp__object_create(&model->object, start_region, &made));
     *mr = RP__HANDLE(made, rp_mr);

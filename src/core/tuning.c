@@ -35,6 +35,8 @@ rp_qp_tuning rp__tuning_defaults(const rp_device *device)
             (device->info.caps & RP_CAP_RNR_RETRY) != 0 ? RNR_RETRIES_MAX : RP_RETRY_NONE,
         .reads_in_flight = RP__MIN(DEFAULT_READS_IN_FLIGHT, device->info.max_reads_in_flight),
         .mtu = MTU_MAX,
+        .traffic_class = (int16_t)rp__setting(RP__SETTING_TRAFFIC_CLASS),
+        .service_level = (int16_t)rp__setting(RP__SETTING_SERVICE_LEVEL),
     };
 }
 

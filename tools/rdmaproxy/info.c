@@ -13,7 +13,8 @@
 
 #define DEVICES_MAX 512
 #define BACKENDS_MAX 16
-#define LIMIT_COUNT 13
+#define WRAP_COLUMN 80
+#define LIMIT_COUNT 15
 #define WORD_ROW(name, value, text) {name, #name, text},
 
 static const char help[] =
@@ -56,7 +57,8 @@ static struct limits limits_of(const rp_device_info *info)
     return (struct limits){{LIMIT(max_mr_size), LIMIT(max_message_size), LIMIT(max_pds),
                             LIMIT(max_mrs), LIMIT(max_cqs), LIMIT(max_cq_depth), LIMIT(max_qps),
                             LIMIT(max_qp_depth), LIMIT(max_sge), LIMIT(max_srqs),
-                            LIMIT(max_srq_depth), LIMIT(max_ahs), LIMIT(max_reads_in_flight)}};
+                            LIMIT(max_srq_depth), LIMIT(max_ahs), LIMIT(max_reads_in_flight),
+                            LIMIT(max_read_sge), LIMIT(cq_vectors)}};
 }
 
 /* The show_ functions print text when `json` is null. */
@@ -125,10 +127,14 @@ static void print_device(rp_device *device, const rp_device_info *info)
            info->firmware[0] != '\0' ? ", firmware " : "", info->firmware);
     for (uint32_t port = 1; port <= info->port_count; port++)
         print_port(device, port);
-    printf("  capabilities:");
+    const int indent = printf("  capabilities:");
+    int column = indent;
     for (const struct word *cap = caps; cap->name != NULL; cap++) {
-        if ((info->caps & (uint64_t)cap->value) != 0)
-            printf(" %s", cap->name + strlen("RP_CAP_"));
+        if ((info->caps & (uint64_t)cap->value) == 0)
+            continue;
+        if (column > WRAP_COLUMN)
+            column = printf("\n%*s", indent, "") - 1;
+        column += printf(" %s", cap->name + strlen("RP_CAP_"));
     }
     printf("\n  limits:");
     const struct limits limits = limits_of(info);
