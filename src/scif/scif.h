@@ -8,8 +8,8 @@
 rp_status rp__scif_listen(struct rp__link_address *address, struct rp__link_socket **listener);
 rp_status rp__scif_accept(struct rp__link_socket *listener, struct rp__link_socket **socket);
 rp_status rp__scif_dial(const struct rp__link_address *address, struct rp__link_socket **socket);
-rp_status rp__scif_finish_dial(struct rp__link_socket *socket);
-void rp__scif_close(struct rp__link_socket *socket);
+rp_status rp__scif_finish_dial(struct rp__link_socket *base);
+void rp__scif_close(struct rp__link_socket *base);
 int rp__scif_send(struct rp__link_socket *socket, const uint8_t *bytes, size_t length, int fd);
 int rp__scif_recv(struct rp__link_socket *socket, uint8_t *bytes, size_t length, int *fd);
 

@@ -171,11 +171,12 @@ rp_status rp__shm_name_to_dial(const struct rp__link_address *address, struct sh
 rp_status rp__shm_look_up(const char *fabric, struct rp__address *address)
 {
     if (strcmp(address->host, "localhost") == 0)
-        strcpy(address->host, "127.0.0.1");
+        snprintf(address->host, sizeof address->host, "127.0.0.1");
     RP__TRY(rp__address_resolve_ip(address));
     const struct rp__link_address resolved = rp__link_address_of(fabric, address);
     if (!address->passive && rp__link_ip_is_wildcard(&resolved.ip)) {
-        strcpy(address->host, resolved.ip.family == AF_INET ? "127.0.0.1" : "::1");
+        snprintf(address->host, sizeof address->host, "%s",
+                 resolved.ip.family == AF_INET ? "127.0.0.1" : "::1");
         return rp__address_resolve_ip(address);
     }
     const int error = check_own(&resolved.ip);
