@@ -1,12 +1,7 @@
 #include "queue/cq.h"
 
-#include <limits.h>
-#include <linux/futex.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
+#include "base/sparse.h"
 #include "core/backend.h"
-#include "queue/sge.h"
 
 static size_t table_size(uint32_t mask)
 {
@@ -117,7 +112,7 @@ void rp__swcq_signal(struct rp__swcq *cq, bool solicited)
         rp__flag_set(&cq->ready, true);
     if ((flags & RP__SWCQ_SLEEPER) != 0) {
         atomic_fetch_add(cq->futex, 1);
-        syscall(SYS_futex, cq->futex, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+        rp__futex_wake(cq->futex);
     }
 }
 

@@ -1,30 +1,9 @@
 #include "queue/sge.h"
 
-#include <errno.h>
-#include <sys/mman.h>
-
-#include "base/error.h"
+#include "base/sparse.h"
 #include "core/post.h"
 
 #define REGION_TABLE_SIZE (RP__REGIONS_MAX * sizeof(struct rp__region))
-
-void *rp__sparse_alloc(size_t size)
-{
-    void *table = mmap(NULL, size, PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (table == MAP_FAILED) {
-        rp__fail_errno(errno, "cannot reserve %s for a table", rp__size_text(size).text);
-        return NULL;
-    }
-    madvise(table, size, MADV_NOHUGEPAGE);
-    return table;
-}
-
-void rp__sparse_free(void *table, size_t size)
-{
-    if (table != NULL)
-        munmap(table, size);
-}
 
 rp_status rp__regions_init(struct rp__regions *regions)
 {
@@ -89,7 +68,7 @@ static void clear(struct rp__iov *iov, bool shared)
 
 static void add(struct rp__iov *iov, uint8_t *data, uint32_t length)
 {
-    iov->spans[iov->count++] = (struct rp__span){data, length};
+    iov->spans[iov->count++] = (struct rp__iov_span){data, length};
     iov->length += length;
 }
 
@@ -131,7 +110,7 @@ void rp__iov_skip(struct rp__iov *iov, size_t length)
 void rp__iov_gather(struct rp__iov *iov, uint8_t *destination, size_t length)
 {
     for (size_t done = 0; done < length;) {
-        const struct rp__span span = rp__iov_take(iov, length - done);
+        const struct rp__iov_span span = rp__iov_take(iov, length - done);
         dma_copy(destination + done, span.data, span.length);
         done += span.length;
     }
@@ -140,7 +119,7 @@ void rp__iov_gather(struct rp__iov *iov, uint8_t *destination, size_t length)
 void rp__iov_scatter(struct rp__iov *iov, const uint8_t *source, size_t length)
 {
     for (size_t done = 0; done < length;) {
-        const struct rp__span span = rp__iov_take(iov, length - done);
+        const struct rp__iov_span span = rp__iov_take(iov, length - done);
         dma_copy(span.data, source + done, span.length);
         done += span.length;
     }

@@ -29,10 +29,6 @@ struct rp__regions {
     struct rp__region *entries;
 };
 
-/* Zeroed memory that costs nothing until it is touched. Null, with the error set, on failure. */
-void *rp__sparse_alloc(size_t size);
-void rp__sparse_free(void *table, size_t size);
-
 rp_status rp__regions_init(struct rp__regions *regions);
 /* Harmless on a zeroed table. */
 void rp__regions_destroy(struct rp__regions *regions);
@@ -79,7 +75,7 @@ RP__INLINE const struct rp__region *rp__sge_check(const struct rp__regions *regi
     return RP__LIKELY(region != NULL && rp__region_covers(region, sge)) ? region : NULL;
 }
 
-struct rp__span {
+struct rp__iov_span {
     uint8_t *data;
     uint32_t length;
 };
@@ -90,7 +86,7 @@ struct rp__iov {
     uint32_t count;
     uint64_t length; /* of the whole list */
     bool shared;     /* every region in it has a `shared_as` */
-    struct rp__span spans[RP_MAX_SGE];
+    struct rp__iov_span spans[RP_MAX_SGE];
 };
 
 /* False if an SGE fails its check. As on an adapter, empty SGEs are not checked. */
@@ -107,10 +103,10 @@ void rp__iov_gather(struct rp__iov *iov, uint8_t *destination, size_t length);
 void rp__iov_scatter(struct rp__iov *iov, const uint8_t *source, size_t length);
 
 /* The next contiguous run of at most `most` bytes. */
-RP__INLINE struct rp__span rp__iov_take(struct rp__iov *iov, size_t most)
+RP__INLINE struct rp__iov_span rp__iov_take(struct rp__iov *iov, size_t most)
 {
-    struct rp__span *span = &iov->spans[iov->next];
-    const struct rp__span taken = {span->data, (uint32_t)RP__MIN(span->length, most)};
+    struct rp__iov_span *span = &iov->spans[iov->next];
+    const struct rp__iov_span taken = {span->data, (uint32_t)RP__MIN(span->length, most)};
     span->data += taken.length;
     span->length -= taken.length;
     iov->next += span->length == 0;
