@@ -1,6 +1,6 @@
 #include "ib/backend.h"
 
-#include "ib/cm.h"
+#include "ib/ib.h"
 
 static const struct rp__device_ops ops = {
     .device_size = sizeof(struct ib_device),

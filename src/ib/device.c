@@ -3,7 +3,7 @@
 #include <errno.h>
 #include <stdio.h>
 
-#include "ib/cm.h"
+#include "ib/ib.h"
 
 #define SOFT_ROCE_VENDOR 0xffffffU
 
@@ -109,7 +109,7 @@ rp_status rp__ib_open(rp_device *handle)
     struct ib_device *device = ib_device(handle);
     RP__TRY(rp__ib_load_verbs());
     protect_from_fork();
-    rp__list_init(&device->exchanges);
+    rp__list_init(&device->conns);
     rp_status status = rp__ib_open_context(handle->info.name, &device->verbs);
     if (status != RP_OK)
         return status;

@@ -66,7 +66,7 @@ static rp_status explain_absence(void)
                                      "it; install ibverbs-providers, or the vendor's package");
 }
 
-/* Null, with the sentence set, if there are no devices. */
+/* Null, with the error message set, if there are no devices. */
 static struct ibv_device **list_devices(rp_status *status)
 {
     *status = rp__ib_load_verbs();

@@ -1,4 +1,4 @@
-/* Turning providers' failures into statuses and sentences. */
+/* Turning providers' failures into statuses and error messages. */
 #include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -52,14 +52,6 @@ rp_status rp__ib_fail_locking(uint64_t bytes, const char *format, ...)
                    "%s: RLIMIT_MEMLOCK is %s, with %s in use; raise it with `ulimit -l unlimited`, "
                    "LimitMEMLOCK=infinity in a systemd unit or --ulimit memlock=-1 for a container",
                    step, rp__size_text(limit.rlim_cur).text, rp__size_text(pinned).text);
-}
-
-rp_status rp__ib_fail_post(const struct rp__object *queue, int error, uint32_t index)
-{
-    const char *name = queue->device->info.name;
-    if (atomic_load(&queue->device->lost))
-        return rp_fail(RP_ERR_DEVICE_LOST, "cannot post: %s has failed or been removed", name);
-    return rp__fail_errno(error, "%s refused request %u of the batch", name, index);
 }
 
 bool rp__ib_means_no_route(int error)

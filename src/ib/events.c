@@ -66,7 +66,7 @@ static void qp_fatal(struct ib_qp *qp)
 /* Soft-RoCE reports every entry that it drops, and lets the QPs carry on. */
 static void cq_overrun(struct ib_device *device, struct ib_cq *cq)
 {
-    if ((atomic_fetch_or(&cq->detours, IB_CQ_OVERRUN) & IB_CQ_OVERRUN) != 0)
+    if ((atomic_fetch_or(&cq->flags, IB_CQ_OVERRUN) & IB_CQ_OVERRUN) != 0)
         return;
     rp__raise_object_event(&cq->handle.object, RP_EVENT_CQ_ERR);
     RP__LIST_EACH (node, &device->handle.objects[RP__KIND_QP]) {

@@ -9,7 +9,7 @@
 #include "ib/loader.h"
 #include "ib/members.h"
 
-struct ib_exchange;
+struct ib_conn;
 struct ib_qp;
 
 struct ib_device {
@@ -25,8 +25,8 @@ struct ib_device {
     /* The connection manager starts on first use, so that raw QPs work without it. */
     struct rdma_event_channel *cm_channel;
     struct rp__watch cm_watch;
-    struct rdma_cm_id *cm_anchor;
-    struct rp__list exchanges;
+    struct rdma_cm_id *cm_monitor;
+    struct rp__list conns;
 };
 
 struct ib_pd {
@@ -44,18 +44,19 @@ struct ib_ah {
     struct ibv_ah *verbs;
 };
 
-/* The way into a receive queue or an SRQ. Its fields are as in ib_sender. */
-struct ib_receiver {
-    struct ibv_recv_wr *chain;
-    struct ibv_recv_wr *refused;
-    uint32_t *posted;
+/* What posting needs for a send queue, a receive queue or an SRQ. See post.c. */
+struct ib_queue {
+    uint32_t depth;
+    /* Room for a whole queue's requests, so that a batch is one call. One of the two is null. */
+    struct ibv_send_wr *sends;
+    struct ibv_recv_wr *receives;
     struct rp__lock lock;
 };
 
 struct ib_srq {
     rp_srq handle;
     struct ibv_srq *verbs;
-    struct ib_receiver receiver;
+    struct ib_queue queue;
 };
 
 enum ib_side { IB_SEND, IB_RECV, IB_SIDES };
@@ -71,8 +72,7 @@ struct ib_held {
 struct ib_cq {
     rp_cq handle;
     struct ibv_cq *verbs;
-    _Atomic uint8_t detours; /* IB_CQ_ bits: reasons to leave the fast path */
-    rp_wc *filling;          /* the caller's array, kept here across the provider's call */
+    _Atomic uint8_t flags; /* IB_CQ_ bits: reasons to leave the fast path */
     struct ib_members members[IB_SIDES];
     struct rp__lock lock;
     struct ib_held held;
@@ -82,50 +82,64 @@ struct ib_cq {
 #define IB_CQ_HOLDING 0x1U
 #define IB_CQ_OVERRUN 0x2U
 
-/* Posts one request. `index` is its opcode, and is there only to keep `posted` in its register. */
-typedef rp_status ib_post_one_fn(struct ib_qp *qp, const rp_send_wr *wr, size_t index,
-                                 uint32_t *posted);
+struct ib_listener {
+    rp_listener handle;
+    struct ib_conn *conn;
+};
 
-/* The way into a send queue. The lock guards what changes here, and the queue's counters. */
-struct ib_sender {
-    int (*provider)(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **refused);
-    ib_post_one_fn *post_one[RP__OPCODE_COUNT];
-    uint32_t longest[RP__SEND_FLAGS + 1]; /* for a send or write with these flags */
-    struct ibv_send_wr *chain;            /* room for a whole queue, so that a batch is one call */
-    struct ibv_send_wr *refused;          /* where the provider says how far it got */
-    uint32_t *posted;                     /* the caller's, to be corrected after a refusal */
-    struct rp__lock lock;
-    /* Chains of one request with one buffer, with what never changes filled in. */
-    struct ibv_send_wr singles[RP__OPCODE_COUNT];
+struct ib_request {
+    rp_request handle;
+    struct ib_conn *conn;
 };
 
 struct ib_qp {
     rp_qp handle;
     struct ibv_qp *verbs;
-    struct ib_sender sender;
-    struct ib_receiver receiver;
+    struct ib_queue queues[IB_SIDES];
     struct ib_member members[IB_SIDES];
     _Atomic bool left_srq; /* RP_EVENT_QP_LAST_WQE_REACHED has been raised */
     bool fatal_raised;
     /* The caller's bounds, which a connection lowers to suit its peer; 0 before one does. */
     uint32_t own_mtu;
     uint32_t own_reads_in_flight;
-    struct ib_exchange *exchange;
+    struct ib_conn *conn;
 };
 
 /* Each of our objects starts with its handle. */
-#define IB_DOWNCAST(name)                                              \
-    static inline struct ib_##name *ib_##name(const rp_##name *handle) \
-    {                                                                  \
-        return (struct ib_##name *)handle;                             \
-    }
-IB_DOWNCAST(device)
-IB_DOWNCAST(pd)
-IB_DOWNCAST(mr)
-IB_DOWNCAST(ah)
-IB_DOWNCAST(srq)
-IB_DOWNCAST(cq)
-IB_DOWNCAST(qp)
+static inline struct ib_device *ib_device(const rp_device *handle)
+{
+    return (struct ib_device *)handle;
+}
+
+static inline struct ib_pd *ib_pd(const rp_pd *handle)
+{
+    return (struct ib_pd *)handle;
+}
+
+static inline struct ib_mr *ib_mr(const rp_mr *handle)
+{
+    return (struct ib_mr *)handle;
+}
+
+static inline struct ib_ah *ib_ah(const rp_ah *handle)
+{
+    return (struct ib_ah *)handle;
+}
+
+static inline struct ib_srq *ib_srq(const rp_srq *handle)
+{
+    return (struct ib_srq *)handle;
+}
+
+static inline struct ib_cq *ib_cq(const rp_cq *handle)
+{
+    return (struct ib_cq *)handle;
+}
+
+static inline struct ib_qp *ib_qp(const rp_qp *handle)
+{
+    return (struct ib_qp *)handle;
+}
 
 static inline struct ib_device *ib_device_of(const struct rp__object *object)
 {
@@ -137,26 +151,12 @@ static inline struct ib_cq *ib_cq_of(const struct ib_qp *qp, enum ib_side side)
     return ib_cq(side == IB_SEND ? qp->handle.attr.send_cq : qp->handle.attr.recv_cq);
 }
 
-/* Undoes rp__lock_try_biased(). */
-RP__INLINE void ib_leave(struct rp__lock *lock)
-{
-    rp__unlock_biased(rp__lock_biased_hold(lock));
-}
-
-RP__INLINE void ib_report(uint32_t *posted, uint32_t count)
-{
-    if (posted != NULL)
-        *posted = count;
-}
-
 /* errors.c */
 
 /* The errno behind a failing result, which providers give as errno, its negative, or -1. */
 int rp__ib_errno(int result);
 /* For a call that locks `bytes` of memory (0 if only the provider knows) and failed with errno. */
 rp_status rp__ib_fail_locking(uint64_t bytes, const char *format, ...) RP__PRINTF(2, 3);
-/* For a provider that refused request `index` of a batch, for another reason than a full queue. */
-rp_status rp__ib_fail_post(const struct rp__object *queue, int error, uint32_t index) RP__COLD;
 /* On RoCE, a call that is given a peer's GID looks up its Ethernet address, and can fail in that.
  */
 bool rp__ib_means_no_route(int error);
@@ -202,7 +202,7 @@ rp_status rp__ib_port_pkey(rp_device *device, uint32_t port, uint32_t index, uin
 /* path.c */
 
 /* Picks the GID to send from. `peer`, and `announced` which it was given, may be null.
- * RP_ERR_NOT_FOUND, with no sentence, if none will do. */
+ * RP_ERR_NOT_FOUND, with no error message, if none will do. */
 rp_status rp__ib_choose_gid(const struct ib_device *device, uint32_t port, const rp_gid *peer,
                             const rp_gid *announced, struct ibv_gid_entry *chosen);
 /* Works out how to reach `to`, and gives the GID that packets will come from. */
@@ -240,18 +240,18 @@ rp_status rp__ib_cq_arm(rp_cq *handle, rp_arm arm);
 void rp__ib_cq_join(struct ib_qp *qp, enum ib_side side);
 void rp__ib_cq_leave(struct ib_qp *qp, enum ib_side side);
 
-/* poll.c */
-
-int rp__ib_poll(rp_cq *handle, rp_wc *wcs, int max);
 /* Needs the CQ's lock. Moves all that the adapter has completed to `held`. */
 rp_status rp__ib_cq_collect(struct ib_cq *cq);
 /* The id of a drain marker, which polling absorbs. No caller's id points at our statics. */
 uint64_t rp__ib_marker_id(enum ib_side side);
 
-/* post_send.c and post_recv.c */
+/* post.c */
 
-void rp__ib_post_send_install(struct ib_qp *qp);
-void rp__ib_post_recv_install(struct ib_qp *qp);
+/* False if memory ran out. The queue must be destroyed either way. */
+bool rp__ib_queue_init(struct ib_queue *queue, enum ib_side side, uint32_t depth);
+void rp__ib_queue_destroy(struct ib_queue *queue);
+/* Sets the QP's post functions. */
+void rp__ib_post_install(struct ib_qp *qp);
 rp_status rp__ib_post_srq_recv(rp_srq *handle, const rp_recv_wr *wrs, uint32_t count,
                                uint32_t *posted);
 
@@ -289,6 +289,18 @@ rp_status rp__ib_srq_create(rp_srq *handle);
 void rp__ib_srq_destroy(rp_srq *handle);
 rp_status rp__ib_srq_arm(rp_srq *handle, uint32_t limit);
 rp_status rp__ib_srq_limit(rp_srq *handle, uint32_t *limit);
+
+/* cm.c */
+
+rp_status rp__ib_connect(rp_qp *qp, const struct rp__address *address,
+                         struct rp__private_data data);
+rp_status rp__ib_route(const struct rp__address *address, char device_name[RP_NAME_MAX]);
+rp_status rp__ib_listen(rp_listener *listener, const struct rp__address *address);
+void rp__ib_unlisten(rp_listener *listener);
+rp_status rp__ib_accept(rp_request *request, rp_qp *qp, struct rp__private_data data);
+void rp__ib_reject(rp_request *request, struct rp__private_data data);
+void rp__ib_disconnect(rp_qp *qp);
+void rp__ib_cm_stop(struct ib_device *device);
 
 /* datagram.c */
 

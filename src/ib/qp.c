@@ -65,22 +65,11 @@ static rp_status create_verbs_qp(struct ib_qp *qp)
                                qp->handle.object.device->info.name);
 }
 
-/* Left uninitialised, so that only the part that batches reach takes up memory. */
-static rp_status allocate_chains(struct ib_qp *qp)
-{
-    const rp_qp_attr *attr = &qp->handle.attr;
-    qp->sender.chain = malloc(attr->send_depth * sizeof *qp->sender.chain);
-    qp->receiver.chain = malloc(RP__MAX(attr->recv_depth, 1) * sizeof *qp->receiver.chain);
-    if (qp->sender.chain == NULL || qp->receiver.chain == NULL)
-        return rp__fail_errno(ENOMEM, "cannot create a QP");
-    return RP_OK;
-}
-
 static void free_queues(struct ib_qp *qp)
 {
     rp__ib_released(qp->handle.object.device, rp__rdma.ibv_destroy_qp(qp->verbs), "a QP");
-    free(qp->sender.chain);
-    free(qp->receiver.chain);
+    rp__ib_queue_destroy(&qp->queues[IB_SEND]);
+    rp__ib_queue_destroy(&qp->queues[IB_RECV]);
 }
 
 void rp__ib_qp_renumber(struct ib_qp *qp)
@@ -93,18 +82,15 @@ rp_status rp__ib_qp_create(rp_qp *handle)
     struct ib_qp *qp = ib_qp(handle);
     RP__TRY(rp__ib_qp_locate(qp));
     RP__TRY(create_verbs_qp(qp));
-    const rp_status status = allocate_chains(qp);
-    if (status != RP_OK) {
+    const bool sends = rp__ib_queue_init(&qp->queues[IB_SEND], IB_SEND, handle->attr.send_depth);
+    if (!rp__ib_queue_init(&qp->queues[IB_RECV], IB_RECV, handle->attr.recv_depth) || !sends) {
         free_queues(qp);
-        return status;
+        return rp__fail_errno(ENOMEM, "cannot create a QP");
     }
     handle->local.qp_num = qp->verbs->qp_num;
     handle->local.qkey = handle->attr.qkey;
     rp__ib_qp_renumber(qp);
-    rp__lock_init(&qp->sender.lock, false);
-    rp__lock_init(&qp->receiver.lock, false);
-    rp__ib_post_send_install(qp);
-    rp__ib_post_recv_install(qp);
+    rp__ib_post_install(qp);
     rp__ib_cq_join(qp, IB_SEND);
     rp__ib_cq_join(qp, IB_RECV);
     return RP_OK;
@@ -116,6 +102,4 @@ void rp__ib_qp_destroy(rp_qp *handle)
     rp__ib_cq_leave(qp, IB_SEND);
     rp__ib_cq_leave(qp, IB_RECV);
     free_queues(qp);
-    rp__lock_destroy(&qp->sender.lock);
-    rp__lock_destroy(&qp->receiver.lock);
 }

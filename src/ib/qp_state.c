@@ -193,7 +193,7 @@ static void restore_bounds(struct ib_qp *qp, rp_qp_tuning *next)
     qp->own_mtu = 0;
 }
 
-static void begin_new_life(struct ib_qp *qp, rp_qp_tuning *tuning)
+static void forget_connection(struct ib_qp *qp, rp_qp_tuning *tuning)
 {
     restore_bounds(qp, tuning);
     rp__ib_forget_drain(qp);
@@ -217,7 +217,7 @@ rp_status rp__ib_qp_modify(rp_qp *handle, struct rp__transition *transition)
         return status;
     handle->local.qkey = transition->qkey;
     if (to == RP_QP_RESET && transition->from != RP_QP_RESET)
-        begin_new_life(qp, &transition->tuning);
+        forget_connection(qp, &transition->tuning);
     if (to == RP_QP_ERROR)
         rp__ib_qp_failed(qp);
     else

@@ -17,15 +17,13 @@ rp_status rp__ib_srq_create(rp_srq *handle)
         return rp__ib_fail_locking((uint64_t)handle->depth * sizeof(struct ibv_recv_wr),
                                    "cannot create an SRQ of depth %u on %s", handle->depth,
                                    device->info.name);
-    srq->receiver.chain = malloc(init.attr.max_wr * sizeof *srq->receiver.chain);
-    if (srq->receiver.chain == NULL) {
-        rp__ib_released(device, rp__rdma.ibv_destroy_srq(srq->verbs), "an SRQ");
+    if (!rp__ib_queue_init(&srq->queue, IB_RECV, init.attr.max_wr)) {
+        rp__ib_srq_destroy(handle);
         return rp__fail_errno(ENOMEM, "cannot create an SRQ");
     }
     handle->depth = init.attr.max_wr;
     handle->max_sge = RP__MIN(init.attr.max_sge, device->info.max_sge);
     handle->post_recv = rp__ib_post_srq_recv;
-    rp__lock_init(&srq->receiver.lock, false);
     return RP_OK;
 }
 
@@ -33,8 +31,7 @@ void rp__ib_srq_destroy(rp_srq *handle)
 {
     struct ib_srq *srq = ib_srq(handle);
     rp__ib_released(handle->object.device, rp__rdma.ibv_destroy_srq(srq->verbs), "an SRQ");
-    rp__lock_destroy(&srq->receiver.lock);
-    free(srq->receiver.chain);
+    rp__ib_queue_destroy(&srq->queue);
 }
 
 rp_status rp__ib_srq_arm(rp_srq *handle, uint32_t limit)
