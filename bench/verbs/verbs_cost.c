@@ -49,6 +49,7 @@ struct bench {
     rp_qp *datagram_qp;
     rp_ah *ah;
     rp_srq *srq;
+    rp_mr *mr;
     struct ibv_cq *verbs_cq;
     struct ibv_qp *verbs_qp;
     struct ibv_srq *verbs_srq;
@@ -153,7 +154,7 @@ static void run_ours(const struct bench *bench)
     rp_srq *const srq = bench->srq;
     rp_cq *const cq = bench->cq;
     const int batch = bench->batch;
-    const rp_sge sge = {.length = LENGTH};
+    const rp_sge sge = rp_mr_sge(bench->mr, 0, LENGTH);
     rp_send_wr sends[BATCH_MAX];
     rp_recv_wr receives[BATCH_MAX];
     rp_wc wcs[BATCH_MAX];
@@ -217,6 +218,7 @@ static void measure_mode(rp_pd *pd, bool single_thread)
     require(rp_connect(bench.qp, "10.0.0.2:1", NULL) == RP_OK);
     require(rp_ah_create(pd, &peer, &bench.ah) == RP_OK);
     require(rp_srq_create(pd, NULL, &bench.srq) == RP_OK);
+    require(rp_mr_alloc(pd, LENGTH, RP_ACCESS_LOCAL_WRITE, &bench.mr) == RP_OK);
     bench.verbs_srq = &fake.srq->verbs;
     bench.verbs_cq = &fake.cq->verbs;
     bench.verbs_qp = &fake.qp->verbs;
@@ -229,7 +231,7 @@ static void measure_mode(rp_pd *pd, bool single_thread)
     }
     require(rp_qp_destroy(bench.qp) == RP_OK && rp_qp_destroy(bench.datagram_qp) == RP_OK);
     require(rp_ah_destroy(bench.ah) == RP_OK && rp_srq_destroy(bench.srq) == RP_OK);
-    require(rp_cq_destroy(bench.cq) == RP_OK);
+    require(rp_cq_destroy(bench.cq) == RP_OK && rp_mr_destroy(bench.mr) == RP_OK);
 }
 
 int main(void)

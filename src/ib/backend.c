@@ -23,7 +23,8 @@ static const struct rp__device_ops ops = {
     .pd_destroy = rp__ib_pd_destroy,
     .mr_alloc = rp__ib_mr_alloc,
     .mr_register = rp__ib_mr_register,
-    .mr_import = rp__ib_mr_import,
+    .mr_import = rp__ib_mr_register_fd,
+    .mr_register_dmabuf = rp__ib_mr_register_fd,
     .mr_destroy = rp__ib_mr_destroy,
 
     .cq_create = rp__ib_cq_create,
@@ -52,6 +53,7 @@ static const struct rp__device_ops ops = {
     .listen = rp__ib_listen,
     .unlisten = rp__ib_unlisten,
     .connect = rp__ib_connect,
+    .connect_from = rp__ib_connect_from,
     .accept = rp__ib_accept,
     .reject = rp__ib_reject,
     .disconnect = rp__ib_disconnect,

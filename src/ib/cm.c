@@ -1,6 +1,11 @@
 /* Managed connections over librdmacm. An rdma_cm_id never owns a QP: we ask it for the attributes
  * and move the QP ourselves, so the QP can exist first and outlive a failed attempt. The device's
- * mutex guards everything here. */
+ * mutex guards everything here.
+ *
+ * On iWARP, rdma_destroy_id() waits for the reply to a pending request, and siw's rdma_connect()
+ * waits for a TCP connection. Each such call is made in a thread of its own. */
+#include "ib/cm.h"
+
 #include <endian.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -9,19 +14,30 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/thread.h"
 #include "config/settings.h"
-#include "ib/ib.h"
 #include "ib/ip.h"
 
+#define EVENTS_PER_TURN 64
+#define RESOLVE_TIMEOUT_MS 5000
+#define RESTARTS_MAX 6
+#define PATH_SELECTOR_EXACTLY (2U << 6)
+
+/* The kernel lets a request name an MTU that the listener's port cannot carry. We reject it with
+ * this text, and the code of our MTU in place of its terminator. */
+#define IB_MTU_REJECTION "rdmaproxy: MTU too large "
+
+/* The reasons that InfiniBand's connection manager gives for a rejection. */
+enum { REJECT_NO_LISTENER = 8, REJECT_STALE = 10, REJECT_MTU = 26, REJECT_BY_APPLICATION = 28 };
+
 enum ib_stage {
-    IB_LISTENING,
     IB_REQUESTED, /* the application has not answered yet */
     IB_WITHDRAWN, /* the requester gave up meanwhile */
     IB_ACCEPTING,
     IB_DIALLING,
     IB_CONNECTED,
-    IB_CLOSING, /* it has no owner, and lives on so that the kernel repeats a lost disconnect
-                   message */
+    IB_CLOSING,   /* it has no QP, and lives on so that the kernel repeats a lost disconnect */
+    IB_ABANDONED, /* a thread is waiting for the driver to let go of it */
 };
 
 /* What a connecting side keeps, since it may have to start again with a new identifier. */
@@ -34,37 +50,24 @@ struct ib_dial {
     uint8_t data[RP_CONNECT_DATA_MAX];
 };
 
-/* One identifier, and what it is being used for. */
+/* One rdma_cm_id, and what it is being used for. */
 struct ib_conn {
-    struct rp__list node;
+    struct rp__list node; /* in the device's `conns` or `abandoned` */
     struct ib_device *device;
     struct rdma_cm_id *id;
     enum ib_stage stage;
     struct ib_qp *qp;
-    rp_listener *listener;
-    bool this_host_only;             /* listening */
-    struct rdma_conn_param proposal; /* requested; without its private data */
+    struct rdma_conn_param param; /* the peer's request, or ours while a thread sends it */
     struct ib_dial dial;
+    bool awaiting_peer;    /* on iWARP, a request or an acceptance has had no answer yet */
+    bool in_connect;       /* a thread is in rdma_connect() */
+    struct ibv_qp *orphan; /* a destroyed QP that the driver still holds, and what it uses */
+    const struct rp__object *orphan_uses[4];
 };
-
-/* A copy of an event that has been acknowledged, so that its identifier can be destroyed. */
-struct ib_cm_event {
-    enum rdma_cm_event_type type;
-    int status;
-    struct rdma_cm_id *id;
-    struct rdma_conn_param param;
-    struct rp__private_data data;
-};
-
-/* The kernel lets a request name an MTU that the listener's port cannot carry. We reject it with
- * this text, and the code of our MTU in place of its terminator. */
-#define IB_MTU_REJECTION "rdmaproxy: MTU too large "
 
 static const struct rp__private_data no_data;
 
-static rp_status start_channel(struct ib_device *device);
-
-#define EVENTS_PER_TURN 64
+/* A connection's life. */
 
 /* Null, with the error message set, if memory ran out. */
 static struct ib_conn *conn_create(struct ib_device *device, enum ib_stage stage)
@@ -80,84 +83,127 @@ static struct ib_conn *conn_create(struct ib_device *device, enum ib_stage stage
     return conn;
 }
 
-static void conn_destroy(struct ib_conn *conn)
+static void conn_free(struct ib_conn *conn)
 {
-    if (conn->qp != NULL)
-        conn->qp->conn = NULL;
-    if (conn->id != NULL)
-        rp__rdma.rdma_destroy_id(conn->id);
     rp__list_remove(&conn->node);
     free(conn);
 }
 
-/* Ends an attempt and reports it. A null `cause` stands for the latest error message. */
-static void conn_fail(struct ib_conn *conn, rp_status status, struct rp__private_data data,
-                      const char *cause)
+static rp_status start_thread(struct ib_conn *conn, void *(*run)(void *))
 {
-    rp_qp *qp = &conn->qp->handle;
-    const struct rp__saved_error kept = rp__save_error();
-    conn_destroy(conn);
-    rp__conn_failed(qp, status, data, cause != NULL ? cause : kept.text);
+    pthread_t thread;
+    RP__TRY(rp__thread_start(&thread, "rp-iwarp", run, conn));
+    pthread_detach(thread);
+    return RP_OK;
 }
 
-static bool names_device(const struct ib_device *device, const struct rdma_cm_id *id)
+/* A thread. Destroying the QP would wait for the driver just as destroying the id does. */
+static void *end_abandoned(void *argument)
 {
-    return id->verbs != NULL &&
-           strcmp(rp__rdma.ibv_get_device_name(id->verbs->device), device->handle.info.name) == 0;
-}
-
-/* An idle identifier on the device. It hears of the device's removal, and keeps librdmacm from
- * setting the device up and down for each connection. We can do without it. */
-static void bind_monitor(struct ib_device *device, struct sockaddr_storage address)
-{
-    if (rp__rdma.rdma_create_id(device->cm_channel, &device->cm_monitor, NULL, RDMA_PS_UDP) != 0) {
-        device->cm_monitor = NULL;
-        return;
+    struct ib_conn *conn = argument;
+    struct ib_device *device = conn->device;
+    rp__rdma.rdma_destroy_id(conn->id);
+    rp__device_relock(&device->handle);
+    if (conn->qp != NULL)
+        conn->qp->abandoned = NULL;
+    if (conn->orphan != NULL) {
+        rp__device_unlock(&device->handle);
+        rp__ib_released(&device->handle, rp__rdma.ibv_destroy_qp(conn->orphan), "a QP");
+        rp__device_relock(&device->handle);
     }
-    *rp__ib_ip_port(&address) = 0;
-    if (rp__rdma.rdma_bind_addr(device->cm_monitor, (struct sockaddr *)&address) != 0 ||
-        !names_device(device, device->cm_monitor)) {
-        rp__rdma.rdma_destroy_id(device->cm_monitor);
-        device->cm_monitor = NULL;
-    }
+    conn_free(conn);
+    pthread_cond_broadcast(&device->abandoned_ended);
+    rp__device_unlock(&device->handle);
+    return NULL;
 }
 
-/* Whether the identifier is bound to this device. */
-static bool is_ours(struct ib_device *device, struct rdma_cm_id *id)
+/* Does what an iWARP driver may have done already without an event. */
+static void fail_qp(struct ib_qp *qp)
 {
-    if (!names_device(device, id))
+    rp__ib_qp_flush(qp);
+    rp__ib_qp_failed(qp);
+    rp__ib_qp_flush_pending(qp);
+}
+
+/* Leaves the id to a thread. False if none can be started. */
+static bool abandon(struct ib_conn *conn)
+{
+    /* The request still names the QP, so a late acceptance must find it unusable. */
+    if (conn->qp != NULL)
+        fail_qp(conn->qp);
+    conn->id->context = NULL;
+    if (!conn->in_connect && start_thread(conn, end_abandoned) != RP_OK)
         return false;
-    if (device->cm_monitor == NULL)
-        bind_monitor(device, id->route.addr.src_storage);
+    if (conn->qp != NULL)
+        conn->qp->abandoned = conn;
+    conn->stage = IB_ABANDONED;
+    rp__list_remove(&conn->node);
+    rp__list_append(&conn->device->abandoned, &conn->node);
     return true;
 }
 
-/* librdmacm has a context of its own, and never closes that of the last device to leave. Soft-RoCE
- * cannot take it back as an adapter's driver does, so the removal would hang until this process
- * exits and the device could not return. We point the dead context's descriptors at nothing. */
-static void release_dead_context(const struct ibv_context *context)
+static void conn_destroy(struct ib_conn *conn)
 {
-    const int nothing = open("/dev/null", O_RDONLY | O_CLOEXEC);
-    if (nothing < 0)
+    if (conn->qp != NULL)
+        conn->qp->conn = NULL;
+    if ((conn->awaiting_peer || conn->in_connect) && abandon(conn))
         return;
-    dup3(nothing, context->cmd_fd, O_CLOEXEC);
-    dup3(nothing, context->async_fd, O_CLOEXEC);
-    close(nothing);
+    if (conn->id != NULL)
+        rp__rdma.rdma_destroy_id(conn->id);
+    conn_free(conn);
 }
 
-void rp__ib_cm_stop(struct ib_device *device)
+bool rp__ib_cm_takes_qp(struct ib_qp *qp)
 {
-    if (device->cm_channel == NULL)
-        return;
-    RP__LIST_EACH (node, &device->conns)
-        conn_destroy(RP__CONTAINER(node, struct ib_conn, node));
-    if (device->cm_monitor != NULL) {
-        if (device->removed && device->soft_roce)
-            release_dead_context(device->cm_monitor->verbs);
-        rp__rdma.rdma_destroy_id(device->cm_monitor);
+    struct ib_conn *conn = qp->abandoned;
+    const rp_qp_attr *attr = &qp->handle.attr;
+    if (conn == NULL)
+        return false;
+    conn->qp = NULL;
+    conn->orphan = qp->verbs;
+    conn->orphan_uses[0] = &qp->handle.pd->object;
+    conn->orphan_uses[1] = &attr->send_cq->object;
+    conn->orphan_uses[2] = &attr->recv_cq->object;
+    conn->orphan_uses[3] = attr->srq != NULL ? &attr->srq->object : NULL;
+    return true;
+}
+
+static bool used_by_an_orphan(const struct rp__object *object)
+{
+    RP__LIST_EACH (node, &ib_device_of(object)->abandoned) {
+        const struct ib_conn *conn = RP__CONTAINER(node, struct ib_conn, node);
+        for (size_t i = 0; i < sizeof conn->orphan_uses / sizeof conn->orphan_uses[0]; i++)
+            if (conn->orphan_uses[i] == object)
+                return true;
     }
-    rp__ib_unwatch(device, &device->cm_watch);
-    rp__rdma.rdma_destroy_event_channel(device->cm_channel);
+    return false;
+}
+
+void rp__ib_await_abandoned(const struct rp__object *object)
+{
+    struct ib_device *device = ib_device_of(object);
+    while (device->cm_channel.verbs != NULL && used_by_an_orphan(object))
+        pthread_cond_wait(&device->abandoned_ended, &device->handle.mutex);
+}
+
+/* Ends an attempt, and reports it with the latest error message as its cause. */
+static void conn_fail(struct ib_conn *conn, rp_status status, struct rp__private_data data)
+{
+    rp_qp *qp = &conn->qp->handle;
+    const struct rp__saved_error cause = rp__save_error();
+    conn_destroy(conn);
+    rp__conn_failed(qp, status, data, cause.text);
+}
+
+static rp_status fail_given_up(void)
+{
+    return rp_fail(RP_ERR_DISCONNECTED, "the peer has given up");
+}
+
+/* For a call that has failed with errno, which is EINVAL once the peer has withdrawn. */
+static rp_status fail_handshake(const char *step)
+{
+    return errno == EINVAL ? fail_given_up() : rp__fail_errno(errno, "%s", step);
 }
 
 static void peer_closed(struct ib_conn *conn)
@@ -168,24 +214,60 @@ static void peer_closed(struct ib_conn *conn)
     rp__conn_closed(qp, "the peer disconnected, or its process ended");
 }
 
-/* Gives the connection a fresh identifier, in place of any that it has. */
-static rp_status open_id(struct ib_conn *conn)
+/* Identifiers. */
+
+bool rp__ib_cm_names_device(const struct ib_device *device, const struct rdma_cm_id *id)
 {
-    struct ib_device *device = conn->device;
-    if (device->cm_channel == NULL)
-        RP__TRY(start_channel(device));
-    struct rdma_cm_id *id = NULL;
-    if (rp__rdma.rdma_create_id(device->cm_channel, &id, conn, RDMA_PS_TCP) != 0)
-        return rp__fail_errno(errno, "cannot create a connection identifier");
-    if (conn->id != NULL)
-        rp__rdma.rdma_destroy_id(conn->id);
-    conn->id = id;
-    return RP_OK;
+    return id->verbs != NULL &&
+           strcmp(rp__rdma.ibv_get_device_name(id->verbs->device), device->handle.info.name) == 0;
 }
 
-/* RoCE cannot route a loopback address, so this puts the port's own in its place. */
-static void replace_loopback(const struct ib_device *device, uint32_t port,
-                             struct sockaddr_storage *ip)
+/* librdmacm opens a context of its own whenever an id first meets a device. */
+static int bind_addr(struct rdma_cm_id *id, struct sockaddr_storage *ip)
+{
+    struct ib_stdio_placeholders stdio = rp__ib_hold_stdio();
+    const int result = rp__rdma.rdma_bind_addr(id, (struct sockaddr *)ip);
+    rp__ib_release_stdio(&stdio);
+    return rp__ib_errno(result);
+}
+
+int rp__ib_cm_bind(struct rdma_cm_id *id, struct sockaddr_storage ip)
+{
+    const int error = bind_addr(id, &ip);
+    if (error != EADDRNOTAVAIL || *rp__ib_ip_port(&ip) == 0)
+        return error;
+    /* The kernel says this of a foreign address, and also of a port that is taken if either address
+     * is a wildcard. Another port tells the two apart. */
+    *rp__ib_ip_port(&ip) = 0;
+    return bind_addr(id, &ip) == 0 ? EADDRINUSE : error;
+}
+
+/* The monitor is an idle id on the device. It also keeps librdmacm from setting the device up and
+ * down for each connection. We can do without it. */
+void rp__ib_cm_monitor(struct ib_device *device, const struct rdma_cm_id *id)
+{
+    struct sockaddr_storage ip = id->route.addr.src_storage;
+    struct rdma_cm_id *monitor = NULL;
+    if (device->cm_monitor != NULL ||
+        rp__rdma.rdma_create_id(device->cm_channel.verbs, &monitor, NULL, RDMA_PS_UDP) != 0)
+        return;
+    *rp__ib_ip_port(&ip) = 0;
+    if (bind_addr(monitor, &ip) == 0 && rp__ib_cm_names_device(device, monitor))
+        device->cm_monitor = monitor;
+    else
+        rp__rdma.rdma_destroy_id(monitor);
+}
+
+int rp__ib_cm_set_traffic_class(struct rdma_cm_id *id, uint32_t traffic_class)
+{
+    uint8_t tos = (uint8_t)traffic_class;
+    return tos == 0
+               ? 0
+               : rp__rdma.rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &tos, sizeof tos);
+}
+
+void rp__ib_cm_replace_loopback(const struct ib_device *device, uint32_t port,
+                                struct sockaddr_storage *ip)
 {
     struct sockaddr_storage own;
     /* Every loopback address of a family leads to the same place. */
@@ -206,6 +288,22 @@ static void record_addresses(struct rdma_cm_id *id, rp_conn_info *info)
 static uint32_t route_mtu_of(const struct rdma_cm_id *id)
 {
     return id->route.num_paths > 0 ? rp__ib_mtu_bytes((enum ibv_mtu)id->route.path_rec->mtu) : 0;
+}
+
+/* What both sides share. */
+
+/* iWARP carries more private data than the API has room for. */
+static bool data_fits(const struct ib_cm_event *event, size_t room)
+{
+    for (size_t i = room; i < event->param.private_data_len; i++)
+        if (event->data[i] != 0)
+            return false;
+    return true;
+}
+
+static struct rp__private_data data_of(const struct ib_cm_event *event, uint32_t room)
+{
+    return (struct rp__private_data){event->data, RP__MIN(event->param.private_data_len, room)};
 }
 
 /* The limits and retry counts to send for `qp`. */
@@ -239,8 +337,7 @@ static void record_step(rp_qp *qp, const struct rdma_cm_id *id, const struct ibv
         memcpy(qp->local.gid.bytes, gids->sgid.raw, sizeof qp->local.gid.bytes);
     } else {
         qp->local.psn = attr->sq_psn;
-        if (attr->max_rd_atomic != 0)
-            qp->attr.tuning.reads_in_flight = attr->max_rd_atomic;
+        qp->attr.tuning.reads_in_flight = attr->max_rd_atomic;
     }
     rp__qp_set_state(qp, (rp_qp_state)attr->qp_state);
 }
@@ -249,14 +346,15 @@ static void record_step(rp_qp *qp, const struct rdma_cm_id *id, const struct ibv
 static rp_status ready_qp(struct ib_conn *conn, const struct rdma_conn_param *limits)
 {
     struct ib_qp *qp = conn->qp;
-    if (conn->device->iwarp)
-        return RP_OK; /* its driver moves the QP */
+    if (conn->device->iwarp) { /* its driver moves the QP */
+        qp->handle.attr.tuning.reads_in_flight = limits->initiator_depth;
+        return RP_OK;
+    }
     for (enum ibv_qp_state state = IBV_QPS_INIT; state <= IBV_QPS_RTS; state++) {
         struct ibv_qp_attr attr = {.qp_state = state};
         int mask = 0;
         if (rp__rdma.rdma_init_qp_attr(conn->id, &attr, &mask) != 0)
-            return errno == EINVAL ? rp_fail(RP_ERR_DISCONNECTED, "the peer has given up")
-                                   : rp__fail_errno(errno, "cannot read the connection's path");
+            return fail_handshake("cannot read the connection's path");
         attr.max_dest_rd_atomic = RP__MIN(attr.max_dest_rd_atomic, limits->responder_resources);
         attr.max_rd_atomic = RP__MIN(attr.max_rd_atomic, limits->initiator_depth);
         RP__TRY(rp__ib_qp_step(qp, &attr, mask, &qp->handle.attr.tuning));
@@ -291,13 +389,6 @@ void rp__ib_disconnect(rp_qp *qp)
 
 /* The connecting side. */
 
-#define RESOLVE_TIMEOUT_MS 5000
-#define RESTARTS_MAX 6
-#define PATH_SELECTOR_EXACTLY (2U << 6)
-
-/* The reasons that InfiniBand's connection manager gives for a rejection. */
-enum { REJECT_NO_LISTENER = 8, REJECT_STALE = 10, REJECT_MTU = 26, REJECT_BY_APPLICATION = 28 };
-
 /* Short enough that an absent host is reported as that, and not as a timeout. */
 static int resolve_timeout_ms(void)
 {
@@ -316,13 +407,39 @@ static rp_status fail_unreachable(const struct ib_conn *conn, int error)
     return rp__fail_errno(error, "cannot find a route on %s", name);
 }
 
+static rp_status bind_source(struct ib_conn *conn)
+{
+    const int error = rp__ib_cm_bind(conn->id, conn->dial.source);
+    char text[RP_ADDRESS_MAX];
+    if (error == 0)
+        return RP_OK;
+    rp__address_format_ip((const struct sockaddr *)&conn->dial.source, text);
+    if (error == ENODEV || error == EADDRNOTAVAIL)
+        return rp_fail(RP_ERR_UNREACHABLE, "the source %s is not an address of %s", text,
+                       conn->device->handle.info.name);
+    return rp__fail_errno(error, "cannot use %s as the source", text);
+}
+
+/* Starts with a fresh id, in place of any that the connection has. */
 static rp_status start(struct ib_conn *conn)
 {
-    struct ib_dial *dial = &conn->dial;
-    struct sockaddr *source =
-        dial->source.ss_family != AF_UNSPEC ? (struct sockaddr *)&dial->source : NULL;
-    RP__TRY(open_id(conn));
-    if (rp__rdma.rdma_resolve_addr(conn->id, source, (struct sockaddr *)&dial->destination,
+    const rp_qp *qp = &conn->qp->handle;
+    struct rdma_cm_id *id = NULL;
+    if (rp__rdma.rdma_create_id(conn->device->cm_channel.verbs, &id, conn, RDMA_PS_TCP) != 0)
+        return rp__fail_errno(errno, "cannot create a connection identifier");
+    if (conn->id != NULL)
+        rp__rdma.rdma_destroy_id(conn->id);
+    conn->id = id;
+    /* On InfiniBand this option would ask the subnet manager for a QoS class instead. */
+    if (qp->local.lid == 0 &&
+        rp__ib_cm_set_traffic_class(id, (uint32_t)qp->attr.tuning.traffic_class) != 0)
+        return rp__fail_errno(errno, "cannot set the traffic class");
+    struct sockaddr *source = NULL;
+    if (conn->dial.source.ss_family != AF_UNSPEC) {
+        RP__TRY(bind_source(conn));
+        source = rdma_get_local_addr(id);
+    }
+    if (rp__rdma.rdma_resolve_addr(id, source, (struct sockaddr *)&conn->dial.destination,
                                    resolve_timeout_ms()) != 0)
         return fail_unreachable(conn, errno);
     return RP_OK;
@@ -336,8 +453,10 @@ static rp_status restart(struct ib_conn *conn, const char *why)
     return start(conn);
 }
 
-rp_status rp__ib_connect(rp_qp *qp, const struct rp__address *address, struct rp__private_data data)
+rp_status rp__ib_connect_from(rp_qp *qp, const struct rp__address *source,
+                              const struct rp__address *address, struct rp__private_data data)
 {
+    RP__TRY(rp__ib_cm_start(ib_device_of(&qp->object)));
     struct ib_conn *conn = conn_create(ib_device_of(&qp->object), IB_DIALLING);
     if (conn == NULL)
         return RP_ERR_NO_MEMORY;
@@ -346,7 +465,11 @@ rp_status rp__ib_connect(rp_qp *qp, const struct rp__address *address, struct rp
     conn->qp->conn = conn;
     dial->destination = address->ip;
     if (rp__ib_ip_is_loopback(&address->ip) || rp__ib_ip_is_any(&address->ip))
-        replace_loopback(conn->device, qp->attr.port, &dial->destination);
+        rp__ib_cm_replace_loopback(conn->device, qp->attr.port, &dial->destination);
+    if (source != NULL)
+        dial->source = source->ip;
+    if (source != NULL && rp__ib_ip_is_loopback(&source->ip))
+        rp__ib_cm_replace_loopback(conn->device, qp->attr.port, &dial->source);
     dial->data_length = (uint8_t)data.length;
     if (data.length != 0)
         memcpy(dial->data, data.bytes, data.length);
@@ -357,6 +480,11 @@ rp_status rp__ib_connect(rp_qp *qp, const struct rp__address *address, struct rp
     return status;
 }
 
+rp_status rp__ib_connect(rp_qp *qp, const struct rp__address *address, struct rp__private_data data)
+{
+    return rp__ib_connect_from(qp, NULL, address, data);
+}
+
 /* With several adapters on one network, only a source address makes the kernel pick ours. */
 static rp_status insist_on_device(struct ib_conn *conn)
 {
@@ -365,18 +493,22 @@ static rp_status insist_on_device(struct ib_conn *conn)
         rp__ib_own_address(conn->device, conn->qp->handle.attr.port, &dial->destination,
                            &dial->source))
         return restart(conn, "the route leads through another device");
-    return rp_fail(RP_ERR_UNREACHABLE,
-                   "the route leads through %s, not %s; rp_device_open_route() opens the right one",
+    const char *cure = rp__ib_ip_is_loopback(&dial->destination)
+                           ? "connect to an address of this adapter instead of loopback"
+                           : "give rp_connect_from() an address of this adapter, or open the other "
+                             "with rp_device_open_route()";
+    return rp_fail(RP_ERR_UNREACHABLE, "the route leads through %s, not %s; %s",
                    rp__rdma.ibv_get_device_name(conn->id->verbs->device),
-                   conn->device->handle.info.name);
+                   conn->device->handle.info.name, cure);
 }
 
 static rp_status address_resolved(struct ib_conn *conn)
 {
     struct rdma_cm_id *id = conn->id;
     struct ibv_path_data *path = &conn->dial.path;
-    if (!is_ours(conn->device, id))
+    if (!rp__ib_cm_names_device(conn->device, id))
         return insist_on_device(conn);
+    rp__ib_cm_monitor(conn->device, id);
     record_addresses(id, &conn->qp->handle.conn);
     const int result =
         path->flags == 0
@@ -408,6 +540,31 @@ static rp_status restart_with_mtu(struct ib_conn *conn, enum ibv_mtu mtu)
     return restart(conn, "the route's MTU is too large");
 }
 
+static rp_status fail_request(struct ib_conn *conn, int error)
+{
+    conn->awaiting_peer = false;
+    if (error == ECONNREFUSED)
+        return rp_fail(RP_ERR_REFUSED, "nothing listens there");
+    if (rp__ib_means_no_route(error))
+        return fail_unreachable(conn, error);
+    return rp__fail_errno(error, "cannot send the request");
+}
+
+/* A thread. */
+static void *send_request_slowly(void *argument)
+{
+    struct ib_conn *conn = argument;
+    rp_device *device = &conn->device->handle;
+    const int error = rp__ib_errno(rp__rdma.rdma_connect(conn->id, &conn->param));
+    rp__device_relock(device);
+    conn->in_connect = false;
+    const bool abandoned = conn->stage == IB_ABANDONED;
+    if (!abandoned && error != 0)
+        conn_fail(conn, fail_request(conn, error), no_data);
+    rp__device_unlock(device);
+    return abandoned ? end_abandoned(conn) : NULL;
+}
+
 static rp_status route_resolved(struct ib_conn *conn)
 {
     const struct ib_dial *dial = &conn->dial;
@@ -415,10 +572,14 @@ static rp_status route_resolved(struct ib_conn *conn)
     const uint32_t mtu = rp__ib_mtu_within(route_mtu, conn->qp->handle.attr.tuning.mtu);
     if (mtu < route_mtu)
         return restart_with_mtu(conn, rp__ib_mtu_code(mtu));
-    struct rdma_conn_param offer =
-        conn_param(conn->qp, (struct rp__private_data){dial->data, dial->data_length});
-    if (rp__rdma.rdma_connect(conn->id, &offer) != 0)
-        return rp__fail_errno(errno, "cannot send the request");
+    conn->param = conn_param(conn->qp, (struct rp__private_data){dial->data, dial->data_length});
+    if ((conn->device->quirks & IB_CONNECT_BLOCKS) != 0) {
+        RP__TRY(start_thread(conn, send_request_slowly));
+        conn->in_connect = true;
+    } else if (rp__rdma.rdma_connect(conn->id, &conn->param) != 0) {
+        return fail_request(conn, errno);
+    }
+    conn->awaiting_peer = conn->device->iwarp;
     return RP_OK;
 }
 
@@ -427,9 +588,26 @@ static rp_status accepted(struct ib_conn *conn, const struct ib_cm_event *event)
     const struct rdma_conn_param limits = conn_param(conn->qp, no_data);
     RP__TRY(ready_qp(conn, &limits));
     if (rp__rdma.rdma_establish(conn->id) != 0)
-        return errno == EINVAL ? rp_fail(RP_ERR_DISCONNECTED, "the peer has given up")
-                               : rp__fail_errno(errno, "cannot confirm the connection");
-    established(conn, event->data);
+        return fail_handshake("cannot confirm the connection");
+    established(conn, data_of(event, RP_ACCEPT_DATA_MAX));
+    return RP_OK;
+}
+
+/* iWARP has no reply to confirm. Its event tells how many reads the peer serves, or nothing. */
+static rp_status accepted_on_iwarp(struct ib_conn *conn, const struct ib_cm_event *event)
+{
+    uint32_t *reads = &conn->qp->handle.attr.tuning.reads_in_flight;
+    if (!data_fits(event, RP_ACCEPT_DATA_MAX)) {
+        fail_qp(conn->qp);
+        return rp_fail(RP_ERR_LIMIT,
+                       "the peer accepted with %u bytes of private data, and the limit is %u",
+                       event->param.private_data_len, RP_ACCEPT_DATA_MAX);
+    }
+    /* Drivers disagree on which of the two limits is whose, and one value serves both ways. */
+    const uint32_t agreed = RP__MIN(event->param.initiator_depth, event->param.responder_resources);
+    if (agreed != 0)
+        *reads = RP__MIN(*reads, agreed);
+    established(conn, data_of(event, RP_ACCEPT_DATA_MAX));
     return RP_OK;
 }
 
@@ -441,9 +619,9 @@ static uint32_t mtu_asked_for(const struct ib_conn *conn, const struct ib_cm_eve
     uint32_t asked = 0;
     if (event->status == REJECT_MTU)
         asked = tried / 2;
-    else if (event->data.length > code_at &&
-             memcmp(event->data.bytes, IB_MTU_REJECTION, code_at) == 0)
-        asked = rp__ib_mtu_bytes((enum ibv_mtu)event->data.bytes[code_at]);
+    else if (event->param.private_data_len > code_at &&
+             memcmp(event->data, IB_MTU_REJECTION, code_at) == 0)
+        asked = rp__ib_mtu_bytes((enum ibv_mtu)event->data[code_at]);
     return asked >= rp__ib_mtu_bytes(IBV_MTU_256) && asked < tried ? asked : 0;
 }
 
@@ -452,7 +630,12 @@ static rp_status rejected(struct ib_conn *conn, const struct ib_cm_event *event)
     const uint32_t mtu = mtu_asked_for(conn, event);
     if (mtu != 0)
         return restart_with_mtu(conn, rp__ib_mtu_code(mtu));
-    switch (event->status) {
+    /* iWARP drivers disagree on which errno means what, so these are given the others' terms. */
+    int reason = event->status;
+    if ((conn->device->quirks & IB_REJECTS_WITH_RESET) != 0 &&
+        (reason == -ECONNRESET || reason == -ECONNREFUSED))
+        reason = reason == -ECONNRESET ? REJECT_BY_APPLICATION : REJECT_NO_LISTENER;
+    switch (reason) {
     case REJECT_STALE: /* the peer forgets that connection on seeing this request */
         return restart(conn, "the peer still has a connection to this QP number");
     case REJECT_NO_LISTENER:
@@ -477,9 +660,8 @@ static rp_status advance(struct ib_conn *conn, const struct ib_cm_event *event)
         return route_resolved(conn);
     case RDMA_CM_EVENT_CONNECT_RESPONSE:
         return accepted(conn, event);
-    case RDMA_CM_EVENT_ESTABLISHED: /* iWARP has no reply to confirm */
-        established(conn, event->data);
-        return RP_OK;
+    case RDMA_CM_EVENT_ESTABLISHED:
+        return accepted_on_iwarp(conn, event);
     case RDMA_CM_EVENT_REJECTED:
         return rejected(conn, event);
     case RDMA_CM_EVENT_ADDR_ERROR:
@@ -497,11 +679,31 @@ static rp_status advance(struct ib_conn *conn, const struct ib_cm_event *event)
     }
 }
 
-static void dial_event(struct ib_conn *conn, const struct ib_cm_event *event)
+static void dial_event(struct ib_conn *conn, const struct ib_cm_event *event, bool answered)
 {
     const rp_status status = advance(conn, event);
-    if (status != RP_OK)
-        conn_fail(conn, status, status == RP_ERR_REJECTED ? event->data : no_data, NULL);
+    if (status == RP_OK)
+        return;
+    if (answered && status != RP_ERR_REFUSED && (conn->device->quirks & IB_REJECTS_WITH_RESET) != 0)
+        fail_qp(conn->qp);
+    conn_fail(conn, status,
+              status == RP_ERR_REJECTED ? data_of(event, RP_REJECT_DATA_MAX) : no_data);
+}
+
+static rp_status find_route(struct sockaddr_storage *ip, char device_name[RP_NAME_MAX])
+{
+    struct rdma_cm_id *id = NULL;
+    if (rp__rdma.rdma_create_id(NULL, &id, NULL, RDMA_PS_TCP) != 0)
+        return rp_fail(RP_ERR_UNREACHABLE, "there is no verbs device, or no rdma_ucm module");
+    rp_status status = RP_OK;
+    /* Without a channel the call waits. */
+    rp__rdma.rdma_resolve_addr(id, NULL, (struct sockaddr *)ip, resolve_timeout_ms());
+    if (id->verbs != NULL)
+        snprintf(device_name, RP_NAME_MAX, "%s", rp__rdma.ibv_get_device_name(id->verbs->device));
+    else
+        status = rp_fail(RP_ERR_UNREACHABLE, "no verbs device has a route to a host that answers");
+    rp__rdma.rdma_destroy_id(id);
+    return status;
 }
 
 rp_status rp__ib_route(const struct rp__address *address, char device_name[RP_NAME_MAX])
@@ -511,150 +713,88 @@ rp_status rp__ib_route(const struct rp__address *address, char device_name[RP_NA
         return rp_fail(RP_ERR_UNREACHABLE, "no verbs device carries loopback traffic");
     if (rp__ib_load_cm() != RP_OK)
         return rp_fail(RP_ERR_UNREACHABLE, "%s", rp_last_error());
-    struct rdma_cm_id *id = NULL;
-    if (rp__rdma.rdma_create_id(NULL, &id, NULL, RDMA_PS_TCP) != 0)
-        return rp_fail(RP_ERR_UNREACHABLE, "there is no verbs device, or no rdma_ucm module");
-    rp_status status = RP_OK;
-    /* Without a channel the call waits. */
-    rp__rdma.rdma_resolve_addr(id, NULL, (struct sockaddr *)&ip, resolve_timeout_ms());
-    if (id->verbs != NULL)
-        snprintf(device_name, RP_NAME_MAX, "%s", rp__rdma.ibv_get_device_name(id->verbs->device));
-    else
-        status = rp_fail(RP_ERR_UNREACHABLE, "no verbs device has a route to a host that answers");
-    rp__rdma.rdma_destroy_id(id);
+    struct ib_stdio_placeholders stdio = rp__ib_hold_stdio();
+    const rp_status status = find_route(&ip, device_name);
+    rp__ib_release_stdio(&stdio);
     return status;
 }
 
-/* The listening side. */
-
-static struct ib_listener *ib_listener(rp_listener *handle)
-{
-    return (struct ib_listener *)handle;
-}
+/* The accepting side. */
 
 static struct ib_request *ib_request(rp_request *handle)
 {
     return (struct ib_request *)handle;
 }
 
-static rp_status fail_listen(const struct ib_device *device, const struct sockaddr_storage *ip,
-                             int error)
+static void reject_id(struct rdma_cm_id *id, struct rp__private_data data)
 {
-    char text[RP_ADDRESS_MAX];
-    rp__address_format_ip((const struct sockaddr *)ip, text);
-    if (error == EADDRINUSE)
-        return rp_fail(RP_ERR_ADDRESS_IN_USE,
-                       "cannot listen at %s: the port is in use; `rdma resource show cm_id` names "
-                       "its owner, and port 0 picks a free one",
-                       text);
-    if (error == ENODEV || error == EADDRNOTAVAIL)
-        return rp_fail(RP_ERR_UNREACHABLE,
-                       "cannot listen at %s: it is not an address of %s; use that of the adapter's "
-                       "network interface, or `*`",
-                       text, device->handle.info.name);
-    return rp__fail_errno(error, "cannot listen at %s", text);
-}
-
-static rp_status bind_and_listen(struct ib_conn *conn, struct sockaddr_storage ip)
-{
-    struct ib_device *device = conn->device;
-    conn->this_host_only = rp__ib_ip_is_loopback(&ip);
-    if (conn->this_host_only)
-        replace_loopback(device, device->handle.info.default_port, &ip);
-    RP__TRY(open_id(conn));
-    if (rp__rdma.rdma_bind_addr(conn->id, (struct sockaddr *)&ip) != 0)
-        return fail_listen(device, &ip, errno);
-    if (conn->id->verbs != NULL && !is_ours(device, conn->id))
-        return fail_listen(device, &ip, ENODEV);
-    /* Core keeps the caller's backlog. The kernel's only has to cover our thread's delay. */
-    if (rp__rdma.rdma_listen(conn->id, 0) != 0)
-        return fail_listen(device, &ip, errno);
-    return RP_OK;
-}
-
-rp_status rp__ib_listen(rp_listener *listener, const struct rp__address *address)
-{
-    struct ib_conn *conn = conn_create(ib_device_of(&listener->object), IB_LISTENING);
-    if (conn == NULL)
-        return RP_ERR_NO_MEMORY;
-    const rp_status status = bind_and_listen(conn, address->ip);
-    if (status != RP_OK) {
-        conn_destroy(conn);
-        return status;
-    }
-    conn->listener = listener;
-    ib_listener(listener)->conn = conn;
-    listener->port = ntohs(*rp__ib_ip_port(&conn->id->route.addr.src_storage));
-    rp__address_format_ip(rdma_get_local_addr(conn->id), listener->address);
-    return RP_OK;
-}
-
-void rp__ib_unlisten(rp_listener *listener)
-{
-    conn_destroy(ib_listener(listener)->conn);
-}
-
-static void reject_unseen(struct rdma_cm_id *id, struct rp__private_data data, const char *why)
-{
-    RP_LOG(RP_LOG_CM, "a request is rejected: %s", why);
     rp__rdma.rdma_reject(id, data.bytes, (uint8_t)data.length);
     rp__rdma.rdma_destroy_id(id);
 }
 
-/* Whether the request got its answer here, without the application. */
-static bool screen(const struct ib_conn *listening, struct rdma_cm_id *id)
+void rp__ib_request_drop(struct rdma_cm_id *id)
 {
-    const struct rdma_addr *ends = &id->route.addr;
-    struct ibv_port_attr port;
-    if (!is_ours(listening->device, id)) {
-        reject_unseen(id, no_data, "it came through another device");
-    } else if (listening->this_host_only &&
-               !rp__ib_ip_same_host(&ends->src_storage, &ends->dst_storage)) {
-        reject_unseen(id, no_data, "the listener is for this host only");
-    } else if (rp__ib_port_attr(listening->device, id->port_num, &port) == RP_OK &&
-               route_mtu_of(id) > rp__ib_mtu_bytes(port.active_mtu)) {
-        uint8_t hint[] = IB_MTU_REJECTION;
-        hint[sizeof hint - 1] = (uint8_t)port.active_mtu;
-        reject_unseen(id, (struct rp__private_data){hint, sizeof hint},
-                      "its MTU is above the port's");
-    } else {
-        return false;
-    }
-    return true;
+    reject_id(id, no_data);
 }
 
-static void request_arrived(const struct ib_conn *listening, const struct ib_cm_event *event)
+/* Queues the request for the application, or returns why not. */
+static const char *queue_request(struct ib_listener *listener, const struct ib_cm_event *event)
 {
+    struct ib_device *device = ib_device_of(&listener->handle.object);
     struct rdma_cm_id *id = event->id;
-    if (screen(listening, id))
-        return;
-    const struct rp__private_data data = {event->data.bytes,
-                                          RP__MIN(event->data.length, RP_CONNECT_DATA_MAX)};
-    struct ib_conn *conn = conn_create(listening->device, IB_REQUESTED);
-    rp_request *request = conn != NULL ? rp__request_arrived(listening->listener, data) : NULL;
+    if (listener->this_host_only &&
+        !rp__ib_ip_same_host(&id->route.addr.src_storage, &id->route.addr.dst_storage))
+        return "the listener is for this host only";
+    if (!data_fits(event, RP_CONNECT_DATA_MAX))
+        return "its private data is longer than RP_CONNECT_DATA_MAX";
+    if (rp__rdma.rdma_migrate_id(id, device->cm_channel.verbs) != 0)
+        return "it cannot be moved to the device's channel";
+    struct ib_conn *conn = conn_create(device, IB_REQUESTED);
+    if (conn == NULL)
+        return "memory ran out";
+    rp_request *request =
+        rp__request_arrived(&listener->handle, data_of(event, RP_CONNECT_DATA_MAX));
     if (request == NULL) {
-        reject_unseen(id, no_data, "the backlog is full, or memory ran out");
-        if (conn != NULL)
-            conn_destroy(conn);
-        return;
+        conn_free(conn);
+        return "the backlog is full, or memory ran out";
     }
     id->context = conn;
     conn->id = id;
-    conn->proposal = event->param;
+    conn->param = event->param;
     ib_request(request)->conn = conn;
     record_addresses(id, &request->conn);
+    return NULL;
+}
+
+void rp__ib_request_arrived(struct ib_listener *listener, const struct ib_cm_event *event)
+{
+    struct ib_device *device = ib_device_of(&listener->handle.object);
+    struct ibv_port_attr port;
+    rp__ib_cm_monitor(device, event->id);
+    if (rp__ib_port_attr(device, event->id->port_num, &port) == RP_OK &&
+        route_mtu_of(event->id) > rp__ib_mtu_bytes(port.active_mtu)) {
+        uint8_t hint[] = IB_MTU_REJECTION;
+        hint[sizeof hint - 1] = (uint8_t)port.active_mtu;
+        RP_LOG(RP_LOG_CM, "a request is rejected: its MTU is above the port's");
+        reject_id(event->id, (struct rp__private_data){hint, sizeof hint});
+        return;
+    }
+    const char *refusal = queue_request(listener, event);
+    if (refusal != NULL) {
+        RP_LOG(RP_LOG_CM, "a request is rejected: %s", refusal);
+        rp__ib_request_drop(event->id);
+    }
 }
 
 static rp_status send_acceptance(struct ib_conn *conn, struct rp__private_data data)
 {
-    const struct rdma_conn_param *proposal = &conn->proposal;
     struct rdma_conn_param offer = conn_param(conn->qp, data);
-    offer.responder_resources = RP__MIN(offer.responder_resources, proposal->responder_resources);
-    offer.initiator_depth = RP__MIN(offer.initiator_depth, proposal->initiator_depth);
+    offer.responder_resources = RP__MIN(offer.responder_resources, conn->param.responder_resources);
+    offer.initiator_depth = RP__MIN(offer.initiator_depth, conn->param.initiator_depth);
     RP__TRY(ready_qp(conn, &offer));
     if (rp__rdma.rdma_accept(conn->id, &offer) != 0)
-        return errno == EINVAL ? rp_fail(RP_ERR_DISCONNECTED, "the peer has given up")
-                               : rp__fail_errno(errno, "cannot send the acceptance");
+        return fail_handshake("cannot send the acceptance");
+    conn->awaiting_peer = conn->device->iwarp;
     return RP_OK;
 }
 
@@ -662,7 +802,7 @@ rp_status rp__ib_accept(rp_request *request, rp_qp *qp, struct rp__private_data 
 {
     struct ib_conn *conn = ib_request(request)->conn;
     if (conn->stage == IB_WITHDRAWN)
-        return rp_fail(RP_ERR_DISCONNECTED, "the peer has given up");
+        return fail_given_up();
     const uint32_t mtu = route_mtu_of(conn->id);
     if (mtu > qp->attr.tuning.mtu)
         return rp_fail(RP_ERR_LIMIT,
@@ -688,10 +828,10 @@ static void accept_event(struct ib_conn *conn, const struct ib_cm_event *event)
         break;
     case RDMA_CM_EVENT_REJECTED:
     case RDMA_CM_EVENT_CONNECT_ERROR:
-        conn_fail(conn, RP_ERR_DISCONNECTED, no_data, "the peer has given up");
+        conn_fail(conn, fail_given_up(), no_data);
         break;
     case RDMA_CM_EVENT_UNREACHABLE:
-        conn_fail(conn, RP_ERR_TIMEOUT, no_data, "the peer never confirmed");
+        conn_fail(conn, rp_fail(RP_ERR_TIMEOUT, "the peer never confirmed"), no_data);
         break;
     default:
         break;
@@ -712,11 +852,10 @@ static void dispatch(struct ib_conn *conn, const struct ib_cm_event *event)
     /* A rejection can follow an acceptance, if the peer gave up at the same moment. */
     const bool ended =
         event->type == RDMA_CM_EVENT_DISCONNECTED || event->type == RDMA_CM_EVENT_REJECTED;
+    const bool answered = conn->awaiting_peer && event->type != RDMA_CM_EVENT_ADDR_CHANGE;
+    if (answered)
+        conn->awaiting_peer = false;
     switch (conn->stage) {
-    case IB_LISTENING:
-        if (event->type == RDMA_CM_EVENT_CONNECT_REQUEST)
-            request_arrived(conn, event);
-        break;
     case IB_REQUESTED:
     case IB_WITHDRAWN:
         if (ended)
@@ -726,7 +865,7 @@ static void dispatch(struct ib_conn *conn, const struct ib_cm_event *event)
         accept_event(conn, event);
         break;
     case IB_DIALLING:
-        dial_event(conn, event);
+        dial_event(conn, event, answered);
         break;
     case IB_CONNECTED:
         if (ended)
@@ -735,6 +874,8 @@ static void dispatch(struct ib_conn *conn, const struct ib_cm_event *event)
     case IB_CLOSING:
         if (ended || event->type == RDMA_CM_EVENT_TIMEWAIT_EXIT)
             conn_destroy(conn);
+        break;
+    case IB_ABANDONED:
         break;
     }
 }
@@ -745,35 +886,14 @@ static bool carries_data(enum rdma_cm_event_type type)
            type == RDMA_CM_EVENT_REJECTED || type == RDMA_CM_EVENT_ESTABLISHED;
 }
 
-static void handle_event(struct ib_device *device, struct rdma_cm_event *raw)
+bool rp__ib_cm_next_event(struct ib_device *device, const struct ib_cm_channel *channel,
+                          struct rp__watch *watch, struct ib_cm_event *event)
 {
-    uint8_t data[RP_ACCEPT_DATA_MAX];
-    struct ib_cm_event event = {raw->event, raw->status, raw->id, raw->param.conn, {data, 0}};
-    if (carries_data(event.type) && event.param.private_data != NULL) {
-        event.data.length = RP__MIN(event.param.private_data_len, RP_ACCEPT_DATA_MAX);
-        memcpy(data, event.param.private_data, event.data.length);
-    }
-    const bool request = event.type == RDMA_CM_EVENT_CONNECT_REQUEST;
-    struct ib_conn *conn = (request ? raw->listen_id : raw->id)->context;
-    rp__rdma.rdma_ack_cm_event(raw);
-    RP_LOG(RP_LOG_CM, "%s: %s, status %d", device->handle.info.name,
-           rp__rdma.rdma_event_str(event.type), event.status);
-    if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL && names_device(device, event.id))
-        rp__ib_lose(device, RP_EVENT_DEVICE_REMOVED);
-    else if (conn != NULL)
-        dispatch(conn, &event);
-}
-
-static void channel_ready(struct rp__watch *watch, uint32_t epoll_events)
-{
-    struct ib_device *device = RP__CONTAINER(watch, struct ib_device, cm_watch);
-    (void)epoll_events;
-    for (int i = 0; i < EVENTS_PER_TURN; i++) {
-        struct rdma_cm_event *event = NULL;
-        if (rp__rdma.rdma_get_cm_event(device->cm_channel, &event) == 0) {
-            handle_event(device, event);
-            continue;
-        }
+    struct rdma_cm_event *raw = NULL;
+    struct ib_stdio_placeholders stdio = rp__ib_hold_stdio();
+    const int result = rp__rdma.rdma_get_cm_event(channel->verbs, &raw);
+    rp__ib_release_stdio(&stdio);
+    if (result != 0) {
         /* The kernel refuses a process that has changed its credentials, and would keep us busy. */
         if (errno == EACCES || errno == EBADF) {
             RP_LOG(RP_LOG_ERROR,
@@ -782,26 +902,113 @@ static void channel_ready(struct rp__watch *watch, uint32_t epoll_events)
                    device->handle.info.name);
             rp__ib_unwatch(device, watch);
         }
-        return;
+        return false;
+    }
+    *event = (struct ib_cm_event){.type = raw->event,
+                                  .status = raw->status,
+                                  .id = raw->id,
+                                  .conn = raw->id->context,
+                                  .on_this_device = rp__ib_cm_names_device(device, raw->id),
+                                  .param = raw->param.conn};
+    if (carries_data(raw->event) && raw->param.conn.private_data != NULL)
+        memcpy(event->data, raw->param.conn.private_data, raw->param.conn.private_data_len);
+    else
+        event->param.private_data_len = 0;
+    event->param.private_data = NULL;
+    rp__rdma.rdma_ack_cm_event(raw);
+    return true;
+}
+
+static void channel_ready(struct rp__watch *watch, uint32_t epoll_events)
+{
+    struct ib_device *device = RP__CONTAINER(watch, struct ib_device, cm_watch);
+    struct ib_cm_event event;
+    (void)epoll_events;
+    for (int i = 0;
+         i < EVENTS_PER_TURN && rp__ib_cm_next_event(device, &device->cm_channel, watch, &event);
+         i++) {
+        RP_LOG(RP_LOG_CM, "%s: %s, status %d", device->handle.info.name,
+               rp__rdma.rdma_event_str(event.type), event.status);
+        if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL && event.on_this_device)
+            rp__ib_lose(device, RP_EVENT_DEVICE_REMOVED);
+        else if (event.conn != NULL)
+            dispatch(event.conn, &event);
     }
 }
 
-static rp_status start_channel(struct ib_device *device)
+/* Channels. */
+
+rp_status rp__ib_cm_channel_open(struct ib_cm_channel *channel, const struct ib_device *device)
 {
-    RP__TRY(rp__ib_load_cm());
-    struct rdma_event_channel *channel = rp__rdma.rdma_create_event_channel();
-    if (channel == NULL && (errno == ENOENT || errno == ENODEV))
+    struct ib_stdio_placeholders stdio = rp__ib_hold_stdio();
+    channel->verbs = rp__rdma.rdma_create_event_channel();
+    rp__ib_release_stdio(&stdio);
+    if (channel->verbs == NULL && (errno == ENOENT || errno == ENODEV))
         return rp_fail(RP_ERR_UNSUPPORTED,
                        "cannot use addresses on %s: /dev/infiniband/rdma_cm is missing; run "
                        "`modprobe rdma_ucm`, or pass it to the container",
                        device->handle.info.name);
-    if (channel == NULL)
+    if (channel->verbs == NULL)
         return rp__fail_errno(errno, "cannot open /dev/infiniband/rdma_cm");
-    device->cm_watch = (struct rp__watch){.fd = channel->fd, .ready = channel_ready};
-    const rp_status status = rp__ib_watch(device, &device->cm_watch);
-    if (status == RP_OK)
-        device->cm_channel = channel;
-    else
-        rp__rdma.rdma_destroy_event_channel(channel);
-    return status;
+    rp__parent_only_add(&channel->mark, &channel->verbs->fd);
+    return RP_OK;
+}
+
+void rp__ib_cm_channel_close(struct ib_cm_channel *channel)
+{
+    if (channel->verbs == NULL)
+        return;
+    rp__parent_only_remove(&channel->mark);
+    rp__rdma.rdma_destroy_event_channel(channel->verbs);
+    channel->verbs = NULL;
+}
+
+rp_status rp__ib_cm_start(struct ib_device *device)
+{
+    if (device->cm_channel.verbs != NULL)
+        return RP_OK;
+    RP__TRY(rp__ib_load_cm());
+    RP__TRY(rp__ib_cm_channel_open(&device->cm_channel, device));
+    const rp_status status =
+        rp__ib_watch(device, &device->cm_watch, device->cm_channel.verbs->fd, channel_ready);
+    if (status != RP_OK) {
+        rp__ib_cm_channel_close(&device->cm_channel);
+        return status;
+    }
+    rp__list_init(&device->conns);
+    rp__list_init(&device->abandoned);
+    pthread_cond_init(&device->abandoned_ended, NULL);
+    return RP_OK;
+}
+
+/* librdmacm has a context of its own, and never closes that of the last device to leave. A software
+ * driver cannot take it back as an adapter's does, so the removal would hang until this process
+ * exits. We point the dead context's descriptors at nothing, unless the program may share them. */
+static void release_dead_context(const struct ibv_context *context)
+{
+    int nothing =
+        rp__ib_cm_is_private() ? rp__fd_adopt(open("/dev/null", O_RDONLY | O_CLOEXEC)) : -1;
+    if (nothing < 0)
+        return;
+    dup3(nothing, context->cmd_fd, O_CLOEXEC);
+    dup3(nothing, context->async_fd, O_CLOEXEC);
+    rp__fd_close(&nothing);
+}
+
+void rp__ib_cm_stop(struct ib_device *device)
+{
+    if (device->cm_channel.verbs == NULL)
+        return;
+    RP__LIST_EACH (node, &device->conns)
+        conn_destroy(RP__CONTAINER(node, struct ib_conn, node));
+    while (!rp__list_empty(&device->abandoned))
+        pthread_cond_wait(&device->abandoned_ended, &device->handle.mutex);
+    pthread_cond_destroy(&device->abandoned_ended);
+    if (device->cm_monitor != NULL) {
+        if (device->removed && (device->quirks & IB_REMOVAL_WAITS) != 0)
+            release_dead_context(device->cm_monitor->verbs);
+        rp__rdma.rdma_destroy_id(device->cm_monitor);
+    }
+    rp__ib_unwatch(device, &device->cm_watch);
+    rp__ib_cm_channel_close(&device->cm_channel);
 }

@@ -6,7 +6,10 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
 
+#include "base/sleep.h"
 #include "ib/ib.h"
 
 #define COLLECT_BATCH 64
@@ -91,11 +94,53 @@ static void note_failure(struct ib_cq *cq, rp_wc *wc)
         rp__ib_qp_failed(qp);
 }
 
-/* Deals with the failures among `count` completions, and returns how many are for the caller. */
-static RP__COLD int sift(struct ib_cq *cq, rp_wc *wcs, int count)
+/* Removes the request that `wc` completes, and the unsignalled sends before it. */
+static bool retire(struct ib_member *member, enum ib_side side, const rp_wc *wc)
 {
+    struct ib_pending *pending = &member->pending;
+    const uint32_t head = atomic_load_explicit(&pending->head, memory_order_acquire);
+    for (uint32_t next = pending->tail; next != head;) {
+        const struct ib_pending_wr *wr = &pending->wrs[next++ & pending->mask];
+        if (wr->id == wc->id && (wr->signaled || wc->status != RP_WC_SUCCESS)) {
+            atomic_store_explicit(&pending->tail, next, memory_order_release);
+            return true;
+        }
+        if (side == IB_RECV)
+            break;
+    }
+    return false;
+}
+
+/* Keeps the pending requests up to date. True if we have reported this one as flushed already. */
+static bool is_duplicate(struct ib_cq *cq, const rp_wc *wc)
+{
+    /* A failure's opcode need not be valid, so its request may be on either queue. */
+    const bool failed = wc->status != RP_WC_SUCCESS;
+    enum ib_side side = (wc->opcode & RP_WC_RECV) != 0 ? IB_RECV : IB_SEND;
+    bool flushed = false;
+    bool tracked = true;
+    for (int tries = failed ? 2 : 1; tries > 0;
+         tries--, side = side == IB_SEND ? IB_RECV : IB_SEND) {
+        struct ib_qp *qp = find_qp(&cq->members[side], side, wc->qp_num);
+        if (qp == NULL)
+            continue;
+        if (retire(&qp->members[side], side, wc))
+            return false;
+        flushed = qp->flushed;
+        tracked &= qp->members[side].pending.wrs != NULL;
+    }
+    return flushed && tracked;
+}
+
+/* Deals with failures, markers and duplicates among `count` completions, and returns how many are
+ * left for the caller. */
+static int sift(struct ib_cq *cq, rp_wc *wcs, int count)
+{
+    const bool tracking = (atomic_load(&cq->flags) & IB_CQ_TRACKING) != 0;
     int kept = 0;
     for (int i = 0; i < count; i++) {
+        if (tracking && is_duplicate(cq, &wcs[i]))
+            continue;
         if (wcs[i].status != RP_WC_SUCCESS)
             note_failure(cq, &wcs[i]);
         if (!is_marker(&wcs[i]))
@@ -169,7 +214,8 @@ static int poll_adapter(struct ib_cq *cq, rp_wc *wcs, int max)
         const int count = ibv_poll_cq(cq->verbs, max, (struct ibv_wc *)wcs);
         if (count <= 0)
             return count == 0 ? 0 : fail_poll(cq, count);
-        const int kept = widen_all(cq, wcs, count) ? count : sift(cq, wcs, count);
+        widen_all(cq, wcs, count);
+        const int kept = sift(cq, wcs, count);
         if (kept != 0)
             return kept;
     }
@@ -215,7 +261,40 @@ rp_status rp__ib_cq_collect(struct ib_cq *cq)
     return RP_OK;
 }
 
-static RP__COLD int poll_detour(struct ib_cq *cq, rp_wc *wcs, int max)
+static rp_status hold_as_flushed(struct ib_cq *cq, struct ib_qp *qp, struct ib_pending *pending)
+{
+    for (; pending->tail != pending->head; pending->tail++) {
+        if (!make_room(&cq->held))
+            return rp__fail_errno(ENOMEM, "cannot set aside %u completions", cq->held.count);
+        cq->held.wcs[cq->held.count++] =
+            (rp_wc){.id = pending->wrs[pending->tail & pending->mask].id,
+                    .status = RP_WC_FLUSH_ERR,
+                    .qp_num = qp->handle.local.qp_num};
+        atomic_fetch_add(&qp->handle.counters.errors[RP_WC_FLUSH_ERR], 1);
+        atomic_fetch_or(&cq->flags, IB_CQ_HOLDING);
+        if (atomic_exchange(&cq->armed, false))
+            eventfd_write(cq->flushed_fd, 1);
+    }
+    return RP_OK;
+}
+
+/* The provider's completions go first, which keeps the order. Any that it gives later are dropped.
+ */
+rp_status rp__ib_cq_flush_pending(struct ib_qp *qp, enum ib_side side)
+{
+    struct ib_cq *cq = ib_cq_of(qp, side);
+    rp__cancel_defer();
+    rp__lock_visit(&cq->lock);
+    rp_status status = rp__ib_cq_collect(cq);
+    if (status == RP_OK)
+        status = hold_as_flushed(cq, qp, &qp->members[side].pending);
+    rp__unlock(&cq->lock, NULL);
+    rp__cancel_allow();
+    /* No completion reaches a CQ that has overflowed. */
+    return status == RP_ERR_OVERRUN ? RP_OK : status;
+}
+
+static RP__COLD int poll_held(struct ib_cq *cq, rp_wc *wcs, int max)
 {
     if ((atomic_load(&cq->flags) & IB_CQ_OVERRUN) != 0)
         return fail_overrun();
@@ -232,8 +311,9 @@ static RP__COLD int poll_detour(struct ib_cq *cq, rp_wc *wcs, int max)
 static RP__NOINLINE int poll_general(struct ib_cq *cq, rp_wc *wcs, int max)
 {
     rp__lock_hold hold = rp__lock(&cq->lock);
-    const int count =
-        atomic_load(&cq->flags) != 0 ? poll_detour(cq, wcs, max) : poll_adapter(cq, wcs, max);
+    const int count = (atomic_load(&cq->flags) & (IB_CQ_HOLDING | IB_CQ_OVERRUN)) != 0
+                          ? poll_held(cq, wcs, max)
+                          : poll_adapter(cq, wcs, max);
     rp__unlock(&cq->lock, hold);
     return count;
 }
@@ -277,7 +357,9 @@ static rp_status create_verbs_cq(struct ib_cq *cq)
     const rp_device *device = cq->handle.object.device;
     struct ibv_context *context = ib_device(device)->verbs;
     const uint32_t depth = cq->handle.depth;
+    struct ib_stdio_placeholders stdio = rp__ib_hold_stdio();
     cq->channel = rp__rdma.ibv_create_comp_channel(context);
+    rp__ib_release_stdio(&stdio);
     if (cq->channel == NULL)
         return rp__fail_errno(rp__ib_errno(-1), "cannot create a CQ's descriptor on %s",
                               device->info.name);
@@ -313,6 +395,9 @@ rp_status rp__ib_cq_create(rp_cq *handle)
     }
     handle->depth = (uint32_t)cq->verbs->cqe;
     rp__lock_init(&cq->lock, (handle->flags & RP_CQ_SINGLE_THREAD) != 0);
+    cq->epoll_fd = cq->flushed_fd = -1;
+    if (ib_has_quirk(&handle->object, IB_LOSES_LATE_SENDS | IB_LOSES_LATE_RECEIVES))
+        cq->flags = IB_CQ_TRACKING;
     handle->poll = poll_fast;
     return RP_OK;
 }
@@ -320,6 +405,9 @@ rp_status rp__ib_cq_create(rp_cq *handle)
 void rp__ib_cq_destroy(rp_cq *handle)
 {
     struct ib_cq *cq = ib_cq(handle);
+    rp__ib_await_abandoned(&handle->object);
+    rp__fd_close(&cq->epoll_fd);
+    rp__fd_close(&cq->flushed_fd);
     rp__ib_released(handle->object.device, rp__rdma.ibv_destroy_cq(cq->verbs), "a CQ");
     rp__ib_released(handle->object.device, rp__rdma.ibv_destroy_comp_channel(cq->channel),
                     "a CQ's descriptor");
@@ -359,7 +447,20 @@ rp_status rp__ib_cq_resize(rp_cq *handle, uint32_t depth)
 
 int rp__ib_cq_open_fd(rp_cq *handle)
 {
-    return ib_cq(handle)->channel->fd;
+    struct ib_cq *cq = ib_cq(handle);
+    if ((cq->flags & IB_CQ_TRACKING) == 0)
+        return cq->channel->fd;
+    struct epoll_event readable = {.events = EPOLLIN};
+    cq->epoll_fd = rp__fd_adopt(epoll_create1(EPOLL_CLOEXEC));
+    cq->flushed_fd = rp__fd_adopt(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    if (cq->epoll_fd >= 0 && cq->flushed_fd >= 0 &&
+        epoll_ctl(cq->epoll_fd, EPOLL_CTL_ADD, cq->channel->fd, &readable) == 0 &&
+        epoll_ctl(cq->epoll_fd, EPOLL_CTL_ADD, cq->flushed_fd, &readable) == 0)
+        return cq->epoll_fd;
+    const rp_status status = rp__fail_errno(errno, "cannot create a CQ's descriptor");
+    rp__fd_close(&cq->epoll_fd);
+    rp__fd_close(&cq->flushed_fd);
+    return status;
 }
 
 rp_status rp__ib_cq_arm(rp_cq *handle, rp_arm arm)
@@ -367,9 +468,16 @@ rp_status rp__ib_cq_arm(rp_cq *handle, rp_arm arm)
     struct ib_cq *cq = ib_cq(handle);
     struct ibv_cq *fired = NULL;
     void *context = NULL;
+    rp__cancel_defer();
     while (rp__rdma.ibv_get_cq_event(cq->channel, &fired, &context) == 0)
         rp__rdma.ibv_ack_cq_events(fired, 1);
+    if (cq->flushed_fd >= 0) {
+        eventfd_t signals;
+        eventfd_read(cq->flushed_fd, &signals);
+        atomic_store(&cq->armed, true);
+    }
     const int result = ibv_req_notify_cq(cq->verbs, arm == RP_ARM_SOLICITED);
+    rp__cancel_allow();
     if (result != 0)
         return rp__fail_errno(rp__ib_errno(result), "cannot arm a CQ on %s",
                               handle->object.device->info.name);
@@ -379,7 +487,7 @@ rp_status rp__ib_cq_arm(rp_cq *handle, rp_arm arm)
 void rp__ib_cq_join(struct ib_qp *qp, enum ib_side side)
 {
     struct ib_cq *cq = ib_cq_of(qp, side);
-    qp->members[side] = (struct ib_member){.qp_num = qp->verbs->qp_num};
+    qp->members[side].qp_num = qp->verbs->qp_num;
     rp__lock_visit(&cq->lock);
     rp__ib_members_add(&cq->members[side], &qp->members[side]);
     rp__unlock(&cq->lock, NULL);
@@ -389,6 +497,10 @@ void rp__ib_cq_leave(struct ib_qp *qp, enum ib_side side)
 {
     struct ib_cq *cq = ib_cq_of(qp, side);
     rp__lock_visit(&cq->lock);
+    /* These providers reuse a QP's number at once, and may leave its CQEs behind. Take them now, or
+     * they would pass for the next QP's. */
+    if ((cq->flags & IB_CQ_TRACKING) != 0)
+        rp__ib_cq_collect(cq);
     rp__ib_members_remove(&cq->members[side], &qp->members[side]);
     rp__unlock(&cq->lock, NULL);
 }

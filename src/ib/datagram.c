@@ -26,9 +26,15 @@ rp_status rp__ib_make_ah(const rp_pd *pd, const rp_ah_attr *to, struct ibv_ah **
     return rp__fail_errno(error, "cannot create an address handle on %s", device->handle.info.name);
 }
 
+/* On RoCE the kernel waits for the peer's Ethernet address. */
 rp_status rp__ib_ah_create(rp_ah *ah)
 {
-    return rp__ib_make_ah(ah->pd, &ah->attr, &ib_ah(ah)->verbs);
+    struct ibv_ah *verbs = NULL;
+    rp__device_unlock(ah->object.device);
+    const rp_status status = rp__ib_make_ah(ah->pd, &ah->attr, &verbs);
+    rp__device_relock(ah->object.device);
+    ib_ah(ah)->verbs = verbs;
+    return status;
 }
 
 void rp__ib_ah_destroy(rp_ah *ah)
@@ -57,11 +63,16 @@ rp_status rp__ib_ah_reply_attr(rp_device *device, const rp_wc *wc, const uint8_t
 {
     struct ibv_port_attr port;
     RP__TRY(rp__ib_port_attr(ib_device(device), attr->port, &port));
-    const bool ethernet = port.link_layer == IBV_LINK_LAYER_ETHERNET;
+    const bool ethernet = !rp__ib_uses_lids(ib_device(device), &port);
     if (!ethernet) {
         attr->lid = wc->source_lid;
         attr->service_level = wc->service_level;
     }
+    if ((wc->flags & RP_WC_HAS_GRH) == 0 && (device->info.caps & RP_CAP_RC) == 0)
+        return rp_fail(RP_ERR_UNSUPPORTED,
+                       "cannot reply: %s does not give a datagram's source; have the sender put "
+                       "its endpoint in the message",
+                       device->info.name);
     if ((wc->flags & RP_WC_HAS_GRH) == 0)
         return ethernet ? rp_fail(RP_ERR_INVALID, "cannot reply: the completion has no routing "
                                                   "header, so it is not that of a datagram")

@@ -4,36 +4,21 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/thread.h"
 #include "ib/ib.h"
 
 #define SOFT_ROCE_CURE "`rdma link add rxe0 type rxe netdev INTERFACE` makes one in software"
-
-static pthread_mutex_t listing_mutex = PTHREAD_MUTEX_INITIALIZER;
-
-static void lock_listing(void)
-{
-    pthread_mutex_lock(&listing_mutex);
-}
-
-static void unlock_listing(void)
-{
-    pthread_mutex_unlock(&listing_mutex);
-}
-
-static void guard_fork(void)
-{
-    pthread_atfork(lock_listing, unlock_listing, unlock_listing);
-}
 
 /* libibverbs holds a lock for this. Our threads list in the background, and a child forked
  * meanwhile would inherit it locked and hang in opening a device. So fork() waits. */
 static struct ibv_device **get_device_list(void)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, guard_fork);
-    lock_listing();
+    static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+    static struct rp__fork_hook hook = {.mutex = &mutex};
+    rp__on_fork(&hook);
+    pthread_mutex_lock(&mutex);
     struct ibv_device **list = rp__rdma.ibv_get_device_list(NULL);
-    unlock_listing();
+    pthread_mutex_unlock(&mutex);
     return list;
 }
 
@@ -92,10 +77,18 @@ static struct ibv_device *find_by_name(struct ibv_device **list, const char *nam
     return NULL;
 }
 
+static struct ibv_context *open_device(struct ibv_device *device)
+{
+    struct ib_stdio_placeholders stdio = rp__ib_hold_stdio();
+    struct ibv_context *context = rp__rdma.ibv_open_device(device);
+    rp__ib_release_stdio(&stdio);
+    return context;
+}
+
 /* A device that cannot be opened has none, so that it never becomes the default. */
 static uint32_t count_active_ports(struct ibv_device *device)
 {
-    struct ibv_context *context = rp__rdma.ibv_open_device(device);
+    struct ibv_context *context = open_device(device);
     if (context == NULL)
         return 0;
     uint32_t active = 0;
@@ -103,7 +96,8 @@ static uint32_t count_active_ports(struct ibv_device *device)
     if (rp__rdma.ibv_query_device(context, &attr) == 0) {
         for (uint32_t port = 1; port <= attr.phys_port_cnt; port++) {
             struct ibv_port_attr state;
-            if (rp__ib_query_port(context, port, &state) == 0 && state.state >= IBV_PORT_ACTIVE)
+            if (rp__ib_query_port(context, port, &state, NULL) == 0 &&
+                state.state >= IBV_PORT_ACTIVE)
                 active++;
         }
     }
@@ -123,6 +117,9 @@ static int list_entries(rp_device_entry *entries, int max, bool with_ports)
             continue;
         rp_device_entry *entry = &entries[count];
         *entry = (rp_device_entry){.backend = "ib"};
+        const enum ibv_transport_type transport = list[count]->transport_type;
+        if (transport != IBV_TRANSPORT_IB && transport != IBV_TRANSPORT_IWARP)
+            entry->flags = RP_DEVICE_NO_RC;
         if (with_ports)
             entry->active_ports = count_active_ports(list[count]);
         snprintf(entry->name, sizeof entry->name, "%s", rp__rdma.ibv_get_device_name(list[count]));
@@ -186,7 +183,7 @@ rp_status rp__ib_open_context(const char *name, struct ibv_context **context)
     struct ibv_device *device = find_by_name(list, name);
     if (device == NULL)
         status = rp_fail(RP_ERR_NO_DEVICE, "cannot open %s: it has just been removed", name);
-    else if ((*context = rp__rdma.ibv_open_device(device)) == NULL)
+    else if ((*context = open_device(device)) == NULL)
         status = fail_open(device, name);
     rp__rdma.ibv_free_device_list(list);
     return status;

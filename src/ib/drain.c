@@ -1,6 +1,7 @@
 /* Draining a failed QP. Each queue flushes in order, so a marker posted behind the caller's work
  * completes only after all of it. To see the marker we must poll, and what we find ahead of it is
- * held for the caller's next poll. */
+ * held for the caller's next poll. Where the provider would lose a marker, the queue keeps a list
+ * of its pending requests instead, and we complete those ourselves. */
 #include <errno.h>
 
 #include "ib/ib.h"
@@ -28,8 +29,10 @@ static uint64_t requests_posted(const rp_qp *qp, enum ib_side side)
 static int post_send_marker(const struct drain *drain)
 {
     struct ibv_send_wr *refused = NULL;
+    struct ibv_sge none = {0};
     struct ibv_send_wr marker = {
         .wr_id = rp__ib_marker_id(IB_SEND),
+        .sg_list = &none,
         .opcode = IBV_WR_SEND,
         .send_flags = IBV_SEND_SIGNALED,
         .wr.ud.ah = drain->ah,
@@ -40,10 +43,10 @@ static int post_send_marker(const struct drain *drain)
 static int post_recv_marker(struct ib_qp *qp)
 {
     struct ibv_recv_wr *refused = NULL;
-    struct ibv_recv_wr marker = {.wr_id = rp__ib_marker_id(IB_RECV)};
+    struct ibv_sge none = {0};
+    struct ibv_recv_wr marker = {.wr_id = rp__ib_marker_id(IB_RECV), .sg_list = &none};
     const int error = rp__ib_errno(ibv_post_recv(qp->verbs, &marker, &refused));
-    if (ib_device_of(&qp->handle.object)->soft_roce)
-        rp__ib_qp_flush(qp);
+    rp__ib_qp_flush(qp); /* some providers flush only when they are told to */
     return error;
 }
 
@@ -62,8 +65,9 @@ static rp_status advance_locked(const struct drain *drain, enum ib_side side)
     const int error = side == IB_SEND ? post_send_marker(drain) : post_recv_marker(drain->qp);
     if (error == ENOMEM)
         return RP_ERR_AGAIN; /* the flush is about to make room */
+    /* A provider that refuses posts in the error state flushes on entering it. */
     if (error != 0)
-        return rp__fail_errno(error, "cannot drain QP %u", drain->qp->verbs->qp_num);
+        return RP_OK;
     queue->marker_pending = true;
     queue->marker_place = drain->ahead[side] + 1;
     return RP_ERR_AGAIN;
@@ -83,7 +87,7 @@ static rp_status advance_queue(const struct drain *drain, enum ib_side side)
 static rp_status advance_with_borrowed_ah(struct drain drain)
 {
     rp_device *device = drain.qp->handle.object.device;
-    pthread_mutex_lock(&device->mutex);
+    rp__device_relock(device);
     for (const struct rp__list *head = &device->objects[RP__KIND_AH], *node = head->next;
          node != head && drain.ah == NULL; node = node->next) {
         const rp_ah *ah = RP__CONTAINER(node, rp_ah, object.node);
@@ -91,12 +95,14 @@ static rp_status advance_with_borrowed_ah(struct drain drain)
             drain.ah = ib_ah(ah)->verbs;
     }
     const rp_status status = drain.ah != NULL ? advance_queue(&drain, IB_SEND) : RP_OK;
-    pthread_mutex_unlock(&device->mutex);
+    rp__device_unlock(device);
     return status;
 }
 
 static rp_status advance(const struct drain *drain, enum ib_side side)
 {
+    if (drain->qp->members[side].pending.wrs != NULL)
+        return RP_OK;
     if (side == IB_RECV && drain->qp->handle.attr.srq != NULL)
         return atomic_load(&drain->qp->left_srq) ? RP_OK : RP_ERR_AGAIN;
     if (side == IB_SEND && drain->ahead[IB_SEND] == 0)
@@ -121,9 +127,23 @@ static rp_status drain_queue(const struct drain *drain, enum ib_side side, uint6
             return rp_fail(RP_ERR_TIMEOUT, "cannot drain QP %u: %s still holds its %s queue",
                            qp->local.qp_num, qp->object.device->info.name,
                            side == IB_SEND ? "send" : "receive");
-        const struct timespec interval = rp__timespec(pause);
-        nanosleep(&interval, NULL);
+        rp__pause(pause);
     }
+}
+
+rp_status rp__ib_qp_flush_pending(struct ib_qp *qp)
+{
+    rp_status status = RP_OK;
+    if (!atomic_load(&qp->flushed))
+        rp__ib_qp_flush(qp);
+    for (enum ib_side side = IB_SEND; side < IB_SIDES && status == RP_OK; side++) {
+        if (qp->members[side].pending.wrs == NULL)
+            continue;
+        rp__lock_visit(&qp->queues[side].lock);
+        status = rp__ib_cq_flush_pending(qp, side);
+        rp__unlock(&qp->queues[side].lock, NULL);
+    }
+    return status;
 }
 
 rp_status rp__ib_qp_drain(rp_qp *handle, uint64_t deadline_ns)
@@ -132,8 +152,9 @@ rp_status rp__ib_qp_drain(rp_qp *handle, uint64_t deadline_ns)
         .qp = ib_qp(handle),
         .ahead = {requests_posted(handle, IB_SEND), requests_posted(handle, IB_RECV)},
     };
-    rp_status status = RP_OK;
-    if (handle->attr.type == RP_QP_UD && drain.ahead[IB_SEND] != 0) {
+    rp_status status = rp__ib_qp_flush_pending(drain.qp);
+    if (status == RP_OK && handle->attr.type == RP_QP_UD && drain.ahead[IB_SEND] != 0 &&
+        drain.qp->members[IB_SEND].pending.wrs == NULL) {
         const rp_ah_attr self = {
             .gid = handle->local.gid, .lid = handle->local.lid, .port = handle->attr.port};
         status = rp__ib_make_ah(handle->pd, &self, &drain.ah);
@@ -149,7 +170,7 @@ rp_status rp__ib_qp_drain(rp_qp *handle, uint64_t deadline_ns)
     return atomic_load(&handle->object.device->lost) ? RP_OK : status;
 }
 
-/* Failures still in the CQ are looked at now, or they would pass for failures of the new life. */
+/* Failures still in the CQ are looked at now, or they would pass for failures after the reset. */
 void rp__ib_forget_drain(struct ib_qp *qp)
 {
     for (enum ib_side side = IB_SEND; side < IB_SIDES; side++) {
@@ -158,6 +179,7 @@ void rp__ib_forget_drain(struct ib_qp *qp)
         rp__ib_cq_collect(cq);
         qp->members[side].marker_pending = false;
         qp->members[side].marker_place = 0;
+        qp->members[side].pending.tail = qp->members[side].pending.head;
         rp__unlock(&cq->lock, NULL);
     }
 }

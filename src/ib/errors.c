@@ -21,7 +21,7 @@ int rp__ib_errno(int result)
 static uint64_t pinned_bytes(void)
 {
     static const char label[] = "VmPin:";
-    FILE *status = fopen("/proc/self/status", "re");
+    FILE *status = fopen("/proc/thread-self/status", "re");
     if (status == NULL)
         return 0;
     uint64_t kib = 0;
@@ -72,7 +72,6 @@ void rp__ib_released(const rp_device *device, int result, const char *what)
 {
     if (result == 0 || atomic_load(&device->lost))
         return;
-    char cause[128];
     RP_LOG(RP_LOG_ERROR, "%s did not release %s: %s", device->info.name, what,
-           strerror_r(rp__ib_errno(result), cause, sizeof cause));
+           rp__errno_text(rp__ib_errno(result)).text);
 }

@@ -1,5 +1,5 @@
-/* Async events and the loss of a device. Events are read and acknowledged under the device's mutex,
- * which every destroy holds too, so a destroy never waits for an acknowledgement. */
+/* Async events and the loss of a device. Each event is read and acknowledged within one hold of the
+ * device's mutex, so no destroy waits long for an acknowledgement. */
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/netlink.h>
@@ -21,9 +21,11 @@ _Static_assert(SAME_EVENT(CQ_ERR) && SAME_EVENT(QP_FATAL) && SAME_EVENT(QP_REQ_E
                    SAME_EVENT(CLIENT_REREGISTER) && SAME_EVENT(GID_CHANGE) && SAME_EVENT(WQ_FATAL),
                "events are numbered as in verbs");
 
-rp_status rp__ib_watch(struct ib_device *device, struct rp__watch *watch)
+rp_status rp__ib_watch(struct ib_device *device, struct rp__watch *watch, int fd,
+                       void (*ready)(struct rp__watch *watch, uint32_t epoll_events))
 {
-    fcntl(watch->fd, F_SETFL, O_NONBLOCK);
+    *watch = (struct rp__watch){.fd = fd, .ready = ready};
+    fcntl(fd, F_SETFL, O_NONBLOCK);
     const rp_status status = rp__loop_watch(device->handle.loop, watch, EPOLLIN);
     if (status != RP_OK)
         watch->ready = NULL;
@@ -35,11 +37,6 @@ void rp__ib_unwatch(struct ib_device *device, struct rp__watch *watch)
     if (watch->ready != NULL)
         rp__loop_unwatch(device->handle.loop, watch);
     watch->ready = NULL;
-}
-
-static struct ib_qp *qp_at(struct rp__list *node)
-{
-    return ib_qp(RP__CONTAINER(node, rp_qp, object.node));
 }
 
 void rp__ib_lose(struct ib_device *device, rp_event_type type)
@@ -56,29 +53,13 @@ static void lose_fatally(struct ib_device *device)
                 rp__ib_still_present(device) ? RP_EVENT_DEVICE_FATAL : RP_EVENT_DEVICE_REMOVED);
 }
 
-static void qp_fatal(struct ib_qp *qp)
-{
-    if (!qp->fatal_raised)
-        rp__raise_object_event(&qp->handle.object, RP_EVENT_QP_FATAL);
-    qp->fatal_raised = true;
-}
-
-/* Soft-RoCE reports every entry that it drops, and lets the QPs carry on. */
-static void cq_overrun(struct ib_device *device, struct ib_cq *cq)
+/* Soft-RoCE reports every CQE that it drops, and lets the QPs carry on. */
+static void cq_overrun(struct ib_cq *cq)
 {
     if ((atomic_fetch_or(&cq->flags, IB_CQ_OVERRUN) & IB_CQ_OVERRUN) != 0)
         return;
     rp__raise_object_event(&cq->handle.object, RP_EVENT_CQ_ERR);
-    RP__LIST_EACH (node, &device->handle.objects[RP__KIND_QP]) {
-        struct ib_qp *qp = qp_at(node);
-        if ((ib_cq_of(qp, IB_SEND) != cq && ib_cq_of(qp, IB_RECV) != cq) ||
-            atomic_load(&qp->handle.state) == RP_QP_RESET)
-            continue;
-        rp__ib_qp_flush(qp);
-        rp__ib_qp_failed(qp);
-        qp_fatal(qp);
-    }
-    rp__cq_failed(&cq->handle);
+    rp__cq_fail_qps(&cq->handle);
 }
 
 static void qp_event(struct ib_qp *qp, enum ibv_event_type type)
@@ -87,16 +68,23 @@ static void qp_event(struct ib_qp *qp, enum ibv_event_type type)
     if (type == IBV_EVENT_QP_FATAL || type == IBV_EVENT_QP_REQ_ERR ||
         type == IBV_EVENT_QP_ACCESS_ERR || type == IBV_EVENT_QP_LAST_WQE_REACHED)
         rp__ib_qp_refresh(&qp->handle);
-    /* Such an old one is passed on, but must not count as this life's. */
+    /* An event from before a reset is passed on, but changes nothing. */
     const bool failed = atomic_load(&qp->handle.state) == RP_QP_ERROR;
-    const bool said_already =
-        type == IBV_EVENT_QP_LAST_WQE_REACHED && ib_device_of(&qp->handle.object)->soft_roce;
+    const bool said_already = type == IBV_EVENT_QP_LAST_WQE_REACHED &&
+                              ib_has_quirk(&qp->handle.object, IB_NO_LAST_WQE_EVENT);
     if (type == IBV_EVENT_QP_FATAL && failed)
-        qp_fatal(qp);
+        rp__qp_raise_once(&qp->handle, RP_EVENT_QP_FATAL);
     else if (type == IBV_EVENT_QP_LAST_WQE_REACHED && failed)
         rp__ib_qp_left_srq(qp);
     else if (!said_already)
         rp__raise_object_event(&qp->handle.object, (rp_event_type)type);
+}
+
+static void srq_event(struct ib_srq *srq, rp_event_type type)
+{
+    if (type == RP_EVENT_SRQ_LIMIT_REACHED)
+        srq->limit = 0;
+    rp__raise_object_event(&srq->handle.object, type);
 }
 
 static void dispatch(struct ib_device *device, const struct ibv_async_event *event)
@@ -104,7 +92,7 @@ static void dispatch(struct ib_device *device, const struct ibv_async_event *eve
     const rp_event_type type = (rp_event_type)event->event_type;
     switch (event->event_type) {
     case IBV_EVENT_CQ_ERR:
-        cq_overrun(device, event->element.cq->cq_context);
+        cq_overrun(event->element.cq->cq_context);
         break;
     case IBV_EVENT_QP_FATAL:
     case IBV_EVENT_QP_REQ_ERR:
@@ -114,11 +102,12 @@ static void dispatch(struct ib_device *device, const struct ibv_async_event *eve
     case IBV_EVENT_PATH_MIG:
     case IBV_EVENT_PATH_MIG_ERR:
     case IBV_EVENT_QP_LAST_WQE_REACHED:
-        qp_event(event->element.qp->qp_context, event->event_type);
+        if (event->element.qp->qp_context != NULL) /* else it is being destroyed */
+            qp_event(event->element.qp->qp_context, event->event_type);
         break;
     case IBV_EVENT_SRQ_ERR:
     case IBV_EVENT_SRQ_LIMIT_REACHED:
-        rp__raise_object_event(&((rp_srq *)event->element.srq->srq_context)->object, type);
+        srq_event(event->element.srq->srq_context, type);
         break;
     case IBV_EVENT_PORT_ACTIVE:
     case IBV_EVENT_PORT_ERR:
@@ -177,21 +166,16 @@ static void uevent_ready(struct rp__watch *watch, uint32_t epoll_events)
 static void watch_uevents(struct ib_device *device)
 {
     const struct sockaddr_nl kernel = {.nl_family = AF_NETLINK, .nl_groups = KERNEL_UEVENTS};
-    const int fd = socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_KOBJECT_UEVENT);
-    if (fd < 0)
-        return;
-    device->uevent_watch = (struct rp__watch){.fd = fd, .ready = uevent_ready};
-    if (bind(fd, (const struct sockaddr *)&kernel, sizeof kernel) != 0 ||
-        rp__ib_watch(device, &device->uevent_watch) != RP_OK) {
-        device->uevent_watch.ready = NULL;
-        close(fd);
-    }
+    int fd = rp__fd_adopt(socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_KOBJECT_UEVENT));
+    if (fd >= 0 && (bind(fd, (const struct sockaddr *)&kernel, sizeof kernel) != 0 ||
+                    rp__ib_watch(device, &device->uevent_watch, fd, uevent_ready) != RP_OK))
+        rp__fd_close(&fd);
 }
 
 rp_status rp__ib_events_start(struct ib_device *device)
 {
-    device->async_watch = (struct rp__watch){.fd = device->verbs->async_fd, .ready = async_ready};
-    const rp_status status = rp__ib_watch(device, &device->async_watch);
+    const rp_status status =
+        rp__ib_watch(device, &device->async_watch, device->verbs->async_fd, async_ready);
     if (status == RP_OK)
         watch_uevents(device);
     return status;

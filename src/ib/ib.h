@@ -1,42 +1,56 @@
-/* The verbs backend's objects, and what its files offer each other. */
+/* The verbs backend's objects, and what its files offer each other. Locks nest as the device's
+ * mutex, a work queue's lock, a CQ's lock. */
 #ifndef RP_IB_IB_H
 #define RP_IB_IB_H
 
 #include "base/api.h"
+#include "base/fd.h"
 #include "base/lock.h"
 #include "core/backend.h"
 #include "core/post.h"
-#include "ib/loader.h"
+#include "ib/keys.h"
 #include "ib/members.h"
+#include "ib/providers.h"
 
 struct ib_conn;
 struct ib_qp;
 
+struct ib_cm_channel {
+    struct rdma_event_channel *verbs; /* null until it is open */
+    struct rp__parent_only mark; /* a forked child would keep its ports and connections alive */
+};
+
 struct ib_device {
     rp_device handle;
     struct ibv_context *verbs;
-    uint32_t gid_capacity; /* the lengths of all ports' tables together */
+    uint32_t gid_capacity;                /* the lengths of all ports' tables together */
+    uint32_t quirks;                      /* ib_quirk bits */
+    ib_mlx5_create_qp_fn *mlx5_create_qp; /* null on other providers */
+    struct ib_keys keys;
     bool iwarp;
-    bool soft_roce; /* it leaves out steps that adapters take, and we take them for it */
     bool removed;
     struct rp__watch async_watch;
     struct rp__watch uevent_watch;
 
     /* The connection manager starts on first use, so that raw QPs work without it. */
-    struct rdma_event_channel *cm_channel;
+    struct ib_cm_channel cm_channel;
     struct rp__watch cm_watch;
     struct rdma_cm_id *cm_monitor;
     struct rp__list conns;
+    struct rp__list abandoned; /* connections that a thread is ending; see cm.c */
+    pthread_cond_t abandoned_ended;
 };
 
 struct ib_pd {
     rp_pd handle;
     struct ibv_pd *verbs;
+    struct ibv_mr *_Atomic guard; /* one byte with no rights, made for the first bad SGE */
 };
 
 struct ib_mr {
     rp_mr handle;
-    struct ibv_mr *verbs;
+    struct ibv_mr *verbs;   /* at its address in this process, unless it is a dma-buf */
+    struct ibv_mr *at_iova; /* a second registration, if peers know it by another address */
 };
 
 struct ib_ah {
@@ -47,6 +61,10 @@ struct ib_ah {
 /* What posting needs for a send queue, a receive queue or an SRQ. See post.c. */
 struct ib_queue {
     uint32_t depth;
+    uint32_t pd_id;
+    const struct ib_keys *keys;
+    struct ib_pd *pd;
+    struct ibv_sge *sges; /* those of the chain, translated */
     /* Room for a whole queue's requests, so that a batch is one call. One of the two is null. */
     struct ibv_send_wr *sends;
     struct ibv_recv_wr *receives;
@@ -56,6 +74,7 @@ struct ib_queue {
 struct ib_srq {
     rp_srq handle;
     struct ibv_srq *verbs;
+    uint32_t limit; /* as armed, for providers that cannot be asked */
     struct ib_queue queue;
 };
 
@@ -77,14 +96,27 @@ struct ib_cq {
     struct rp__lock lock;
     struct ib_held held;
     struct ibv_comp_channel *channel;
+    /* Where we flush requests ourselves, the CQ's descriptor is an epoll set of the channel and an
+     * eventfd. Both are -1 until they are needed. */
+    int epoll_fd;
+    int flushed_fd;
+    _Atomic bool armed; /* `flushed_fd` is to be signalled */
 };
 
 #define IB_CQ_HOLDING 0x1U
 #define IB_CQ_OVERRUN 0x2U
+#define IB_CQ_TRACKING 0x4U /* its members may keep their pending requests */
 
 struct ib_listener {
     rp_listener handle;
-    struct ib_conn *conn;
+    bool this_host_only;
+    /* See listen.c. */
+    struct ib_binding *binding;
+    struct rp__list node; /* among the binding's listeners */
+    struct rp__list arrivals;
+    struct rp__flag has_arrivals;
+    struct rp__watch channel_watch;
+    struct rp__watch arrivals_watch;
 };
 
 struct ib_request {
@@ -98,11 +130,12 @@ struct ib_qp {
     struct ib_queue queues[IB_SIDES];
     struct ib_member members[IB_SIDES];
     _Atomic bool left_srq; /* RP_EVENT_QP_LAST_WQE_REACHED has been raised */
-    bool fatal_raised;
+    _Atomic bool flushed;  /* the provider has been told to move it to the error state */
     /* The caller's bounds, which a connection lowers to suit its peer; 0 before one does. */
     uint32_t own_mtu;
     uint32_t own_reads_in_flight;
     struct ib_conn *conn;
+    struct ib_conn *abandoned; /* an attempt that the driver has not let go of yet */
 };
 
 /* Each of our objects starts with its handle. */
@@ -146,6 +179,12 @@ static inline struct ib_device *ib_device_of(const struct rp__object *object)
     return ib_device(object->device);
 }
 
+/* Whether the object's provider has any of these ib_quirk bits. */
+static inline bool ib_has_quirk(const struct rp__object *object, uint32_t quirks)
+{
+    return (ib_device_of(object)->quirks & quirks) != 0;
+}
+
 static inline struct ib_cq *ib_cq_of(const struct ib_qp *qp, enum ib_side side)
 {
     return ib_cq(side == IB_SEND ? qp->handle.attr.send_cq : qp->handle.attr.recv_cq);
@@ -173,7 +212,7 @@ uint32_t rp__ib_rnr_delay_us(uint8_t code);
 uint8_t rp__ib_retry_code(int32_t retries);
 enum ibv_mtu rp__ib_mtu_code(uint32_t bytes);
 uint32_t rp__ib_mtu_bytes(enum ibv_mtu code);
-uint32_t rp__ib_speed_mbps(const struct ibv_port_attr *port);
+uint32_t rp__ib_speed_mbps(uint32_t width, uint32_t speed);
 /* The smaller of two MTUs in bytes, where 0 stands for no bound. */
 uint32_t rp__ib_mtu_within(uint32_t mtu, uint32_t bound);
 
@@ -194,6 +233,7 @@ void rp__ib_close(rp_device *handle);
 
 rp_status rp__ib_port_attr(const struct ib_device *device, uint32_t port,
                            struct ibv_port_attr *attr);
+bool rp__ib_uses_lids(const struct ib_device *device, const struct ibv_port_attr *port);
 rp_status rp__ib_port_query(rp_device *device, uint32_t port, rp_port_info *info);
 rp_status rp__ib_port_gid(rp_device *device, uint32_t port, uint32_t index, rp_gid *gid,
                           rp_gid_type *type);
@@ -216,8 +256,10 @@ bool rp__ib_own_address(const struct ib_device *device, uint32_t port,
 
 rp_status rp__ib_events_start(struct ib_device *device);
 void rp__ib_events_stop(struct ib_device *device);
-/* Makes `watch->fd` non-blocking and gives it to the device's loop. */
-rp_status rp__ib_watch(struct ib_device *device, struct rp__watch *watch);
+/* Makes `fd` non-blocking and gives it to the device's loop. Unwatching is harmless without this.
+ */
+rp_status rp__ib_watch(struct ib_device *device, struct rp__watch *watch, int fd,
+                       void (*ready)(struct rp__watch *watch, uint32_t epoll_events));
 void rp__ib_unwatch(struct ib_device *device, struct rp__watch *watch);
 void rp__ib_lose(struct ib_device *device, rp_event_type type);
 
@@ -227,8 +269,11 @@ rp_status rp__ib_pd_create(rp_pd *pd);
 void rp__ib_pd_destroy(rp_pd *pd);
 rp_status rp__ib_mr_alloc(rp_mr *mr);
 rp_status rp__ib_mr_register(rp_mr *mr);
-rp_status rp__ib_mr_import(rp_mr *mr, int fd);
+rp_status rp__ib_mr_register_fd(rp_mr *handle, int fd); /* imported, or a dma-buf */
 rp_status rp__ib_mr_destroy(rp_mr *mr);
+/* Any thread, any lock. Makes an SGE at an address of our own that the adapter fails with
+ * LOC_PROT_ERR, to stand in for a caller's bad one. */
+rp_status rp__ib_faulting_sge(struct ib_pd *pd, uint32_t length, struct ibv_sge *sge);
 
 /* cq.c */
 
@@ -242,13 +287,16 @@ void rp__ib_cq_leave(struct ib_qp *qp, enum ib_side side);
 
 /* Needs the CQ's lock. Moves all that the adapter has completed to `held`. */
 rp_status rp__ib_cq_collect(struct ib_cq *cq);
+/* Needs the work queue's lock, and the QP flushed. Completes what is still pending on it. */
+rp_status rp__ib_cq_flush_pending(struct ib_qp *qp, enum ib_side side);
 /* The id of a drain marker, which polling absorbs. No caller's id points at our statics. */
 uint64_t rp__ib_marker_id(enum ib_side side);
 
 /* post.c */
 
 /* False if memory ran out. The queue must be destroyed either way. */
-bool rp__ib_queue_init(struct ib_queue *queue, enum ib_side side, uint32_t depth);
+bool rp__ib_queue_init(struct ib_queue *queue, enum ib_side side, rp_pd *pd, uint32_t depth,
+                       uint32_t max_sge);
 void rp__ib_queue_destroy(struct ib_queue *queue);
 /* Sets the QP's post functions. */
 void rp__ib_post_install(struct ib_qp *qp);
@@ -266,6 +314,8 @@ void rp__ib_qp_renumber(struct ib_qp *qp);
 
 rp_status rp__ib_qp_modify(rp_qp *handle, struct rp__transition *transition);
 rp_status rp__ib_qp_refresh(rp_qp *handle);
+/* Asks the adapter whether the QP has failed. Any thread, any lock. */
+rp_status rp__ib_qp_read_state(struct ib_qp *qp);
 /* Describes `local` as the port now stands. */
 rp_status rp__ib_qp_locate(struct ib_qp *qp);
 /* Adds what `tuning` says about the step to `attr->qp_state`, and takes the step. */
@@ -280,6 +330,8 @@ void rp__ib_qp_left_srq(struct ib_qp *qp);
 /* drain.c */
 
 rp_status rp__ib_qp_drain(rp_qp *handle, uint64_t deadline_ns);
+/* The QP is in the error state. Completes what its provider would leave pending. */
+rp_status rp__ib_qp_flush_pending(struct ib_qp *qp);
 /* After a reset: settles what the QP's former life left in its CQs. */
 void rp__ib_forget_drain(struct ib_qp *qp);
 
@@ -295,12 +347,21 @@ rp_status rp__ib_srq_limit(rp_srq *handle, uint32_t *limit);
 rp_status rp__ib_connect(rp_qp *qp, const struct rp__address *address,
                          struct rp__private_data data);
 rp_status rp__ib_route(const struct rp__address *address, char device_name[RP_NAME_MAX]);
-rp_status rp__ib_listen(rp_listener *listener, const struct rp__address *address);
-void rp__ib_unlisten(rp_listener *listener);
+rp_status rp__ib_connect_from(rp_qp *qp, const struct rp__address *source,
+                              const struct rp__address *address, struct rp__private_data data);
 rp_status rp__ib_accept(rp_request *request, rp_qp *qp, struct rp__private_data data);
 void rp__ib_reject(rp_request *request, struct rp__private_data data);
 void rp__ib_disconnect(rp_qp *qp);
+/* For a QP being destroyed. True if an abandoned attempt takes over destroying `qp->verbs`. */
+bool rp__ib_cm_takes_qp(struct ib_qp *qp);
+/* Releases the device's mutex until no QP that was taken over uses this PD, CQ or SRQ. */
+void rp__ib_await_abandoned(const struct rp__object *object);
 void rp__ib_cm_stop(struct ib_device *device);
+
+/* listen.c */
+
+rp_status rp__ib_listen(rp_listener *handle, const struct rp__address *address);
+void rp__ib_unlisten(rp_listener *handle);
 
 /* datagram.c */
 

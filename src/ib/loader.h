@@ -4,6 +4,7 @@
 #ifndef RP_IB_LOADER_H
 #define RP_IB_LOADER_H
 
+#include <infiniband/mlx5dv.h>
 #include <infiniband/sa.h>
 #include <infiniband/verbs.h>
 #include <rdma/rdma_cma.h>
@@ -51,6 +52,7 @@
     X(ibv_query_port)           \
     X(ibv_query_qp)             \
     X(ibv_query_srq)            \
+    X(ibv_reg_dmabuf_mr)        \
     X(ibv_reg_mr_iova2)         \
     X(ibv_resize_cq)
 
@@ -69,6 +71,7 @@
     X(rdma_get_cm_event)          \
     X(rdma_init_qp_attr)          \
     X(rdma_listen)                \
+    X(rdma_migrate_id)            \
     X(rdma_reject)                \
     X(rdma_resolve_addr)          \
     X(rdma_resolve_route)         \
@@ -86,7 +89,26 @@ extern struct rp__rdma rp__rdma;
 rp_status rp__ib_load_verbs(void);
 rp_status rp__ib_load_cm(void);
 
-/* ibv_query_port(), which returns 0 or a provider's error. */
-int rp__ib_query_port(struct ibv_context *context, uint32_t port, struct ibv_port_attr *attr);
+/* Whether the program had not loaded librdmacm before we did. */
+bool rp__ib_cm_is_private(void);
+
+/* The libraries open descriptors that we cannot move afterwards. If a standard stream is closed,
+ * one of them would take its number and receive whatever the program prints. So placeholders fill
+ * those numbers during each call that may open one. Releasing them keeps errno. */
+struct ib_stdio_placeholders {
+    int fds[3];
+};
+struct ib_stdio_placeholders rp__ib_hold_stdio(void);
+void rp__ib_release_stdio(struct ib_stdio_placeholders *held);
+
+/* mlx5dv_create_qp(), or null if the device is not mlx5's. */
+typedef __typeof__(mlx5dv_create_qp) ib_mlx5_create_qp_fn;
+ib_mlx5_create_qp_fn *rp__ib_mlx5_create_qp(struct ibv_device *device);
+
+/* As ibv_query_port() and ibv_query_device_ex(). `speed`, which may be null, is `active_speed`
+ * with the bits that do not fit there. */
+int rp__ib_query_port(struct ibv_context *context, uint32_t port, struct ibv_port_attr *attr,
+                      uint32_t *speed);
+int rp__ib_query_device(struct ibv_context *context, struct ibv_device_attr_ex *attr);
 
 #endif

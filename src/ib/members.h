@@ -3,7 +3,23 @@
 #ifndef RP_IB_MEMBERS_H
 #define RP_IB_MEMBERS_H
 
+#include <stdatomic.h>
+
 #include "base/util.h"
+
+struct ib_pending_wr {
+    uint64_t id;
+    bool signaled;
+};
+
+/* The requests that have not completed, kept only for providers that lose those posted to a failed
+ * QP. Posting adds at `head` under the work queue's lock; polling removes at `tail`. */
+struct ib_pending {
+    struct ib_pending_wr *wrs; /* null if none are kept */
+    uint32_t mask;
+    _Atomic uint32_t head;
+    _Atomic uint32_t tail;
+};
 
 /* One of a QP's two queues, as its CQ sees it. */
 struct ib_member {
@@ -11,6 +27,7 @@ struct ib_member {
     uint32_t qp_num;
     bool marker_pending;
     uint64_t marker_place; /* of the latest drain marker among the queue's requests, from 1 */
+    struct ib_pending pending;
 };
 
 struct ib_members {

@@ -11,6 +11,7 @@
 
 #define SUBNET_PREFIX_BYTES 8
 #define DEFAULT_HOP_LIMIT 64
+#define OWN_NAMESPACE_MERIT 0x800U /* outweighs all of rank() */
 
 /* From least to most useful when nothing is known about the peer. */
 enum gid_kind { GID_LINK_LOCAL, GID_GLOBAL, GID_IPV4 };
@@ -36,6 +37,33 @@ static uint32_t shared_bits(const uint8_t *a, const uint8_t *b)
     while (bits < 128 && ((a[bits / 8] ^ b[bits / 8]) & 0x80U >> bits % 8) == 0)
         bits++;
     return bits;
+}
+
+/* The IP address that a RoCE GID stands for, with port 0. */
+static struct sockaddr_storage address_of(const struct ibv_gid_entry *entry)
+{
+    const enum gid_kind kind = kind_of(entry->gid.raw);
+    struct sockaddr_storage ip = {.ss_family = kind == GID_IPV4 ? AF_INET : AF_INET6};
+    struct sockaddr_in6 *ipv6 = (struct sockaddr_in6 *)&ip;
+    if (kind == GID_IPV4)
+        memcpy(&((struct sockaddr_in *)&ip)->sin_addr, &entry->gid.raw[IB_GID_IPV4_AT],
+               sizeof(in_addr_t));
+    else
+        memcpy(&ipv6->sin6_addr, entry->gid.raw, sizeof entry->gid.raw);
+    if (kind == GID_LINK_LOCAL)
+        ipv6->sin6_scope_id = entry->ndev_ifindex;
+    return ip;
+}
+
+/* The table has the addresses of every network namespace, such as the host's beside a container's.
+ * Interface numbers repeat between namespaces, but only an address of ours can be bound. */
+static bool is_in_this_namespace(const struct ibv_gid_entry *entry)
+{
+    const struct sockaddr_storage ip = address_of(entry);
+    int fd = rp__fd_adopt(socket(ip.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+    const bool bound = fd >= 0 && bind(fd, (const struct sockaddr *)&ip, sizeof ip) == 0;
+    rp__fd_close(&fd);
+    return bound;
 }
 
 /* Higher is better, and 0 is useless. */
@@ -85,7 +113,10 @@ rp_status rp__ib_choose_gid(const struct ib_device *device, uint32_t port, const
         if (table[i].port_num != port ||
             (forced != RP_SETTING_AUTO && table[i].gid_index != forced))
             continue;
-        const uint32_t merit = rank(&table[i], peer, announced);
+        uint32_t merit = rank(&table[i], peer, announced);
+        if (merit != 0 && merit + OWN_NAMESPACE_MERIT > best &&
+            table[i].gid_type != IBV_GID_TYPE_IB && is_in_this_namespace(&table[i]))
+            merit += OWN_NAMESPACE_MERIT;
         if (merit > best) {
             best = merit;
             *chosen = table[i];
@@ -98,11 +129,11 @@ rp_status rp__ib_choose_gid(const struct ib_device *device, uint32_t port, const
 }
 
 /* Within an InfiniBand subnet the LID is enough, and the routing header would cost 40 bytes. */
-static bool needs_routing_header(const struct ibv_port_attr *port, const rp_ah_attr *to,
-                                 const rp_gid *source)
+static bool needs_routing_header(const struct ib_device *device, const struct ibv_port_attr *port,
+                                 const rp_ah_attr *to, const rp_gid *source)
 {
     static const rp_gid unknown;
-    if (port->link_layer == IBV_LINK_LAYER_ETHERNET || (port->flags & IBV_QPF_GRH_REQUIRED) != 0)
+    if (!rp__ib_uses_lids(device, port) || (port->flags & IBV_QPF_GRH_REQUIRED) != 0)
         return true;
     return memcmp(&to->gid, &unknown, sizeof unknown) != 0 &&
            memcmp(&to->gid, source, SUBNET_PREFIX_BYTES) != 0;
@@ -118,7 +149,7 @@ rp_status rp__ib_find_path(const struct ib_device *device, const rp_ah_attr *to,
         status = rp__ib_choose_gid(device, to->port, &to->gid, announced, &from);
     if (status != RP_OK)
         return status == RP_ERR_NOT_FOUND ? fail_no_gid(device, to->port, &to->gid) : status;
-    if (port.link_layer != IBV_LINK_LAYER_ETHERNET && (to->lid == 0 || to->lid > UINT16_MAX))
+    if (rp__ib_uses_lids(device, &port) && (to->lid == 0 || to->lid > UINT16_MAX))
         return rp_fail(RP_ERR_UNREACHABLE,
                        "port %u of %s is InfiniBand, and the peer's LID is %u; copy it from the "
                        "peer's endpoint, and check that a subnet manager is running",
@@ -131,7 +162,7 @@ rp_status rp__ib_find_path(const struct ib_device *device, const rp_ah_attr *to,
                 .traffic_class = (uint8_t)to->traffic_class},
         .dlid = (uint16_t)to->lid,
         .sl = (uint8_t)to->service_level,
-        .is_global = needs_routing_header(&port, to, source),
+        .is_global = needs_routing_header(device, &port, to, source),
         .port_num = (uint8_t)to->port,
     };
     memcpy(path->grh.dgid.raw, to->gid.bytes, sizeof to->gid.bytes);
@@ -146,15 +177,6 @@ bool rp__ib_own_address(const struct ib_device *device, uint32_t port,
     if (rp__ib_choose_gid(device, port, &target, NULL, &entry) != RP_OK ||
         entry.gid_type == IBV_GID_TYPE_IB)
         return false;
-    *own = (struct sockaddr_storage){.ss_family = peer->ss_family};
-    if (peer->ss_family == AF_INET) {
-        memcpy(&((struct sockaddr_in *)own)->sin_addr, &entry.gid.raw[IB_GID_IPV4_AT],
-               sizeof(in_addr_t));
-        return true;
-    }
-    struct sockaddr_in6 *ipv6 = (struct sockaddr_in6 *)own;
-    memcpy(&ipv6->sin6_addr, entry.gid.raw, sizeof entry.gid.raw);
-    if (kind_of(entry.gid.raw) == GID_LINK_LOCAL)
-        ipv6->sin6_scope_id = entry.ndev_ifindex;
+    *own = address_of(&entry);
     return true;
 }

@@ -9,14 +9,27 @@ _Static_assert((int)RP_PORT_DOWN == IBV_PORT_DOWN && (int)RP_PORT_INIT == IBV_PO
                    (int)RP_PORT_ARMED == IBV_PORT_ARMED && (int)RP_PORT_ACTIVE == IBV_PORT_ACTIVE,
                "port states are numbered as in verbs");
 
-rp_status rp__ib_port_attr(const struct ib_device *device, uint32_t port,
-                           struct ibv_port_attr *attr)
+static rp_status query_port(const struct ib_device *device, uint32_t port,
+                            struct ibv_port_attr *attr, uint32_t *speed)
 {
-    const int result = rp__ib_query_port(device->verbs, port, attr);
+    const int result = rp__ib_query_port(device->verbs, port, attr, speed);
     if (result != 0)
         return rp__fail_errno(rp__ib_errno(result), "cannot query port %u of %s", port,
                               device->handle.info.name);
     return RP_OK;
+}
+
+rp_status rp__ib_port_attr(const struct ib_device *device, uint32_t port,
+                           struct ibv_port_attr *attr)
+{
+    return query_port(device, port, attr, NULL);
+}
+
+/* The oldest InfiniBand drivers leave the link layer unspecified, and so does EFA's. */
+bool rp__ib_uses_lids(const struct ib_device *device, const struct ibv_port_attr *port)
+{
+    return device->verbs->device->transport_type == IBV_TRANSPORT_IB &&
+           port->link_layer != IBV_LINK_LAYER_ETHERNET;
 }
 
 static rp_port_state port_state(enum ibv_port_state state)
@@ -29,14 +42,13 @@ static rp_port_state port_state(enum ibv_port_state state)
 rp_status rp__ib_port_query(rp_device *device, uint32_t port, rp_port_info *info)
 {
     struct ibv_port_attr attr;
-    const rp_status status = rp__ib_port_attr(ib_device(device), port, &attr);
-    if (status != RP_OK)
-        return status;
-    const bool ethernet = attr.link_layer == IBV_LINK_LAYER_ETHERNET;
+    uint32_t speed = 0;
+    RP__TRY(query_port(ib_device(device), port, &attr, &speed));
     info->state = port_state(attr.state);
-    info->link_layer = ethernet ? RP_LINK_ETHERNET : RP_LINK_INFINIBAND;
+    info->link_layer =
+        rp__ib_uses_lids(ib_device(device), &attr) ? RP_LINK_INFINIBAND : RP_LINK_ETHERNET;
     info->mtu = rp__ib_mtu_bytes(attr.active_mtu);
-    info->speed_mbps = rp__ib_speed_mbps(&attr);
+    info->speed_mbps = rp__ib_speed_mbps(attr.active_width, speed);
     info->gid_count = (uint32_t)attr.gid_tbl_len;
     info->pkey_count = attr.pkey_tbl_len;
     info->lid = attr.lid;
@@ -65,7 +77,7 @@ rp_status rp__ib_port_gid(rp_device *device, uint32_t port, uint32_t index, rp_g
                               device->info.name);
     memcpy(gid->bytes, entry.gid.raw, sizeof gid->bytes);
     if (type != NULL)
-        *type = gid_type(entry.gid_type);
+        *type = ib_device(device)->iwarp ? RP_GID_IWARP : gid_type(entry.gid_type);
     return RP_OK;
 }
 

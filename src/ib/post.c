@@ -8,7 +8,13 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "base/sleep.h"
 #include "ib/ib.h"
+
+_Static_assert(sizeof(rp_sge) == sizeof(struct ibv_sge) &&
+                   offsetof(rp_sge, addr) == offsetof(struct ibv_sge, addr) &&
+                   offsetof(rp_sge, length) == offsetof(struct ibv_sge, length),
+               "the provider reads the SGEs of inline data in place");
 
 #define SAME_FLAG(name) (RP_SEND_##name == IBV_SEND_##name)
 _Static_assert(SAME_FLAG(FENCE) && SAME_FLAG(SIGNALED) && SAME_FLAG(SOLICITED) && SAME_FLAG(INLINE),
@@ -29,6 +35,113 @@ static RP__COLD rp_status fail_post(const struct rp__object *queue, int error, u
     return rp__fail_errno(error, "%s refused request %u of the batch", name, index);
 }
 
+/* Checks and translates a request's SGEs into `out`, leaving out the empty ones. Returns how many
+ * that leaves, or a status. `out[0]` is always set, since some providers read it regardless. */
+static int translate_sges(const struct ib_queue *queue, uint32_t access, const rp_sge *sges,
+                          uint32_t count, struct ibv_sge *out)
+{
+    const struct rp__object *pd = &queue->pd->handle.object;
+    int used = 0;
+    out[0] = (struct ibv_sge){0};
+    for (uint32_t i = 0; i < count; i++) {
+        const rp_sge sge = sges[i];
+        if (sge.length == 0 ||
+            ib_translate_sge(queue->keys, queue->pd_id, access, sge, &out[used++]))
+            continue;
+        /* Such a provider would copy the data to our stand-in SGE, and report success. */
+        if (access != 0 && ib_has_quirk(pd, IB_COPIES_IN_POLL))
+            return rp_fail(RP_ERR_INVALID,
+                           "cannot post: the key, range, PD or rights of SGE %u are wrong", i);
+        rp__cancel_defer();
+        const rp_status status = rp__ib_faulting_sge(queue->pd, sge.length, &out[used - 1]);
+        rp__cancel_allow();
+        if (status != RP_OK)
+            return status;
+    }
+    return used == 0 && ib_has_quirk(pd, IB_NEEDS_AN_SGE) ? 1 : used;
+}
+
+/* Gives the provider the first `*count` requests of the chain. Returns 0 or an errno, with `*count`
+ * lowered to the number taken. */
+RP__INLINE int submit_sends(struct ib_qp *qp, uint32_t *count)
+{
+    struct ibv_send_wr *chain = qp->queues[IB_SEND].sends;
+    struct ibv_send_wr *refused = chain;
+    chain[*count - 1].next = NULL;
+    const int result = ibv_post_send(qp->verbs, chain, &refused);
+    if (RP__LIKELY(result == 0))
+        return 0;
+    *count = refused != NULL ? (uint32_t)(refused - chain) : 0;
+    return rp__ib_errno(result);
+}
+
+/* Wherever both are passed, either `qp` or `srq` is null. */
+RP__INLINE struct ib_queue *receive_queue(struct ib_qp *qp, struct ib_srq *srq)
+{
+    return qp != NULL ? &qp->queues[IB_RECV] : &srq->queue;
+}
+
+/* As submit_sends(). */
+RP__INLINE int submit_receives(struct ib_qp *qp, struct ib_srq *srq, uint32_t *count)
+{
+    struct ibv_recv_wr *chain = receive_queue(qp, srq)->receives;
+    struct ibv_recv_wr *refused = chain;
+    chain[*count - 1].next = NULL;
+    const int result = qp != NULL ? ibv_post_recv(qp->verbs, chain, &refused)
+                                  : ibv_post_srq_recv(srq->verbs, chain, &refused);
+    if (RP__LIKELY(result == 0))
+        return 0;
+    *count = refused != NULL ? (uint32_t)(refused - chain) : 0;
+    return rp__ib_errno(result);
+}
+
+/* How many of `count` more requests the queue has room for. */
+static uint32_t room_for(const struct ib_qp *qp, enum ib_side side, uint32_t count)
+{
+    const struct ib_pending *pending = &qp->members[side].pending;
+    if (pending->wrs == NULL)
+        return count;
+    return RP__MIN(count, qp->queues[side].depth - (pending->head - pending->tail));
+}
+
+static void add_pending(struct ib_pending *pending, uint64_t id, bool signaled)
+{
+    if (pending->wrs == NULL)
+        return;
+    const uint32_t head = atomic_load_explicit(&pending->head, memory_order_relaxed);
+    pending->wrs[head & pending->mask] = (struct ib_pending_wr){id, signaled};
+    atomic_store_explicit(&pending->head, head + 1, memory_order_release);
+}
+
+/* As submit_sends(), for either queue of a QP on any provider. A queue that keeps its pending
+ * requests has had these added, and flushes them itself once the QP has failed. */
+static int submit(struct ib_qp *qp, enum ib_side side, uint32_t *count)
+{
+    struct ib_pending *pending = &qp->members[side].pending;
+    const uint32_t all = *count;
+    if (pending->wrs == NULL || atomic_load(&qp->handle.state) != RP_QP_ERROR) {
+        const int error =
+            side == IB_SEND ? submit_sends(qp, count) : submit_receives(qp, NULL, count);
+        if (side == IB_RECV && ib_has_quirk(&qp->handle.object, IB_FLUSHES_ON_MODIFY) &&
+            atomic_load(&qp->handle.state) == RP_QP_ERROR)
+            rp__ib_qp_flush(qp);
+        if (pending->wrs == NULL || error == 0)
+            return error;
+        /* A refusal may be the first sign that the QP has failed. */
+        if (error != ENOMEM)
+            rp__ib_qp_read_state(qp);
+        if (atomic_load(&qp->handle.state) != RP_QP_ERROR) {
+            pending->head -= all - *count;
+            return error;
+        }
+    }
+    if (!atomic_load(&qp->flushed))
+        rp__ib_qp_flush(qp);
+    rp__ib_cq_flush_pending(qp, side); /* what this fails to complete is left for a drain */
+    *count = all;
+    return 0;
+}
+
 /* Sends. */
 
 RP__INLINE bool send_is_valid(const rp_qp *qp, const rp_send_wr *wr)
@@ -36,6 +149,11 @@ RP__INLINE bool send_is_valid(const rp_qp *qp, const rp_send_wr *wr)
     uint32_t length = 0;
     return rp__send_wr_valid(qp, wr, &length) &&
            (qp->attr.type != RP_QP_UD || rp__datagram_wr_valid(qp, wr));
+}
+
+RP__INLINE uint32_t access_for(rp_opcode opcode)
+{
+    return rp__opcode_fetches(opcode) ? RP_ACCESS_LOCAL_WRITE : 0;
 }
 
 /* Converts all but the SGEs, and links the request to the next in the chain. */
@@ -71,20 +189,6 @@ RP__INLINE void convert_send(const rp_qp *qp, const rp_send_wr *restrict wr,
     }
 }
 
-/* Gives the provider the first `*count` requests of the chain. Returns 0 or an errno, with `*count`
- * lowered to the number taken. */
-RP__INLINE int submit_sends(struct ib_qp *qp, uint32_t *count)
-{
-    struct ibv_send_wr *chain = qp->queues[IB_SEND].sends;
-    struct ibv_send_wr *refused = chain;
-    chain[*count - 1].next = NULL;
-    const int result = ibv_post_send(qp->verbs, chain, &refused);
-    if (RP__LIKELY(result == 0))
-        return 0;
-    *count = refused != NULL ? (uint32_t)(refused - chain) : 0;
-    return rp__ib_errno(result);
-}
-
 RP__INLINE void count_sends(rp_qp *qp, const rp_send_wr *wrs, uint32_t count)
 {
     for (const rp_send_wr *wr = wrs; wr != wrs + count; wr++)
@@ -96,23 +200,49 @@ static rp_status fail_send(rp_qp *qp, int error, uint32_t index)
     return error == ENOMEM ? rp__send_queue_full(qp) : fail_post(&qp->object, error, index);
 }
 
+/* Puts a request in the chain, with its SGEs at `*sges`, which it advances. */
+static rp_status chain_send(struct ib_qp *qp, const rp_send_wr *wr, struct ibv_send_wr *out,
+                            struct ibv_sge **sges)
+{
+    if (!send_is_valid(&qp->handle, wr))
+        return rp__refuse_send(&qp->handle, wr);
+    convert_send(&qp->handle, wr, out);
+    if ((wr->flags & RP_SEND_INLINE) != 0 && wr->sge_count != 0) {
+        out->sg_list = (struct ibv_sge *)wr->sges; /* plain pointers, by the API */
+        out->num_sge = (int)wr->sge_count;
+    } else {
+        out->sg_list = *sges;
+        out->num_sge = translate_sges(&qp->queues[IB_SEND], access_for(wr->opcode), wr->sges,
+                                      wr->sge_count, *sges);
+        if (out->num_sge < 0)
+            return (rp_status)out->num_sge;
+        *sges += RP__MAX(out->num_sge, 1);
+    }
+    add_pending(&qp->members[IB_SEND].pending, wr->id,
+                (wr->flags & RP_SEND_SIGNALED) != 0 ||
+                    (qp->handle.attr.flags & RP_QP_SIGNAL_ALL) != 0);
+    return RP_OK;
+}
+
 /* Posts up to one chain's worth, and adds the number taken to `*done`. */
 static rp_status post_send_chain(struct ib_qp *qp, const rp_send_wr *wrs, uint32_t count,
                                  uint32_t *done)
 {
     struct ib_queue *queue = &qp->queues[IB_SEND];
+    struct ibv_sge *sges = queue->sges;
+    const uint32_t room = room_for(qp, IB_SEND, count);
+    if (room == 0)
+        return send_is_valid(&qp->handle, wrs) ? rp__send_queue_full(&qp->handle)
+                                               : rp__refuse_send(&qp->handle, wrs);
+    rp_status status = RP_OK;
     uint32_t taken = 0;
-    for (; taken < count && send_is_valid(&qp->handle, &wrs[taken]); taken++) {
-        convert_send(&qp->handle, &wrs[taken], &queue->sends[taken]);
-        queue->sends[taken].sg_list = (struct ibv_sge *)wrs[taken].sges;
-        queue->sends[taken].num_sge = (int)wrs[taken].sge_count;
-    }
-    const int error = taken != 0 ? submit_sends(qp, &taken) : 0;
+    while (taken < room &&
+           (status = chain_send(qp, &wrs[taken], &queue->sends[taken], &sges)) == RP_OK)
+        taken++;
+    const int error = taken != 0 ? submit(qp, IB_SEND, &taken) : 0;
     count_sends(&qp->handle, wrs, taken);
     *done += taken;
-    if (error != 0)
-        return fail_send(&qp->handle, error, *done);
-    return taken == count ? RP_OK : rp__refuse_send(&qp->handle, &wrs[taken]);
+    return error != 0 ? fail_send(&qp->handle, error, *done) : status;
 }
 
 static RP__NOINLINE rp_status post_send_general(rp_qp *handle, const rp_send_wr *wrs,
@@ -121,11 +251,16 @@ static RP__NOINLINE rp_status post_send_general(rp_qp *handle, const rp_send_wr 
     struct ib_queue *queue = &ib_qp(handle)->queues[IB_SEND];
     uint32_t done = 0;
     rp_status status = RP_OK;
+    const bool syscall = ib_has_quirk(&handle->object, IB_SENDS_BY_SYSCALL);
+    if (syscall)
+        rp__cancel_defer();
     rp__lock_hold hold = rp__lock(&queue->lock);
     while (status == RP_OK && done < count)
         status =
             post_send_chain(ib_qp(handle), wrs + done, RP__MIN(count - done, queue->depth), &done);
     rp__unlock(&queue->lock, hold);
+    if (syscall)
+        rp__cancel_allow();
     report_posted(posted, done);
     return status;
 }
@@ -138,13 +273,18 @@ static rp_status post_send_fast(rp_qp *handle, const rp_send_wr *wrs, uint32_t c
     if (RP__UNLIKELY(hold == NULL))
         return post_send_general(handle, wrs, count, posted);
     struct ibv_send_wr *out = queue->sends;
-    for (const rp_send_wr *wr = wrs; wr != wrs + count; wr++, out++) {
-        if (RP__UNLIKELY(wr->sge_count != 1 || !send_is_valid(handle, wr))) {
+    struct ibv_sge *sge = queue->sges;
+    for (const rp_send_wr *wr = wrs; wr != wrs + count; wr++, out++, sge++) {
+        const bool is_inline = (wr->flags & RP_SEND_INLINE) != 0;
+        if (RP__UNLIKELY(
+                wr->sge_count != 1 || !send_is_valid(handle, wr) ||
+                (!is_inline && !ib_translate_sge(queue->keys, queue->pd_id, access_for(wr->opcode),
+                                                 *wr->sges, sge)))) {
             rp__unlock_biased(hold);
             return post_send_general(handle, wrs, count, posted);
         }
         convert_send(handle, wr, out);
-        out->sg_list = (struct ibv_sge *)wr->sges;
+        out->sg_list = is_inline ? (struct ibv_sge *)wr->sges : sge;
         out->num_sge = 1;
     }
     const int error = submit_sends(ib_qp(handle), &count);
@@ -155,27 +295,13 @@ static rp_status post_send_fast(rp_qp *handle, const rp_send_wr *wrs, uint32_t c
     return status;
 }
 
-/* Receives. Either `qp` or `srq` is null. */
+/* Receives. */
 
 RP__INLINE bool receive_is_valid(const struct ib_qp *qp, const struct ib_srq *srq,
                                  const rp_recv_wr *wr)
 {
     return qp != NULL ? rp__recv_wr_valid(&qp->handle, wr)
                       : rp__recv_shape_valid(wr, srq->handle.max_sge);
-}
-
-/* As submit_sends(). */
-RP__INLINE int submit_receives(struct ib_qp *qp, struct ib_srq *srq, uint32_t *count)
-{
-    struct ibv_recv_wr *chain = qp != NULL ? qp->queues[IB_RECV].receives : srq->queue.receives;
-    struct ibv_recv_wr *refused = chain;
-    chain[*count - 1].next = NULL;
-    const int result = qp != NULL ? ibv_post_recv(qp->verbs, chain, &refused)
-                                  : ibv_post_srq_recv(srq->verbs, chain, &refused);
-    if (RP__LIKELY(result == 0))
-        return 0;
-    *count = refused != NULL ? (uint32_t)(refused - chain) : 0;
-    return rp__ib_errno(result);
 }
 
 static rp_status fail_receive(struct ib_qp *qp, const struct ib_srq *srq, int error, uint32_t index)
@@ -186,37 +312,52 @@ static rp_status fail_receive(struct ib_qp *qp, const struct ib_srq *srq, int er
                       : rp__fail_static(RP_ERR_QUEUE_FULL, "the SRQ is full");
 }
 
-/* Posts up to one chain's worth, and adds the number taken to `*done`. */
+/* As chain_send(). */
+static rp_status chain_receive(struct ib_qp *qp, struct ib_srq *srq, const rp_recv_wr *wr,
+                               struct ibv_recv_wr *out, struct ibv_sge **sges)
+{
+    if (!receive_is_valid(qp, srq, wr))
+        return qp != NULL ? rp__refuse_recv(&qp->handle, wr)
+                          : rp__refuse_srq_recv(&srq->handle, wr);
+    const int used = translate_sges(receive_queue(qp, srq), RP_ACCESS_LOCAL_WRITE, wr->sges,
+                                    wr->sge_count, *sges);
+    if (used < 0)
+        return (rp_status)used;
+    *out = (struct ibv_recv_wr){wr->id, out + 1, *sges, used};
+    *sges += RP__MAX(used, 1);
+    if (qp != NULL)
+        add_pending(&qp->members[IB_RECV].pending, wr->id, true);
+    return RP_OK;
+}
+
+/* As post_send_chain(). */
 static rp_status post_recv_chain(struct ib_qp *qp, struct ib_srq *srq, const rp_recv_wr *wrs,
                                  uint32_t count, uint32_t *done)
 {
-    struct ib_queue *queue = qp != NULL ? &qp->queues[IB_RECV] : &srq->queue;
+    struct ib_queue *queue = receive_queue(qp, srq);
+    struct ibv_sge *sges = queue->sges;
+    const uint32_t room = qp != NULL ? room_for(qp, IB_RECV, count) : count;
+    if (room == 0)
+        return fail_receive(qp, srq, ENOMEM, *done);
+    rp_status status = RP_OK;
     uint32_t taken = 0;
-    for (; taken < count && receive_is_valid(qp, srq, &wrs[taken]); taken++)
-        queue->receives[taken] =
-            (struct ibv_recv_wr){wrs[taken].id, &queue->receives[taken + 1],
-                                 (struct ibv_sge *)wrs[taken].sges, (int)wrs[taken].sge_count};
-    const int error = taken != 0 ? submit_receives(qp, srq, &taken) : 0;
-    *done += taken;
+    while (taken < room &&
+           (status = chain_receive(qp, srq, &wrs[taken], &queue->receives[taken], &sges)) == RP_OK)
+        taken++;
+    int error = 0;
+    if (taken != 0)
+        error = qp != NULL ? submit(qp, IB_RECV, &taken) : submit_receives(NULL, srq, &taken);
     if (qp != NULL)
         rp__count(&qp->handle.counters.receives_posted, taken);
-    /* Soft-RoCE never hears of a posted receive, so it has to be told to flush again. */
-    if (qp != NULL && ib_device_of(&qp->handle.object)->soft_roce &&
-        atomic_load(&qp->handle.state) == RP_QP_ERROR)
-        rp__ib_qp_flush(qp);
-    if (error != 0)
-        return fail_receive(qp, srq, error, *done);
-    if (taken == count)
-        return RP_OK;
-    return qp != NULL ? rp__refuse_recv(&qp->handle, &wrs[taken])
-                      : rp__refuse_srq_recv(&srq->handle, &wrs[taken]);
+    *done += taken;
+    return error != 0 ? fail_receive(qp, srq, error, *done) : status;
 }
 
 static RP__NOINLINE rp_status post_recv_general(struct ib_qp *qp, struct ib_srq *srq,
                                                 const rp_recv_wr *wrs, uint32_t count,
                                                 uint32_t *posted)
 {
-    struct ib_queue *queue = qp != NULL ? &qp->queues[IB_RECV] : &srq->queue;
+    struct ib_queue *queue = receive_queue(qp, srq);
     uint32_t done = 0;
     rp_status status = RP_OK;
     rp__lock_hold hold = rp__lock(&queue->lock);
@@ -230,17 +371,20 @@ static RP__NOINLINE rp_status post_recv_general(struct ib_qp *qp, struct ib_srq 
 RP__INLINE rp_status post_recv_fast(struct ib_qp *qp, struct ib_srq *srq, const rp_recv_wr *wrs,
                                     uint32_t count, uint32_t *posted)
 {
-    struct ib_queue *queue = qp != NULL ? &qp->queues[IB_RECV] : &srq->queue;
+    struct ib_queue *queue = receive_queue(qp, srq);
     rp__lock_hold hold = count - 1 < queue->depth ? rp__lock_try_biased(&queue->lock) : NULL;
     if (RP__UNLIKELY(hold == NULL))
         return post_recv_general(qp, srq, wrs, count, posted);
     struct ibv_recv_wr *out = queue->receives;
-    for (const rp_recv_wr *wr = wrs; wr != wrs + count; wr++, out++) {
-        if (RP__UNLIKELY(wr->sge_count != 1 || !receive_is_valid(qp, srq, wr))) {
+    struct ibv_sge *sge = queue->sges;
+    for (const rp_recv_wr *wr = wrs; wr != wrs + count; wr++, out++, sge++) {
+        if (RP__UNLIKELY(wr->sge_count != 1 || !receive_is_valid(qp, srq, wr) ||
+                         !ib_translate_sge(queue->keys, queue->pd_id, RP_ACCESS_LOCAL_WRITE,
+                                           *wr->sges, sge))) {
             rp__unlock_biased(hold);
             return post_recv_general(qp, srq, wrs, count, posted);
         }
-        *out = (struct ibv_recv_wr){wr->id, out + 1, (struct ibv_sge *)wr->sges, 1};
+        *out = (struct ibv_recv_wr){wr->id, out + 1, sge, 1};
     }
     const int error = submit_receives(qp, srq, &count);
     if (qp != NULL)
@@ -270,26 +414,36 @@ rp_status rp__ib_post_srq_recv(rp_srq *srq, const rp_recv_wr *wrs, uint32_t coun
 
 void rp__ib_post_install(struct ib_qp *qp)
 {
-    const bool soft_roce = ib_device_of(&qp->handle.object)->soft_roce;
-    qp->handle.post_send = post_send_fast;
-    qp->handle.post_recv = soft_roce ? post_qp_recv_general : post_qp_recv;
+    rp_qp *handle = &qp->handle;
+    handle->post_send = ib_has_quirk(&handle->object, IB_LOSES_LATE_SENDS | IB_SENDS_BY_SYSCALL)
+                            ? post_send_general
+                            : post_send_fast;
+    handle->post_recv = ib_has_quirk(&handle->object, IB_LOSES_LATE_RECEIVES | IB_FLUSHES_ON_MODIFY)
+                            ? post_qp_recv_general
+                            : post_qp_recv;
 }
 
 /* The chain is left uninitialised, so that only the part that batches reach takes up memory. */
-bool rp__ib_queue_init(struct ib_queue *queue, enum ib_side side, uint32_t depth)
+bool rp__ib_queue_init(struct ib_queue *queue, enum ib_side side, rp_pd *pd, uint32_t depth,
+                       uint32_t max_sge)
 {
     rp__lock_init(&queue->lock, false);
     queue->depth = RP__MAX(depth, 1);
+    queue->pd = ib_pd(pd);
+    queue->pd_id = pd->object.id;
+    queue->keys = &ib_device_of(&pd->object)->keys;
+    queue->sges = malloc((size_t)queue->depth * RP__MAX(max_sge, 1) * sizeof *queue->sges);
     if (side == IB_SEND)
         queue->sends = malloc(queue->depth * sizeof *queue->sends);
     else
         queue->receives = malloc(queue->depth * sizeof *queue->receives);
-    return queue->sends != NULL || queue->receives != NULL;
+    return queue->sges != NULL && (queue->sends != NULL || queue->receives != NULL);
 }
 
 void rp__ib_queue_destroy(struct ib_queue *queue)
 {
     rp__lock_destroy(&queue->lock);
+    free(queue->sges);
     free(queue->sends);
     free(queue->receives);
 }

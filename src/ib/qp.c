@@ -1,6 +1,7 @@
 /* Creating and destroying queue pairs. */
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/random.h"
 #include "ib/ib.h"
@@ -29,11 +30,29 @@ static void record_grants(rp_qp *qp, const struct ibv_qp_cap *cap)
     const rp_device_info *limits = &qp->object.device->info;
     qp->attr.send_depth = cap->max_send_wr;
     qp->attr.max_send_sge = RP__MIN(cap->max_send_sge, limits->max_sge);
-    qp->attr.max_inline = cap->max_inline_data;
+    qp->attr.max_inline = ib_has_quirk(&qp->object, IB_IGNORES_INLINE) ? 0 : cap->max_inline_data;
     if (qp->attr.srq == NULL) {
         qp->attr.recv_depth = cap->max_recv_wr;
         qp->attr.max_recv_sge = RP__MIN(cap->max_recv_sge, limits->max_sge);
     }
+}
+
+/* mlx5 is told not to scatter short messages to the CQE. Its provider would copy them out with the
+ * CPU, even into a region that has been destroyed and unmapped since the request was posted. */
+static struct ibv_qp *create_with_provider(const struct ib_qp *qp, struct ibv_qp_init_attr *init)
+{
+    const struct ib_device *device = ib_device_of(&qp->handle.object);
+    struct ibv_pd *pd = ib_pd(qp->handle.pd)->verbs;
+    errno = EINVAL; /* bnxt_re refuses a size without setting it */
+    if (device->mlx5_create_qp == NULL)
+        return rp__rdma.ibv_create_qp(pd, init);
+    struct mlx5dv_qp_init_attr mlx5 = {.comp_mask = MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS,
+                                       .create_flags = MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE};
+    struct ibv_qp_init_attr_ex extended = {.comp_mask = IBV_QP_INIT_ATTR_PD, .pd = pd};
+    memcpy(&extended, init, offsetof(struct ibv_qp_init_attr_ex, comp_mask));
+    struct ibv_qp *verbs = device->mlx5_create_qp(device->verbs, &extended, &mlx5);
+    init->cap = extended.cap;
+    return verbs;
 }
 
 /* No device tells its largest inline size, so the hint is halved until one is taken. */
@@ -43,7 +62,7 @@ static rp_status create_verbs_qp(struct ib_qp *qp)
     for (uint32_t inline_size = attr->max_inline;; inline_size /= 2) {
         struct ibv_qp_init_attr init = init_attr_for(qp);
         init.cap.max_inline_data = inline_size;
-        qp->verbs = rp__rdma.ibv_create_qp(ib_pd(qp->handle.pd)->verbs, &init);
+        qp->verbs = create_with_provider(qp, &init);
         if (qp->verbs != NULL) {
             record_grants(&qp->handle, &init.cap);
             return RP_OK;
@@ -65,11 +84,44 @@ static rp_status create_verbs_qp(struct ib_qp *qp)
                                qp->handle.object.device->info.name);
 }
 
+/* False if memory ran out. The queue must be freed either way. */
+static bool make_queue(struct ib_qp *qp, enum ib_side side)
+{
+    const rp_qp_attr *attr = &qp->handle.attr;
+    const uint32_t depth = side == IB_SEND ? attr->send_depth : attr->recv_depth;
+    const uint32_t max_sge = side == IB_SEND ? attr->max_send_sge : attr->max_recv_sge;
+    if (!rp__ib_queue_init(&qp->queues[side], side, qp->handle.pd, depth, max_sge))
+        return false;
+    if (!ib_has_quirk(&qp->handle.object,
+                      side == IB_SEND ? IB_LOSES_LATE_SENDS : IB_LOSES_LATE_RECEIVES) ||
+        (side == IB_RECV && attr->srq != NULL))
+        return true;
+    struct ib_pending *pending = &qp->members[side].pending;
+    while (pending->mask < depth - 1)
+        pending->mask = pending->mask * 2 + 1;
+    pending->wrs = malloc(((size_t)pending->mask + 1) * sizeof *pending->wrs);
+    return pending->wrs != NULL;
+}
+
 static void free_queues(struct ib_qp *qp)
 {
-    rp__ib_released(qp->handle.object.device, rp__rdma.ibv_destroy_qp(qp->verbs), "a QP");
-    rp__ib_queue_destroy(&qp->queues[IB_SEND]);
-    rp__ib_queue_destroy(&qp->queues[IB_RECV]);
+    for (enum ib_side side = IB_SEND; side < IB_SIDES; side++) {
+        rp__ib_queue_destroy(&qp->queues[side]);
+        free(qp->members[side].pending.wrs);
+    }
+}
+
+/* Drivers may sleep here for long, so the device's mutex is released. The null context makes events
+ * that arrive meanwhile be ignored. */
+static void destroy_verbs_qp(struct ib_qp *qp)
+{
+    rp_device *device = qp->handle.object.device;
+    qp->verbs->qp_context = NULL;
+    if (rp__ib_cm_takes_qp(qp))
+        return;
+    rp__device_unlock(device);
+    rp__ib_released(device, rp__rdma.ibv_destroy_qp(qp->verbs), "a QP");
+    rp__device_relock(device);
 }
 
 void rp__ib_qp_renumber(struct ib_qp *qp)
@@ -82,8 +134,9 @@ rp_status rp__ib_qp_create(rp_qp *handle)
     struct ib_qp *qp = ib_qp(handle);
     RP__TRY(rp__ib_qp_locate(qp));
     RP__TRY(create_verbs_qp(qp));
-    const bool sends = rp__ib_queue_init(&qp->queues[IB_SEND], IB_SEND, handle->attr.send_depth);
-    if (!rp__ib_queue_init(&qp->queues[IB_RECV], IB_RECV, handle->attr.recv_depth) || !sends) {
+    const bool has_sends = make_queue(qp, IB_SEND);
+    if (!make_queue(qp, IB_RECV) || !has_sends) {
+        destroy_verbs_qp(qp);
         free_queues(qp);
         return rp__fail_errno(ENOMEM, "cannot create a QP");
     }
@@ -101,5 +154,6 @@ void rp__ib_qp_destroy(rp_qp *handle)
     struct ib_qp *qp = ib_qp(handle);
     rp__ib_cq_leave(qp, IB_SEND);
     rp__ib_cq_leave(qp, IB_RECV);
+    destroy_verbs_qp(qp);
     free_queues(qp);
 }

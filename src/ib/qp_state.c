@@ -1,11 +1,12 @@
-/* QP state changes: those asked for, and those that the adapter makes by itself. */
+/* QP state changes: those asked for, under the device's mutex, and those that the adapter makes by
+ * itself, which any thread may find out. */
 #include <errno.h>
 #include <string.h>
 
+#include "base/sleep.h"
 #include "ib/ib.h"
 
-/* Soft-RoCE takes 7 retries to mean no limit, so a dead peer would never be noticed. */
-#define SOFT_ROCE_RETRIES_MAX 6
+#define FINITE_RETRIES_MAX 6
 
 #define SAME_STATE(ours, theirs) ((int)RP_QP_##ours == IBV_QPS_##theirs)
 _Static_assert(SAME_STATE(RESET, RESET) && SAME_STATE(INIT, INIT) && SAME_STATE(RTR, RTR) &&
@@ -32,23 +33,25 @@ rp_status rp__ib_qp_locate(struct ib_qp *qp)
 
 void rp__ib_qp_left_srq(struct ib_qp *qp)
 {
-    if (!atomic_exchange(&qp->left_srq, true))
-        rp__raise_object_event(&qp->handle.object, RP_EVENT_QP_LAST_WQE_REACHED);
+    atomic_store(&qp->left_srq, true);
+    rp__qp_raise_once(&qp->handle, RP_EVENT_QP_LAST_WQE_REACHED);
 }
 
 void rp__ib_qp_failed(struct ib_qp *qp)
 {
     if (atomic_load(&qp->handle.state) != RP_QP_ERROR)
         rp__qp_set_state(&qp->handle, RP_QP_ERROR);
-    /* Soft-RoCE lets go of the SRQ at once, and older kernels never say so. */
-    if (qp->handle.attr.srq != NULL && ib_device_of(&qp->handle.object)->soft_roce)
+    if (qp->handle.attr.srq != NULL && ib_has_quirk(&qp->handle.object, IB_NO_LAST_WQE_EVENT))
         rp__ib_qp_left_srq(qp);
 }
 
 void rp__ib_qp_flush(struct ib_qp *qp)
 {
     struct ibv_qp_attr attr = {.qp_state = IBV_QPS_ERR};
+    rp__cancel_defer();
     rp__rdma.ibv_modify_qp(qp->verbs, &attr, IBV_QP_STATE);
+    rp__cancel_allow();
+    atomic_store(&qp->flushed, true);
 }
 
 rp_status rp__ib_qp_refresh(rp_qp *handle)
@@ -59,15 +62,27 @@ rp_status rp__ib_qp_refresh(rp_qp *handle)
         return RP_OK;
     if (known <= RP_QP_INIT)
         return rp__ib_qp_locate(qp);
+    return rp__ib_qp_read_state(qp);
+}
+
+rp_status rp__ib_qp_read_state(struct ib_qp *qp)
+{
     struct ibv_qp_attr attr = {0};
     struct ibv_qp_init_attr init;
-    const int result = rp__rdma.ibv_query_qp(qp->verbs, &attr, IBV_QP_STATE, &init);
-    if (result != 0)
-        return rp__fail_errno(rp__ib_errno(result), "cannot query QP %u", qp->verbs->qp_num);
-    if (attr.qp_state == IBV_QPS_ERR)
+    rp__cancel_defer();
+    const int error = rp__ib_errno(rp__rdma.ibv_query_qp(qp->verbs, &attr, IBV_QP_STATE, &init));
+    rp__cancel_allow();
+    /* mana cannot be asked. Its failures show in completions and events. */
+    if (error != 0 && error != EOPNOTSUPP)
+        return rp__fail_errno(error, "cannot query QP %u", qp->verbs->qp_num);
+    /* An iWARP QP whose connection ends goes through SQD or SQE to INIT. RESET means only that the
+     * driver does not report the state. */
+    const bool ended = ib_device_of(&qp->handle.object)->iwarp && qp->handle.state == RP_QP_RTS &&
+                       attr.qp_state != IBV_QPS_RTS && attr.qp_state != IBV_QPS_RESET;
+    if (attr.qp_state == IBV_QPS_ERR || ended)
         rp__ib_qp_failed(qp);
     else if (attr.qp_state == IBV_QPS_SQE)
-        rp__qp_set_state(handle, RP_QP_SQE);
+        rp__qp_set_state(&qp->handle, RP_QP_SQE);
     return RP_OK;
 }
 
@@ -108,14 +123,47 @@ static rp_status fail_step(const struct ib_qp *qp, const struct ibv_qp_attr *att
                           rp_qp_state_name((rp_qp_state)attr->qp_state), device->info.name);
 }
 
+/* What the tuning leaves at 0 stays as the route has it. */
+static void apply_path(const rp_qp_tuning *tuning, struct ibv_ah_attr *path)
+{
+    if (tuning->traffic_class != 0)
+        path->grh.traffic_class = (uint8_t)tuning->traffic_class;
+    if (tuning->flow_label != 0)
+        path->grh.flow_label = (uint32_t)tuning->flow_label;
+    if (tuning->service_level != 0)
+        path->sl = (uint8_t)tuning->service_level;
+}
+
+/* Returns 0 or an errno. */
+static int modify(struct ib_qp *qp, struct ibv_qp_attr *attr, int mask)
+{
+    struct ib_device *device = ib_device_of(&qp->handle.object);
+    /* An iWARP QP has nothing to change once it is connected, and drivers refuse the attempt. */
+    if (device->iwarp && attr->qp_state == IBV_QPS_RTS)
+        return 0;
+    /* On RoCE the kernel waits for the peer's Ethernet address, unless its connection manager has
+     * found that already. */
+    const bool may_sleep = (mask & IBV_QP_AV) != 0 && qp->conn == NULL;
+    if (may_sleep)
+        rp__device_unlock(&device->handle);
+    const int error = rp__ib_errno(rp__rdma.ibv_modify_qp(qp->verbs, attr, mask));
+    if (may_sleep)
+        rp__device_relock(&device->handle);
+    if (may_sleep && error == 0 && atomic_load(&qp->handle.state) == RP_QP_ERROR)
+        return ECANCELED;
+    /* An iWARP driver refuses this step while it is closing the connection itself. */
+    return device->iwarp && attr->qp_state == IBV_QPS_ERR && error == EINVAL ? 0 : error;
+}
+
 rp_status rp__ib_qp_step(struct ib_qp *qp, struct ibv_qp_attr *attr, int mask, rp_qp_tuning *tuning)
 {
-    if (ib_device_of(&qp->handle.object)->soft_roce)
-        tuning->retries = RP__MIN(tuning->retries, SOFT_ROCE_RETRIES_MAX);
+    if (ib_has_quirk(&qp->handle.object, IB_RETRIES_FOREVER))
+        tuning->retries = RP__MIN(tuning->retries, FINITE_RETRIES_MAX);
     mask |= IBV_QP_STATE | apply_tuning(qp, tuning, mask, attr);
-    const int result = rp__rdma.ibv_modify_qp(qp->verbs, attr, mask);
-    if (result != 0)
-        return fail_step(qp, attr, rp__ib_errno(result));
+    apply_path(tuning, &attr->ah_attr);
+    const int error = modify(qp, attr, mask);
+    if (error != 0)
+        return fail_step(qp, attr, error);
     tuning->rnr_delay_us = rp__ib_rnr_delay_us(attr->min_rnr_timer);
     tuning->ack_timeout_us = rp__ib_ack_timeout_us(attr->timeout);
     if ((mask & IBV_QP_PATH_MTU) != 0) {
@@ -126,12 +174,20 @@ rp_status rp__ib_qp_step(struct ib_qp *qp, struct ibv_qp_attr *attr, int mask, r
     return RP_OK;
 }
 
+/* The step to RTR may bring another P_Key index than the QP got in INIT. */
+static int pkey_change(const struct ib_qp *qp, const struct rp__transition *transition)
+{
+    return transition->tuning.pkey_index != qp->handle.attr.tuning.pkey_index ? IBV_QP_PKEY_INDEX
+                                                                              : 0;
+}
+
 /* Takes a step that needs no peer. */
 static rp_status step_alone(struct ib_qp *qp, struct rp__transition *transition, rp_qp_state to)
 {
     struct ibv_qp_attr attr = {
         .qp_state = (enum ibv_qp_state)to,
         .port_num = (uint8_t)qp->handle.attr.port,
+        .pkey_index = (uint16_t)transition->tuning.pkey_index,
         .qkey = transition->qkey,
         .sq_psn = qp->handle.local.psn,
         .max_rd_atomic = (uint8_t)transition->tuning.reads_in_flight,
@@ -139,6 +195,8 @@ static rp_status step_alone(struct ib_qp *qp, struct rp__transition *transition,
     int mask = 0;
     if (to == RP_QP_INIT)
         mask |= IBV_QP_PKEY_INDEX | IBV_QP_PORT;
+    if (to == RP_QP_RTR)
+        mask |= pkey_change(qp, transition);
     if (to == RP_QP_RTS && transition->from == RP_QP_RTR)
         mask |= IBV_QP_SQ_PSN;
     if (qp->handle.attr.type == RP_QP_UD && to != RP_QP_RESET && to != RP_QP_ERROR)
@@ -159,10 +217,11 @@ static rp_status step_towards_peer(struct ib_qp *qp, struct rp__transition *tran
         .path_mtu = rp__ib_mtu_code(mtu),
         .dest_qp_num = peer->qp_num,
         .rq_psn = peer->psn,
+        .pkey_index = (uint16_t)transition->tuning.pkey_index,
         .max_dest_rd_atomic = (uint8_t)transition->tuning.reads_in_flight,
     };
-    const int mask =
-        IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC;
+    const int mask = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+                     IBV_QP_MAX_DEST_RD_ATOMIC | pkey_change(qp, transition);
     rp_gid source;
     RP__TRY(rp__ib_find_path(device, &to, &local->gid, &attr.ah_attr, &source));
     RP__TRY(rp__ib_qp_step(qp, &attr, mask, &transition->tuning));
@@ -199,7 +258,7 @@ static void forget_connection(struct ib_qp *qp, rp_qp_tuning *tuning)
     rp__ib_forget_drain(qp);
     rp__ib_qp_renumber(qp);
     atomic_store(&qp->left_srq, false);
-    qp->fatal_raised = false;
+    atomic_store(&qp->flushed, false);
 }
 
 rp_status rp__ib_qp_modify(rp_qp *handle, struct rp__transition *transition)
@@ -218,9 +277,12 @@ rp_status rp__ib_qp_modify(rp_qp *handle, struct rp__transition *transition)
     handle->local.qkey = transition->qkey;
     if (to == RP_QP_RESET && transition->from != RP_QP_RESET)
         forget_connection(qp, &transition->tuning);
-    if (to == RP_QP_ERROR)
-        rp__ib_qp_failed(qp);
-    else
+    if (to != RP_QP_ERROR) {
         rp__qp_set_state(handle, to);
+        return RP_OK;
+    }
+    atomic_store(&qp->flushed, true);
+    rp__ib_qp_failed(qp);
+    rp__ib_qp_flush_pending(qp); /* what this fails to complete is left for a drain */
     return RP_OK;
 }

@@ -1,6 +1,5 @@
 /* Shared receive queues. */
 #include <errno.h>
-#include <stdlib.h>
 
 #include "ib/ib.h"
 
@@ -17,7 +16,8 @@ rp_status rp__ib_srq_create(rp_srq *handle)
         return rp__ib_fail_locking((uint64_t)handle->depth * sizeof(struct ibv_recv_wr),
                                    "cannot create an SRQ of depth %u on %s", handle->depth,
                                    device->info.name);
-    if (!rp__ib_queue_init(&srq->queue, IB_RECV, init.attr.max_wr)) {
+    if (!rp__ib_queue_init(&srq->queue, IB_RECV, handle->pd, init.attr.max_wr,
+                           RP__MIN(init.attr.max_sge, device->info.max_sge))) {
         rp__ib_srq_destroy(handle);
         return rp__fail_errno(ENOMEM, "cannot create an SRQ");
     }
@@ -30,6 +30,7 @@ rp_status rp__ib_srq_create(rp_srq *handle)
 void rp__ib_srq_destroy(rp_srq *handle)
 {
     struct ib_srq *srq = ib_srq(handle);
+    rp__ib_await_abandoned(&handle->object);
     rp__ib_released(handle->object.device, rp__rdma.ibv_destroy_srq(srq->verbs), "an SRQ");
     rp__ib_queue_destroy(&srq->queue);
 }
@@ -41,14 +42,15 @@ rp_status rp__ib_srq_arm(rp_srq *handle, uint32_t limit)
     if (result != 0)
         return rp__fail_errno(rp__ib_errno(result), "cannot set an SRQ's limit to %u on %s", limit,
                               handle->object.device->info.name);
+    ib_srq(handle)->limit = limit;
     return RP_OK;
 }
 
 rp_status rp__ib_srq_limit(rp_srq *handle, uint32_t *limit)
 {
-    struct ibv_srq_attr attr = {0};
+    struct ibv_srq_attr attr = {.srq_limit = ib_srq(handle)->limit};
     const int result = rp__rdma.ibv_query_srq(ib_srq(handle)->verbs, &attr);
-    if (result != 0)
+    if (result != 0 && rp__ib_errno(result) != EOPNOTSUPP)
         return rp__fail_errno(rp__ib_errno(result), "cannot query an SRQ on %s",
                               handle->object.device->info.name);
     *limit = attr.srq_limit;

@@ -65,12 +65,13 @@ uint32_t rp__ib_mtu_within(uint32_t mtu, uint32_t bound)
     return bound != 0 && bound < mtu ? bound : mtu;
 }
 
-uint32_t rp__ib_speed_mbps(const struct ibv_port_attr *port)
+uint32_t rp__ib_speed_mbps(uint32_t width, uint32_t speed)
 {
-    /* Both fields have one bit set. */
-    static const uint32_t lanes[] = {1, 4, 8, 12, 2, 0, 0, 0};
-    static const uint32_t lane_mbps[] = {2500, 5000, 10000, 10000, 14000, 25000, 50000, 100000};
-    if (port->active_width == 0 || port->active_speed == 0)
+    /* Each has one bit set. */
+    static const uint32_t lanes[32] = {1, 4, 8, 12, 2};
+    static const uint32_t lane_mbps[32] = {2500,  5000,  10000,  10000, 14000,
+                                           25000, 50000, 100000, 200000};
+    if (width == 0 || speed == 0)
         return 0;
-    return lanes[__builtin_ctz(port->active_width)] * lane_mbps[__builtin_ctz(port->active_speed)];
+    return lanes[__builtin_ctz(width)] * lane_mbps[__builtin_ctz(speed)];
 }

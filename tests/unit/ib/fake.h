@@ -9,6 +9,7 @@
 
 #include <stdbool.h>
 
+#include <infiniband/mlx5dv.h>
 #include <infiniband/verbs.h>
 #include <rdma/rdma_cma.h>
 
@@ -16,7 +17,15 @@
 #define FAKE_PORTS 2
 #define FAKE_GIDS 16
 #define FAKE_QUEUE_MAX 256
-#define FAKE_SOFT_ROCE 0xffffffU /* its vendor number */
+/* Vendor numbers. */
+#define FAKE_SOFT_ROCE 0xffffffU
+#define FAKE_SIW 0x626d74U
+#define FAKE_IRDMA 0x8086U
+#define FAKE_BNXT_RE 0x14e4U
+#define FAKE_CXGB4 0x1425U
+#define FAKE_HFI1 0x1175U
+#define FAKE_EFA 0x1d0fU
+#define FAKE_HNS 0x19e5U
 #define FAKE_PEER_QP 0x4242U
 #define FAKE_PEER_PSN 0x111111U
 #define FAKE_OWN_PSN 0x222222U
@@ -37,6 +46,7 @@ struct fake_qp {
     struct fake_queue sends;
     struct fake_queue receives;
     int groups;
+    bool scatters_to_cqe;
 };
 
 struct fake_srq {
@@ -76,7 +86,13 @@ struct fake {
     int gid_count;
     uint32_t max_inline;
     bool can_resize;
-    int listing_ms; /* how long ibv_get_device_list takes, if it is to be slow and counted */
+    bool is_mlx5;
+    bool takes_dmabuf;
+    struct ibv_odp_caps odp;
+    uint32_t active_speed_ex;
+    bool keeps_errno;    /* when it refuses an inline size */
+    int late_post_error; /* what a post to a failed QP gives */
+    int listing_ms;      /* how long ibv_get_device_list takes, if it is to be slow and counted */
     enum fake_sign sign;
     bool holds_work;    /* a failed QP does not flush until fake_flush() */
     bool discards_work; /* queues never fill */
@@ -103,6 +119,11 @@ struct fake {
     struct ibv_context *context;
     struct rdma_cm_id *id; /* the latest that connected, listened or was requested */
     struct ibv_ah_attr ah;
+    struct ibv_mr *mr;
+    int live_mrs;
+    int resizes;
+    int waiting; /* calls that fake_hold() is holding */
+    int tos;
     uint64_t iova;
     unsigned int access;
     int post_calls;
@@ -132,6 +153,9 @@ void fake_fail(const char *call, int error);
 void fake_fail_nth(int n, int error);
 /* Disarms both, and names the call that failed; null if none did. */
 const char *fake_failed_call(void);
+
+/* Calls of this name wait, as if for a peer, until fake_hold(NULL). */
+void fake_hold(const char *call);
 
 void fake_complete(struct fake_cq *cq, struct ibv_wc wc);
 void fake_flush(struct fake_qp *qp);

@@ -20,7 +20,7 @@ struct fake_id {
 
 struct fake_event {
     struct rdma_cm_event event;
-    char data[196];
+    char data[UINT8_MAX + 1];
 };
 
 static struct ibv_context contexts[FAKE_ADAPTERS];
@@ -60,6 +60,8 @@ static struct rdma_cm_event *queue_event(struct rdma_cm_id *id, struct fake_repl
                                   : reply.type == RDMA_CM_EVENT_REJECTED      ? 148
                                                                               : 196;
     }
+    if (reply.data != NULL && fake.transport == IBV_TRANSPORT_IWARP)
+        param->private_data_len = (uint8_t)strlen(queued->data);
     fake_post(id->channel->fd);
     return &queued->event;
 }
@@ -84,8 +86,21 @@ int rdma_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event *
     FAKE_CALL(-1);
     if (!fake_take(channel->fd))
         return -1;
-    *event = &dequeue(0)->event;
+    int first = 0;
+    while (events[first]->event.id->channel != channel)
+        first++;
+    *event = &dequeue(first)->event;
     ((struct fake_id *)(*event)->id)->unacknowledged++;
+    return 0;
+}
+
+int rdma_migrate_id(struct rdma_cm_id *id, struct rdma_event_channel *channel)
+{
+    FAKE_CALL(-1);
+    for (int i = 0; i < event_count; i++)
+        if (events[i]->event.id == id && fake_take(id->channel->fd))
+            fake_post(channel->fd);
+    id->channel = channel;
     return 0;
 }
 
@@ -144,6 +159,7 @@ int rdma_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **id, v
 int rdma_destroy_id(struct rdma_cm_id *id)
 {
     FAKE_LOCKED;
+    fake_wait(__func__);
     if (((struct fake_id *)id)->unacknowledged != 0)
         fake_complain("a destroy would hang: a connection event is unacknowledged");
     for (int i = event_count - 1; i >= 0; i--) {
@@ -227,7 +243,8 @@ int rdma_resolve_addr(struct rdma_cm_id *id, struct sockaddr *src_addr, struct s
 {
     (void)timeout_ms;
     FAKE_CALL(-1);
-    id->route.addr.src_sin = ipv4("10.0.0.1", EPHEMERAL_PORT);
+    if (src_addr == NULL)
+        id->route.addr.src_sin = ipv4("10.0.0.1", EPHEMERAL_PORT);
     copy_address(&id->route.addr.dst_storage, dst_addr);
     copy_address(&fake.destination, dst_addr);
     if (fake.on_resolve.type == RDMA_CM_EVENT_ADDR_RESOLVED)
@@ -250,6 +267,10 @@ int rdma_resolve_route(struct rdma_cm_id *id, int timeout_ms)
 int rdma_set_option(struct rdma_cm_id *id, int level, int optname, void *optval, size_t optlen)
 {
     FAKE_CALL(-1);
+    if (level == RDMA_OPTION_ID && optname == RDMA_OPTION_ID_TOS && optlen == sizeof(uint8_t)) {
+        fake.tos = *(const uint8_t *)optval;
+        return 0;
+    }
     const struct ibv_path_data *given = optval;
     if (level != RDMA_OPTION_IB || optname != RDMA_OPTION_IB_PATH || optlen != sizeof *given ||
         memcmp(given->path.dgid.raw, id->route.addr.addr.ibaddr.dgid.raw, 16) != 0)

@@ -52,6 +52,7 @@ void fake_reset(void)
 {
     FAKE_LOCKED;
     fake_failed_call();
+    fake_hold(NULL);
     fake_close_uevents();
     fake_reset_cm();
     event_count = 0;
@@ -59,6 +60,7 @@ void fake_reset(void)
     fake.adapter_count = FAKE_ADAPTERS;
     fake.files = "";
     fake.fork_status = IBV_FORK_UNNEEDED;
+    fake.transport = IBV_TRANSPORT_IB;
     fake.device = usual_device;
     fake.device.node_guid = htobe64(0x0102030405060708);
     fake.max_inline = 256;
@@ -114,8 +116,11 @@ struct ibv_device **ibv_get_device_list(int *num_devices)
     list_slowly();
     FAKE_CALL(NULL);
     struct ibv_device **list = fake_new((FAKE_ADAPTERS + 1) * sizeof(struct ibv_device *));
-    for (int i = 0; i < fake.adapter_count; i++)
+    for (int i = 0; i < fake.adapter_count; i++) {
         list[i] = &fake_adapters[FAKE_ADAPTERS - fake.adapter_count + i];
+        if (list[i]->transport_type != fake.transport)
+            list[i]->transport_type = fake.transport;
+    }
     if (num_devices != NULL)
         *num_devices = fake.adapter_count;
     return list;
@@ -144,11 +149,42 @@ int ibv_fork_init(void)
     return 0;
 }
 
+static int query_device_ex(struct ibv_context *context,
+                           const struct ibv_query_device_ex_input *input,
+                           struct ibv_device_attr_ex *attr, size_t size)
+{
+    (void)input;
+    memset(attr, 0, size);
+    attr->odp_caps = fake.odp;
+    return ibv_query_device(context, &attr->orig_attr);
+}
+
+/* As a library that has active_speed_ex, whether or not the header has. */
+static int query_port_ex(struct ibv_context *context, uint8_t port, struct ibv_port_attr *attr,
+                         size_t size)
+{
+    const size_t speed_at = 52;
+    const int result = ibv_query_port(context, port, (struct _compat_ibv_port_attr *)attr);
+    if (size >= speed_at + sizeof fake.active_speed_ex)
+        memcpy((char *)attr + speed_at, &fake.active_speed_ex, sizeof fake.active_speed_ex);
+    return result;
+}
+
+bool mlx5dv_is_supported(struct ibv_device *device)
+{
+    (void)device;
+    return fake.is_mlx5;
+}
+
 struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
     FAKE_CALL(NULL);
-    struct ibv_context *context = fake_new(sizeof *context);
-    device->transport_type = fake.transport;
+    struct verbs_context *extended = fake_new(sizeof *extended);
+    struct ibv_context *context = &extended->context;
+    extended->sz = sizeof *extended;
+    extended->query_device_ex = query_device_ex;
+    extended->query_port = query_port_ex;
+    context->abi_compat = __VERBS_ABI_IS_EXTENDED;
     context->device = device;
     context->ops = fake_ops;
     context->async_fd = fake_semaphore();
@@ -160,7 +196,7 @@ int ibv_close_device(struct ibv_context *context)
 {
     FAKE_LOCKED;
     close(context->async_fd);
-    return fake_delete(context);
+    return fake_delete(verbs_get_ctx(context));
 }
 
 int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *device_attr)
@@ -203,7 +239,7 @@ ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *
     (void)context;
     (void)flags;
     FAKE_CALL_AS("ibv_query_gid_table", -errno);
-    if (max_entries < (size_t)fake.gid_count)
+    if (max_entries < (size_t)fake.gid_count || max_entries * entry_size > UINT16_MAX)
         return -EINVAL;
     memcpy(entries, fake.gids, (size_t)fake.gid_count * entry_size);
     return fake.gid_count;
@@ -236,16 +272,34 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, ui
                                 unsigned int access)
 {
     FAKE_CALL(NULL);
-    struct ibv_mr *mr = fake_new(sizeof *mr);
-    *mr = (struct ibv_mr){.pd = pd, .addr = addr, .length = length, .lkey = 0x11, .rkey = 0x22};
+    static uint32_t next_key = 0x1100;
+    struct ibv_mr *mr = fake.mr = fake_new(sizeof *mr);
+    next_key += 2;
+    *mr = (struct ibv_mr){
+        .pd = pd, .addr = addr, .length = length, .lkey = next_key, .rkey = next_key + 1};
+    fake.live_mrs++;
     fake.iova = iova;
     fake.access = access;
     return mr;
 }
 
+/* Any open descriptor passes for a dma-buf. */
+struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova,
+                                 int fd, int access)
+{
+    if (!fake.takes_dmabuf) {
+        errno = EOPNOTSUPP;
+        return NULL;
+    }
+    return fcntl(fd, F_GETFD) < 0 ? NULL
+                                  : ibv_reg_mr_iova2(pd, (void *)(uintptr_t)offset, length, iova,
+                                                     (unsigned int)access);
+}
+
 int ibv_dereg_mr(struct ibv_mr *mr)
 {
     FAKE_CALL(fake_result(errno));
+    fake.live_mrs--;
     return fake_delete(mr);
 }
 

@@ -24,6 +24,8 @@ int wrap_glob(const char *pattern, int flags, int (*on_error)(const char *, int)
 struct fake fake;
 
 static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+static pthread_cond_t released = PTHREAD_COND_INITIALIZER;
+static const char *held_call;
 static int uevent_fd = -1;
 static struct {
     const char *call;
@@ -82,8 +84,25 @@ const char *fake_failed_call(void)
     return failed;
 }
 
+void fake_hold(const char *call)
+{
+    FAKE_LOCKED;
+    held_call = call;
+    pthread_cond_broadcast(&released);
+}
+
+void fake_wait(const char *call)
+{
+    while (held_call != NULL && strcmp(held_call, call) == 0) {
+        fake.waiting++;
+        pthread_cond_wait(&released, &mutex);
+        fake.waiting--;
+    }
+}
+
 bool fake_trips(const char *call)
 {
+    fake_wait(call);
     const bool named = fault.call != NULL && strcmp(fault.call, call) == 0;
     if (!named && (fault.countdown == 0 || --fault.countdown != 0))
         return false;

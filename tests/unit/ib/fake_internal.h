@@ -18,6 +18,8 @@ extern const struct ibv_context_ops fake_ops;
 
 int fake_enter(void);
 void fake_leave(const int *held);
+/* Waits while the test holds this call. */
+void fake_wait(const char *call);
 /* Sets errno if the call is to fail. */
 bool fake_trips(const char *call);
 /* Reports an errno as the provider does. */

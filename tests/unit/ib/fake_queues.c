@@ -49,6 +49,7 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int cqe, void *cq_cont
 int ibv_resize_cq(struct ibv_cq *cq, int cqe)
 {
     FAKE_CALL(fake_result(errno));
+    fake.resizes++;
     if (!fake.can_resize)
         return fake_result(EOPNOTSUPP);
     cq->cqe = cqe;
@@ -124,12 +125,13 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *qp_init
     const struct ibv_qp_cap *cap = &qp_init_attr->cap;
     if (cap->max_inline_data > fake.max_inline ||
         cap->max_send_wr * cap->max_send_sge > SEND_ENTRIES_MAX) {
-        errno = EINVAL;
+        errno = fake.keeps_errno ? errno : EINVAL;
         return NULL;
     }
     qp_init_attr->cap.max_send_sge += 1; /* adapters round up */
     struct fake_qp *qp = fake.qp = fake_new(sizeof *qp);
     qp->init = *qp_init_attr;
+    qp->scatters_to_cqe = fake.is_mlx5;
     qp->sends.capacity = qp_init_attr->cap.max_send_wr;
     qp->receives.capacity = qp_init_attr->cap.max_recv_wr;
     qp->verbs = (struct ibv_qp){.context = pd->context,
@@ -139,9 +141,21 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *qp_init
     return &qp->verbs;
 }
 
+struct ibv_qp *mlx5dv_create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *qp_attr,
+                                struct mlx5dv_qp_init_attr *mlx5_qp_attr)
+{
+    (void)context;
+    struct ibv_qp *qp = ibv_create_qp(qp_attr->pd, (struct ibv_qp_init_attr *)qp_attr);
+    if (qp != NULL && (mlx5_qp_attr->comp_mask & MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS) != 0 &&
+        (mlx5_qp_attr->create_flags & MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE) != 0)
+        ((struct fake_qp *)qp)->scatters_to_cqe = false;
+    return qp;
+}
+
 int ibv_destroy_qp(struct ibv_qp *qp)
 {
     FAKE_LOCKED;
+    fake_wait(__func__);
     if (((struct fake_qp *)qp)->groups != 0)
         fake_complain("a QP was destroyed while in a multicast group");
     fake_forget_events(qp);
@@ -271,6 +285,8 @@ static int post_send(struct ibv_qp *verbs, struct ibv_send_wr *wr, struct ibv_se
     *bad = wr;
     FAKE_CALL_AS("ibv_post_send", fake_result(errno));
     struct fake_qp *qp = (struct fake_qp *)verbs;
+    if (qp->attr.qp_state == IBV_QPS_ERR && fake.late_post_error != 0)
+        return fake_result(fake.late_post_error);
     fake.post_calls++;
     for (int i = 0; *bad != NULL && enqueue(&qp->sends, (*bad)->wr_id); *bad = (*bad)->next) {
         if (verbs->qp_type == IBV_QPT_UD && (*bad)->wr.ud.ah == NULL)
@@ -295,6 +311,8 @@ static int post_recv(struct ibv_qp *verbs, struct ibv_recv_wr *wr, struct ibv_re
     *bad = wr;
     FAKE_CALL_AS("ibv_post_recv", fake_result(errno));
     struct fake_qp *qp = (struct fake_qp *)verbs;
+    if (qp->attr.qp_state == IBV_QPS_ERR && fake.late_post_error != 0)
+        return fake_result(fake.late_post_error);
     const int result = post_receives(&qp->receives, bad);
     if (result == 0 && fake.device.vendor_id != FAKE_SOFT_ROCE)
         flush_if_failed(qp);

@@ -165,7 +165,7 @@ static void leaves_the_qp_to_an_iwarp_driver(void **state)
     post_sends(1, 1);
 }
 
-static void lingers_until_the_peer_has_heard_the_farewell(void **state)
+static void lingers_until_the_peer_has_heard_the_disconnect(void **state)
 {
     (void)state;
     make_qp((rp_qp_attr){0});
@@ -182,7 +182,7 @@ static void lingers_until_the_peer_has_heard_the_farewell(void **state)
     assert_no_more_events();
 }
 
-static void answers_the_peers_farewell(void **state)
+static void answers_the_peers_disconnect(void **state)
 {
     (void)state;
     make_qp((rp_qp_attr){0});
@@ -207,7 +207,7 @@ static struct rdma_cm_id *listen_at(const char *address, uint32_t backlog)
 static rp_request *take_request(struct rdma_cm_id *listener, const char *peer)
 {
     rp_request *request = NULL;
-    fake_request(listener, peer, 0, (struct fake_reply){.data = "knock", .reads = 1});
+    fake_request(listener, peer, 0, (struct fake_reply){.data = "hello", .reads = 1});
     assert_ok(rp_listener_wait(rig.listener, &request, PATIENCE_MS));
     return request;
 }
@@ -223,7 +223,7 @@ static void accepts_and_rejects_with_data(void **state)
 
     rp_request *request = take_request(listener, "10.0.0.2");
     assert_ok(rp_request_query(request, &info));
-    assert_string_equal((const char *)info.private_data, "knock");
+    assert_string_equal((const char *)info.private_data, "hello");
     assert_string_equal(info.peer_address, "10.0.0.2:40001");
     assert_ok(rp_accept(request, rig.qp, &hello));
     assert_string_equal(fake.data, "hello");
@@ -238,13 +238,16 @@ static void says_why_it_cannot_listen(void **state)
     open_rig();
     fake_fail("rdma_bind_addr", EADDRINUSE);
     assert_refused(rp_listen(rig.device, "*:5", NULL, &rig.listener), RP_ERR_ADDRESS_IN_USE, ":5");
+    /* What the kernel says of a taken port if either listener is a wildcard. */
+    fake_fail("rdma_bind_addr", EADDRNOTAVAIL);
+    assert_status(rp_listen(rig.device, "*:5", NULL, &rig.listener), RP_ERR_ADDRESS_IN_USE);
     fake_fail("rdma_bind_addr", ENODEV);
     assert_status(rp_listen(rig.device, "192.0.2.1:5", NULL, &rig.listener), RP_ERR_UNREACHABLE);
     fake_fail("rdma_bind_addr", EACCES);
     assert_status(rp_listen(rig.device, "*:5", NULL, &rig.listener), RP_ERR_PERMISSION);
 }
 
-static void turns_away_what_the_application_must_not_see(void **state)
+static void rejects_what_the_application_must_not_see(void **state)
 {
     (void)state;
     const struct fake_reply plain = {.reads = 1};
@@ -295,7 +298,7 @@ static void notices_a_requester_that_gave_up(void **state)
     assert_status(rp_accept(take_request(listener, "10.0.0.2"), rig.qp, NULL), RP_ERR_TIMEOUT);
 }
 
-static void counts_a_farewell_as_a_lost_confirmation(void **state)
+static void counts_a_disconnect_as_a_lost_confirmation(void **state)
 {
     (void)state;
     struct rdma_cm_id *listener = listen_at("*:5", 0);
@@ -304,7 +307,7 @@ static void counts_a_farewell_as_a_lost_confirmation(void **state)
     next_event(RP_EVENT_DISCONNECTED);
 }
 
-static void owes_nothing_to_the_peer_of_a_former_life(void **state)
+static void owes_nothing_to_the_peer_from_before_a_reset(void **state)
 {
     (void)state;
     fake.ports[1].active_mtu = IBV_MTU_4096;
@@ -326,6 +329,108 @@ static void owes_nothing_to_the_peer_of_a_former_life(void **state)
     assert_int_equal(query_qp().tuning.mtu, 256);
 }
 
+static void shares_a_wildcard_port_between_adapters(void **state)
+{
+    (void)state;
+    const struct fake_reply plain = {.reads = 1};
+    rp_device *second = NULL;
+    rp_listener *its_listener = NULL;
+    rp_request *request = NULL;
+    assert_ok(rp_device_open("fake1", NULL, &second));
+    assert_ok(rp_listen(second, "*:0", NULL, &its_listener));
+    struct rdma_cm_id *shared = listen_at("*:40000", 0);
+    assert_int_equal(fake.live_ids, 1);
+    for (int i = 0; i < 10; i++) {
+        fake_request(shared, "10.0.0.2", i % 2, plain);
+        assert_ok(
+            rp_listener_wait(i % 2 == 0 ? rig.listener : its_listener, &request, PATIENCE_MS));
+        assert_ok(rp_reject(request, NULL, 0));
+    }
+    /* It outlives the listener and the device that made it. */
+    assert_ok(rp_listener_destroy(its_listener));
+    assert_ok(rp_device_close(second));
+    assert_ok(rp_accept(take_request(shared, "10.0.0.2"), rig.qp, NULL));
+}
+
+static void connects_from_a_source_address(void **state)
+{
+    (void)state;
+    fake.routed_adapter = 1;
+    fake_use_infiniband();
+    make_qp((rp_qp_attr){0});
+    assert_refused(rp_connect(rig.qp, PEER, NULL), RP_ERR_UNREACHABLE, "rp_connect_from()");
+    assert_refused(rp_connect(rig.qp, "127.0.0.1:1", NULL), RP_ERR_UNREACHABLE,
+                   "instead of loopback");
+    fake_fail("rdma_bind_addr", ENODEV);
+    assert_refused(rp_connect_from(rig.qp, "10.0.0.9:0", PEER, NULL), RP_ERR_UNREACHABLE,
+                   "not an address of fake0");
+    assert_ok(rp_connect_from(rig.qp, "10.0.0.7:99", PEER, NULL));
+    assert_string_equal(query_connection().local_address, "10.0.0.7:99");
+}
+
+static void gives_both_ends_their_path(void **state)
+{
+    (void)state;
+    const rp_qp_attr attr = {.tuning = {.traffic_class = 104, .service_level = 3, .flow_label = 7}};
+    struct rdma_cm_id *listener = listen_at("*:5", 0);
+    for (int accepting = 0; accepting <= 1; accepting++) {
+        make_qp(attr);
+        assert_ok(accepting ? rp_accept(take_request(listener, "10.0.0.2"), rig.qp, NULL)
+                            : rp_connect(rig.qp, PEER, NULL));
+        assert_int_equal(fake.tos, 104);
+        assert_int_equal(fake.qp->attr.ah_attr.grh.traffic_class, 104);
+        assert_int_equal(fake.qp->attr.ah_attr.grh.flow_label, 7);
+        assert_int_equal(fake.qp->attr.ah_attr.sl, 3);
+    }
+}
+
+static void reports_that_the_peer_serves_no_reads(void **state)
+{
+    (void)state;
+    fake.on_connect[0].reads = 0;
+    make_qp((rp_qp_attr){0});
+    assert_ok(rp_connect(rig.qp, PEER, NULL));
+    assert_int_equal(query_qp().tuning.reads_in_flight, 0);
+}
+
+static void understands_siws_rejections(void **state)
+{
+    (void)state;
+    fake.transport = IBV_TRANSPORT_IWARP;
+    fake.device.vendor_id = FAKE_SIW;
+    fake.on_connect[0] = REPLY(REJECTED, .status = -ECONNRESET, .data = "full");
+    fake.on_connect[1] = REPLY(ESTABLISHED, .reads = 2);
+    make_qp((rp_qp_attr){0});
+    fake_fail("rdma_connect", ECONNREFUSED);
+    assert_refused(rp_connect(rig.qp, PEER, NULL), RP_ERR_REFUSED, "nothing listens");
+    assert_status(rp_connect(rig.qp, PEER, NULL), RP_ERR_REJECTED);
+    assert_string_equal((const char *)query_connection().private_data, "full");
+    assert_int_equal(query_qp().state, RP_QP_ERROR);
+    assert_status(rp_qp_modify(rig.qp, RP_QP_RESET, NULL), RP_ERR_UNSUPPORTED);
+
+    make_qp((rp_qp_attr){0});
+    assert_ok(rp_connect(rig.qp, PEER, NULL));
+    fake.qp->attr.qp_state = IBV_QPS_RTS;
+    assert_int_equal(query_qp().tuning.reads_in_flight, 2);
+    fake.qp->attr.qp_state = IBV_QPS_SQD; /* closing */
+    assert_int_equal(query_qp().state, RP_QP_ERROR);
+}
+
+static void never_cuts_private_data_short(void **state)
+{
+    (void)state;
+    char data[RP_ACCEPT_DATA_MAX + 2] = "";
+    memset(data, 'x', sizeof data - 1);
+    fake.transport = IBV_TRANSPORT_IWARP;
+    fake.on_connect[0] = REPLY(ESTABLISHED, .data = data);
+    struct rdma_cm_id *listener = listen_at("*:5", 0);
+    assert_refused(rp_connect(rig.qp, PEER, NULL), RP_ERR_LIMIT, "197 bytes");
+    data[RP_CONNECT_DATA_MAX + 1] = '\0';
+    fake_request(listener, "10.0.0.2", 0, (struct fake_reply){.data = data});
+    await_count(&fake.rejections, 1);
+    assert_false(is_readable(rp_listener_fd(rig.listener)));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -338,15 +443,21 @@ int main(void)
         TEST(lowers_the_mtu_for_the_qp_or_the_peer),
         TEST(gives_up_on_a_peer_that_always_finds_it_stale),
         TEST(leaves_the_qp_to_an_iwarp_driver),
-        TEST(lingers_until_the_peer_has_heard_the_farewell),
-        TEST(answers_the_peers_farewell),
+        TEST(lingers_until_the_peer_has_heard_the_disconnect),
+        TEST(answers_the_peers_disconnect),
         TEST(accepts_and_rejects_with_data),
         TEST(says_why_it_cannot_listen),
-        TEST(turns_away_what_the_application_must_not_see),
+        TEST(rejects_what_the_application_must_not_see),
         TEST(refuses_an_mtu_above_the_qps_bound),
         TEST(notices_a_requester_that_gave_up),
-        TEST(counts_a_farewell_as_a_lost_confirmation),
-        TEST(owes_nothing_to_the_peer_of_a_former_life),
+        TEST(counts_a_disconnect_as_a_lost_confirmation),
+        TEST(owes_nothing_to_the_peer_from_before_a_reset),
+        TEST(shares_a_wildcard_port_between_adapters),
+        TEST(connects_from_a_source_address),
+        TEST(gives_both_ends_their_path),
+        TEST(reports_that_the_peer_serves_no_reads),
+        TEST(understands_siws_rejections),
+        TEST(never_cuts_private_data_short),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

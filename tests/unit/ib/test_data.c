@@ -5,10 +5,11 @@
 #include "core/post.h"
 #include "fixture.h"
 
-/* Enough posts for a thread to earn a lock's bias, and with it the short cuts. */
+/* Enough posts for a thread to earn a lock's bias, and with it the fast paths. */
 #define WARM_UP 1000
 
-static const rp_sge word = {.addr = 0x1000, .length = 8, .lkey = 3};
+/* In a region that is as long as any request here. */
+static rp_sge word;
 
 static void empty_queues(void)
 {
@@ -27,8 +28,17 @@ static void warm_up(void)
     }
 }
 
+static void make_region(void)
+{
+    open_rig();
+    if (rig.mr == NULL)
+        assert_ok(rp_mr_alloc(rig.pd, (1U << 30) + 1, RP_ACCESS_LOCAL_WRITE, &rig.mr));
+    word = rp_mr_sge(rig.mr, 0, 8);
+}
+
 static void make_ready_qp(rp_qp_attr attr)
 {
+    make_region();
     if (attr.type == RP_QP_RC) {
         make_connected_qp(attr);
         return;
@@ -38,7 +48,8 @@ static void make_ready_qp(rp_qp_attr attr)
         make_ah();
 }
 
-/* Runs a check on each way into the provider: with the mutex, with the bias, and with no lock. */
+/* Runs a check on each way into the provider: with the mutex, with the bias, and with
+ * RP_QP_SINGLE_THREAD. */
 static void in_each_mode(rp_qp_attr attr, void (*check)(void))
 {
     make_ready_qp(attr);
@@ -70,8 +81,8 @@ static void assert_converted(const rp_send_wr *wr, const struct ibv_send_wr *out
     assert_int_equal(out->wr_id, wr->id);
     assert_int_equal(out->opcode, opcodes[wr->opcode]);
     assert_int_equal(out->send_flags, wr->flags);
-    assert_int_equal(out->num_sge, wr->sge_count);
-    assert_ptr_equal(out->sg_list, wr->sges);
+    assert_int_equal(rp__sge_bytes((const rp_sge *)out->sg_list, (uint32_t)out->num_sge),
+                     rp__sge_bytes(wr->sges, wr->sge_count));
     if (wr->opcode == RP_OP_SEND_IMM || wr->opcode == RP_OP_WRITE_IMM)
         assert_int_equal(ntohl(out->imm_data), wr->imm);
     if (rig.qp->attr.type == RP_QP_UD) {
@@ -97,7 +108,7 @@ static rp_send_wr random_request(uint64_t *seed, rp_sge sges[3])
     static const uint32_t lengths[] = {8, 8, 8, 8, 0, 64, 65, 1U << 30, (1U << 30) + 1};
     static const uint32_t counts[] = {1, 1, 1, 1, 1, 1, 1, 0, 2, 3};
     for (int i = 0; i < 3; i++)
-        sges[i] = (rp_sge){.length = lengths[random_below(seed, COUNT_OF(lengths))]};
+        sges[i] = rp_mr_sge(rig.mr, 0, lengths[random_below(seed, COUNT_OF(lengths))]);
     return (rp_send_wr){.id = random_next(seed),
                         .sges = random_below(seed, 30) == 0 ? NULL : sges,
                         .sge_count = counts[random_below(seed, COUNT_OF(counts))],
@@ -214,7 +225,7 @@ static void check_full_queues(void)
     assert_status(rp_post_recv(rig.qp, receives, 6, &posted), RP_ERR_QUEUE_FULL);
     assert_int_equal(posted, 3);
     assert_int_equal(fake.receives[2].wr_id, 2);
-    assert_ptr_equal(fake.receives[2].sg_list, &word);
+    assert_int_equal(fake.receives[2].sg_list->addr, word.addr);
     assert_status(rp_post_recv(rig.qp, receives, 1, &posted), RP_ERR_QUEUE_FULL);
     assert_int_equal(posted, 0);
     assert_int_equal(qp_counter(rig.qp, "recv.requests"), before + 4);
@@ -254,14 +265,14 @@ static void stops_receives_at_the_first_bad_one(void **state)
     assert_int_equal(posted, 0);
 }
 
-static void fills_an_srq_from_a_favoured_thread(void **state)
+static void fills_an_srq_by_the_fast_path(void **state)
 {
     (void)state;
     const rp_recv_wr wrs[] = {
         {.id = 1}, {.id = 2, .sges = &word, .sge_count = 1}, {.sge_count = 1}};
     const rp_srq_attr attr = {.size = sizeof attr, .depth = 4};
     uint32_t posted = 0;
-    open_rig();
+    make_region();
     assert_ok(rp_srq_create(rig.pd, &attr, &rig.srq));
     for (int i = 0; i < WARM_UP; i++) {
         fake.srq->receives.count = 0;
@@ -269,7 +280,7 @@ static void fills_an_srq_from_a_favoured_thread(void **state)
     }
     assert_status(rp_post_srq_recv(rig.srq, wrs, 3, &posted), RP_ERR_INVALID);
     assert_int_equal(posted, 2);
-    assert_ptr_equal(fake.receives[1].sg_list, &word);
+    assert_int_equal(fake.receives[1].sg_list->addr, word.addr);
     assert_status(rp_post_srq_recv(rig.srq, wrs, 2, &posted), RP_ERR_QUEUE_FULL);
     assert_int_equal(posted, 1);
     assert_status(rp_post_srq_recv(rig.srq, wrs, 1, &posted), RP_ERR_QUEUE_FULL);
@@ -408,7 +419,7 @@ static void loses_no_count_between_threads(void **state)
     (void)state;
     pthread_t threads[4];
     fake.discards_work = true;
-    make_connected_qp((rp_qp_attr){0});
+    make_ready_qp((rp_qp_attr){0});
     for (size_t i = 0; i < COUNT_OF(threads); i++)
         assert_int_equal(pthread_create(&threads[i], NULL, post_and_poll, NULL), 0);
     for (size_t i = 0; i < COUNT_OF(threads); i++)
@@ -498,7 +509,7 @@ int main(void)
         TEST(reports_a_full_queue_whatever_the_providers_sign),
         TEST(stops_receives_at_the_first_bad_one),
         TEST(refuses_posts_after_a_reset_or_a_loss),
-        TEST(fills_an_srq_from_a_favoured_thread),
+        TEST(fills_an_srq_by_the_fast_path),
         TEST(addresses_datagrams),
         TEST(logs_only_while_switched_on),
         TEST(widens_completions_in_place),

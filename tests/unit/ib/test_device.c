@@ -4,7 +4,13 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "core/backend.h"
 #include "fixture.h"
+
+#define PLAIN_CAPS                                                                       \
+    (RP__CAPS_FULL_RC | RP_CAP_IMMEDIATE | RP_CAP_ATOMIC | RP_CAP_SRQ | RP_CAP_UD |      \
+     RP_CAP_MULTICAST | RP_CAP_CQ_RESIZE | RP_CAP_REMOTE_REGISTERED | RP_CAP_MR_IMPORT | \
+     RP_CAP_IOVA | RP_CAP_SOURCE_ADDRESS)
 
 static rp_device_info query_device(void)
 {
@@ -79,9 +85,9 @@ static void describes_an_adapter(void **state)
     const rp_device_info info = query_device();
     assert_string_equal(info.firmware, "1.2.3");
     assert_int_equal(info.guid, 0x0102030405060708);
-    assert_int_equal(info.caps, RP_CAP_IMMEDIATE | RP_CAP_ATOMIC | RP_CAP_SRQ | RP_CAP_UD |
-                                    RP_CAP_MULTICAST | RP_CAP_CQ_RESIZE | RP_CAP_REMOTE_REGISTERED |
-                                    RP_CAP_MR_IMPORT);
+    assert_int_equal(info.caps, PLAIN_CAPS);
+    assert_int_equal(info.max_read_sge, RP_MAX_SGE);
+    assert_int_equal(info.cq_vectors, 4);
     assert_int_equal(info.max_sge, RP_MAX_SGE);
     assert_int_equal(info.max_reads_in_flight, 16);
     assert_int_equal(info.max_message_size, 1U << 30);
@@ -97,9 +103,23 @@ static void refuses_what_a_plain_adapter_lacks(void **state)
     fake.device.atomic_cap = IBV_ATOMIC_NONE;
     fake.device.max_srq = 0;
     fake.can_resize = false;
-    assert_int_equal(query_device().caps, RP_CAP_REMOTE_REGISTERED | RP_CAP_MR_IMPORT);
+    fake.device.max_sge_rd = 1;
+    fake.on_connect[0].type = RDMA_CM_EVENT_ESTABLISHED;
+    assert_int_equal(query_device().caps, RP_CAP_RC | RP_CAP_ARM_SOLICITED |
+                                              RP_CAP_REMOTE_REGISTERED | RP_CAP_MR_IMPORT |
+                                              RP_CAP_IOVA | RP_CAP_SOURCE_ADDRESS);
+    rp_gid gid;
+    rp_gid_type type;
+    assert_ok(rp_port_gid(rig.device, 1, 0, &gid, &type));
+    assert_int_equal(type, RP_GID_IWARP);
+    assert_ok(rp_mr_alloc(rig.pd, 8, RP_ACCESS_LOCAL_WRITE | RP_ACCESS_REMOTE_ATOMIC, &rig.mr));
+    assert_int_equal(fake.access, IBV_ACCESS_LOCAL_WRITE);
 
-    make_connected_qp((rp_qp_attr){.flags = RP_QP_SINGLE_THREAD});
+    make_qp((rp_qp_attr){.flags = RP_QP_SINGLE_THREAD});
+    assert_ok(rp_connect(rig.qp, "10.0.0.2:1", NULL));
+    const rp_send_wr scattered = {
+        .opcode = RP_OP_READ, .sges = (rp_sge[]){word, word}, .sge_count = 2};
+    assert_refused(rp_post_send(rig.qp, &scattered, 1, NULL), RP_ERR_LIMIT, "max_read_sge");
     assert_int_equal(fake.qp->attr.qp_access_flags & IBV_ACCESS_REMOTE_ATOMIC, 0);
     assert_status(rp_post_send(rig.qp, &atomic, 1, NULL), RP_ERR_UNSUPPORTED);
     assert_status(rp_post_send(rig.qp, &immediate, 1, NULL), RP_ERR_UNSUPPORTED);
@@ -115,7 +135,7 @@ static void describes_ports(void **state)
         enum ibv_port_state theirs;
         rp_port_state ours;
         uint8_t width;
-        uint8_t speed;
+        uint32_t speed;
         uint32_t mbps;
     } rows[] = {
         {IBV_PORT_NOP, RP_PORT_DOWN, 0, 0, 0},
@@ -123,6 +143,7 @@ static void describes_ports(void **state)
         {IBV_PORT_ARMED, RP_PORT_ARMED, 2, 16, 56000},
         {IBV_PORT_ACTIVE, RP_PORT_ACTIVE, 16, 64, 100000},
         {IBV_PORT_ACTIVE_DEFER, RP_PORT_ACTIVE, 2, 128, 400000},
+        {IBV_PORT_ACTIVE, RP_PORT_ACTIVE, 2, 256, 800000},
     };
     fake_use_infiniband();
     open_rig();
@@ -130,7 +151,8 @@ static void describes_ports(void **state)
         rp_port_info info = {.size = sizeof info};
         fake.ports[1].state = rows[i].theirs;
         fake.ports[1].active_width = rows[i].width;
-        fake.ports[1].active_speed = rows[i].speed;
+        fake.ports[1].active_speed = (uint8_t)RP__MIN(rows[i].speed, 128);
+        fake.active_speed_ex = rows[i].speed > 128 ? rows[i].speed : 0;
         assert_ok(rp_port_query(rig.device, 0, &info));
         assert_int_equal(info.state, rows[i].ours);
         assert_int_equal(info.speed_mbps, rows[i].mbps);
@@ -195,12 +217,11 @@ static void registers_memory_of_each_origin(void **state)
     open_rig();
     fake_fail("ibv_reg_mr_iova2", EFAULT);
     assert_refused(rp_mr_register(rig.pd, buffer, 99, rights, &rig.mr), RP_ERR_BAD_MEMORY,
-                   "writable");
+                   "cannot pin it");
     assert_ok(rp_mr_register(rig.pd, buffer + 1, 99, rights, &rig.mr));
     assert_int_equal(fake.iova, (uintptr_t)(buffer + 1));
     assert_int_equal(fake.access, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_ATOMIC);
-    assert_int_equal(rp_mr_lkey(rig.mr), 0x11);
-    assert_int_equal(rp_mr_rkey(rig.mr), 0x22);
+    assert_int_equal(rp_mr_rkey(rig.mr), fake.mr->rkey);
     assert_ok(rp_mr_destroy(rig.mr));
 
     const int fd = memfd_create("region", MFD_ALLOW_SEALING);
@@ -220,6 +241,82 @@ static void keeps_memory_that_the_adapter_will_not_release(void **state)
     assert_int_equal(((const char *)rp_mr_data(rig.mr))[4999], 0);
 }
 
+static void takes_away_what_each_provider_cannot_do(void **state)
+{
+    (void)state;
+    static const struct {
+        uint32_t vendor;
+        uint64_t lacks;
+    } rows[] = {
+        {FAKE_IRDMA, RP_CAP_DENY_ACCESS | RP_CAP_QP_RESET},
+        {FAKE_BNXT_RE, RP_CAP_DENY_ACCESS | RP_CAP_CQ_RESIZE},
+        {FAKE_SIW, RP_CAP_IOVA},
+        {FAKE_HFI1, 0},
+    };
+    for (size_t i = 0; i < COUNT_OF(rows); i++) {
+        fake.device.vendor_id = rows[i].vendor;
+        fake.resizes = 0;
+        assert_int_equal(query_device().caps, PLAIN_CAPS & ~rows[i].lacks);
+        assert_int_equal(fake.resizes, rows[i].vendor != FAKE_BNXT_RE);
+        release_rig();
+    }
+}
+
+static void knows_mana_by_what_it_leaves_out(void **state)
+{
+    (void)state;
+    fake.device.vendor_id = 0;
+    fake.ports[1].max_msg_sz = 0;
+    const rp_device_info info = query_device();
+    assert_int_equal(info.max_message_size, 16U << 20);
+    assert_int_equal(info.caps & (RP_CAP_UD | RP_CAP_ARM_SOLICITED), 0);
+    make_connected_qp((rp_qp_attr){0});
+    fake_fail("ibv_query_qp", EOPNOTSUPP);
+    const rp_qp_info qp = query_qp();
+    assert_int_equal(qp.state, RP_QP_RTS);
+    assert_int_equal(qp.max_inline, 0);
+}
+
+static void offers_only_datagrams_on_efa(void **state)
+{
+    (void)state;
+    rp_device_entry entry;
+    fake.device.vendor_id = FAKE_EFA;
+    fake.transport = IBV_TRANSPORT_UNSPECIFIED;
+    fake.ports[1].link_layer = IBV_LINK_LAYER_UNSPECIFIED;
+    assert_int_equal(rp_device_list(&entry, 1), 2);
+    assert_int_equal(entry.flags, RP_DEVICE_NO_RC);
+    assert_int_equal(query_device().caps & (RP_CAP_RC | RP_CAP_UD), RP_CAP_UD);
+    make_ah(); /* with no LID */
+    assert_true(fake.ah.is_global);
+}
+
+static void pages_on_demand_and_relaxes_ordering(void **state)
+{
+    (void)state;
+    const uint32_t access = RP_ACCESS_ON_DEMAND | RP_ACCESS_RELAXED_ORDERING;
+    fake.odp = (struct ibv_odp_caps){IBV_ODP_SUPPORT, {.rc_odp_caps = IBV_ODP_SUPPORT_SEND}};
+    open_rig();
+    assert_status(rp_mr_alloc(rig.pd, 8, access, &rig.mr), RP_ERR_UNSUPPORTED);
+    release_rig();
+    fake.odp.per_transport_caps.rc_odp_caps = UINT8_MAX;
+    open_rig();
+    assert_ok(rp_mr_alloc(rig.pd, 8, access, &rig.mr));
+    assert_int_equal(fake.access, IBV_ACCESS_ON_DEMAND | IBV_ACCESS_RELAXED_ORDERING);
+}
+
+static void remembers_an_srqs_limit_for_a_provider_that_cannot_say(void **state)
+{
+    (void)state;
+    rp_srq_info info = {.size = sizeof info};
+    open_rig();
+    assert_ok(rp_srq_create(rig.pd, NULL, &rig.srq));
+    assert_ok(rp_srq_arm(rig.srq, 5));
+    fake_fail("ibv_query_srq", EOPNOTSUPP);
+    assert_ok(rp_srq_query(rig.srq, &info));
+    assert_int_equal(info.limit, 5);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -234,6 +331,11 @@ int main(void)
         TEST(names_the_locked_memory_limit),
         TEST(registers_memory_of_each_origin),
         TEST(keeps_memory_that_the_adapter_will_not_release),
+        TEST(takes_away_what_each_provider_cannot_do),
+        TEST(knows_mana_by_what_it_leaves_out),
+        TEST(offers_only_datagrams_on_efa),
+        TEST(pages_on_demand_and_relaxes_ordering),
+        TEST(remembers_an_srqs_limit_for_a_provider_that_cannot_say),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -165,6 +165,99 @@ static void drains_datagrams_after_the_port_lost_its_addresses(void **state)
     assert_ok(rp_qp_drain(rig.qp, 0));
 }
 
+static void completes_what_a_provider_loses_once_and_in_order(void **state)
+{
+    (void)state;
+    fake.device.vendor_id = FAKE_IRDMA;
+    fake.holds_work = true;
+    make_connected_qp((rp_qp_attr){0});
+    post_sends(1, 1);
+    assert_ok(rp_post_send(rig.qp, &(rp_send_wr){.id = 2, .flags = RP_SEND_SIGNALED}, 1, NULL));
+    post_sends(3, 2);
+    post_receives(5, 3);
+    const uint32_t qp_num = rp_qp_num(rig.qp);
+    fake_complete(fake.cq, (struct ibv_wc){.wr_id = 2, .qp_num = qp_num});
+    fake_complete(fake.cq, (struct ibv_wc){.wr_id = 5, .opcode = IBV_WC_RECV, .qp_num = qp_num});
+    fake_complete(fake.cq,
+                  (struct ibv_wc){.wr_id = 6, .status = IBV_WC_LOC_LEN_ERR, .qp_num = qp_num});
+    rp_wc wcs[3];
+    assert_int_equal(rp_cq_poll(rig.cq, wcs, 3), 3);
+    assert_ok(rp_qp_drain(rig.qp, 0));
+    assert_int_equal(fake.qp->attr.qp_state, IBV_QPS_ERR);
+    assert_flushed((uint64_t[]){3, 4, 7}, 3);
+    fake_flush(fake.qp); /* late, and so a repeat */
+    assert_flushed(NULL, 0);
+    assert_int_equal(qp_counter(rig.qp, "errors.flush_err"), 3);
+}
+
+static void flushes_a_post_that_the_provider_refuses_and_wakes_the_waiter(void **state)
+{
+    (void)state;
+    uint32_t posted = 0;
+    fake.device.vendor_id = FAKE_CXGB4;
+    fake.late_post_error = EINVAL;
+    make_connected_qp((rp_qp_attr){0});
+    const int fd = rp_cq_fd(rig.cq);
+    fake_fail("ibv_post_send", EINVAL); /* a refusal on a sound QP stays one */
+    assert_status(rp_post_send(rig.qp, &(rp_send_wr){.id = 9}, 1, &posted), RP_ERR_INVALID);
+    assert_int_equal(posted, 0);
+
+    assert_ok(rp_cq_arm(rig.cq, RP_ARM_ANY));
+    fake.qp->attr.qp_state = IBV_QPS_ERR;
+    assert_false(is_readable(fd));
+    post_sends(1, 2);
+    assert_true(is_readable(fd));
+    post_receives(3, 1);
+    assert_flushed((uint64_t[]){1, 2, 3}, 3);
+    assert_ok(rp_cq_arm(rig.cq, RP_ARM_ANY));
+    assert_false(is_readable(fd));
+    assert_ok(rp_qp_drain(rig.qp, 0));
+    assert_flushed(NULL, 0);
+}
+
+static void keeps_a_slot_until_its_completion_is_polled(void **state)
+{
+    (void)state;
+    fake.device.vendor_id = FAKE_HFI1;
+    fake.discards_work = true; /* it frees slots by itself */
+    make_connected_qp((rp_qp_attr){.recv_depth = 3});
+    for (uint64_t id = 0; id < 20; id++) {
+        rp_wc wc;
+        post_receives(id == 0 ? 0 : id + 2, id == 0 ? 3 : 1);
+        assert_status(rp_post_recv(rig.qp, &(rp_recv_wr){0}, 1, NULL), RP_ERR_QUEUE_FULL);
+        fake_complete(
+            fake.cq,
+            (struct ibv_wc){.wr_id = id, .opcode = IBV_WC_RECV, .qp_num = rp_qp_num(rig.qp)});
+        assert_int_equal(rp_cq_poll(rig.cq, &wc, 1), 1);
+    }
+    assert_ok(rp_qp_drain(rig.qp, 0));
+    assert_flushed((uint64_t[]){20, 21}, 2);
+}
+
+static void ends_on_an_unknown_provider_that_refuses_markers(void **state)
+{
+    (void)state;
+    fake.late_post_error = EINVAL;
+    make_connected_qp((rp_qp_attr){0});
+    post_sends(1, 1);
+    post_receives(2, 1);
+    assert_ok(rp_qp_drain(rig.qp, 0));
+    assert_flushed((uint64_t[]){1, 2}, 2);
+}
+
+static void ends_on_an_srq_where_no_event_comes(void **state)
+{
+    (void)state;
+    static const uint32_t vendors[] = {FAKE_SIW, FAKE_CXGB4, FAKE_BNXT_RE};
+    for (size_t i = 0; i < COUNT_OF(vendors); i++) {
+        fake.device.vendor_id = vendors[i];
+        make_qp_on_srq();
+        assert_ok(rp_qp_drain(rig.qp, 0));
+        next_event(RP_EVENT_QP_LAST_WQE_REACHED);
+        release_rig();
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -179,6 +272,11 @@ int main(void)
         TEST(makes_soft_roce_flush_a_late_receive),
         TEST(takes_no_event_of_a_former_life_for_its_own),
         TEST(drains_datagrams_after_the_port_lost_its_addresses),
+        TEST(completes_what_a_provider_loses_once_and_in_order),
+        TEST(flushes_a_post_that_the_provider_refuses_and_wakes_the_waiter),
+        TEST(keeps_a_slot_until_its_completion_is_polled),
+        TEST(ends_on_an_unknown_provider_that_refuses_markers),
+        TEST(ends_on_an_srq_where_no_event_comes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

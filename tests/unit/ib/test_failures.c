@@ -86,7 +86,7 @@ static rp_status listen_and_accept(void)
     STEP(open_with_qp(RP_QP_RC));
     STEP(rp_listen(rig.device, "10.0.0.1:1", NULL, &rig.listener));
     fake_request(fake.id, "10.0.0.2", 0, (struct fake_reply){.reads = 1});
-    /* With no memory to queue the request, the requester hears of it and the listener does not. */
+    /* If the request cannot be queued, the requester hears of it and the listener does not. */
     while (rp_listener_wait(rig.listener, &request, 1) == RP_ERR_TIMEOUT)
         if (fake_read(&fake.rejections) != 0)
             return rp_fail(RP_ERR_NO_MEMORY, "the request was rejected");
@@ -111,6 +111,11 @@ static bool status_fits(const char *call, rp_status status)
                                               "ibv_resize_cq",
                                               "ibv_poll_cq",
                                               "ibv_query_port",
+                                              "ibv_alloc_pd",
+                                              "ibv_query_device",
+                                              "ibv_modify_qp",
+                                              "ibv_post_send",
+                                              "ibv_post_recv",
                                               "rdma_create_id",
                                               "rdma_bind_addr",
                                               "rdma_get_cm_event",
@@ -130,7 +135,9 @@ static bool status_fits(const char *call, rp_status status)
     case RP_ERR_SYSTEM:
         return strcmp(call, "ibv_poll_cq") == 0;
     default:
-        return status == (is_among(call, allocations) ? RP_ERR_NO_MEMORY : INJECTED_STATUS);
+        return status == (strcmp(call, "rdma_migrate_id") == 0 || is_among(call, allocations)
+                              ? RP_ERR_NO_MEMORY
+                              : INJECTED_STATUS);
     }
 }
 

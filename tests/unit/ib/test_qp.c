@@ -282,6 +282,54 @@ static void joins_and_reaches_a_group(void **state)
     assert_int_equal(fake.ah.grh.sgid_index, 3);
 }
 
+static void halves_an_inline_size_refused_without_an_errno(void **state)
+{
+    (void)state;
+    fake.max_inline = 96;
+    fake.keeps_errno = true;
+    open_rig();
+    errno = EAGAIN;
+    make_qp((rp_qp_attr){.max_inline = 256});
+    assert_int_equal(query_qp().max_inline, 64);
+}
+
+static void takes_the_path_from_the_tuning(void **state)
+{
+    (void)state;
+    make_connected_qp((rp_qp_attr){
+        .tuning = {
+            .traffic_class = 104, .service_level = 3, .flow_label = 0x12345, .pkey_index = 1}});
+    assert_int_equal(fake.qp->attr.ah_attr.grh.traffic_class, 104);
+    assert_int_equal(fake.qp->attr.ah_attr.grh.flow_label, 0x12345);
+    assert_int_equal(fake.qp->attr.ah_attr.sl, 3);
+    assert_int_equal(fake.qp->attr.pkey_index, 1);
+
+    const rp_qp_change late = {.size = sizeof late, .peer = &peer_endpoint, .tuning.pkey_index = 1};
+    make_qp((rp_qp_attr){0});
+    assert_ok(rp_qp_modify(rig.qp, RP_QP_RTR, &late));
+    assert_int_equal(fake.qp->attr.pkey_index, 1);
+    make_qp((rp_qp_attr){.type = RP_QP_UD, .tuning.pkey_index = 1});
+    assert_int_equal(fake.qp->attr.pkey_index, 1);
+}
+
+static void prefers_a_gid_of_this_network_namespace(void **state)
+{
+    (void)state;
+    fake.gid_count = 0;
+    fake_add_gid(0, "::ffff:203.0.113.77", IBV_GID_TYPE_ROCE_V2);
+    fake_add_gid(1, "::ffff:127.0.0.1", IBV_GID_TYPE_ROCE_V2);
+    make_qp((rp_qp_attr){0});
+    assert_gid(query_qp().local.gid, "::ffff:127.0.0.1");
+}
+
+static void asks_for_no_more_gids_than_the_kernel_can_return(void **state)
+{
+    (void)state;
+    fake.ports[1].gid_tbl_len = 4096;
+    make_qp((rp_qp_attr){0});
+    assert_gid(query_qp().local.gid, "::ffff:10.0.0.1");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -300,6 +348,10 @@ int main(void)
         TEST(learns_of_states_that_the_adapter_chose),
         TEST(finds_the_way_back_to_a_datagrams_sender),
         TEST(joins_and_reaches_a_group),
+        TEST(halves_an_inline_size_refused_without_an_errno),
+        TEST(takes_the_path_from_the_tuning),
+        TEST(prefers_a_gid_of_this_network_namespace),
+        TEST(asks_for_no_more_gids_than_the_kernel_can_return),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
