@@ -22,7 +22,7 @@ static void scribble(struct rig *rig, const struct record *record)
         return;
     memcpy(&line, record->bytes, sizeof line);
     const size_t offset = (size_t)line * RP__CACHE_LINE % sizeof *rig->shared;
-    memcpy(rig->window.base + offset, record->bytes + sizeof line,
+    memcpy(rig->mapping.base + offset, record->bytes + sizeof line,
            RP__MIN(record->length - sizeof line, sizeof *rig->shared - offset));
 }
 

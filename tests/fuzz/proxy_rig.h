@@ -24,7 +24,7 @@ static struct rp__server *rig_server;
 
 struct rig {
     struct rp__link_socket *socket;
-    struct rp__link_window window;
+    struct rp__link_mapping mapping;
     struct rp__proxy_shared *shared;
     struct rp__proxy_reply reply;
     struct rp__wire wire;
@@ -81,8 +81,8 @@ static inline uint32_t rig_answer(struct rig *rig)
         const int fd = rig->shared != NULL ? rp__wire_take_fd(&rig->wire) : -1;
         if (fd >= 0)
             close(fd);
-        if (message.type != RP__PROXY_NOTICE && message.type != RP__PROXY_NUDGE &&
-            message.type != RP__PROXY_FAREWELL)
+        if (message.type != RP__PROXY_NOTICE && message.type != RP__PROXY_WAKEUP &&
+            message.type != RP__PROXY_DISMISSAL)
             return message.type;
     }
 }
@@ -130,9 +130,10 @@ static inline void rig_enter(struct rig *rig)
     require(rig_answer(rig) == RP__PROXY_GREETING);
     (void)RIG_MAKE(rig, .op = RP__PROXY_OPEN, .device = "shm");
     const struct rp__link_ticket ticket = {.fd = rp__wire_take_fd(&rig->wire)};
-    require(rp__shm_link.attach(rig->socket, &ticket, sizeof *rig->shared, &rig->window) == RP_OK);
+    require(rp__shm_link.memory->map(rig->socket, &ticket, sizeof *rig->shared, &rig->mapping) ==
+            RP_OK);
     close(ticket.fd);
-    rig->shared = (struct rp__proxy_shared *)(void *)rig->window.base;
+    rig->shared = (struct rp__proxy_shared *)(void *)rig->mapping.base;
 
     (void)RIG_MAKE(rig, .op = RP__PROXY_PD_CREATE);
     (void)RIG_MAKE(rig, .op = RP__PROXY_CQ_CREATE, .number = 16);
@@ -152,7 +153,7 @@ static inline void rig_leave(struct rig *rig)
     shutdown(rig->socket->fd, SHUT_WR);
     while (rig_answer(rig) != 0)
         continue;
-    rp__shm_link.detach(&rig->window);
+    rp__shm_link.memory->unmap(&rig->mapping);
     rp__wire_destroy(&rig->wire);
     rp__shm_link.close(rig->socket);
 }

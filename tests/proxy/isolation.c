@@ -15,7 +15,7 @@ static uint32_t rogue_memory(uint64_t size)
     rogue_prepare(RP__PROXY_MEMORY_CREATE, 0)->memory_size = size;
     const uint32_t handle = rogue_create();
     if (rogue.reply.has_descriptor)
-        close(rp__wire_take_fd(&rogue.line.wire));
+        close(rp__wire_take_fd(&rogue.control.wire));
     return handle;
 }
 
@@ -78,9 +78,9 @@ static void memory_that_could_shrink_is_refused(void)
     int pipe_fds[2];
     expect(unsealed >= 0 && ftruncate(unsealed, PAGE) == 0 && pipe(pipe_fds) == 0);
     rogue_prepare(RP__PROXY_MEMORY_ADOPT, 0)->memory_size = PAGE;
-    expect_status(rp__line_call(&rogue.line, &rogue.call, pipe_fds[0], &rogue.reply),
+    expect_status(rp__control_call(&rogue.control, &rogue.call, pipe_fds[0], &rogue.reply),
                   RP_ERR_BAD_MEMORY);
-    expect_ok(rp__line_call(&rogue.line, &rogue.call, unsealed, &rogue.reply));
+    expect_ok(rp__control_call(&rogue.control, &rogue.call, unsealed, &rogue.reply));
     expect_status(rogue_bind(rogue.reply.handle, 0, PAGE, IOVA), RP_ERR_BAD_MEMORY);
     close(unsealed);
     close(pipe_fds[0]);
@@ -126,7 +126,7 @@ static void no_address_of_the_daemon_is_disclosed(void)
         entry.post.sges[0] = (rp_sge){IOVA + 8, 8, rogue.reply.mr.lkey + wrong};
         rp__ring_write(&rogue.posts, RP__ENTRY_SEND, &entry, RP__POST_HEAD + sizeof(rp_sge));
     }
-    rogue_ring_bell();
+    rogue_ring_doorbell();
     await_counter("completions", 2);
     expect_no_address_in(rogue.shared, sizeof *rogue.shared);
     for (uint32_t op = 0; op < RP__PROXY_OP_COUNT; op++) {
@@ -172,12 +172,12 @@ static void what_grows_behind_the_scenes_is_charged(void)
 static void destroyed_memory_is_freed_whoever_keeps_it(void)
 {
     if (over_scif())
-        skip_because("SCIF pins a window until it is unmapped");
+        skip_because("SCIF pins a mapping until it is unmapped");
     daemon_start("");
     rogue_enter();
     rogue_prepare(RP__PROXY_MEMORY_CREATE, 0)->memory_size = PAGE;
     const uint32_t memory = rogue_create();
-    const int fd = rp__wire_take_fd(&rogue.line.wire);
+    const int fd = rp__wire_take_fd(&rogue.control.wire);
     char byte = 'x';
     expect_equal(pwrite(fd, &byte, 1, 0), 1);
     rogue_prepare(RP__PROXY_DESTROY, memory)->number = RP__PROXY_MEMORY;
@@ -195,7 +195,7 @@ static void messages_are_limited(void)
     union rp__entry entry = {.post.queue = rogue.qp};
     entry.post.sges[0].length = PAGE + 1;
     rp__ring_write(&rogue.posts, RP__ENTRY_SEND, &entry, RP__POST_HEAD + sizeof(rp_sge));
-    rogue_ring_bell();
+    rogue_ring_doorbell();
     expect_dropped("not a request");
 }
 

@@ -4,7 +4,7 @@
 
 #include "base/handles.h"
 #include "proxy.h"
-#include "proxy/client/granules.h"
+#include "proxy/client/bitmap.h"
 #include "proxy/protocol/ring.h"
 
 #define ROW 1000U
@@ -20,9 +20,9 @@ static uint32_t first_fit(const bool *taken, uint32_t count)
     return ROW;
 }
 
-static void granules_are_first_fit(void)
+static void the_bitmap_allocator_is_first_fit(void)
 {
-    static struct rp__granules row = {.count = ROW};
+    static struct rp__bitmap row = {.count = ROW};
     bool taken[ROW] = {0};
     struct {
         uint32_t first, count;
@@ -31,14 +31,14 @@ static void granules_are_first_fit(void)
     for (uint32_t round = 0; round < suite_rounds(20000); round++) {
         const uint32_t i = random_below(&state, COUNT_OF(runs));
         if (runs[i].count != 0) {
-            rp__granules_give(&row, runs[i].first, runs[i].count);
+            rp__bitmap_give(&row, runs[i].first, runs[i].count);
             memset(&taken[runs[i].first], false, runs[i].count);
             runs[i].count = 0;
             continue;
         }
         const uint32_t count = 1 + random_below(&state, round % 3 == 0 ? 300 : 66);
         const uint32_t wanted = first_fit(taken, count);
-        expect_equal(rp__granules_take(&row, count, &runs[i].first), wanted != ROW);
+        expect_equal(rp__bitmap_take(&row, count, &runs[i].first), wanted != ROW);
         if (wanted != ROW) {
             expect_equal(runs[i].first, wanted);
             memset(&taken[wanted], true, count);
@@ -106,7 +106,7 @@ static void ring_carries_entries_past_the_wrap(void)
 }
 
 const struct proxy_case parts_cases[] = {
-    CASE(granules_are_first_fit),
+    CASE(the_bitmap_allocator_is_first_fit),
     CASE(stale_handles_find_nothing),
     CASE(ring_carries_entries_past_the_wrap),
     {0},

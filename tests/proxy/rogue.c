@@ -13,7 +13,7 @@ struct rp__proxy_call *rogue_prepare(enum rp__proxy_op op, uint32_t handle)
 
 rp_status rogue_call(void)
 {
-    return rp__line_call(&rogue.line, &rogue.call, -1, &rogue.reply);
+    return rp__control_call(&rogue.control, &rogue.call, -1, &rogue.reply);
 }
 
 uint32_t rogue_create(void)
@@ -24,17 +24,18 @@ uint32_t rogue_create(void)
 
 void rogue_enter(void)
 {
-    expect_ok(rp__line_open(&rogue.line));
+    expect_ok(rp__control_open(&rogue.control));
     snprintf(rogue_prepare(RP__PROXY_OPEN, 0)->device, RP_NAME_MAX, "shm");
     expect_ok(rogue_call());
-    struct rp__link_socket *socket = rogue.line.socket;
-    const struct rp__link_ticket ticket = {rogue.reply.token, rp__wire_take_fd(&rogue.line.wire)};
+    struct rp__link_socket *socket = rogue.control.socket;
+    const struct rp__link_ticket ticket = {rogue.reply.token,
+                                           rp__wire_take_fd(&rogue.control.wire)};
     const size_t size = rp__align_up(sizeof *rogue.shared, (uint64_t)sysconf(_SC_PAGESIZE));
-    expect_ok(socket->link->attach(socket, &ticket, size, &rogue.window));
+    expect_ok(socket->link->memory->map(socket, &ticket, size, &rogue.mapping));
     if (ticket.fd >= 0)
         close(ticket.fd);
-    rogue.shared = (struct rp__proxy_shared *)(void *)rogue.window.base;
-    rogue.posts = rp__ring_writer(&rogue.shared->posts, socket->link->flush);
+    rogue.shared = (struct rp__proxy_shared *)(void *)rogue.mapping.base;
+    rogue.posts = rp__ring_writer(&rogue.shared->posts, socket->link->memory->flush);
 
     rogue_prepare(RP__PROXY_PD_CREATE, 0);
     rogue.pd = rogue_create();
@@ -55,25 +56,25 @@ void rogue_enter(void)
 void rogue_leave(void)
 {
     if (rogue.shared != NULL)
-        rogue.line.socket->link->detach(&rogue.window);
+        rogue.control.socket->link->memory->unmap(&rogue.mapping);
     rogue.shared = NULL;
-    rp__line_close(&rogue.line);
+    rp__control_close(&rogue.control);
 }
 
-void rogue_ring_bell(void)
+void rogue_ring_doorbell(void)
 {
     rp__ring_fence(&rogue.posts);
-    rp__wire_send(&rogue.line.wire, RP__PROXY_DOORBELL, NULL, 0, -1);
+    rp__wire_send(&rogue.control.wire, RP__PROXY_DOORBELL, NULL, 0, -1);
 }
 
 void expect_dropped(const char *words)
 {
-    while (rogue.line.ending.status == RP_OK) {
-        struct pollfd socket = {rogue.line.socket->fd, POLLIN, 0};
+    while (rogue.control.ending.status == RP_OK) {
+        struct pollfd socket = {rogue.control.socket->fd, POLLIN, 0};
         expect_equal(poll(&socket, 1, PATIENCE_MS), 1);
-        rp__line_receive(&rogue.line);
+        rp__control_receive(&rogue.control);
     }
-    expect_status(rp__line_explain(&rogue.line, RP_OK), RP_ERR_PROTOCOL);
+    expect_status(rp__control_explain(&rogue.control, RP_OK), RP_ERR_PROTOCOL);
     expect_mention(words);
     rogue_leave();
 }

@@ -3,12 +3,12 @@
 #define TESTS_PROXY_ROGUE_H
 
 #include "proxy.h"
-#include "proxy/protocol/line.h"
+#include "proxy/protocol/control.h"
 #include "proxy/protocol/ring.h"
 
 struct rogue {
-    struct rp__line line;
-    struct rp__link_window window;
+    struct rp__control line;
+    struct rp__link_mapping mapping;
     struct rp__proxy_shared *shared;
     struct rp__ring_writer posts;
     struct rp__proxy_call call;
@@ -26,7 +26,7 @@ void rogue_leave(void);
 struct rp__proxy_call *rogue_prepare(enum rp__proxy_op op, uint32_t handle);
 rp_status rogue_call(void);
 uint32_t rogue_create(void);
-void rogue_ring_bell(void);
+void rogue_ring_doorbell(void);
 
 /* The daemon hangs up on the rogue, with these words in its reason. */
 void expect_dropped(const char *words);

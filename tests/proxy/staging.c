@@ -45,7 +45,7 @@ static void segments_are_signalled_at_the_set_rate(void)
     await_counter("completions", 6);
 }
 
-/* Neither the window nor the send queue has room for a whole run of unsignalled segments. */
+/* Neither the mapping nor the send queue has room for a whole run of unsignalled segments. */
 static void a_signal_rate_above_the_room_does_not_stall(void)
 {
     daemon_start("staging_pool 64KiB\nstaging_segment 4KiB\nstaging_segments 12\n"

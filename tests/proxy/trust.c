@@ -13,7 +13,7 @@
 
 static void send_bytes(const void *bytes, size_t length)
 {
-    struct rp__link_socket *socket = rogue.line.socket;
+    struct rp__link_socket *socket = rogue.control.socket;
     expect_equal(socket->link->send(socket, bytes, length, -1), length);
 }
 
@@ -26,9 +26,9 @@ static void scribbling_loses_the_connection(void)
         rogue_enter();
         for (size_t at = 0; at < sizeof *rogue.shared; at += sizeof(uint64_t)) {
             const uint64_t noise = random_next(&state);
-            memcpy(rogue.window.base + at, &noise, sizeof noise);
+            memcpy(rogue.mapping.base + at, &noise, sizeof noise);
         }
-        rogue_ring_bell();
+        rogue_ring_doorbell();
         expect_dropped("the client");
     }
     expect_unharmed(&bystander, rounds);
@@ -57,7 +57,7 @@ static void a_malformed_request_loses_the_connection(void)
         const union rp__entry entry = {
             .post = {.queue = rogue.qp + abuses[i].queue_offset, .opcode = abuses[i].opcode}};
         rp__ring_write(&rogue.posts, abuses[i].type, &entry, abuses[i].length);
-        rogue_ring_bell();
+        rogue_ring_doorbell();
         expect_dropped("the client");
     }
     expect_unharmed(&bystander, COUNT_OF(abuses));
@@ -100,7 +100,7 @@ static void a_refused_request_fails_in_order_and_the_session_goes_on(void)
             rp__ring_write(&rogue.posts, RP__ENTRY_SEND, &entry,
                            RP__POST_HEAD + (tag == 1 ? refused[i].payload : 0));
         }
-        rogue_ring_bell();
+        rogue_ring_doorbell();
         rp_wc wcs[3];
         for (uint32_t tag = 0; tag < 3; tag++) {
             wcs[tag] = rogue_completion(&completions);
@@ -129,7 +129,7 @@ static void a_message_that_is_no_call_loses_the_connection(void)
     }
     static const uint32_t ops[] = {RP__PROXY_PD_CREATE, RP__PROXY_OP_COUNT};
     for (size_t i = 0; i < COUNT_OF(ops); i++) {
-        expect_ok(rp__line_open(&rogue.line));
+        expect_ok(rp__control_open(&rogue.control));
         rogue_prepare(RP__PROXY_LIST, 0)->op = ops[i];
         expect_status(rogue_call(), RP_ERR_DEVICE_LOST);
         expect_dropped("unknown or too early");
@@ -156,12 +156,12 @@ static void never_reading_loses_the_connection(void)
     rogue_prepare(RP__PROXY_QP_QUERY, rogue.qp);
     for (rp_status status = RP_OK; status == RP_OK;) {
         status =
-            rp__wire_send(&rogue.line.wire, RP__PROXY_CALL, &rogue.call, sizeof rogue.call, -1);
-        struct pollfd room = {rogue.line.socket->fd, POLLOUT, 0};
+            rp__wire_send(&rogue.control.wire, RP__PROXY_CALL, &rogue.call, sizeof rogue.call, -1);
+        struct pollfd room = {rogue.control.socket->fd, POLLOUT, 0};
         while (status == RP_ERR_AGAIN && daemon_counter("clients_dropped") == 0) {
             expect_works(&bystander, 0, SMALL);
             poll(&room, 1, 20);
-            status = rp__wire_flush(&rogue.line.wire);
+            status = rp__wire_flush(&rogue.control.wire);
         }
     }
     expect_unharmed(&bystander, 1);
@@ -171,7 +171,7 @@ static void never_reading_loses_the_connection(void)
 static void silence_loses_the_connection(void)
 {
     daemon_start("client_timeout 300ms\n");
-    if (rp__line_open(&rogue.line) == RP_OK)
+    if (rp__control_open(&rogue.control) == RP_OK)
         expect_dropped("opened no device");
     else
         expect_mention("opened no device");
@@ -217,12 +217,12 @@ static void an_unread_descriptor_holds_up_nobody_else(void)
     const int lingering = lingering_socket(&listener);
     rogue_enter();
     daemon_signal(SIGSTOP);
-    expect_ok(rp__wire_send(&rogue.line.wire, RP__PROXY_LEAVE, NULL, 0, -1));
+    expect_ok(rp__wire_send(&rogue.control.wire, RP__PROXY_LEAVE, NULL, 0, -1));
     send_bytes(padding, sizeof padding);
-    expect_ok(rp__wire_send(&rogue.line.wire, RP__PROXY_LEAVE, NULL, 0, lingering));
+    expect_ok(rp__wire_send(&rogue.control.wire, RP__PROXY_LEAVE, NULL, 0, lingering));
     close(lingering);
     daemon_signal(SIGCONT);
-    struct pollfd hangup = {rogue.line.socket->fd, POLLRDHUP, 0};
+    struct pollfd hangup = {rogue.control.socket->fd, POLLRDHUP, 0};
     expect_equal(poll(&hangup, 1, PATIENCE_MS), 1);
     expect_equal(daemon_counter("clients_served"), 1);
     close(listener);
@@ -250,7 +250,7 @@ static void the_daemon_refuses_another_version(void)
     } answer;
     expect_equal(recv(fd, &answer, sizeof answer, MSG_WAITALL), sizeof answer);
     close(fd);
-    expect_equal(answer.header.type, RP__PROXY_FAREWELL);
+    expect_equal(answer.header.type, RP__PROXY_DISMISSAL);
     expect_equal(answer.failure.status, RP_ERR_PROTOCOL);
     expect(strstr(answer.failure.text, "version 2") && strstr(answer.failure.text, "version 1"));
 }

@@ -1,9 +1,10 @@
-/* Listeners and connections, which the daemon makes in the client's stead. */
+#include "proxy/client/connection.h"
+
 #include <stdio.h>
 #include <string.h>
 
 #include "base/api.h"
-#include "proxy/client/client.h"
+#include "proxy/client/calls.h"
 
 /* Names are looked up here, where a slow name server holds up nobody else. */
 rp_status rp__proxy_resolve(rp_device *device, struct rp__address *address)
@@ -127,7 +128,7 @@ void rp__proxy_reject(rp_request *base, struct rp__private_data data)
     struct proxy_device *device = device_of(&base->object);
     struct rp__proxy_call call;
     set_data(data, rp__proxy_prepare(&call, RP__PROXY_REJECT, handle));
-    if (handle != 0 && device->line.ending.status == RP_OK)
+    if (handle != 0 && device->control.ending.status == RP_OK)
         rp__proxy_call(device, &call, NULL);
 }
 
@@ -138,17 +139,17 @@ void rp__proxy_disconnect(rp_qp *base)
     struct proxy_device *device = device_of(&base->object);
     struct rp__proxy_call call;
     struct rp__proxy_reply reply;
-    if (device->line.ending.status == RP_OK &&
+    if (device->control.ending.status == RP_OK &&
         rp__proxy_call(device, rp__proxy_prepare_qp(&call, RP__PROXY_DISCONNECT, qp), &reply) ==
             RP_OK)
         rp__proxy_qp_adopt(qp, &reply.qp);
 }
 
-/* The daemon's sentence names the step and the peer, which core is about to do again. */
-static const char *cause_of(const char *sentence)
+/* The daemon's error message names the step and the peer, which core is about to do again. */
+static const char *cause_of(const char *text)
 {
-    const char *colon = strstr(sentence, ": ");
-    return colon != NULL ? colon + strlen(": ") : sentence;
+    const char *colon = strstr(text, ": ");
+    return colon != NULL ? colon + strlen(": ") : text;
 }
 
 void rp__proxy_on_connection_event(struct proxy_qp *qp, const struct rp__proxy_notice *notice)

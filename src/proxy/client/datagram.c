@@ -1,8 +1,9 @@
-/* Address handles and multicast. */
+/* Address handles and multicast, which are calls and nothing more. */
 #include <string.h>
 
 #include "base/api.h"
-#include "proxy/client/client.h"
+#include "proxy/client/calls.h"
+#include "proxy/client/qp.h"
 
 rp_status rp__proxy_ah_create(rp_ah *base)
 {

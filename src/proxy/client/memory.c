@@ -1,11 +1,12 @@
-/* PDs and regions. A region is shared with the daemon, or else staged. */
+#include "proxy/client/memory.h"
+
 #include <errno.h>
 #include <search.h>
-#include <stdlib.h>
 
 #include "base/api.h"
 #include "config/settings.h"
-#include "proxy/client/client.h"
+#include "proxy/client/calls.h"
+#include "proxy/client/rings.h"
 
 #define REMOTE_ACCESS (RP_ACCESS_REMOTE_WRITE | RP_ACCESS_REMOTE_READ | RP_ACCESS_REMOTE_ATOMIC)
 /* Each takes a descriptor in the daemon, and an adapter pins the pool again for it. */
@@ -32,82 +33,10 @@ void rp__proxy_pd_destroy(rp_pd *base)
     rp__proxy_destroy(device_of(&base->object), RP__PROXY_PD, pd->handle);
 }
 
-void rp__proxy_memory_drop(struct proxy_device *device, struct proxy_memory *memory)
-{
-    if (--memory->users != 0)
-        return;
-    if (memory->window.base != NULL)
-        device->line.socket->link->detach(&memory->window);
-    if (memory->handle != 0)
-        rp__proxy_destroy(device, RP__PROXY_MEMORY, memory->handle);
-    free(memory);
-}
-
-/* The daemon makes the memory, unless `fd` is a file of it. */
-static rp_status obtain_memory(struct proxy_device *device, uint64_t size, int fd,
-                               struct proxy_memory **obtained)
-{
-    struct proxy_memory *memory = calloc(1, sizeof(*memory));
-    if (memory == NULL) {
-        rp__fail_errno(ENOMEM, "cannot make a region");
-        return RP_ERR_NO_MEMORY;
-    }
-    memory->users = 1;
-    struct rp__proxy_call call;
-    struct rp__proxy_reply reply;
-    rp__proxy_prepare(&call, fd < 0 ? RP__PROXY_MEMORY_CREATE : RP__PROXY_MEMORY_ADOPT, 0)
-        ->memory_size = size;
-    rp_status status = rp__proxy_call_with(device, &call, fd, &reply);
-    if (status == RP_OK) {
-        memory->handle = reply.handle;
-        if (fd < 0)
-            status = rp__proxy_attach(device, &reply, size, &memory->window);
-    }
-    if (status == RP_OK)
-        *obtained = memory;
-    else
-        rp__proxy_memory_drop(device, memory);
-    return status;
-}
-
-rp_status rp__proxy_memory_create(struct proxy_device *device, size_t size,
-                                  struct proxy_memory **memory)
-{
-    return obtain_memory(device, size, -1, memory);
-}
-
-static rp_status bind_range(const struct proxy_pd *pd, const struct proxy_memory *memory,
-                            uint64_t offset, const rp_mr *range, struct rp__proxy_reply *reply)
-{
-    struct rp__proxy_call call;
-    rp__proxy_prepare(&call, RP__PROXY_MR_CREATE, pd->handle);
-    call.mr.memory = memory->handle;
-    call.mr.offset = offset;
-    call.mr.length = range->length;
-    call.mr.iova = range->addr;
-    call.mr.access = range->access;
-    if (device_of(&pd->base.object)->revision ==
-        0) /* only a hint, which that daemon would refuse */
-        call.mr.access &= ~(uint32_t)RP_ACCESS_RELAXED_ORDERING;
-    return rp__proxy_call(device_of(&pd->base.object), &call, reply);
-}
-
-rp_status rp__proxy_bind_window(struct proxy_pd *pd, const struct proxy_memory *memory,
-                                uint32_t access, uint32_t *handle, uint32_t *lkey)
-{
-    const rp_mr whole = {
-        .addr = (uintptr_t)memory->window.base, .length = memory->window.size, .access = access};
-    struct rp__proxy_reply reply;
-    RP__TRY(bind_range(pd, memory, 0, &whole, &reply));
-    *handle = reply.handle;
-    *lkey = reply.mr.lkey;
-    return RP_OK;
-}
-
 static rp_status share(struct proxy_mr *mr, struct proxy_memory *memory, uint64_t offset)
 {
     struct rp__proxy_reply reply;
-    RP__TRY(bind_range((struct proxy_pd *)mr->base.pd, memory, offset, &mr->base, &reply));
+    RP__TRY(rp__proxy_bind((struct proxy_pd *)mr->base.pd, memory, offset, &mr->base, &reply));
     memory->users++;
     mr->memory = memory;
     mr->offset = offset;
@@ -134,7 +63,11 @@ static rp_status publish(struct proxy_mr *mr)
 {
     struct proxy_device *device = device_of(&mr->base.object);
     rp__lock_visit(&device->lock);
-    rp_status status = rp__handles_add(&device->regions, mr, &mr->base.lkey);
+    uint32_t handle = 0;
+    rp_status status = rp__handles_add(&device->mrs, mr, &handle);
+    mr->base.lkey = (handle & ~GENERATION_MASK) << KEY_SHIFT | (handle & GENERATION_MASK);
+    if (status == RP_OK)
+        rp__regions_add(&device->regions, &mr->base, mr->memory != NULL ? mr->real_lkey : 0);
     rp__unlock(&device->lock, NULL);
     if (status == RP_OK && mr->base.origin != RP__MR_REGISTERED &&
         tsearch(&mr->base, &device->shared_regions, compare_ranges) == NULL)
@@ -154,10 +87,10 @@ static rp_status share_own(struct proxy_mr *mr, struct proxy_memory *memory, uin
 rp_status rp__proxy_mr_alloc(rp_mr *base)
 {
     struct proxy_memory *memory = NULL;
-    RP__TRY(rp__proxy_memory_create(device_of(&base->object), base->length, &memory));
-    if (memory->window.socket->link->coherent && rp__setting(RP__SETTING_SHM_HUGE_PAGES) != 0)
-        rp__segment_make_huge(memory->window.base, memory->window.size);
-    base->data = memory->window.base;
+    RP__TRY(rp__proxy_memory_create(device_of(&base->object), base->length, -1, &memory));
+    if (device_of(&base->object)->link->coherent && rp__setting(RP__SETTING_SHM_HUGE_PAGES) != 0)
+        rp__segment_make_huge(memory->mapping.base, memory->mapping.size);
+    base->data = memory->mapping.base;
     base->addr = (uintptr_t)base->data;
     return share_own((struct proxy_mr *)base, memory, 0);
 }
@@ -165,7 +98,8 @@ rp_status rp__proxy_mr_alloc(rp_mr *base)
 rp_status rp__proxy_mr_import(rp_mr *base, int fd)
 {
     struct proxy_memory *memory = NULL;
-    RP__TRY(obtain_memory(device_of(&base->object), base->file_offset + base->length, fd, &memory));
+    RP__TRY(rp__proxy_memory_create(device_of(&base->object), base->file_offset + base->length, fd,
+                                    &memory));
     return share_own((struct proxy_mr *)base, memory, base->file_offset);
 }
 
@@ -183,8 +117,8 @@ static const struct proxy_mr *find_host(struct proxy_device *device, const rp_mr
 static void take_receive_key(struct proxy_mr *mr, struct proxy_pd *pd)
 {
     if (pd->receive_keys < RECEIVE_KEYS_MAX &&
-        rp__proxy_bind_window(pd, pd->receives.home->memory, RP_ACCESS_LOCAL_WRITE, &mr->handle,
-                              &mr->real_lkey) == RP_OK)
+        rp__proxy_bind_mapping(pd, pd->receives.home->memory, RP_ACCESS_LOCAL_WRITE, &mr->handle,
+                               &mr->real_lkey) == RP_OK)
         pd->receive_keys++;
 }
 
@@ -238,11 +172,13 @@ rp_status rp__proxy_mr_destroy(rp_mr *base)
         const bool staging = rp__pool_in_use(&pd->sends) || rp__pool_in_use(&pd->receives);
         rp__unlock(&device->lock, NULL);
         /* What has arrived by now still reaches the caller's buffer. */
-        if (staging && device->line.ending.status == RP_OK)
+        if (staging && device->control.ending.status == RP_OK)
             rp__proxy_collect(device, 0);
     }
     rp__lock_visit(&device->lock);
-    rp__handles_remove(&device->regions, base->lkey);
+    rp__handles_remove(&device->mrs, handle_of_key(base->lkey));
+    if (base->lkey != 0)
+        rp__regions_remove(&device->regions, base->lkey);
     rp__unlock(&device->lock, NULL);
     if (base->origin != RP__MR_REGISTERED)
         tdelete(base, &device->shared_regions, compare_ranges);

@@ -1,12 +1,14 @@
-/* QPs and SRQs: their lives, and following the real QP's state. */
+#include "proxy/client/qp.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "base/api.h"
-#include "proxy/client/client.h"
+#include "proxy/client/calls.h"
+#include "proxy/client/rings.h"
 
 /* The real send queue is this much deeper, so that even a shallow one pipelines its segments. */
-#define SPARE_PIECES 8
+#define SPARE_FRAGMENTS 8
 #define DRAIN_SLICE_MS 100
 
 #define CHANGED(field) (next->field != now->field ? next->field : 0)
@@ -50,58 +52,57 @@ void rp__proxy_qp_note_failure(struct proxy_qp *qp, rp_wc_status status, bool se
         set_state(qp, RP_QP_SQE);
 }
 
-void rp__proxy_qp_condemn(struct proxy_qp *qp)
+void rp__proxy_qp_fail_locally(struct proxy_qp *qp)
 {
     struct proxy_device *device = device_of(&qp->base.object);
-    if (qp->spoiled)
+    if (qp->failed_locally)
         return;
-    qp->condemned = true;
-    qp->spoiled = true;
+    qp->error_pending = true;
+    qp->failed_locally = true;
     set_state(qp, RP_QP_ERROR);
     device->queues_failed = true;
-    rp__proxy_summon(device);
+    rp__proxy_wake_service(device);
 }
 
-void rp__proxy_qp_execute(struct proxy_qp *qp)
+void rp__proxy_qp_apply_error(struct proxy_qp *qp)
 {
     struct proxy_device *device = device_of(&qp->base.object);
     rp__lock_visit(&device->lock);
-    const bool condemned = qp->condemned;
+    const bool error_pending = qp->error_pending;
     rp__unlock(&device->lock, NULL);
-    if (!condemned)
+    if (!error_pending)
         return;
     struct rp__proxy_call call;
     rp__proxy_prepare_qp(&call, RP__PROXY_QP_MODIFY, qp)->change.state = RP_QP_ERROR;
     if (rp__proxy_call(device, &call, NULL) != RP_OK)
         return;
     rp__lock_visit(&device->lock);
-    qp->condemned = false;
+    qp->error_pending = false;
     rp__proxy_advance(device);
     rp__unlock(&device->lock, NULL);
 }
 
 /* A view may be older than a failed completion, and only a reset leads out of the error state. */
-static void follow_state(struct proxy_qp *qp, rp_qp_state state)
+static void follow_state(struct proxy_device *device, struct proxy_qp *qp, rp_qp_state state)
 {
-    struct proxy_device *device = device_of(&qp->base.object);
-    if (qp->base.state == state)
+    if (qp->base.state == RP_QP_ERROR)
         return;
-    rp__lock_visit(&device->lock);
-    if (qp->base.state != RP_QP_ERROR)
-        set_state(qp, state);
+    set_state(qp, state);
     if (state == RP_QP_ERROR)
         rp__proxy_advance(device);
-    rp__unlock(&device->lock, NULL);
 }
 
 void rp__proxy_qp_adopt(struct proxy_qp *qp, const struct rp__proxy_qp_view *view)
 {
+    struct proxy_device *device = device_of(&qp->base.object);
+    rp__lock_visit(&device->lock);
     if (view->info.local.qp_num == qp->number) {
         qp->base.local = view->info.local;
         qp->base.peer = view->info.peer;
         qp->base.attr.tuning = view->info.tuning;
     }
-    follow_state(qp, view->info.state);
+    follow_state(device, qp, view->info.state);
+    rp__unlock(&device->lock, NULL);
 }
 
 static rp_status check_path(const struct proxy_device *device, const rp_qp_tuning *tuning)
@@ -122,7 +123,8 @@ static void describe_qp(const struct proxy_device *device, const rp_qp_attr *att
     call->qp.recv_cq = ((const struct proxy_cq *)attr->recv_cq)->handle;
     call->qp.srq = attr->srq != NULL ? ((const struct proxy_srq *)attr->srq)->receives.handle : 0;
     call->qp.type = attr->type;
-    call->qp.send_depth = RP__MIN(attr->send_depth + SPARE_PIECES, device->base.info.max_qp_depth);
+    call->qp.send_depth =
+        RP__MIN(attr->send_depth + SPARE_FRAGMENTS, device->base.info.max_qp_depth);
     call->qp.recv_depth = attr->srq != NULL ? 0 : attr->recv_depth;
     call->qp.max_send_sge = attr->max_send_sge;
     call->qp.max_recv_sge = attr->max_recv_sge;
@@ -134,7 +136,7 @@ static void describe_qp(const struct proxy_device *device, const rp_qp_attr *att
 
 static void free_queues(struct proxy_qp *qp)
 {
-    free(qp->sends.pieces);
+    free(qp->sends.fragments);
     free(qp->receives.slots);
 }
 
@@ -181,7 +183,7 @@ rp_status rp__proxy_qp_create(rp_qp *base)
 
 /* From here on the QP takes no posts and hears of no completion, but it keeps its staging room,
  * which the real QP may still be using. */
-static void fall_silent(struct proxy_device *device, struct proxy_qp *qp)
+static void detach_queues(struct proxy_device *device, struct proxy_qp *qp)
 {
     rp__lock_visit(&device->lock);
     set_state(qp, RP_QP_RESET);
@@ -190,18 +192,20 @@ static void fall_silent(struct proxy_device *device, struct proxy_qp *qp)
     rp__list_remove(&qp->receives.stalled);
     rp__unlock(&device->lock, NULL);
     /* A device may purge the completions that tell which of an SRQ's buffers it has used. */
-    if (qp->base.attr.srq != NULL && device->line.ending.status == RP_OK)
+    if (qp->base.attr.srq != NULL && device->control.ending.status == RP_OK)
         rp__proxy_collect(device, ((struct proxy_cq *)qp->base.attr.recv_cq)->handle);
 }
 
 /* Needs the lock. */
 static void drop_work(struct proxy_device *device, struct proxy_qp *qp)
 {
-    rp__proxy_harvest(device);
+    rp__proxy_take_completions(device);
     rp__send_queue_clear(qp, false);
     rp__recv_queue_clear(&qp->receives, false);
-    qp->condemned = false;
-    qp->spoiled = false;
+    rp__swcq_purge((struct rp__swcq *)qp->base.attr.send_cq, qp->number);
+    rp__swcq_purge((struct rp__swcq *)qp->base.attr.recv_cq, qp->number);
+    qp->error_pending = false;
+    qp->failed_locally = false;
     rp__proxy_advance(device);
 }
 
@@ -209,7 +213,7 @@ void rp__proxy_qp_destroy(rp_qp *base)
 {
     struct proxy_qp *qp = (struct proxy_qp *)base;
     struct proxy_device *device = device_of(&base->object);
-    fall_silent(device, qp);
+    detach_queues(device, qp);
     rp__proxy_destroy(device, RP__PROXY_QP, qp->handle);
     rp__lock_visit(&device->lock);
     drop_work(device, qp);
@@ -253,14 +257,14 @@ rp_status rp__proxy_qp_modify(rp_qp *base, struct rp__transition *transition)
     struct proxy_device *device = device_of(&base->object);
     const bool resets = transition->to == RP_QP_RESET;
     if (device->base.lost) {
-        follow_state(qp, RP_QP_ERROR);
+        rp__proxy_qp_adopt(qp, &(struct rp__proxy_qp_view){.info.state = RP_QP_ERROR});
         return RP_OK;
     }
     RP__TRY(check_path(device, &transition->tuning));
     if (resets) {
         qp->serial++;
         qp->dialled = false;
-        fall_silent(device, qp);
+        detach_queues(device, qp);
     } else {
         rp__proxy_catch_up(device); /* a send that failed earlier must not undo this change */
     }
@@ -277,9 +281,8 @@ rp_status rp__proxy_qp_modify(rp_qp *base, struct rp__transition *transition)
     }
     if (status != RP_OK)
         return status;
-    base->local = reply.qp.info.local;
     transition->tuning = reply.qp.info.tuning;
-    follow_state(qp, reply.qp.info.state);
+    rp__proxy_qp_adopt(qp, &reply.qp);
     return RP_OK;
 }
 
@@ -299,11 +302,12 @@ static uint32_t unfinished(struct proxy_device *device, const struct proxy_qp *q
 {
     const struct send_queue *sends = &qp->sends;
     rp__lock_visit(&device->lock);
-    rp__proxy_harvest(device);
+    rp__proxy_take_completions(device);
     rp__proxy_advance(device);
-    const uint32_t count = (sends->posted - sends->issued) +
-                           (sends->next_piece - sends->oldest_piece) + qp->receives.count;
-    *all_issued = sends->issued == sends->posted && rp__list_empty(&qp->receives.backlog);
+    const uint32_t count = (sends->sq.tail - sends->sq.started) +
+                           (sends->next_fragment - sends->oldest_fragment) +
+                           rp__recv_queue_count(&qp->receives);
+    *all_issued = sends->sq.started == sends->sq.tail && rp__rq_count(&qp->receives.rq) == 0;
     rp__unlock(&device->lock, NULL);
     return count;
 }
@@ -314,7 +318,7 @@ static rp_status drain_once(struct proxy_device *device, struct proxy_qp *qp, ui
     if (device->base.lost)
         return RP_OK;
     bool all_issued = false;
-    rp__proxy_qp_execute(qp);
+    rp__proxy_qp_apply_error(qp);
     const uint32_t before = unfinished(device, qp, &all_issued);
     struct rp__proxy_call call;
     struct rp__proxy_reply reply;
@@ -337,14 +341,15 @@ rp_status rp__proxy_qp_drain(rp_qp *base, uint64_t deadline_ns)
         const uint32_t left_ms = (uint32_t)rp__timeout_until(deadline_ns);
         pthread_mutex_lock(&device->base.mutex);
         status = drain_once(device, qp, RP__MIN(left_ms, DRAIN_SLICE_MS));
-        if (status == RP_ERR_DEVICE_LOST && device->line.ending.status != RP_OK)
-            rp__proxy_lose(device);
         pthread_mutex_unlock(&device->base.mutex);
-    } while (status == RP_ERR_AGAIN || (status == RP_ERR_TIMEOUT && rp__now_ns() < deadline_ns));
-    if (status == RP_ERR_TIMEOUT)
-        return rp_fail(status, "cannot drain QP %u in time: the device still has some of its work",
+    } while (
+        status == RP_ERR_AGAIN ||
+        ((status == RP_ERR_TIMEOUT || status == RP_ERR_DEVICE_LOST) && rp__now_ns() < deadline_ns));
+    if (status == RP_ERR_TIMEOUT || status == RP_ERR_DEVICE_LOST)
+        return rp_fail(RP_ERR_TIMEOUT,
+                       "cannot drain QP %u in time: the device still has some of its work",
                        qp->number);
-    return status == RP_ERR_DEVICE_LOST ? RP_OK : status;
+    return status;
 }
 
 void rp__proxy_qp_backlog(rp_qp *base, struct rp__qp_backlog *backlog)
@@ -353,14 +358,16 @@ void rp__proxy_qp_backlog(rp_qp *base, struct rp__qp_backlog *backlog)
     struct proxy_device *device = device_of(&base->object);
     const struct send_queue *sends = &qp->sends;
     rp__lock_visit(&device->lock);
-    rp__proxy_harvest(device);
-    *backlog = (struct rp__qp_backlog){
-        .sends = sends->posted - sends->released, .receives = qp->receives.count, .known = true};
-    snprintf(backlog->detail, sizeof(backlog->detail),
-             "%u sends wait for room; %u pieces are with the daemon, staging %s; %u receives are "
-             "staged",
-             sends->posted - sends->issued, sends->next_piece - sends->oldest_piece,
-             rp__size_text(sends->staged_bytes).text, qp->receives.staged);
+    rp__proxy_take_completions(device);
+    *backlog = (struct rp__qp_backlog){.sends = sends->sq.tail - sends->sq.released,
+                                       .receives = rp__recv_queue_count(&qp->receives),
+                                       .known = true};
+    snprintf(
+        backlog->detail, sizeof(backlog->detail),
+        "%u sends wait for room; %u fragments are with the daemon, staging %s; %u receives are "
+        "staged",
+        sends->sq.tail - sends->sq.started, sends->next_fragment - sends->oldest_fragment,
+        rp__size_text(sends->staged_bytes).text, qp->receives.staged);
     rp__unlock(&device->lock, NULL);
 }
 
@@ -372,6 +379,7 @@ rp_status rp__proxy_srq_create(rp_srq *base)
     struct rp__proxy_reply reply;
     base->post_recv = rp__proxy_post_srq_recv;
     RP__TRY(rp__recv_queue_init(queue, base->pd, base->depth, base->max_sge));
+    queue->rq.srq = base;
     rp__proxy_prepare(&call, RP__PROXY_SRQ_CREATE, queue->pd->handle)->number = base->depth;
     call.srq_max_sge = base->max_sge;
     rp_status status = rp__proxy_call(device, &call, &reply);

@@ -1,132 +1,133 @@
-/* Receive queues, a QP's own and shared ones. A buffer in registered memory is staged at its full
- * length, since nobody knows what will arrive, and is copied out when it completes. */
+#include "proxy/client/receive.h"
+
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/api.h"
-#include "core/post.h"
-#include "proxy/client/client.h"
+#include "proxy/client/memory.h"
+#include "proxy/client/qp.h"
+#include "proxy/client/rings.h"
 
 #define SLOT_MASK (QUEUE_DEPTH_MAX - 1)
 /* With this many receives posted, an RC peer does not miss one that is still in the ring. */
 #define CUSHION 16
 #define HANDOVER_SPINS 1000
 #define SPINS_PER_YIELD 64
-#define HANDOVER_NAP_NS (50 * RP__NS_PER_US)
-#define HANDOVER_PATIENCE_NS RP__NS_PER_S
+#define HANDOVER_SLEEP_NS (50 * RP__NS_PER_US)
+#define HANDOVER_TIMEOUT_NS RP__NS_PER_S
 
 struct receive {
-    struct rp__list node; /* in one of its queue's three lists */
+    struct rp__list node;
     uint64_t id;
     uint32_t place;
-    uint32_t sge_count;
     uint32_t staged_length;
     bool issued;
-    struct stage stage;
+    struct bounce bounce;
+    uint32_t sge_count; /* the SGEs are kept only with a bounce buffer */
     rp_sge sges[];
 };
 
 rp_status rp__recv_queue_init(struct recv_queue *queue, rp_pd *pd, uint32_t depth, uint32_t max_sge)
 {
     queue->pd = (struct proxy_pd *)pd;
-    queue->depth = depth;
     queue->stride = sizeof(struct receive) + max_sge * sizeof(rp_sge);
-    rp__list_init(&queue->free);
-    rp__list_init(&queue->issued);
-    rp__list_init(&queue->backlog);
-    queue->slots = depth != 0 ? malloc(depth * queue->stride) : NULL;
-    if (depth != 0 && queue->slots == NULL)
+    rp__list_init(&queue->free_slots);
+    rp__list_init(&queue->issued_slots);
+    queue->slots = malloc(depth * queue->stride + rp__rq_size(depth, max_sge));
+    if (queue->slots == NULL)
         return rp__fail_errno(ENOMEM, "cannot make a receive queue of depth %u", depth);
+    rp__rq_init(&queue->rq, pd, depth, max_sge, queue->slots + depth * queue->stride);
     return RP_OK;
 }
 
-static struct receive *slot_at(const struct recv_queue *queue, uint32_t index)
+static struct receive *slot_at(const struct recv_queue *queue, uint32_t slot)
 {
-    return (struct receive *)(void *)(queue->slots + index * queue->stride);
+    return (struct receive *)(void *)(queue->slots + slot * queue->stride);
 }
 
-static void move(struct receive *receive, struct rp__list *list)
+/* The slot that was freed last, which is the likeliest to be in cache. */
+static struct receive *next_slot(struct recv_queue *queue)
 {
-    rp__list_remove(&receive->node);
-    rp__list_append(list, &receive->node);
-}
-
-static void keep(struct recv_queue *queue, const rp_recv_wr *wr)
-{
-    struct receive *receive;
-    if (rp__list_empty(&queue->free)) {
-        receive = slot_at(queue, queue->fresh);
+    if (rp__list_empty(&queue->free_slots)) {
+        struct receive *receive = slot_at(queue, queue->fresh);
         *receive = (struct receive){.place = queue->fresh++};
-    } else {
-        receive = RP__CONTAINER(queue->free.prev, struct receive, node);
+        rp__list_append(&queue->free_slots, &receive->node);
     }
-    receive->id = wr->id;
-    receive->sge_count = wr->sge_count;
-    for (uint32_t i = 0; i < wr->sge_count; i++)
-        receive->sges[i] = wr->sges[i];
-    move(receive, &queue->backlog);
-    queue->count++;
+    return RP__CONTAINER(queue->free_slots.prev, struct receive, node);
+}
+
+/* An SRQ's ring counts only what has not been issued, so its depth shrinks by what has. */
+static void set_issued(struct recv_queue *queue, struct receive *receive, bool issued)
+{
+    const uint32_t change = issued ? 1 : UINT32_MAX;
+    receive->issued = issued;
+    rp__list_remove(&receive->node);
+    rp__list_append(issued ? &queue->issued_slots : &queue->free_slots, &receive->node);
+    queue->issued += change;
+    if (queue->qp == NULL)
+        queue->rq.depth -= change;
 }
 
 static void release(struct recv_queue *queue, struct receive *receive)
 {
-    if (receive->stage.chunk != NULL) {
-        rp__stage_give(&receive->stage);
+    if (receive->bounce.chunk != NULL) {
+        rp__bounce_give(&receive->bounce);
         queue->staged--;
     }
-    receive->issued = false;
     receive->place = (receive->place + QUEUE_DEPTH_MAX) & TAG_PLACE_MASK;
-    move(receive, &queue->free);
-    queue->count--;
+    set_issued(queue, receive, false);
 }
 
-static struct buffer buffer_of(const struct recv_queue *queue, const struct receive *receive)
+static bool check_buffers(const struct recv_queue *queue, const struct receive *receive,
+                          struct rp__iov *iov)
 {
-    return (struct buffer){&queue->pd->base, receive->sges, receive->sge_count, true};
+    return rp__iov_check(iov, &device_of(&queue->pd->base.object)->regions, queue->rq.pd,
+                         receive->sges, receive->sge_count, RP_ACCESS_LOCAL_WRITE);
 }
 
-static bool is_flushing(const struct recv_queue *queue)
+/* Gives the SGE to post in place of the caller's. False if the receive must wait for room. */
+static bool stage(struct proxy_device *device, struct recv_queue *queue, const struct rp__rqe *rqe,
+                  struct receive *receive, rp_sge *sge)
 {
-    return queue->qp != NULL && queue->qp->base.state == RP_QP_ERROR;
-}
-
-static bool stage(struct proxy_device *device, struct recv_queue *queue, struct receive *receive,
-                  rp_sge *sge)
-{
-    const struct buffer buffer = buffer_of(queue, receive);
     struct pool *pool = &queue->pd->receives;
-    uint32_t length =
-        (uint32_t)RP__MIN(rp__sge_bytes(receive->sges, receive->sge_count), INT32_MAX);
-    if (is_flushing(queue) || !rp__buffer_valid(&buffer)) {
-        *sge = void_sge(queue->pd->sends.home, length);
+    struct rp__iov iov;
+    uint32_t length = (uint32_t)RP__MIN(rp__sge_bytes(rqe->sges, rqe->sge_count), INT32_MAX);
+    receive->sge_count = rqe->sge_count;
+    memcpy(receive->sges, rqe->sges, rqe->sge_count * sizeof(rp_sge));
+    if ((queue->qp != NULL && queue->qp->base.state == RP_QP_ERROR) ||
+        !check_buffers(queue, receive, &iov)) {
+        *sge = invalid_sge(queue->pd->sends.home, length);
         return true;
     }
     /* If the daemon has no room for so much, only a message that long needs to fail. */
     if (pool->refused != 0 && length >= pool->refused)
         length = (uint32_t)RP__MIN(length, device->staging.pool_size);
-    if (!rp__stage_take(device, pool, length, queue->staged == 0, &receive->stage))
+    if (!rp__bounce_take(device, pool, length, queue->staged == 0, &receive->bounce))
         return false;
     queue->staged++;
     receive->staged_length = length;
-    *sge = rp__stage_sge(&receive->stage, length);
-    const struct proxy_mr *mr = rp__handles_find(&device->regions, receive->sges[0].lkey);
-    if (receive->stage.chunk == pool->home && mr != NULL && mr->base.pd == buffer.pd &&
+    *sge = rp__bounce_sge(&receive->bounce, length);
+    const struct proxy_mr *mr = rp__handles_find(&device->mrs, handle_of_key(rqe->sges[0].lkey));
+    if (receive->bounce.chunk == pool->home && mr != NULL && mr->base.pd == &queue->pd->base &&
         mr->memory == NULL && mr->handle != 0)
         sge->lkey = mr->real_lkey;
     return true;
 }
 
-static bool issue(struct proxy_device *device, struct recv_queue *queue, struct receive *receive)
+/* Issues the oldest receive that waits, if it can. */
+static bool issue_next(struct proxy_device *device, struct recv_queue *queue)
 {
-    if (RP__UNLIKELY(queue->qp != NULL && queue->qp->condemned) ||
-        !has_room_to_post(device, RP__POST_HEAD + RP__MAX(receive->sge_count, 1) * sizeof(rp_sge)))
+    const struct rp__rqe *rqe = rp__rq_entry(&queue->rq, queue->rq.head);
+    if (RP__UNLIKELY(queue->qp != NULL && queue->qp->error_pending) ||
+        !has_room_to_post(device, RP__POST_HEAD + RP__MAX(rqe->sge_count, 1) * sizeof(rp_sge)))
         return false;
+    struct receive *receive = next_slot(queue);
     union rp__entry entry;
     memset(&entry, 0, RP__POST_HEAD);
-    int count = translate_sges(device, receive->sges, receive->sge_count, entry.post.sges);
+    int count = translate_sges(device, queue->rq.pd, rqe->sges, rqe->sge_count, entry.post.sges);
     if (count < 0) {
-        if (!stage(device, queue, receive, entry.post.sges))
+        if (!stage(device, queue, rqe, receive, entry.post.sges))
             return false;
         count = 1;
     }
@@ -134,18 +135,18 @@ static bool issue(struct proxy_device *device, struct recv_queue *queue, struct 
     entry.post.tag = make_tag(queue->qp != NULL ? TAG_RECV : TAG_SRQ, receive->place);
     rp__ring_write(&device->posts, queue->qp != NULL ? RP__ENTRY_RECV : RP__ENTRY_SRQ_RECV, &entry,
                    RP__POST_HEAD + (size_t)count * sizeof(rp_sge));
-    receive->issued = true;
-    move(receive, &queue->issued);
+    receive->id = rqe->id;
+    set_issued(queue, receive, true);
+    rp__rq_consume(&queue->rq, 1);
     return true;
 }
 
 void rp__recv_queue_advance(struct recv_queue *queue)
 {
     struct proxy_device *device = device_of(&queue->pd->base.object);
-    while (!rp__list_empty(&queue->backlog) &&
-           issue(device, queue, RP__CONTAINER(queue->backlog.next, struct receive, node)))
+    while (rp__rq_count(&queue->rq) != 0 && issue_next(device, queue))
         continue;
-    if (rp__list_empty(&queue->backlog)) {
+    if (rp__rq_count(&queue->rq) == 0) {
         rp__list_remove(&queue->stalled);
     } else if (!rp__list_linked(&queue->stalled)) {
         if (queue->qp != NULL)
@@ -165,18 +166,18 @@ static void await_handover(struct proxy_device *device, uint32_t position)
     for (uint32_t round = 1; round < HANDOVER_SPINS; round++) {
         if (handed_over(device, position))
             return;
-        if (round % SPINS_PER_YIELD != 0 || !rp__proxy_give_way(device))
+        if (round % SPINS_PER_YIELD != 0 || !rp__proxy_yield_to_daemon(device))
             rp__cpu_relax();
     }
-    const uint64_t deadline = rp__now_ns() + HANDOVER_PATIENCE_NS;
+    const uint64_t deadline = rp__now_ns() + HANDOVER_TIMEOUT_NS;
     while (!handed_over(device, position) && !device->base.lost) {
         const uint32_t consumed = rp__ring_consumed(&device->shared->posts);
         if (consumed == device->stalled_at || rp__now_ns() >= deadline) {
             device->stalled_at = consumed;
             return;
         }
-        const struct timespec nap = rp__timespec(HANDOVER_NAP_NS);
-        nanosleep(&nap, NULL);
+        const struct timespec pause = rp__timespec(HANDOVER_SLEEP_NS);
+        nanosleep(&pause, NULL);
     }
 }
 
@@ -190,7 +191,7 @@ static void hand_over(struct proxy_device *device, struct recv_queue *queue, rp_
     if (RP__UNLIKELY(device->pools_want_room)) {
         rp__unlock(&device->lock, hold);
         pthread_mutex_lock(&device->base.mutex);
-        rp__proxy_do_chores(device);
+        rp__pools_tend(device, false);
         pthread_mutex_unlock(&device->base.mutex);
         hold = rp__lock(&device->lock);
     }
@@ -207,19 +208,10 @@ rp_status rp__proxy_post_recv(rp_qp *base, const rp_recv_wr *wrs, uint32_t count
     rp__lock_hold hold = rp__lock(&device->lock);
     /* Before RTR no peer can send, and the call that changes that takes the ring's posts first. */
     const bool listening = base->state != RP_QP_INIT || ((struct proxy_qp *)base)->dialled;
-    const bool urgent = listening && (queue->count < CUSHION || base->attr.type == RP_QP_UD);
-    rp_status status = RP_OK;
+    const bool urgent =
+        listening && (rp__recv_queue_count(queue) < CUSHION || base->attr.type == RP_QP_UD);
     uint32_t taken = 0;
-    for (; taken < count; taken++) {
-        if (RP__UNLIKELY(!rp__recv_wr_valid(base, &wrs[taken])))
-            status = rp__refuse_recv(base, &wrs[taken]);
-        else if (RP__UNLIKELY(queue->count == queue->depth))
-            status = rp__recv_queue_full(base);
-        if (status != RP_OK)
-            break;
-        keep(queue, &wrs[taken]);
-    }
-    rp__count(&base->counters.receives_posted, taken);
+    const rp_status status = rp__rq_post(&queue->rq, base, wrs, count, &taken);
     hand_over(device, queue, hold, urgent && taken != 0);
     if (posted != NULL)
         *posted = taken;
@@ -232,41 +224,32 @@ rp_status rp__proxy_post_srq_recv(rp_srq *base, const rp_recv_wr *wrs, uint32_t 
     struct recv_queue *queue = &((struct proxy_srq *)base)->receives;
     struct proxy_device *device = device_of(&base->object);
     rp__lock_hold hold = rp__lock(&device->lock);
-    const bool urgent = queue->count < CUSHION;
-    rp_status status = RP_OK;
-    for (*posted = 0; *posted < count; ++*posted) {
-        if (RP__UNLIKELY(!rp__recv_shape_valid(&wrs[*posted], base->max_sge)))
-            status = rp__refuse_srq_recv(base, &wrs[*posted]);
-        else if (RP__UNLIKELY(queue->count == queue->depth))
-            status = rp__fail_static(RP_ERR_QUEUE_FULL, "the SRQ is full; raise its depth");
-        if (status != RP_OK)
-            break;
-        keep(queue, &wrs[*posted]);
-    }
+    const bool urgent = rp__recv_queue_count(queue) < CUSHION;
+    const rp_status status = rp__rq_post_shared(&queue->rq, wrs, count, posted);
     hand_over(device, queue, hold, urgent && *posted != 0);
     return status;
 }
 
 static bool unstage(const struct recv_queue *queue, const struct receive *receive, const rp_wc *wc)
 {
-    if (receive->stage.chunk == NULL || wc->opcode != RP_WC_RECV || wc->length == 0)
+    if (receive->bounce.chunk == NULL || wc->opcode != RP_WC_RECV || wc->length == 0)
         return true;
-    const struct buffer buffer = buffer_of(queue, receive);
-    return rp__buffer_valid(&buffer) &&
-           rp__buffer_unstage(&buffer, 0, RP__MIN(wc->length, receive->staged_length),
-                              &receive->stage);
+    struct rp__iov iov;
+    return check_buffers(queue, receive, &iov) &&
+           rp__bounce_copy(&receive->bounce, OUT_OF_BOUNCE, &iov, 0,
+                           RP__MIN(wc->length, receive->staged_length));
 }
 
 /* `qp` and `cq` are null if they have been destroyed since an SRQ's buffer was used. */
 static void finish(struct recv_queue *queue, struct receive *receive, struct proxy_qp *qp,
                    struct proxy_cq *cq, rp_wc *wc)
 {
-    if (RP__UNLIKELY(qp != NULL && qp->spoiled)) {
+    if (RP__UNLIKELY(qp != NULL && qp->failed_locally)) {
         wc->status = RP_WC_FLUSH_ERR;
     } else if (wc->status == RP_WC_SUCCESS && !unstage(queue, receive, wc)) {
         wc->status = RP_WC_LOC_PROT_ERR;
         if (qp != NULL)
-            rp__proxy_qp_condemn(qp);
+            rp__proxy_qp_fail_locally(qp);
     }
     if (qp != NULL && RP__LIKELY(wc->status == RP_WC_SUCCESS))
         rp__count_traffic(&qp->base.counters.received, wc->length);
@@ -274,8 +257,12 @@ static void finish(struct recv_queue *queue, struct receive *receive, struct pro
         rp__proxy_qp_note_failure(qp, wc->status, false);
     wc->id = receive->id;
     release(queue, receive);
+    /* A QP's receives complete in order, so the first that is still issued follows this one. */
+    uint32_t *released =
+        queue->qp != NULL ? &queue->rq.released : &device_of(&queue->pd->base.object)->srq_released;
     if (cq != NULL)
-        rp__proxy_cq_push(cq, wc, NULL, 0);
+        rp__swcq_push(&cq->queue, wc, wc->status != RP_WC_SUCCESS, released,
+                      queue->rq.head - queue->issued);
 }
 
 void rp__recv_queue_complete(struct recv_queue *queue, uint32_t place, struct proxy_cq *cq,
@@ -294,16 +281,17 @@ void rp__recv_queue_complete(struct recv_queue *queue, uint32_t place, struct pr
 
 void rp__recv_queue_clear(struct recv_queue *queue, bool flush)
 {
-    struct rp__list *lists[] = {&queue->issued, &queue->backlog};
-    for (size_t i = 0; i < RP__COUNT(lists); i++) {
-        RP__LIST_EACH (node, lists[i]) {
-            struct receive *receive = RP__CONTAINER(node, struct receive, node);
-            if (flush)
-                finish(queue, receive, queue->qp, (struct proxy_cq *)queue->qp->base.attr.recv_cq,
-                       &(rp_wc){.status = RP_WC_FLUSH_ERR, .qp_num = queue->qp->number});
-            else
-                release(queue, receive);
-        }
+    RP__LIST_EACH (node, &queue->issued_slots) {
+        struct receive *receive = RP__CONTAINER(node, struct receive, node);
+        if (flush)
+            finish(queue, receive, queue->qp, (struct proxy_cq *)queue->qp->base.attr.recv_cq,
+                   &(rp_wc){.status = RP_WC_FLUSH_ERR, .qp_num = queue->qp->number});
+        else
+            release(queue, receive);
     }
+    if (flush)
+        rp__rq_flush(&queue->rq, &queue->qp->base);
+    else
+        rp__rq_reset(&queue->rq);
     rp__list_remove(&queue->stalled);
 }

@@ -1,21 +1,23 @@
-/* The client's end of the two rings. */
-#include "base/api.h"
-#include "proxy/client/client.h"
+#include "proxy/client/rings.h"
 
-void rp__proxy_ring_bell(struct proxy_device *device)
+#include "base/api.h"
+#include "proxy/client/calls.h"
+#include "proxy/client/qp.h"
+
+void rp__proxy_ring_doorbell(struct proxy_device *device)
 {
     if (device->posts.flush == NULL)
         atomic_store_explicit(&device->shared->client_cpu, rp__cpu_mark(), memory_order_relaxed);
-    if (rp__wire_send(&device->line.wire, RP__PROXY_DOORBELL, NULL, 0, -1) == RP_ERR_AGAIN)
-        rp__proxy_summon(device);
+    if (rp__wire_send(&device->control.wire, RP__PROXY_DOORBELL, NULL, 0, -1) == RP_ERR_AGAIN)
+        rp__proxy_wake_service(device);
 }
 
 /* Yielding to anyone else would lose a whole time slice for nothing. */
-bool rp__proxy_give_way(const struct proxy_device *device)
+bool rp__proxy_yield_to_daemon(const struct proxy_device *device)
 {
     const struct rp__proxy_shared *shared = device->shared;
     return device->posts.flush == NULL &&
-           (atomic_load_explicit(&shared->naps, memory_order_relaxed) & 1) == 0 &&
+           (atomic_load_explicit(&shared->sleep_sequence, memory_order_relaxed) & 1) == 0 &&
            atomic_load_explicit(&shared->daemon_cpu, memory_order_relaxed) == rp__cpu_mark() &&
            sched_yield() == 0;
 }
@@ -26,7 +28,7 @@ static void set_needs_room(struct proxy_device *device, bool needs_room)
     atomic_store_explicit(&device->shared->client_needs_room, needs_room, memory_order_relaxed);
 }
 
-/* The daemon nudges a client that needs room before it sleeps, and it may be asleep by now. */
+/* The daemon wakes a client that needs room before it sleeps, and it may be asleep by now. */
 bool rp__proxy_wait_for_room(struct proxy_device *device)
 {
     if (!device->needs_room) {
@@ -76,7 +78,7 @@ static void route(struct proxy_device *device, union rp__entry *entry)
                                 &entry->wc);
 }
 
-void rp__proxy_harvest(struct proxy_device *device)
+void rp__proxy_take_completions(struct proxy_device *device)
 {
     if (RP__UNLIKELY(device->abandoned))
         return;
@@ -100,7 +102,7 @@ void rp__proxy_harvest(struct proxy_device *device)
 void rp__proxy_catch_up(struct proxy_device *device)
 {
     rp__lock_visit(&device->lock);
-    rp__proxy_harvest(device);
+    rp__proxy_take_completions(device);
     rp__unlock(&device->lock, NULL);
 }
 

@@ -1,28 +1,20 @@
-/* The send queue. A request on shared memory goes straight into the ring as one piece. Any other
- * waits in the backlog, and is issued in order as room allows: inline, staged whole, or in segments
- * where the peer cannot tell, which is for reads and for writes without an immediate. */
+#include "proxy/client/send.h"
+
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/api.h"
-#include "core/post.h"
-#include "proxy/client/client.h"
+#include "proxy/client/memory.h"
+#include "proxy/client/qp.h"
+#include "proxy/client/rings.h"
 
-enum piece_flag {
-    PIECE_WANTED = 0x1, /* it ends a request whose success the caller is to hear of */
-    PIECE_FETCH = 0x2,
-    PIECE_STAGED = 0x4,
-    PIECE_EAGER = 0x8,
-    PIECE_TOO_LONG = 0x10,
-};
-
-struct request {
-    rp_send_wr wr; /* `ah` may be gone, and `sges` points into this slot */
-    uint32_t ah;
-    uint32_t length;
-    uint32_t done;
-    rp_sge sges[]; /* or one entry, and the inline bytes after it */
+enum fragment_flag {
+    FRAGMENT_WANTED = 0x1, /* it ends a request whose success the caller is to hear of */
+    FRAGMENT_FETCH = 0x2,
+    FRAGMENT_STAGED = 0x4,
+    FRAGMENT_EAGER = 0x8,
+    FRAGMENT_TOO_LONG = 0x10,
 };
 
 rp_status rp__send_queue_init(struct proxy_qp *qp, uint32_t real_depth)
@@ -30,30 +22,31 @@ rp_status rp__send_queue_init(struct proxy_qp *qp, uint32_t real_depth)
     struct send_queue *queue = &qp->sends;
     const rp_qp_attr *attr = &qp->base.attr;
     const size_t slots = rp__next_power_of_two(real_depth);
+    queue->pd = qp->base.pd->object.id;
     queue->real_depth = real_depth;
     queue->mask = (uint32_t)slots - 1;
-    queue->stride =
-        rp__align_up(sizeof(struct request) + RP__MAX(attr->max_send_sge * sizeof(rp_sge),
-                                                      sizeof(rp_sge) + attr->max_inline),
-                     alignof(struct request));
-    /* The numbers wrap early, so that every run passes that point. */
-    queue->posted = queue->issued = queue->reported = queue->released = 0U - real_depth;
-    queue->next_piece = queue->oldest_piece = 0U - real_depth;
-    queue->pieces = malloc(slots * (sizeof(struct piece) + queue->stride));
-    if (queue->pieces == NULL)
+    queue->next_fragment = queue->oldest_fragment = 0U - real_depth; /* so every run wraps */
+    queue->fragments = malloc(slots * sizeof(struct fragment) + rp__sq_size(attr));
+    if (queue->fragments == NULL)
         return rp__fail_errno(ENOMEM, "cannot make a send queue of depth %u", attr->send_depth);
-    queue->backlog = (uint8_t *)(queue->pieces + slots);
+    rp__sq_init(&queue->sq, attr, (uint8_t *)(queue->fragments + slots));
     return RP_OK;
 }
 
-static struct request *request_at(const struct send_queue *queue, uint32_t number)
+static bool check_buffers(const struct proxy_qp *qp, const rp_send_wr *wr, struct rp__iov *iov)
 {
-    return (struct request *)(void *)(queue->backlog + (number & queue->mask) * queue->stride);
+    return rp__iov_of_send(iov, &device_of(&qp->base.object)->regions, qp->sends.pd, wr);
 }
 
-static struct buffer buffer_of(const struct proxy_qp *qp, const rp_send_wr *wr)
+static uint32_t deferred_ah(const struct send_queue *queue)
 {
-    return (struct buffer){qp->base.pd, wr->sges, wr->sge_count, rp__opcode_fetches(wr->opcode)};
+    return rp__sq_entry(&queue->sq, queue->sq.started)->end;
+}
+
+static void finish_issuing(struct send_queue *queue)
+{
+    queue->sq.started++;
+    queue->issued_bytes = 0;
 }
 
 RP__INLINE struct proxy_cq *send_cq(const struct proxy_qp *qp)
@@ -61,22 +54,20 @@ RP__INLINE struct proxy_cq *send_cq(const struct proxy_qp *qp)
     return (struct proxy_cq *)qp->base.attr.send_cq;
 }
 
-RP__INLINE uint32_t pieces_free(const struct send_queue *queue)
+RP__INLINE uint32_t fragments_free(const struct send_queue *queue)
 {
-    return queue->real_depth - (queue->next_piece - queue->oldest_piece);
+    return queue->real_depth - (queue->next_fragment - queue->oldest_fragment);
 }
 
 RP__INLINE uint32_t wanted_flag(const struct proxy_qp *qp, const rp_send_wr *wr)
 {
-    const bool wanted =
-        (wr->flags & RP_SEND_SIGNALED) != 0 || (qp->base.attr.flags & RP_QP_SIGNAL_ALL) != 0;
-    return wanted ? PIECE_WANTED : 0;
+    return rp__sq_signals(&qp->sends.sq, wr) ? FRAGMENT_WANTED : 0;
 }
 
 /* A fenced request may send what an earlier read brought, which a copy made now would miss. */
 RP__INLINE bool may_issue(const struct proxy_qp *qp, const rp_send_wr *wr)
 {
-    return pieces_free(&qp->sends) != 0 && !qp->condemned &&
+    return fragments_free(&qp->sends) != 0 && !qp->error_pending &&
            ((wr->flags & RP_SEND_FENCE) == 0 || qp->sends.fetches == 0);
 }
 
@@ -84,7 +75,7 @@ RP__INLINE void encode_head(const struct proxy_qp *qp, const rp_send_wr *wr, uin
                             struct rp__proxy_post *post)
 {
     post->queue = qp->handle;
-    post->tag = make_tag(TAG_SEND, qp->sends.next_piece);
+    post->tag = make_tag(TAG_SEND, qp->sends.next_fragment);
     post->opcode = (uint16_t)wr->opcode;
     post->flags = (uint16_t)(wr->flags & ~RP_SEND_SIGNALED);
     post->imm = wr->imm;
@@ -98,7 +89,7 @@ RP__INLINE void encode_head(const struct proxy_qp *qp, const rp_send_wr *wr, uin
     }
 }
 
-/* Returns the entry's length. Its `count` entries are in place. */
+/* Returns the entry's length. Its `count` SGEs are in place. */
 RP__INLINE size_t encode_tail(const rp_send_wr *wr, uint32_t count, struct rp__proxy_post *post)
 {
     if (RP__LIKELY(!rp__opcode_is_atomic(wr->opcode)))
@@ -109,23 +100,23 @@ RP__INLINE size_t encode_tail(const rp_send_wr *wr, uint32_t count, struct rp__p
 }
 
 /* The ring has room. Fetches are always signalled, so that a fence can tell when they are over. */
-RP__INLINE struct piece *emit(struct proxy_qp *qp, const rp_send_wr *wr, union rp__entry *entry,
-                              size_t length, uint32_t flags)
+RP__INLINE struct fragment *emit(struct proxy_qp *qp, const rp_send_wr *wr, union rp__entry *entry,
+                                 size_t length, uint32_t flags)
 {
     struct send_queue *queue = &qp->sends;
     if (rp__opcode_fetches(wr->opcode)) {
-        flags |= PIECE_FETCH;
+        flags |= FRAGMENT_FETCH;
         queue->fetches++;
     }
-    if ((flags & PIECE_WANTED) != 0 || (flags & (PIECE_FETCH | PIECE_STAGED)) == PIECE_FETCH)
+    if ((flags & FRAGMENT_WANTED) != 0 ||
+        (flags & (FRAGMENT_FETCH | FRAGMENT_STAGED)) == FRAGMENT_FETCH)
         entry->post.flags |= RP_SEND_SIGNALED;
     rp__ring_write(&device_of(&qp->base.object)->posts, RP__ENTRY_SEND, entry, length);
-    struct piece *piece = &queue->pieces[queue->next_piece++ & queue->mask];
-    piece->id = wr->id;
-    piece->request = queue->issued;
-    piece->flags = flags;
-    queue->unreported += (flags & PIECE_EAGER) == 0;
-    return piece;
+    struct fragment *fragment = &queue->fragments[queue->next_fragment++ & queue->mask];
+    fragment->request = queue->sq.started;
+    fragment->flags = flags;
+    queue->unreported += (flags & FRAGMENT_EAGER) == 0;
+    return fragment;
 }
 
 RP__INLINE void gather_inline(const rp_send_wr *wr, uint8_t *bytes)
@@ -147,7 +138,8 @@ RP__INLINE enum outcome issue_plain(struct proxy_device *device, struct proxy_qp
     if ((wr->flags & RP_SEND_INLINE) != 0) {
         gather_inline(wr, entry.post.bytes);
     } else {
-        const int count = translate_sges(device, wr->sges, wr->sge_count, entry.post.sges);
+        const int count =
+            translate_sges(device, qp->sends.pd, wr->sges, wr->sge_count, entry.post.sges);
         if (RP__UNLIKELY(count < 0))
             return NEEDS_STAGING;
         length = encode_tail(wr, (uint32_t)count, &entry.post);
@@ -156,19 +148,19 @@ RP__INLINE enum outcome issue_plain(struct proxy_device *device, struct proxy_qp
         return NO_ROOM;
     encode_head(qp, wr, ah, &entry.post);
     emit(qp, wr, &entry, length, wanted_flag(qp, wr));
-    qp->sends.issued++;
+    qp->sends.sq.started++;
     return ISSUED;
 }
 
-/* Ends a request with a piece that the device will fail, or flush. */
-static void issue_void(struct proxy_qp *qp, const struct request *request, uint32_t flags)
+/* Ends a request with a fragment that the device will fail, or flush. */
+static void issue_invalid(struct proxy_qp *qp, const struct rp__deferred *request, uint32_t flags)
 {
     union rp__entry entry;
     const rp_send_wr *wr = &request->wr;
-    encode_head(qp, wr, request->ah, &entry.post);
-    entry.post.sges[0] = void_sge(((struct proxy_pd *)qp->base.pd)->sends.home, request->length);
+    encode_head(qp, wr, deferred_ah(&qp->sends), &entry.post);
+    entry.post.sges[0] = invalid_sge(((struct proxy_pd *)qp->base.pd)->sends.home, request->length);
     emit(qp, wr, &entry, encode_tail(wr, 1, &entry.post), flags | wanted_flag(qp, wr));
-    qp->sends.issued++;
+    finish_issuing(&qp->sends);
 }
 
 /* An early completion also speaks for the requests before it, so they must be copies too. */
@@ -177,37 +169,40 @@ static uint32_t eager_flag(const struct proxy_qp *qp, const rp_send_wr *wr)
     const bool eager = device_of(&qp->base.object)->staging.eager_completion &&
                        !rp__opcode_fetches(wr->opcode) && qp->sends.unreported == 0 &&
                        qp->base.state == RP_QP_RTS;
-    return eager ? PIECE_EAGER : 0;
+    return eager ? FRAGMENT_EAGER : 0;
 }
 
-static void report(struct proxy_qp *qp, const struct piece *piece, rp_wc *wc)
+static void report(struct proxy_qp *qp, const struct fragment *fragment, rp_wc *wc)
 {
-    wc->id = piece->id;
-    qp->sends.reported = piece->request + 1;
-    rp__proxy_cq_push(send_cq(qp), wc, qp, piece->request);
+    struct rp__sq *sq = &qp->sends.sq;
+    wc->id = rp__sq_entry(sq, fragment->request)->id;
+    sq->completed = fragment->request + 1;
+    rp__swcq_push(&send_cq(qp)->queue, wc, wc->status != RP_WC_SUCCESS, &sq->released,
+                  sq->completed);
 }
 
-static void finish_copying(struct proxy_qp *qp, const rp_send_wr *wr, const struct piece *piece)
+static void finish_copying(struct proxy_qp *qp, const rp_send_wr *wr,
+                           const struct fragment *fragment)
 {
-    qp->sends.issued++;
-    if ((piece->flags & (PIECE_EAGER | PIECE_WANTED)) == (PIECE_EAGER | PIECE_WANTED))
-        report(qp, piece,
+    finish_issuing(&qp->sends);
+    if ((fragment->flags & (FRAGMENT_EAGER | FRAGMENT_WANTED)) ==
+        (FRAGMENT_EAGER | FRAGMENT_WANTED))
+        report(qp, fragment,
                &(rp_wc){.opcode = wr->opcode >= RP_OP_WRITE ? RP_WC_WRITE : RP_WC_SEND,
                         .qp_num = qp->number});
 }
 
 static bool issue_gathered(struct proxy_device *device, struct proxy_qp *qp,
-                           const struct request *request)
+                           const struct rp__deferred *request, struct rp__iov *iov)
 {
     const rp_send_wr *wr = &request->wr;
-    const struct buffer buffer = buffer_of(qp, wr);
     const size_t length = RP__POST_HEAD + request->length;
     if (!has_room_to_post(device, length))
         return false;
     union rp__entry entry;
-    encode_head(qp, wr, request->ah, &entry.post);
+    encode_head(qp, wr, deferred_ah(&qp->sends), &entry.post);
     entry.post.flags |= RP_SEND_INLINE;
-    rp__buffer_gather(&buffer, entry.post.bytes);
+    rp__iov_gather(iov, entry.post.bytes, request->length);
     finish_copying(qp, wr, emit(qp, wr, &entry, length, wanted_flag(qp, wr) | eager_flag(qp, wr)));
     return true;
 }
@@ -217,112 +212,115 @@ static bool is_divisible(rp_opcode opcode)
     return opcode == RP_OP_WRITE || opcode == RP_OP_READ;
 }
 
-static uint32_t next_length(const struct proxy_device *device, const struct request *request)
+static uint32_t next_length(const struct proxy_qp *qp, const struct rp__deferred *request)
 {
-    const uint32_t left = request->length - request->done;
-    return is_divisible(request->wr.opcode) ? RP__MIN(left, device->staging.segment_size) : left;
+    const uint32_t left = request->length - qp->sends.issued_bytes;
+    return is_divisible(request->wr.opcode)
+               ? RP__MIN(left, device_of(&qp->base.object)->staging.segment_size)
+               : left;
 }
 
-static bool take_stage(struct proxy_device *device, struct proxy_qp *qp,
-                       const struct request *request, struct stage *stage)
+static bool take_bounce(struct proxy_device *device, struct proxy_qp *qp,
+                        const struct rp__deferred *request, struct bounce *bounce)
 {
     const struct rp__proxy_staging *staging = &device->staging;
     const uint64_t share = is_divisible(request->wr.opcode)
                                ? (uint64_t)staging->segment_size * staging->segments_in_flight
                                : staging->pool_size / 2;
-    const uint32_t length = next_length(device, request);
+    const uint32_t length = next_length(qp, request);
     const uint64_t held = qp->sends.staged_bytes;
     return (held == 0 || held + length <= share) &&
-           rp__stage_take(device, &((struct proxy_pd *)qp->base.pd)->sends, length, held == 0,
-                          stage);
+           rp__bounce_take(device, &((struct proxy_pd *)qp->base.pd)->sends, length, held == 0,
+                           bounce);
 }
 
 /* Only a completion frees room, so the segment before a stall must have one. */
 static bool needs_signal(struct proxy_device *device, struct proxy_qp *qp,
-                         const struct request *request)
+                         const struct rp__deferred *request)
 {
     const uint32_t rate = request->wr.opcode == RP_OP_READ ? device->staging.read_signal_rate
                                                            : device->staging.write_signal_rate;
-    struct stage next;
-    if (request->done == request->length || ++qp->sends.unsignalled >= rate ||
-        pieces_free(&qp->sends) < 2 ||
+    struct bounce next;
+    if (qp->sends.issued_bytes == request->length || ++qp->sends.unsignalled >= rate ||
+        fragments_free(&qp->sends) < 2 ||
         !rp__ring_has_room(&device->posts, 1 + rp__entry_cells(RP__POST_ATOMIC_SIZE)) ||
-        !take_stage(device, qp, request, &next))
+        !take_bounce(device, qp, request, &next))
         return true;
-    rp__stage_give(&next);
+    rp__bounce_give(&next);
     return false;
 }
 
-static void issue_staged(struct proxy_device *device, struct proxy_qp *qp, struct request *request,
-                         struct stage stage)
+static void issue_staged(struct proxy_device *device, struct proxy_qp *qp,
+                         struct rp__deferred *request, struct rp__iov *iov, struct bounce bounce)
 {
     const rp_send_wr *wr = &request->wr;
-    const struct buffer buffer = buffer_of(qp, wr);
-    const uint32_t offset = request->done;
-    const uint32_t length = next_length(device, request);
-    if (!buffer.written && !rp__buffer_stage(&buffer, offset, length, &stage)) {
-        rp__stage_give(&stage);
-        issue_void(qp, request, 0);
+    const uint32_t offset = qp->sends.issued_bytes;
+    const uint32_t length = next_length(qp, request);
+    if (!rp__opcode_fetches(wr->opcode) &&
+        !rp__bounce_copy(&bounce, INTO_BOUNCE, iov, offset, length)) {
+        rp__bounce_give(&bounce);
+        issue_invalid(qp, request, 0);
         return;
     }
-    request->done += length;
+    qp->sends.issued_bytes += length;
     qp->sends.staged_bytes += length;
-    const bool last = request->done == request->length;
+    const bool last = qp->sends.issued_bytes == request->length;
     union rp__entry entry;
-    encode_head(qp, wr, request->ah, &entry.post);
+    encode_head(qp, wr, deferred_ah(&qp->sends), &entry.post);
     if (offset != 0)
         entry.post.remote_addr += offset;
     if (needs_signal(device, qp, request)) {
         entry.post.flags |= RP_SEND_SIGNALED;
         qp->sends.unsignalled = 0;
     }
-    entry.post.sges[0] = rp__stage_sge(&stage, length);
-    struct piece *piece =
+    entry.post.sges[0] = rp__bounce_sge(&bounce, length);
+    struct fragment *fragment =
         emit(qp, wr, &entry, encode_tail(wr, 1, &entry.post),
-             PIECE_STAGED | eager_flag(qp, wr) | (last ? wanted_flag(qp, wr) : 0));
-    piece->offset = offset;
-    piece->length = length;
-    piece->stage = stage;
+             FRAGMENT_STAGED | eager_flag(qp, wr) | (last ? wanted_flag(qp, wr) : 0));
+    fragment->offset = offset;
+    fragment->length = length;
+    fragment->bounce = bounce;
     request->wr.flags &= ~RP_SEND_FENCE; /* the rest must not wait for this segment */
     if (last)
-        finish_copying(qp, wr, piece);
+        finish_copying(qp, wr, fragment);
     else
         wake_daemon(device);
 }
 
 static bool cannot_ever_fit(const struct proxy_device *device, const struct proxy_qp *qp,
-                            const struct request *request)
+                            const struct rp__deferred *request)
 {
     const struct pool *pool = &((const struct proxy_pd *)qp->base.pd)->sends;
-    const uint32_t length = next_length(device, request);
+    const uint32_t length = next_length(qp, request);
     return length > device->staging.pool_size && pool->refused != 0 && length >= pool->refused &&
            rp__list_empty(&pool->extras);
 }
 
-/* Issues the oldest request's next piece, if it can. */
+/* Issues the oldest request's next fragment, if it can. */
 static bool issue_next(struct proxy_device *device, struct proxy_qp *qp)
 {
-    struct request *request = request_at(&qp->sends, qp->sends.issued);
+    struct rp__deferred *request = rp__sq_deferred(&qp->sends.sq, qp->sends.sq.started);
     const rp_send_wr *wr = &request->wr;
     if (!may_issue(qp, wr))
         return false;
-    const enum outcome outcome = request->done != 0
-                                     ? NEEDS_STAGING
-                                     : issue_plain(device, qp, wr, request->ah, request->length);
+    const enum outcome outcome =
+        qp->sends.issued_bytes != 0
+            ? NEEDS_STAGING
+            : issue_plain(device, qp, wr, deferred_ah(&qp->sends), request->length);
     if (outcome != NEEDS_STAGING)
         return outcome == ISSUED;
     if (!has_room_to_post(device, RP__POST_ATOMIC_SIZE))
         return false;
-    const struct buffer buffer = buffer_of(qp, wr);
-    struct stage stage;
-    if (qp->base.state == RP_QP_ERROR || !rp__buffer_valid(&buffer))
-        issue_void(qp, request, 0);
-    else if (!buffer.written && request->length <= qp->sends.inline_limit)
-        return issue_gathered(device, qp, request);
-    else if (take_stage(device, qp, request, &stage))
-        issue_staged(device, qp, request, stage);
+    struct rp__iov iov;
+    struct bounce bounce;
+    if (qp->base.state == RP_QP_ERROR || !check_buffers(qp, wr, &iov))
+        issue_invalid(qp, request, 0);
+    else if (!rp__opcode_fetches(wr->opcode) && request->length <= qp->sends.inline_limit)
+        return issue_gathered(device, qp, request, &iov);
+    else if (take_bounce(device, qp, request, &bounce))
+        issue_staged(device, qp, request, &iov, bounce);
     else if (cannot_ever_fit(device, qp, request))
-        issue_void(qp, request, PIECE_TOO_LONG);
+        issue_invalid(qp, request, FRAGMENT_TOO_LONG);
     else
         return false;
     return true;
@@ -332,9 +330,9 @@ void rp__send_queue_advance(struct proxy_qp *qp)
 {
     struct proxy_device *device = device_of(&qp->base.object);
     struct send_queue *queue = &qp->sends;
-    while (queue->issued != queue->posted && issue_next(device, qp))
+    while (queue->sq.started != queue->sq.tail && issue_next(device, qp))
         continue;
-    if (queue->issued == queue->posted) {
+    if (queue->sq.started == queue->sq.tail) {
         rp__list_remove(&queue->stalled);
     } else if (!rp__list_linked(&queue->stalled)) {
         rp__count(&qp->base.counters.stalls[RP__STALL_TRANSPORT], 1);
@@ -342,42 +340,21 @@ void rp__send_queue_advance(struct proxy_qp *qp)
     }
 }
 
-static void keep(struct send_queue *queue, const rp_send_wr *wr, uint32_t ah, uint32_t length)
-{
-    struct request *request = request_at(queue, queue->posted);
-    request->wr = *wr;
-    request->wr.sges = request->sges;
-    request->ah = ah;
-    request->length = length;
-    request->done = 0;
-    if ((wr->flags & RP_SEND_INLINE) != 0) {
-        uint8_t *bytes = (uint8_t *)&request->sges[1];
-        gather_inline(wr, bytes);
-        request->sges[0] = (rp_sge){.addr = (uintptr_t)bytes, .length = length};
-        request->wr.sge_count = 1;
-    } else if (wr->sge_count != 0) {
-        memcpy(request->sges, wr->sges, wr->sge_count * sizeof(rp_sge));
-    }
-}
-
 RP__INLINE rp_status post_one(struct proxy_device *device, struct proxy_qp *qp,
                               const rp_send_wr *wr)
 {
-    rp_qp *base = &qp->base;
-    struct send_queue *queue = &qp->sends;
-    const bool datagram = base->attr.type == RP_QP_UD;
+    struct rp__sq *sq = &qp->sends.sq;
     uint32_t length = 0;
-    if (RP__UNLIKELY(!rp__send_wr_valid(base, wr, &length) ||
-                     (datagram && !rp__datagram_wr_valid(base, wr))))
-        return rp__refuse_send(base, wr);
-    if (RP__UNLIKELY(queue->posted - queue->released >= base->attr.send_depth))
-        return rp__send_queue_full(base);
-    const uint32_t ah = datagram ? ((const struct proxy_ah *)wr->ah)->handle : 0;
-    if (RP__UNLIKELY(queue->issued != queue->posted || !may_issue(qp, wr) ||
-                     issue_plain(device, qp, wr, ah, length) != ISSUED))
-        keep(queue, wr, ah, length);
-    queue->posted++;
-    rp__count_traffic(&base->counters.posted[wr->opcode], length);
+    RP__TRY(rp__sq_admit(sq, &qp->base, wr, &length));
+    const uint32_t ah =
+        qp->base.attr.type == RP_QP_UD ? ((const struct proxy_ah *)wr->ah)->handle : 0;
+    if (RP__LIKELY(sq->started == sq->tail && may_issue(qp, wr) &&
+                   issue_plain(device, qp, wr, ah, length) == ISSUED)) {
+        rp__sq_append(sq, wr, ah);
+    } else {
+        rp__sq_defer(sq, wr, length);
+        rp__sq_entry(sq, sq->tail - 1)->end = ah;
+    }
     return RP_OK;
 }
 
@@ -390,7 +367,7 @@ rp_status rp__proxy_post_send(rp_qp *base, const rp_send_wr *wrs, uint32_t count
     uint32_t taken = 0;
     while (taken < count && (status = post_one(device, qp, &wrs[taken])) == RP_OK)
         taken++;
-    if (RP__UNLIKELY(qp->sends.issued != qp->sends.posted))
+    if (RP__UNLIKELY(qp->sends.sq.started != qp->sends.sq.tail))
         rp__send_queue_advance(qp);
     wake_daemon(device);
     rp__unlock(&device->lock, hold);
@@ -399,49 +376,51 @@ rp_status rp__proxy_post_send(rp_qp *base, const rp_send_wr *wrs, uint32_t count
     return status;
 }
 
-/* Frees a piece's room, copying out what it fetched if it `succeeded`. Returns how it ended. */
-static rp_wc_status unstage(struct proxy_qp *qp, struct piece *piece, rp_wc_status status)
+/* Frees a fragment's room, copying out what it fetched if it succeeded. Returns how it ended. */
+static rp_wc_status unstage(struct proxy_qp *qp, struct fragment *fragment, rp_wc_status status)
 {
-    if (status == RP_WC_SUCCESS && (piece->flags & PIECE_FETCH) != 0) {
-        const struct buffer buffer = buffer_of(qp, &request_at(&qp->sends, piece->request)->wr);
-        if (!rp__buffer_valid(&buffer) ||
-            !rp__buffer_unstage(&buffer, piece->offset, piece->length, &piece->stage)) {
+    if (status == RP_WC_SUCCESS && (fragment->flags & FRAGMENT_FETCH) != 0) {
+        struct rp__iov iov;
+        if (!check_buffers(qp, &rp__sq_deferred(&qp->sends.sq, fragment->request)->wr, &iov) ||
+            !rp__bounce_copy(&fragment->bounce, OUT_OF_BOUNCE, &iov, fragment->offset,
+                             fragment->length)) {
             status = RP_WC_LOC_PROT_ERR;
-            rp__proxy_qp_condemn(qp);
+            rp__proxy_qp_fail_locally(qp);
         }
     }
-    qp->sends.staged_bytes -= piece->length;
-    rp__stage_give(&piece->stage);
+    qp->sends.staged_bytes -= fragment->length;
+    rp__bounce_give(&fragment->bounce);
     return status;
 }
 
-RP__INLINE struct piece *retire_oldest(struct proxy_qp *qp, rp_wc_status *status)
+RP__INLINE struct fragment *retire_oldest(struct proxy_qp *qp, rp_wc_status *status)
 {
     struct send_queue *queue = &qp->sends;
-    struct piece *piece = &queue->pieces[queue->oldest_piece++ & queue->mask];
-    queue->fetches -= (piece->flags & PIECE_FETCH) != 0;
-    queue->unreported -= (piece->flags & PIECE_EAGER) == 0;
-    if ((piece->flags & PIECE_STAGED) != 0)
-        *status = unstage(qp, piece, *status);
-    return piece;
+    struct fragment *fragment = &queue->fragments[queue->oldest_fragment++ & queue->mask];
+    queue->fetches -= (fragment->flags & FRAGMENT_FETCH) != 0;
+    queue->unreported -= (fragment->flags & FRAGMENT_EAGER) == 0;
+    if ((fragment->flags & FRAGMENT_STAGED) != 0)
+        *status = unstage(qp, fragment, *status);
+    return fragment;
 }
 
 static bool is_reported(const struct send_queue *queue, uint32_t request)
 {
-    return (int32_t)(request - queue->reported) < 0;
+    return (int32_t)(request - queue->sq.completed) < 0;
 }
 
-/* A request fails once, with its first piece that does, and the rest of it is never issued. */
-RP__COLD static void fail(struct proxy_qp *qp, const struct piece *piece, rp_wc_status status,
+/* A request fails once, with its first fragment that does, and the rest of it is never issued. */
+RP__COLD static void fail(struct proxy_qp *qp, const struct fragment *fragment, rp_wc_status status,
                           uint32_t vendor_error)
 {
     struct send_queue *queue = &qp->sends;
-    if (status == RP_WC_LOC_PROT_ERR && (piece->flags & PIECE_TOO_LONG) != 0)
+    if (status == RP_WC_LOC_PROT_ERR && (fragment->flags & FRAGMENT_TOO_LONG) != 0)
         status = RP_WC_LOC_LEN_ERR;
-    if (!is_reported(queue, piece->request)) {
-        queue->issued += piece->request == queue->issued;
+    if (!is_reported(queue, fragment->request)) {
+        if (fragment->request == queue->sq.started)
+            finish_issuing(queue);
         rp__proxy_qp_note_failure(qp, status, true);
-        report(qp, piece,
+        report(qp, fragment,
                &(rp_wc){.status = status, .vendor_error = vendor_error, .qp_num = qp->number});
     } else if (status != RP_WC_FLUSH_ERR) {
         /* It was completed eagerly, so an event is the only way left to tell. */
@@ -453,21 +432,22 @@ RP__COLD static void fail(struct proxy_qp *qp, const struct piece *piece, rp_wc_
 void rp__send_queue_complete(struct proxy_qp *qp, uint32_t place, rp_wc *wc)
 {
     struct send_queue *queue = &qp->sends;
-    const uint32_t earlier = (place - queue->oldest_piece) & TAG_PLACE_MASK;
-    if (RP__UNLIKELY(earlier >= queue->next_piece - queue->oldest_piece))
+    const uint32_t earlier = (place - queue->oldest_fragment) & TAG_PLACE_MASK;
+    if (RP__UNLIKELY(earlier >= queue->next_fragment - queue->oldest_fragment))
         return; /* from before a reset */
     /* Pieces before it had no completion of their own, and so succeeded. */
     for (uint32_t i = 0; i <= earlier; i++) {
         rp_wc_status status = i == earlier ? wc->status : RP_WC_SUCCESS;
-        if (RP__UNLIKELY(qp->spoiled))
+        if (RP__UNLIKELY(qp->failed_locally))
             status = RP_WC_FLUSH_ERR;
-        const struct piece *piece = retire_oldest(qp, &status);
+        const struct fragment *fragment = retire_oldest(qp, &status);
         if (RP__UNLIKELY(status != RP_WC_SUCCESS)) {
-            fail(qp, piece, status, wc->vendor_error);
-        } else if (i == earlier && (piece->flags & (PIECE_WANTED | PIECE_EAGER)) == PIECE_WANTED) {
-            if ((piece->flags & PIECE_STAGED) != 0)
-                wc->length = piece->offset + piece->length;
-            report(qp, piece, wc);
+            fail(qp, fragment, status, wc->vendor_error);
+        } else if (i == earlier &&
+                   (fragment->flags & (FRAGMENT_WANTED | FRAGMENT_EAGER)) == FRAGMENT_WANTED) {
+            if ((fragment->flags & FRAGMENT_STAGED) != 0)
+                wc->length = fragment->offset + fragment->length;
+            report(qp, fragment, wc);
         }
     }
 }
@@ -475,20 +455,16 @@ void rp__send_queue_complete(struct proxy_qp *qp, uint32_t place, rp_wc *wc)
 void rp__send_queue_clear(struct proxy_qp *qp, bool flush)
 {
     struct send_queue *queue = &qp->sends;
-    while (queue->oldest_piece != queue->next_piece) {
+    while (queue->oldest_fragment != queue->next_fragment) {
         rp_wc_status status = RP_WC_FLUSH_ERR;
-        const struct piece *piece = retire_oldest(qp, &status);
+        const struct fragment *fragment = retire_oldest(qp, &status);
         if (flush)
-            fail(qp, piece, status, 0);
+            fail(qp, fragment, status, 0);
     }
-    while (flush && queue->issued != queue->posted) {
-        const struct piece whole = {.id = request_at(queue, queue->issued)->wr.id,
-                                    .request = queue->issued};
-        fail(qp, &whole, RP_WC_FLUSH_ERR, 0);
-    }
+    while (flush && queue->sq.started != queue->sq.tail)
+        fail(qp, &(struct fragment){.request = queue->sq.started}, RP_WC_FLUSH_ERR, 0);
     rp__list_remove(&queue->stalled);
-    if (flush)
-        return;
-    queue->issued = queue->reported = queue->released = queue->posted;
-    rp__proxy_cq_disown(send_cq(qp), qp);
+    queue->issued_bytes = 0;
+    if (!flush)
+        rp__sq_reset(&queue->sq);
 }

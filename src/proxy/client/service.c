@@ -1,5 +1,5 @@
-/* What the device's thread does: it acts on the daemon's notices, makes progress while the
- * application does not poll, makes the calls that the data path must not, and handles the loss. */
+#include "proxy/client/service.h"
+
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
@@ -7,15 +7,12 @@
 #include <unistd.h>
 
 #include "base/error.h"
-#include "proxy/client/client.h"
+#include "proxy/client/calls.h"
+#include "proxy/client/connection.h"
+#include "proxy/client/rings.h"
 
-#define EACH_OBJECT(node, device, kind) RP__LIST_EACH (node, &(device)->base.objects[kind])
-#define OBJECT_AT(node_, type) RP__CONTAINER(node_, type, base.object.node)
-
-void rp__proxy_summon(struct proxy_device *device)
-{
-    eventfd_write(device->chores.fd, 1);
-}
+#define QP_AT(at) RP__CONTAINER(at, struct proxy_qp, base.object.node)
+#define CQ_AT(at) RP__CONTAINER(at, struct proxy_cq, queue.base.object.node)
 
 static void on_qp_event(struct proxy_qp *qp, const struct rp__proxy_notice *notice)
 {
@@ -37,12 +34,11 @@ static void on_cq_notice(struct proxy_device *device, struct proxy_cq *cq,
     rp__lock_visit(&device->lock);
     if (notice->topic == RP__PROXY_SOLICITED && notice->serial == cq->serial && cq->soliciting) {
         cq->soliciting = false;
-        rp__proxy_cq_wake(cq);
-    } else if (notice->topic == RP__PROXY_CQ_EVENT && !cq->broken) {
-        /* The real device fails the QPs, and tells of each. */
-        cq->broken = true;
-        rp__proxy_cq_wake(cq);
-        rp__raise_object_event(&cq->base.object, (rp_event_type)notice->event);
+        rp__swcq_signal(&cq->queue, true);
+    } else if (notice->topic == RP__PROXY_CQ_EVENT && !rp__swcq_is_broken(&cq->queue)) {
+        rp__swcq_break(&cq->queue);
+        cq->must_fail_qps = false; /* the real device fails them, and tells of each */
+        rp__raise_object_event(&cq->queue.base.object, (rp_event_type)notice->event);
     }
     rp__unlock(&device->lock, NULL);
 }
@@ -69,13 +65,13 @@ static void on_notice(struct proxy_device *device, const struct rp__proxy_notice
     }
 }
 
-static void answer_nudge(struct proxy_device *device)
+static void answer_wakeup(struct proxy_device *device)
 {
     struct rp__proxy_shared *shared = device->shared;
     rp__lock_visit(&device->lock);
-    atomic_store(&shared->nudges_seen, atomic_load(&shared->nudges_seen) + 1);
+    atomic_store(&shared->wakeups_seen, atomic_load(&shared->wakeups_seen) + 1);
     rp__ring_fence(&device->posts);
-    rp__proxy_harvest(device);
+    rp__proxy_take_completions(device);
     rp__ring_fence(&device->posts);
     if (atomic_load(&shared->daemon_needs_room) != 0)
         wake_daemon(device);
@@ -86,63 +82,59 @@ static void answer_nudge(struct proxy_device *device)
 static void report_overrun(struct proxy_device *device, struct proxy_cq *cq)
 {
     rp__lock_visit(&device->lock);
-    if (cq->unreported) {
-        cq->unreported = false;
-        rp__raise_object_event(&cq->base.object, RP_EVENT_CQ_ERR);
-        EACH_OBJECT(node, device, RP__KIND_QP)
-        {
-            struct proxy_qp *qp = OBJECT_AT(node, struct proxy_qp);
-            if ((qp->base.attr.send_cq != &cq->base && qp->base.attr.recv_cq != &cq->base) ||
+    if (cq->must_fail_qps) {
+        cq->must_fail_qps = false;
+        RP__LIST_EACH (node, &device->base.objects[RP__KIND_QP]) {
+            struct proxy_qp *qp = QP_AT(node);
+            if ((qp->base.attr.send_cq != &cq->queue.base &&
+                 qp->base.attr.recv_cq != &cq->queue.base) ||
                 qp->base.state == RP_QP_RESET)
                 continue;
-            rp__proxy_qp_condemn(qp);
+            rp__proxy_qp_fail_locally(qp);
             rp__raise_object_event(&qp->base.object, RP_EVENT_QP_FATAL);
         }
     }
     rp__unlock(&device->lock, NULL);
 }
 
-void rp__proxy_do_chores(struct proxy_device *device)
+static void do_pending_work(struct proxy_device *device)
 {
     rp__lock_visit(&device->lock);
     const bool pools_want_room = device->pools_want_room;
     const bool queues_failed = device->queues_failed;
-    device->pools_want_room = false;
     device->queues_failed = false;
     rp__unlock(&device->lock, NULL);
     if (pools_want_room)
         rp__pools_tend(device, false);
     if (!queues_failed)
         return;
-    EACH_OBJECT(node, device, RP__KIND_CQ)
-    report_overrun(device, OBJECT_AT(node, struct proxy_cq));
-    EACH_OBJECT(node, device, RP__KIND_QP)
-    rp__proxy_qp_execute(OBJECT_AT(node, struct proxy_qp));
+    RP__LIST_EACH (node, &device->base.objects[RP__KIND_CQ])
+        report_overrun(device, CQ_AT(node));
+    RP__LIST_EACH (node, &device->base.objects[RP__KIND_QP])
+        rp__proxy_qp_apply_error(QP_AT(node));
 }
 
 static void flush_everything(struct proxy_device *device, bool wake)
 {
     rp__lock_visit(&device->lock);
-    rp__proxy_harvest(device);
+    rp__proxy_take_completions(device);
     device->abandoned = true;
-    EACH_OBJECT(node, device, RP__KIND_QP)
-    {
-        struct proxy_qp *qp = OBJECT_AT(node, struct proxy_qp);
-        rp__send_queue_clear(qp, true);
-        rp__recv_queue_clear(&qp->receives, true);
+    RP__LIST_EACH (node, &device->base.objects[RP__KIND_QP]) {
+        rp__send_queue_clear(QP_AT(node), true);
+        rp__recv_queue_clear(&QP_AT(node)->receives, true);
     }
-    EACH_OBJECT(node, device, RP__KIND_CQ)
-    {
+    RP__LIST_EACH (node, &device->base.objects[RP__KIND_CQ]) {
         if (wake)
-            rp__proxy_cq_wake(OBJECT_AT(node, struct proxy_cq));
+            rp__swcq_signal(&CQ_AT(node)->queue, true);
     }
     rp__unlock(&device->lock, NULL);
 }
 
-/* Work is flushed before the news, and again for what was posted until core shut the gates. */
-void rp__proxy_lose(struct proxy_device *device)
+/* Flush before raising the event, so that its reader finds the completions. Flush again afterwards,
+ * because other threads can post until core has marked the device lost. */
+static void lose(struct proxy_device *device)
 {
-    const struct rp__proxy_failure *ending = &device->line.ending;
+    const struct rp__proxy_failure *ending = &device->control.ending;
     rp__loop_unwatch(device->base.loop, &device->socket_watch);
     rp__timer_stop(&device->pool_timer);
     flush_everything(device, false);
@@ -155,25 +147,25 @@ void rp__proxy_lose(struct proxy_device *device)
 
 static void serve(struct proxy_device *device)
 {
-    struct rp__line *line = &device->line;
+    struct rp__control *control = &device->control;
     if (device->base.lost)
         return;
-    const bool unsent = rp__wire_flush(&line->wire) == RP_ERR_AGAIN;
-    rp__line_receive(line);
-    if (line->nudged) {
-        line->nudged = false;
-        answer_nudge(device);
+    const bool unsent = rp__wire_flush(&control->wire) == RP_ERR_AGAIN;
+    rp__control_receive(control);
+    if (control->woken) {
+        control->woken = false;
+        answer_wakeup(device);
     }
-    while (!rp__list_empty(&line->notices)) {
+    while (!rp__list_empty(&control->notices)) {
         struct rp__queued_notice *queued =
-            RP__CONTAINER(line->notices.next, struct rp__queued_notice, node);
+            RP__CONTAINER(control->notices.next, struct rp__queued_notice, node);
         rp__list_remove(&queued->node);
         rp__proxy_catch_up(device);
         on_notice(device, &queued->notice);
         free(queued);
     }
-    if (line->ending.status != RP_OK)
-        rp__proxy_lose(device);
+    if (control->ending.status != RP_OK)
+        lose(device);
     else if (unsent != device->watches_output)
         rp__loop_rewatch(device->base.loop, &device->socket_watch,
                          unsent ? EPOLLIN | EPOLLOUT : EPOLLIN);
@@ -186,13 +178,13 @@ static void on_socket(struct rp__watch *watch, uint32_t events)
     serve(RP__CONTAINER(watch, struct proxy_device, socket_watch));
 }
 
-static void on_summons(struct rp__watch *watch, uint32_t events)
+static void on_wakeup(struct rp__watch *watch, uint32_t events)
 {
     (void)events;
-    struct proxy_device *device = RP__CONTAINER(watch, struct proxy_device, chores);
-    eventfd_t summons;
-    eventfd_read(watch->fd, &summons);
-    rp__proxy_do_chores(device);
+    struct proxy_device *device = RP__CONTAINER(watch, struct proxy_device, wakeup);
+    eventfd_t count;
+    eventfd_read(watch->fd, &count);
+    do_pending_work(device);
     serve(device);
 }
 
@@ -205,20 +197,20 @@ rp_status rp__proxy_service_start(struct proxy_device *device)
 {
     struct rp__loop *loop = device->base.loop;
     device->pool_timer.fire = on_pool_timer;
-    device->socket_watch = (struct rp__watch){device->line.socket->fd, on_socket};
-    device->chores = (struct rp__watch){eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), on_summons};
-    if (device->chores.fd < 0)
+    device->socket_watch = (struct rp__watch){device->control.socket->fd, on_socket};
+    device->wakeup = (struct rp__watch){eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), on_wakeup};
+    if (device->wakeup.fd < 0)
         return rp__fail_errno(errno, "cannot open %s", device->base.info.name);
-    rp_status status = rp__loop_watch(loop, &device->chores, EPOLLIN);
+    rp_status status = rp__loop_watch(loop, &device->wakeup, EPOLLIN);
     if (status == RP_OK) {
         status = rp__loop_watch(loop, &device->socket_watch, EPOLLIN);
         if (status != RP_OK)
-            rp__loop_unwatch(loop, &device->chores);
+            rp__loop_unwatch(loop, &device->wakeup);
     }
     if (status != RP_OK)
-        close(device->chores.fd);
-    else if (device->line.wire.in_start != device->line.wire.in_end)
-        rp__proxy_summon(device);
+        close(device->wakeup.fd);
+    else if (device->control.wire.in_start != device->control.wire.in_end)
+        rp__proxy_wake_service(device);
     return status;
 }
 
@@ -226,7 +218,7 @@ void rp__proxy_service_stop(struct proxy_device *device)
 {
     if (!device->base.lost)
         rp__loop_unwatch(device->base.loop, &device->socket_watch);
-    rp__loop_unwatch(device->base.loop, &device->chores);
+    rp__loop_unwatch(device->base.loop, &device->wakeup);
     rp__timer_stop(&device->pool_timer);
-    close(device->chores.fd);
+    close(device->wakeup.fd);
 }

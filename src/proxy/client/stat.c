@@ -3,7 +3,7 @@
 
 #include "base/api.h"
 #include "config/settings.h"
-#include "proxy/protocol/line.h"
+#include "proxy/protocol/control.h"
 
 #define COUNTER_NAME(id, name) name,
 
@@ -36,13 +36,13 @@ static void add_all(rp_proxy_entry *entry, const char *prefix, const char *const
         add(entry, prefix, names[i], values[i]);
 }
 
-static void describe_daemon(const struct rp__line *line,
+static void describe_daemon(const struct rp__control *control,
                             const struct rp__proxy_daemon_record *daemon, rp_proxy_entry *entry)
 {
     *entry = (rp_proxy_entry){
-        .pid = daemon->pid, .node = -1, .uid = line->socket->uid, .gid = line->socket->gid};
-    if (!line->socket->has_credentials)
-        entry->node = (int32_t)line->socket->node;
+        .pid = daemon->pid, .node = -1, .uid = control->socket->uid, .gid = control->socket->gid};
+    if (!control->socket->has_credentials)
+        entry->node = (int32_t)control->socket->node;
     add(entry, "", "age_s", daemon->uptime_s);
     add(entry, "", "workers", daemon->workers);
     add(entry, "", "clients_now", daemon->clients);
@@ -67,15 +67,15 @@ static void describe_client(const struct rp__proxy_client_record *client, rp_pro
     add_all(entry, "", counter_names, client->counters, RP__PROXY_COUNTER_COUNT);
 }
 
-static int ask(struct rp__line *line, rp_proxy_entry *entries, int max)
+static int ask(struct rp__control *control, rp_proxy_entry *entries, int max)
 {
     struct rp__proxy_call call;
     struct rp__proxy_reply reply;
     rp__proxy_prepare(&call, RP__PROXY_STAT, 0);
     for (int count = 1;; count++) {
-        RP__TRY(rp__line_explain(line, rp__line_call(line, &call, -1, &reply)));
+        RP__TRY(rp__control_explain(control, rp__control_call(control, &call, -1, &reply)));
         if (count == 1 && max > 0)
-            describe_daemon(line, &reply.stat.daemon, entries);
+            describe_daemon(control, &reply.stat.daemon, entries);
         if (reply.stat.client.id <= call.number)
             return count;
         if (count < max)
@@ -90,11 +90,11 @@ static int stat_daemon(rp_proxy_entry *entries, int max)
         return rp_fail(RP_ERR_INVALID, "cannot list into %d entries", max);
     if (max > 0)
         RP__REQUIRE(entries);
-    struct rp__line line;
+    struct rp__control control;
     RP__TRY(rp__settings_load());
-    RP__TRY(rp__line_open(&line));
-    const int count = ask(&line, entries, max);
-    rp__line_close(&line);
+    RP__TRY(rp__control_open(&control));
+    const int count = ask(&control, entries, max);
+    rp__control_close(&control);
     return count;
 }
 

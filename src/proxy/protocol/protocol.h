@@ -30,13 +30,13 @@
 
 enum rp__proxy_message {
     RP__PROXY_GREETING = 1, /* struct rp__proxy_greeting, each way */
-    RP__PROXY_FAREWELL,     /* struct rp__proxy_failure: the daemon refuses or drops the client */
+    RP__PROXY_DISMISSAL,    /* struct rp__proxy_failure: the daemon refuses or drops the client */
     RP__PROXY_CALL,         /* struct rp__proxy_call */
     RP__PROXY_REPLY,        /* struct rp__proxy_reply */
     RP__PROXY_FAILURE,      /* struct rp__proxy_failure, in place of a reply */
     RP__PROXY_NOTICE,       /* struct rp__proxy_notice */
     RP__PROXY_DOORBELL,     /* empty: the sleeping daemon should look at the rings */
-    RP__PROXY_NUDGE,        /* empty: the client should look at the rings */
+    RP__PROXY_WAKEUP,       /* empty: the client should look at the rings */
     RP__PROXY_LEAVE,        /* empty: the client has given the daemon up */
 };
 
@@ -95,7 +95,7 @@ struct rp__proxy_greeting {
     uint32_t version;
 };
 
-/* In a farewell to a client with a device, RP_ERR_NO_DEVICE means that the device was removed. */
+/* In a dismissal to a client with a device, RP_ERR_NO_DEVICE means that the device was removed. */
 struct rp__proxy_failure {
     int32_t status;
     char text[RP_TEXT_MAX];

@@ -39,24 +39,24 @@ struct rp__ring {
 };
 
 /* How the client wants to be told of a CQ's completions. */
-struct rp__proxy_alarms {
-    alignas(16) _Atomic uint32_t by_nudge; /* for as long as this is not 0 */
-    _Atomic uint32_t by_futex;             /* once, for each change; on coherent links only */
-    _Atomic uint32_t wakes;                /* the futex */
+struct rp__proxy_cq_waits {
+    alignas(16) _Atomic uint32_t by_message; /* for as long as this is not 0 */
+    _Atomic uint32_t by_futex;               /* once, for each change; on coherent links only */
+    _Atomic uint32_t wakes;                  /* the futex */
 };
 
 struct rp__proxy_shared {
-    /* The daemon writes these. `naps` is odd while it sleeps and needs a doorbell. */
-    alignas(2 * RP__CACHE_LINE) _Atomic uint32_t naps;
+    /* The daemon writes these. `sleep_sequence` is odd while it sleeps and needs a doorbell. */
+    alignas(2 * RP__CACHE_LINE) _Atomic uint32_t sleep_sequence;
     _Atomic uint32_t daemon_needs_room;
     _Atomic uint32_t daemon_cpu; /* from rp__cpu_mark(), as is `client_cpu`; both are hints */
     /* The client writes these. At most one nudge is on its way. */
-    alignas(2 * RP__CACHE_LINE) _Atomic uint32_t nudges_seen;
+    alignas(2 * RP__CACHE_LINE) _Atomic uint32_t wakeups_seen;
     _Atomic uint32_t client_needs_room;
     _Atomic uint32_t client_cpu;
     struct rp__ring posts;
     struct rp__ring completions;
-    struct rp__proxy_alarms alarms[RP__PROXY_CQS_MAX]; /* by the CQ's index */
+    struct rp__proxy_cq_waits cq_waits[RP__PROXY_CQS_MAX]; /* by the CQ's index */
 };
 
 enum rp__entry_type {

@@ -85,8 +85,8 @@ static rp_status set_up(struct rp__session *session, rp_device *device,
     session->shared = (struct rp__proxy_shared *)(void *)session->rings.segment.base;
     session->posts = rp__ring_reader(&session->shared->posts);
     session->completions = rp__ring_writer(&session->shared->completions, NULL);
-    if (!link->coherent)
-        session->completions.flush = link->flush;
+    if (!link->memory->coherent)
+        session->completions.flush = link->memory->flush;
     reply->device.staging = session->server->config.staging;
     return RP_OK;
 }
@@ -152,7 +152,7 @@ static rp_status serve_destroy(struct rp__session *session, struct rp__held *obj
         return RP_ERR_INVALID;
     /* A client that kept the descriptor would otherwise keep pages that the daemon paid for. */
     if (object->kind == RP__PROXY_MEMORY && object->memory.shared && object->memory.regions == 0 &&
-        session->socket->link->coherent)
+        session->socket->link->memory->coherent)
         rp__segment_discard(&object->memory.segment, 0, object->memory.segment.size);
     return rp__release(session, object);
 }

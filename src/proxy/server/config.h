@@ -45,7 +45,7 @@ struct rp__server_config {
 
 rp_status rp__server_config_load(struct rp__server_config *config);
 
-/* Fails with the sentence that the peer is to be told. */
+/* Fails with the error message that the peer is to be told. */
 rp_status rp__server_config_admit(const struct rp__server_config *config,
                                   const struct rp__link_socket *peer, uint32_t own_node);
 bool rp__server_config_serves(const struct rp__server_config *config, const char *device);

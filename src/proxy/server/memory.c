@@ -32,7 +32,7 @@ rp_status rp__memory_share(struct rp__session *session, struct rp__held_memory *
     struct rp__link_ticket ticket;
     rp_status status = rp__segment_create("rdmaproxy", size, &memory->segment);
     if (status == RP_OK)
-        status = session->socket->link->share(session->socket, &memory->segment, &ticket);
+        status = session->socket->link->memory->share(session->socket, &memory->segment, &ticket);
     if (status != RP_OK)
         return status;
     memory->shared = true;
@@ -46,7 +46,8 @@ rp_status rp__memory_share(struct rp__session *session, struct rp__held_memory *
 void rp__memory_free(struct rp__session *session, struct rp__held_memory *memory)
 {
     if (memory->shared)
-        session->socket->link->unshare(session->socket, memory->token, memory->segment.size);
+        session->socket->link->memory->unshare(session->socket, memory->token,
+                                               memory->segment.size);
     if (memory->segment.base != NULL)
         rp__segment_destroy(&memory->segment);
     else if (memory->segment.fd >= 0)

@@ -62,7 +62,7 @@ rp_status rp__serve_cq_create(struct rp__session *session, struct rp__held *obje
                  ? rp_cq_create(session->device, &attr, &cq->real)
                  : rp_fail(RP_ERR_LIMIT, "a client has at most %u CQs", RP__PROXY_CQS_MAX);
     if (status == RP_OK) {
-        cq->futex_alarm = atomic_load(&session->shared->alarms[index].by_futex);
+        cq->futex_alarm = atomic_load(&session->shared->cq_waits[index].by_futex);
         cq->fd = rp_cq_fd(cq->real);
         status = cq->fd < 0 ? (rp_status)cq->fd
                             : rp__session_watch(session, cq->fd, RP__SOURCE_CQ, object->handle);

@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
-#include "proxy/protocol/line.h"
+#include "proxy/protocol/control.h"
 #include "proxy/server/session.h"
 
 #define ACCEPT_PAUSE_NS (100 * RP__NS_PER_MS)
@@ -44,12 +44,12 @@ static rp_status check_room(const struct rp__server *server, const struct rp__li
 
 static void refuse(struct rp__server *server, struct rp__link_socket *peer, rp_status status)
 {
-    const struct rp__proxy_failure farewell = rp__failure_of(status);
-    RP_LOG(RP_LOG_WARN, "refused a client: %s", farewell.text);
+    const struct rp__proxy_failure dismissal = rp__failure_of(status);
+    RP_LOG(RP_LOG_WARN, "refused a client: %s", dismissal.text);
     server->refused++;
     struct rp__wire wire;
     rp__wire_init(&wire, peer, 0);
-    rp__wire_send(&wire, RP__PROXY_FAREWELL, &farewell, sizeof(farewell), -1);
+    rp__wire_send(&wire, RP__PROXY_DISMISSAL, &dismissal, sizeof(dismissal), -1);
     rp__wire_destroy(&wire);
     rp__socket_discard(peer);
 }
@@ -319,7 +319,7 @@ rp_status rp__server_start(struct rp__server **started)
     struct rp__server *server = calloc(1, sizeof(*server));
     if (server == NULL)
         return rp__fail_errno(ENOMEM, "cannot start the server");
-    rp__line_forbid();
+    rp__control_forbid();
     pthread_mutex_init(&server->mutex, NULL);
     rp__cond_init(&server->emptied);
     rp__list_init(&server->sessions);

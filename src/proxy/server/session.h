@@ -154,7 +154,7 @@ struct rp__session {
     struct rp__ring_reader posts;
     struct rp__ring_writer completions;
     struct rp__list hot_cqs;
-    uint32_t naps;
+    uint32_t sleep_sequence;
     uint32_t nudges;
     uint32_t max_message;
     bool stirred; /* it has seen traffic since the worker last read the clock */
@@ -179,7 +179,7 @@ struct rp__session {
     bool congested; /* messages wait for the client to read */
     bool ended;
     bool at_fault;
-    struct rp__proxy_failure farewell; /* status 0: say nothing */
+    struct rp__proxy_failure dismissal; /* status 0: say nothing */
     uint64_t unfinished_since_ns;
     uint32_t solicited_cqs;
     int reply_fd;
@@ -240,13 +240,13 @@ void rp__session_send(struct rp__session *session, enum rp__proxy_message type, 
                       size_t length, int fd);
 /* Takes nothing more from the client or its device until the client has read what waits. */
 void rp__session_wait_until_read(struct rp__session *session);
-/* The client will be told `status` and this thread's sentence. */
+/* The client will be told `status` and this thread's error message. */
 void rp__session_end(struct rp__session *session, rp_status status);
 /* Ends the session because of something that the client did. */
 void rp__session_drop(struct rp__session *session, const char *format, ...) RP__PRINTF(2, 3)
     __attribute__((cold));
-/* Copies a sentence for a client, without anything that looks like an address. */
-void rp__copy_sentence(char text[RP_TEXT_MAX], const char *sentence);
+/* Copies a error message for a client, without anything that looks like an address. */
+void rp__copy_sentence(char text[RP_TEXT_MAX], const char *error message);
 /* This thread's latest failure. */
 struct rp__proxy_failure rp__failure_of(rp_status status);
 
@@ -270,7 +270,7 @@ rp_status rp__hold(struct rp__session *session, enum rp__proxy_kind kind, uint64
 /* Ends a creation: names the object in the reply, or releases what there is of it. */
 rp_status rp__conclude(struct rp__session *session, struct rp__held *object, rp_status status,
                        struct rp__proxy_reply *reply);
-/* Null, with the sentence set, if the client has no such object. */
+/* Null, with the error message set, if the client has no such object. */
 struct rp__held *rp__find(struct rp__session *session, enum rp__proxy_kind kind, uint32_t handle);
 rp_status rp__release(struct rp__session *session, struct rp__held *object);
 /* False if the daemon stops before a peer lets go of a region. */

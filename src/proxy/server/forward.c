@@ -270,23 +270,24 @@ void rp__pump_all_posts(struct rp__session *session)
 static void nudge(struct rp__session *session)
 {
     if (session->nudges !=
-        atomic_load_explicit(&session->shared->nudges_seen, memory_order_relaxed))
+        atomic_load_explicit(&session->shared->wakeups_seen, memory_order_relaxed))
         return;
     session->nudges++;
-    rp__session_send(session, RP__PROXY_NUDGE, NULL, 0, -1);
+    rp__session_send(session, RP__PROXY_WAKEUP, NULL, 0, -1);
 }
 
 static void sound_alarms(struct rp__session *session, struct rp__held *object)
 {
-    struct rp__proxy_alarms *alarms = &session->shared->alarms[rp__handle_index(object->handle)];
+    struct rp__proxy_cq_waits *cq_waits =
+        &session->shared->cq_waits[rp__handle_index(object->handle)];
     rp__ring_fence(&session->completions);
-    const uint32_t futex_alarm = atomic_load_explicit(&alarms->by_futex, memory_order_relaxed);
+    const uint32_t futex_alarm = atomic_load_explicit(&cq_waits->by_futex, memory_order_relaxed);
     if (futex_alarm != object->cq.futex_alarm) {
         object->cq.futex_alarm = futex_alarm;
-        atomic_fetch_add(&alarms->wakes, 1);
-        syscall(SYS_futex, &alarms->wakes, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+        atomic_fetch_add(&cq_waits->wakes, 1);
+        syscall(SYS_futex, &cq_waits->wakes, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
     }
-    if (atomic_load_explicit(&alarms->by_nudge, memory_order_relaxed) != 0)
+    if (atomic_load_explicit(&cq_waits->by_message, memory_order_relaxed) != 0)
         nudge(session);
 }
 
@@ -450,8 +451,9 @@ void rp__pump_sweep(struct rp__session *session)
 
 void rp__pump_rouse(struct rp__session *session)
 {
-    session->naps += session->naps & 1;
-    atomic_store_explicit(&session->shared->naps, session->naps, memory_order_relaxed);
+    session->sleep_sequence += session->sleep_sequence & 1;
+    atomic_store_explicit(&session->shared->sleep_sequence, session->sleep_sequence,
+                          memory_order_relaxed);
 }
 
 bool rp__pump_rest(struct rp__session *session)
@@ -463,7 +465,7 @@ bool rp__pump_rest(struct rp__session *session)
             return false;
     }
     atomic_store_explicit(&shared->daemon_needs_room, full, memory_order_relaxed);
-    atomic_store_explicit(&shared->naps, ++session->naps, memory_order_release);
+    atomic_store_explicit(&shared->sleep_sequence, ++session->sleep_sequence, memory_order_release);
     rp__ring_fence(&session->completions);
     /* A read, unlike a glance, also finds a ring that has been scribbled over. */
     uint64_t bytes = 0;

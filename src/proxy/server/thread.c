@@ -24,9 +24,9 @@
 #define LAST_COMPLETIONS_NS RP__NS_PER_S
 #define ADDRESS_DIGITS_MIN 9
 
-void rp__copy_sentence(char text[RP_TEXT_MAX], const char *sentence)
+void rp__copy_sentence(char text[RP_TEXT_MAX], const char *error message)
 {
-    snprintf(text, RP_TEXT_MAX, "%s", sentence);
+    snprintf(text, RP_TEXT_MAX, "%s", error message);
     for (char *at = text; (at = strstr(at, "0x")) != NULL;) {
         at += strlen("0x");
         const size_t digits = strspn(at, "0123456789abcdefABCDEF");
@@ -51,7 +51,7 @@ void rp__session_end(struct rp__session *session, rp_status status)
 {
     if (session->ended)
         return;
-    session->farewell = rp__failure_of(status);
+    session->dismissal = rp__failure_of(status);
     session->ended = true;
     rp__session_wake(session);
 }
@@ -274,7 +274,7 @@ static void log_departure(const struct rp__session *session)
 /* A client that is about to lose its device would otherwise take finished work for flushed. */
 static void forward_last_completions(struct rp__session *session)
 {
-    const rp_status reason = (rp_status)session->farewell.status;
+    const rp_status reason = (rp_status)session->dismissal.status;
     const uint64_t deadline = rp__now_ns() + LAST_COMPLETIONS_NS;
     while ((reason == RP_ERR_DEVICE_LOST || reason == RP_ERR_NO_DEVICE) &&
            !rp__collect(session, 0) && rp__now_ns() < deadline) {
@@ -297,9 +297,9 @@ static void *run(void *argument)
     }
     /* Only now, because a client that is told reuses its buffers at once. */
     rp__wire_flush(&session->wire);
-    if (session->farewell.status != RP_OK)
-        rp__wire_send(&session->wire, RP__PROXY_FAREWELL, &session->farewell,
-                      sizeof(session->farewell), -1);
+    if (session->dismissal.status != RP_OK)
+        rp__wire_send(&session->wire, RP__PROXY_DISMISSAL, &session->dismissal,
+                      sizeof(session->dismissal), -1);
     rp__memory_free(session, &session->rings);
     /* Closing what a client sent may block, so it is not left to the thread that reaps. */
     rp__wire_destroy(&session->wire);

@@ -1,68 +1,16 @@
-/* Listing, opening and querying proxied devices, and making calls on them. */
+/* Listing, opening and querying proxied devices, and the table of their operations. */
+#include "proxy/client/backend.h"
+
 #include <stdio.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "base/api.h"
-#include "proxy/client/backend.h"
-#include "proxy/client/client.h"
+#include "proxy/client/calls.h"
+#include "proxy/client/connection.h"
+#include "proxy/client/memory.h"
+#include "proxy/client/service.h"
 
 #define PREFIX_LENGTH (sizeof(RP__PROXY_PREFIX) - 1)
-
-rp_status rp__proxy_call_with(struct proxy_device *device, const struct rp__proxy_call *call,
-                              int fd, struct rp__proxy_reply *reply)
-{
-    struct rp__line *line = &device->line;
-    struct rp__proxy_reply unwanted;
-    const rp_status status = rp__line_call(line, call, fd, reply != NULL ? reply : &unwanted);
-    /* Core is in the middle of something, so whatever else came is left to the device's thread. */
-    if (line->nudged || !rp__list_empty(&line->notices) || line->ending.status != RP_OK ||
-        line->wire.in_start != line->wire.in_end)
-        rp__proxy_summon(device);
-    return status;
-}
-
-rp_status rp__proxy_call(struct proxy_device *device, const struct rp__proxy_call *call,
-                         struct rp__proxy_reply *reply)
-{
-    return rp__proxy_call_with(device, call, -1, reply);
-}
-
-rp_status rp__proxy_destroy(struct proxy_device *device, enum rp__proxy_kind kind, uint32_t handle)
-{
-    if (device->line.ending.status != RP_OK)
-        return RP_OK;
-    struct rp__proxy_call call;
-    rp__proxy_prepare(&call, RP__PROXY_DESTROY, handle)->number = kind;
-    const rp_status status = rp__proxy_call(device, &call, NULL);
-    return device->line.ending.status != RP_OK ? RP_OK : status;
-}
-
-rp_status rp__proxy_attach(struct proxy_device *device, const struct rp__proxy_reply *reply,
-                           size_t size, struct rp__link_window *window)
-{
-    struct rp__link_socket *socket = device->line.socket;
-    const struct rp__link_ticket ticket = {
-        .token = reply->token,
-        .fd = reply->has_descriptor ? rp__wire_take_fd(&device->line.wire) : -1,
-    };
-    const size_t pages = rp__align_up(size, (uint64_t)sysconf(_SC_PAGESIZE));
-    const rp_status status = socket->link->attach(socket, &ticket, pages, window);
-    if (ticket.fd >= 0)
-        close(ticket.fd);
-    return status;
-}
-
-rp_status rp__proxy_mirror(struct proxy_device *device, enum rp__proxy_kind kind, uint32_t handle,
-                           void *item)
-{
-    rp__lock_visit(&device->lock);
-    const rp_status status = rp__handles_mirror(&device->mirrors[kind], item, handle);
-    rp__unlock(&device->lock, NULL);
-    if (status != RP_OK)
-        rp__proxy_destroy(device, kind, handle);
-    return status;
-}
 
 static void describe(struct proxy_device *device, const struct rp__proxy_reply *reply)
 {
@@ -80,41 +28,43 @@ static void describe(struct proxy_device *device, const struct rp__proxy_reply *
     memcpy(info->backend, own.backend, sizeof(info->backend));
     info->firmware[sizeof(info->firmware) - 1] = '\0';
     info->caps &= ~(uint64_t)(RP_CAP_REMOTE_REGISTERED | RP_CAP_FAULTS | RP_CAP_ON_DEMAND);
-    if (!device->line.socket->link->coherent)
+    if (!device->link->coherent)
         info->caps &= ~(uint64_t)RP_CAP_MR_IMPORT;
-    info->max_mrs = RP__MIN(info->max_mrs, RP__HANDLES_MAX);
+    info->max_mrs = RP__MIN(info->max_mrs, RP__REGIONS_MAX);
     info->max_qp_depth = RP__MIN(info->max_qp_depth, QUEUE_DEPTH_MAX);
     info->max_srq_depth = RP__MIN(info->max_srq_depth, QUEUE_DEPTH_MAX);
 }
 
-static rp_status borrow(struct proxy_device *device)
+static rp_status open_in_daemon(struct proxy_device *device)
 {
     struct rp__proxy_call call;
     struct rp__proxy_reply reply;
     snprintf(rp__proxy_prepare(&call, RP__PROXY_OPEN, 0)->device, sizeof(call.device), "%s",
              device->base.info.name + PREFIX_LENGTH);
     call.number = RP__PROXY_REVISION;
-    const rp_status status = rp__line_call(&device->line, &call, -1, &reply);
+    const rp_status status = rp__control_call(&device->control, &call, -1, &reply);
     if (status != RP_OK)
-        return rp__line_explain(&device->line, rp_fail(status, "cannot open %s: %s",
-                                                       device->base.info.name, rp_last_error()));
-    RP__TRY(rp__proxy_attach(device, &reply, sizeof(*device->shared), &device->window));
-    const struct rp__link *link = device->line.socket->link;
+        return rp__control_explain(
+            &device->control,
+            rp_fail(status, "cannot open %s: %s", device->base.info.name, rp_last_error()));
+    RP__TRY(rp__proxy_map(device, &reply, sizeof(*device->shared), &device->mapping));
     describe(device, &reply);
     device->staging = reply.device.staging;
-    device->shared = (struct rp__proxy_shared *)(void *)device->window.base;
-    device->posts = rp__ring_writer(&device->shared->posts, link->coherent ? NULL : link->flush);
+    device->shared = (struct rp__proxy_shared *)(void *)device->mapping.base;
+    device->posts = rp__ring_writer(&device->shared->posts,
+                                    device->link->coherent ? NULL : device->link->flush);
     device->completions = rp__ring_reader(&device->shared->completions);
     device->stalled_at = RP__RING_START - 1;
     return RP_OK;
 }
 
-static void let_go(struct proxy_device *device)
+static void free_state(struct proxy_device *device)
 {
     if (device->shared != NULL)
-        device->line.socket->link->detach(&device->window);
-    rp__line_close(&device->line);
-    rp__handles_destroy(&device->regions);
+        device->link->unmap(&device->mapping);
+    rp__control_close(&device->control);
+    rp__regions_destroy(&device->regions);
+    rp__handles_destroy(&device->mrs);
     for (size_t kind = 0; kind < RP__PROXY_KIND_COUNT; kind++)
         rp__handles_destroy(&device->mirrors[kind]);
     rp__lock_destroy(&device->lock);
@@ -123,22 +73,25 @@ static void let_go(struct proxy_device *device)
 static rp_status open_device(rp_device *base)
 {
     struct proxy_device *device = (struct proxy_device *)base;
-    RP__TRY(rp__line_open(&device->line));
+    RP__TRY(rp__control_open(&device->control));
     rp__lock_init(&device->lock, false);
     rp__list_init(&device->stalled_sends);
     rp__list_init(&device->stalled_receives);
-    rp_status status = borrow(device);
+    device->link = device->control.socket->link->memory;
+    rp_status status = rp__regions_init(&device->regions);
+    if (status == RP_OK)
+        status = open_in_daemon(device);
     if (status == RP_OK)
         status = rp__proxy_service_start(device);
     if (status != RP_OK)
-        let_go(device);
+        free_state(device);
     return status;
 }
 
 static void close_device(rp_device *base)
 {
     rp__proxy_service_stop((struct proxy_device *)base);
-    let_go((struct proxy_device *)base);
+    free_state((struct proxy_device *)base);
 }
 
 static rp_status ask_port(rp_device *device, enum rp__proxy_op op, uint32_t port, uint32_t index,
@@ -176,14 +129,14 @@ static rp_status port_pkey(rp_device *device, uint32_t port, uint32_t index, uin
     return RP_OK;
 }
 
-static int list_served(struct rp__line *line, rp_device_entry *entries, int max)
+static int list_served(struct rp__control *control, rp_device_entry *entries, int max)
 {
     struct rp__proxy_call call;
     struct rp__proxy_reply reply;
     uint32_t index = 0;
     do {
         rp__proxy_prepare(&call, RP__PROXY_LIST, 0)->number = index;
-        RP__TRY(rp__line_explain(line, rp__line_call(line, &call, -1, &reply)));
+        RP__TRY(rp__control_explain(control, rp__control_call(control, &call, -1, &reply)));
         if (index < reply.number && index < (uint32_t)max) {
             entries[index] = (rp_device_entry){.active_ports = reply.entry.active_ports,
                                                .flags = reply.entry.flags};
@@ -195,16 +148,16 @@ static int list_served(struct rp__line *line, rp_device_entry *entries, int max)
         return rp_fail(RP_ERR_NO_DEVICE,
                        "the daemon at \"%.100s\" has none of the devices that it is to serve; run "
                        "`rdmaproxy info` beside it",
-                       line->address);
+                       control->address);
     return (int)RP__MIN(reply.number, UINT16_MAX);
 }
 
 static int list_devices(rp_device_entry *entries, int max)
 {
-    struct rp__line line;
-    RP__TRY(rp__line_open(&line));
-    const int count = list_served(&line, entries, max);
-    rp__line_close(&line);
+    struct rp__control control;
+    RP__TRY(rp__control_open(&control));
+    const int count = list_served(&control, entries, max);
+    rp__control_close(&control);
     return count;
 }
 
@@ -240,7 +193,7 @@ static const struct rp__device_ops ops = {
     .cq_create = rp__proxy_cq_create,
     .cq_destroy = rp__proxy_cq_destroy,
     .cq_resize = rp__proxy_cq_resize,
-    .cq_open_fd = rp__proxy_cq_open_fd,
+    .cq_open_fd = rp__swcq_open_fd,
     .cq_arm = rp__proxy_cq_arm,
     .cq_sleep = rp__proxy_cq_sleep,
     .qp_create = rp__proxy_qp_create,

@@ -1,0 +1,60 @@
+/* PDs and regions. A region is either shared with the daemon or staged through bounce buffers.
+ * The device's mutex guards them, and the data path looks them up under its lock. */
+#ifndef RP_PROXY_CLIENT_MEMORY_H
+#define RP_PROXY_CLIENT_MEMORY_H
+
+#include "proxy/client/bounce.h"
+
+struct proxy_mr {
+    rp_mr base;
+    struct proxy_memory *memory; /* null if the region is staged */
+    uint64_t offset;
+    /* The daemon's region. A staged one may have a key of its own to its PD's receive pool. */
+    uint32_t handle;
+    uint32_t real_lkey;
+};
+
+rp_status rp__proxy_pd_create(rp_pd *base);
+void rp__proxy_pd_destroy(rp_pd *base);
+rp_status rp__proxy_mr_alloc(rp_mr *base);
+rp_status rp__proxy_mr_register(rp_mr *base);
+rp_status rp__proxy_mr_import(rp_mr *base, int fd);
+rp_status rp__proxy_mr_destroy(rp_mr *base);
+
+/* An lkey is a handle in `device->mrs`, with the index where src/queue expects it. */
+#define KEY_SHIFT (RP__KEY_GENERATION_BITS - RP__HANDLE_GENERATION_BITS)
+#define GENERATION_MASK ((1U << RP__HANDLE_GENERATION_BITS) - 1)
+
+RP__INLINE uint32_t handle_of_key(uint32_t lkey)
+{
+    return (lkey >> KEY_SHIFT & ~GENERATION_MASK) | (lkey & GENERATION_MASK);
+}
+
+/* An SGE that no region covers, so that the device fails the request in its own way and turn. Some
+ * devices tell a bad range from a bad key, so it has the key of `chunk` unless that is null. */
+RP__INLINE rp_sge invalid_sge(const struct chunk *chunk, uint32_t length)
+{
+    return (rp_sge){.length = length, .lkey = chunk != NULL ? chunk->lkey : 0};
+}
+
+/* Puts the daemon's keys in place of the caller's, and leaves out empty SGEs. Returns how many are
+ * left, or -1 if the buffer must be staged. The daemon checks the ranges. */
+RP__INLINE int translate_sges(const struct proxy_device *device, uint32_t pd, const rp_sge *sges,
+                              uint32_t count, rp_sge *translated)
+{
+    int kept = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        const struct rp__region *region = rp__region_find(&device->regions, pd, sges[i].lkey, 0);
+        if (RP__UNLIKELY(sges[i].length == 0))
+            continue;
+        if (RP__UNLIKELY(region == NULL))
+            translated[kept++] = invalid_sge(NULL, sges[i].length);
+        else if (RP__LIKELY(region->shared_as != 0))
+            translated[kept++] = (rp_sge){sges[i].addr, sges[i].length, region->shared_as};
+        else
+            return -1;
+    }
+    return kept;
+}
+
+#endif
