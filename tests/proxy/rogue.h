@@ -7,7 +7,7 @@
 #include "proxy/protocol/ring.h"
 
 struct rogue {
-    struct rp__control line;
+    struct rp__control control;
     struct rp__link_mapping mapping;
     struct rp__proxy_shared *shared;
     struct rp__ring_writer posts;

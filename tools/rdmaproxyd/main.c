@@ -128,13 +128,13 @@ static void warn_of_missing_devices(void)
     }
 }
 
-static void raise_to_hard_limit(int resource)
+static void raise_soft_limits(void)
 {
     struct rlimit limit;
-    if (getrlimit((unsigned)resource, &limit) == 0) {
-        limit.rlim_cur = limit.rlim_max;
-        setrlimit((unsigned)resource, &limit);
-    }
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0)
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
+    if (getrlimit(RLIMIT_MEMLOCK, &limit) == 0)
+        setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){limit.rlim_max, limit.rlim_max});
 }
 
 /* The protocol of sd_notify(3), which is one datagram. */
@@ -165,10 +165,11 @@ static int serve(const struct options *options)
     sigaddset(&signals, SIGHUP);
     pthread_sigmask(SIG_BLOCK, &signals, NULL);
     signal(SIGPIPE, SIG_IGN);
+#ifdef __GLIBC__
     mallopt(M_ARENA_MAX, MALLOC_ARENAS);
     mallopt(M_MMAP_THRESHOLD, MALLOC_MMAP_THRESHOLD);
-    raise_to_hard_limit(RLIMIT_NOFILE);
-    raise_to_hard_limit(RLIMIT_MEMLOCK);
+#endif
+    raise_soft_limits();
 
     struct rp__server *server = NULL;
     if (configure(options) != RP_OK || rp__server_start(&server) != RP_OK)

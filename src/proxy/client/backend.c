@@ -75,6 +75,7 @@ static rp_status open_device(rp_device *base)
     struct proxy_device *device = (struct proxy_device *)base;
     RP__TRY(rp__control_open(&device->control));
     rp__lock_init(&device->lock, false);
+    rp__handles_init(&device->mrs, RP__REGIONS_MAX, RP__KEY_GENERATION_BITS);
     rp__list_init(&device->stalled_sends);
     rp__list_init(&device->stalled_receives);
     device->link = device->control.socket->link->memory;

@@ -199,7 +199,7 @@ void rp__pools_tend(struct proxy_device *device, bool trim)
         rp__proxy_advance(device);
         rp__unlock(&device->lock, NULL);
     }
-    if (busy && !rp__list_linked(&device->pool_timer.node))
+    if (busy && !rp__timer_pending(&device->pool_timer))
         rp__timer_start(device->base.loop, &device->pool_timer, TRIM_NS);
 }
 

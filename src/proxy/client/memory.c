@@ -63,9 +63,7 @@ static rp_status publish(struct proxy_mr *mr)
 {
     struct proxy_device *device = device_of(&mr->base.object);
     rp__lock_visit(&device->lock);
-    uint32_t handle = 0;
-    rp_status status = rp__handles_add(&device->mrs, mr, &handle);
-    mr->base.lkey = (handle & ~GENERATION_MASK) << KEY_SHIFT | (handle & GENERATION_MASK);
+    rp_status status = rp__handles_add(&device->mrs, mr, &mr->base.lkey);
     if (status == RP_OK)
         rp__regions_add(&device->regions, &mr->base, mr->memory != NULL ? mr->real_lkey : 0);
     rp__unlock(&device->lock, NULL);
@@ -176,7 +174,7 @@ rp_status rp__proxy_mr_destroy(rp_mr *base)
             rp__proxy_collect(device, 0);
     }
     rp__lock_visit(&device->lock);
-    rp__handles_remove(&device->mrs, handle_of_key(base->lkey));
+    rp__handles_remove(&device->mrs, base->lkey);
     if (base->lkey != 0)
         rp__regions_remove(&device->regions, base->lkey);
     rp__unlock(&device->lock, NULL);

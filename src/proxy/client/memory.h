@@ -21,15 +21,6 @@ rp_status rp__proxy_mr_register(rp_mr *base);
 rp_status rp__proxy_mr_import(rp_mr *base, int fd);
 rp_status rp__proxy_mr_destroy(rp_mr *base);
 
-/* An lkey is a handle in `device->mrs`, with the index where src/queue expects it. */
-#define KEY_SHIFT (RP__KEY_GENERATION_BITS - RP__HANDLE_GENERATION_BITS)
-#define GENERATION_MASK ((1U << RP__HANDLE_GENERATION_BITS) - 1)
-
-RP__INLINE uint32_t handle_of_key(uint32_t lkey)
-{
-    return (lkey >> KEY_SHIFT & ~GENERATION_MASK) | (lkey & GENERATION_MASK);
-}
-
 /* An SGE that no region covers, so that the device fails the request in its own way and turn. Some
  * devices tell a bad range from a bad key, so it has the key of `chunk` unless that is null. */
 RP__INLINE rp_sge invalid_sge(const struct chunk *chunk, uint32_t length)

@@ -108,7 +108,7 @@ static bool stage(struct proxy_device *device, struct recv_queue *queue, const s
     queue->staged++;
     receive->staged_length = length;
     *sge = rp__bounce_sge(&receive->bounce, length);
-    const struct proxy_mr *mr = rp__handles_find(&device->mrs, handle_of_key(rqe->sges[0].lkey));
+    const struct proxy_mr *mr = rp__handles_find(&device->mrs, rqe->sges[0].lkey);
     if (receive->bounce.chunk == pool->home && mr != NULL && mr->base.pd == &queue->pd->base &&
         mr->memory == NULL && mr->handle != 0)
         sge->lkey = mr->real_lkey;
@@ -176,8 +176,7 @@ static void await_handover(struct proxy_device *device, uint32_t position)
             device->stalled_at = consumed;
             return;
         }
-        const struct timespec pause = rp__timespec(HANDOVER_SLEEP_NS);
-        nanosleep(&pause, NULL);
+        rp__pause(HANDOVER_SLEEP_NS);
     }
 }
 

@@ -42,7 +42,7 @@ static rp_status parse_address(const char *text, const struct rp__link **link,
         parsed.host[strspn(parsed.host, "0123456789")] != '\0')
         return rp_fail(RP_ERR_CONFIG, "RDMAPROXY_PROXY is a socket's path, or scif:NODE:PORT");
     RP__TRY(rp__scif_link.probe(&own_node));
-    RP__TRY(rp__scif_link.resolve(&parsed));
+    RP__TRY(rp__scif_link.look_up(NULL, &parsed));
     *address = (struct rp__link_address){.node = parsed.node, .port = parsed.port};
     return RP_OK;
 }

@@ -1,9 +1,10 @@
 /* Listeners and connections. The client keeps the timeouts, and cancels what it gives up on. */
 #include <stdio.h>
 #include <string.h>
+#include <sys/epoll.h>
 
 #include "base/address.h"
-#include "proxy/server/session.h"
+#include "proxy/server/handlers.h"
 
 #define FIRST_OPEN_PORT 1024
 #define REQUESTS_PER_TURN 32
@@ -14,9 +15,7 @@ static rp_status read_address(const char field[RP_ADDRESS_MAX], bool local,
                               char text[RP_ADDRESS_MAX], struct rp__address *address)
 {
     snprintf(text, RP_ADDRESS_MAX, "%.*s", RP_ADDRESS_MAX - 1, field);
-    const rp_status status = rp__address_parse(text, local, address);
-    if (status != RP_OK)
-        return status;
+    RP__TRY(rp__address_parse(text, local, address));
     if (text[0] != '[' && address->host[strspn(address->host, "0123456789.")] != '\0')
         return rp_fail(RP_ERR_BAD_ADDRESS,
                        "cannot use address \"%s\": the daemon looks up no names; give a number",
@@ -28,57 +27,51 @@ static rp_status read_local_address(const struct rp__session *session,
                                     const char field[RP_ADDRESS_MAX], char text[RP_ADDRESS_MAX])
 {
     struct rp__address address;
-    const rp_status status = read_address(field, true, text, &address);
-    if (status == RP_OK && address.port != 0 && address.port < FIRST_OPEN_PORT)
-        return rp__require_root(session, "ports below 1024");
-    return status;
+    RP__TRY(read_address(field, true, text, &address));
+    const bool privileged = address.port != 0 && address.port < FIRST_OPEN_PORT;
+    return privileged ? rp__require_root(session, "ports below 1024") : RP_OK;
 }
 
-rp_status rp__serve_listen(struct rp__session *session, struct rp__held *object,
-                           const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+static void on_requests(struct rp__watch *watch, uint32_t events)
 {
-    char text[RP_ADDRESS_MAX];
-    rp_status status = read_local_address(session, call->conn.address, text);
-    if (status == RP_OK)
-        status = rp__hold(session, RP__PROXY_LISTENER, 0, &object);
-    if (status != RP_OK)
-        return status;
-    /* Requests are passed on as they come, so the client's own backlog is the one that fills. */
-    const rp_listen_attr attr = {
-        .size = sizeof(attr), .backlog = RP__MIN(RP__MAX(call->number, BACKLOG_MIN), BACKLOG_MAX)};
-    status = rp_listen(session->device, text, &attr, &object->listener);
-    if (status == RP_OK) {
-        snprintf(reply->address, sizeof(reply->address), "%s",
-                 rp_listener_address(object->listener));
-        reply->number = rp_listener_port(object->listener);
-        status = rp__session_watch(session, rp_listener_fd(object->listener), RP__SOURCE_LISTENER,
-                                   object->handle);
-    }
-    return rp__conclude(session, object, status, reply);
-}
-
-void rp__forward_requests(struct rp__session *session, struct rp__held *listener)
-{
-    for (int turn = 0; turn < REQUESTS_PER_TURN && !session->congested; turn++) {
+    (void)events;
+    const struct served_object *listener = RP__CONTAINER(watch, struct served_object, watch);
+    struct rp__session *session = listener->session;
+    for (int turn = 0; turn < REQUESTS_PER_TURN && rp__session_alive(session); turn++) {
         rp_request *request = NULL;
-        struct rp__held *object = NULL;
-        const rp_status status = rp_listener_wait(listener->listener, &request, 0);
-        if (status != RP_OK)
+        struct served_object *object = NULL;
+        struct rp__proxy_notice notice;
+        if (rp_listener_wait(listener->listener, &request, 0) != RP_OK)
             return;
-        if (rp__hold(session, RP__PROXY_REQUEST, 0, &object) != RP_OK) {
+        rp__notice_init(&notice, RP__PROXY_ARRIVAL, listener);
+        if (rp__object_add(session, RP__PROXY_REQUEST, 0, &notice.code, &object) != RP_OK) {
             RP_LOG(RP_LOG_WARN, "rejected a peer of client %u: %s", session->id, rp_last_error());
             rp_reject(request, NULL, 0);
             continue;
         }
         object->request = request;
-        struct rp__proxy_notice notice;
-        rp__notice_init(&notice, RP__PROXY_ARRIVAL, listener);
-        notice.code = object->handle;
         rp_conn_info conn = {.size = sizeof(notice.qp.conn)};
         rp_request_query(request, &conn);
         memcpy(&notice.qp.conn, &conn, sizeof(notice.qp.conn));
-        rp__session_send(session, RP__PROXY_NOTICE, &notice, sizeof(notice), -1);
+        rp__session_notify(session, &notice);
+        rp__session_wait_until_read(session);
     }
+}
+
+rp_status rp__serve_listen(struct rp__session *session, struct served_object *object,
+                           const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    char text[RP_ADDRESS_MAX];
+    RP__TRY(read_local_address(session, call->conn.address, text));
+    RP__TRY(rp__object_add(session, RP__PROXY_LISTENER, 0, &reply->handle, &object));
+    /* Requests are passed on as they come, so the client's own backlog is the one that fills. */
+    const rp_listen_attr attr = {
+        .size = sizeof(attr), .backlog = RP__MIN(RP__MAX(call->number, BACKLOG_MIN), BACKLOG_MAX)};
+    RP__TRY(rp_listen(session->device, text, &attr, &object->listener));
+    snprintf(reply->address, sizeof(reply->address), "%s", rp_listener_address(object->listener));
+    reply->number = rp_listener_port(object->listener);
+    object->watch = (struct rp__watch){rp_listener_fd(object->listener), on_requests};
+    return rp__loop_watch(session->loop, &object->watch, EPOLLIN);
 }
 
 static uint32_t data_length(const struct rp__proxy_call *call)
@@ -96,7 +89,7 @@ static rp_conn_attr conn_attr(const struct rp__proxy_call *call)
 }
 
 /* The view also gives back the charge for a connection that did not start. */
-static rp_status report(struct rp__session *session, struct rp__held *qp, rp_status status,
+static rp_status report(struct rp__session *session, struct served_object *qp, rp_status status,
                         struct rp__proxy_reply *reply)
 {
     const struct rp__proxy_failure failure = rp__failure_of(status);
@@ -104,7 +97,7 @@ static rp_status report(struct rp__session *session, struct rp__held *qp, rp_sta
     return status == RP_OK ? viewed : rp_fail(status, "%s", failure.text);
 }
 
-rp_status rp__serve_connect(struct rp__session *session, struct rp__held *qp,
+rp_status rp__serve_connect(struct rp__session *session, struct served_object *qp,
                             const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
     char text[RP_ADDRESS_MAX];
@@ -122,32 +115,30 @@ rp_status rp__serve_connect(struct rp__session *session, struct rp__held *qp,
     return report(session, qp, status, reply);
 }
 
-rp_status rp__serve_accept(struct rp__session *session, struct rp__held *qp,
+rp_status rp__serve_accept(struct rp__session *session, struct served_object *qp,
                            const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
-    struct rp__held *object = rp__find(session, RP__PROXY_REQUEST, call->conn.request);
+    struct served_object *object = rp__find(session, RP__PROXY_REQUEST, call->conn.request);
     if (object == NULL)
         return RP_ERR_INVALID;
     /* The request's charge passes to the QP, so there is room for it. */
     rp_request *request = object->request;
-    object->request = NULL;
-    rp__release(session, object);
+    rp__object_remove(session, object);
     rp__recharge(session, qp, RP__PROXY_CONNECTIONS, 1);
     const rp_conn_attr attr = conn_attr(call);
     return report(session, qp, rp_accept(request, qp->qp.real, &attr), reply);
 }
 
-rp_status rp__serve_reject(struct rp__session *session, struct rp__held *object,
+rp_status rp__serve_reject(struct rp__session *session, struct served_object *object,
                            const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
     (void)reply;
     const rp_status status = rp_reject(object->request, call->conn.data, data_length(call));
-    object->request = NULL;
-    rp__release(session, object);
+    rp__object_remove(session, object);
     return status;
 }
 
-rp_status rp__serve_disconnect(struct rp__session *session, struct rp__held *qp,
+rp_status rp__serve_disconnect(struct rp__session *session, struct served_object *qp,
                                const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
     (void)call;

@@ -3,8 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/error.h"
-#include "proxy/server/session.h"
+#include "proxy/server/handlers.h"
 
 /* Kept because a dead client's QP must leave its groups before it can be destroyed. */
 struct membership {
@@ -13,35 +12,31 @@ struct membership {
     uint16_t lid;
 };
 
-rp_status rp__serve_ah_create(struct rp__session *session, struct rp__held *pd,
+rp_status rp__serve_ah_create(struct rp__session *session, struct served_object *pd,
                               const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
-    struct rp__held *object = NULL;
-    const rp_status status = rp__hold(session, RP__PROXY_AH, 0, &object);
-    if (status != RP_OK)
-        return status;
+    struct served_object *object = NULL;
+    RP__TRY(rp__object_add(session, RP__PROXY_AH, 0, &reply->handle, &object));
     rp_ah_attr attr = call->ah;
     attr.size = sizeof(attr);
-    return rp__conclude(session, object, rp_ah_create(pd->pd, &attr, &object->ah), reply);
+    return rp_ah_create(pd->pd, &attr, &object->ah);
 }
 
-rp_status rp__serve_ah_reply(struct rp__session *session, struct rp__held *object,
+rp_status rp__serve_ah_reply(struct rp__session *session, struct served_object *object,
                              const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
     (void)object;
     rp_pd *pd = NULL;
     rp_ah *ah = NULL;
     reply->ah.size = sizeof(reply->ah);
-    rp_status status = rp__own_pd(session, &pd);
-    if (status == RP_OK)
-        status = rp_ah_create_reply(pd, &call->sender.wc, call->sender.grh, call->sender.port, &ah);
-    if (status == RP_OK)
-        status = rp_ah_query(ah, &reply->ah);
+    RP__TRY(rp__own_pd(session, &pd));
+    RP__TRY(rp_ah_create_reply(pd, &call->sender.wc, call->sender.grh, call->sender.port, &ah));
+    const rp_status status = rp_ah_query(ah, &reply->ah);
     rp_ah_destroy(ah);
     return status;
 }
 
-static struct membership *find_membership(const struct rp__held *qp,
+static struct membership *find_membership(const struct served_object *qp,
                                           const struct rp__proxy_call *call)
 {
     RP__LIST_EACH (node, &qp->qp.groups) {
@@ -53,14 +48,14 @@ static struct membership *find_membership(const struct rp__held *qp,
     return NULL;
 }
 
-static void leave(struct rp__held *qp, struct membership *group)
+static void leave(struct served_object *qp, struct membership *group)
 {
     rp_multicast_detach(qp->qp.real, &group->gid, group->lid);
     rp__list_remove(&group->node);
     free(group);
 }
 
-static rp_status join(struct rp__held *qp, const struct rp__proxy_call *call)
+static rp_status join(struct served_object *qp, const struct rp__proxy_call *call)
 {
     struct membership *group = malloc(sizeof(*group));
     if (group == NULL)
@@ -75,14 +70,14 @@ static rp_status join(struct rp__held *qp, const struct rp__proxy_call *call)
 }
 
 /* A software device keeps a socket for each group. */
-rp_status rp__serve_multicast_attach(struct rp__session *session, struct rp__held *qp,
+rp_status rp__serve_multicast_attach(struct rp__session *session, struct served_object *qp,
                                      const struct rp__proxy_call *call,
                                      struct rp__proxy_reply *reply)
 {
     (void)reply;
     if (find_membership(qp, call) != NULL)
         return RP_OK;
-    const uint64_t groups = qp->cost.of[RP__PROXY_DESCRIPTORS];
+    const uint64_t groups = qp->cost[RP__PROXY_DESCRIPTORS];
     rp_status status = rp__recharge(session, qp, RP__PROXY_DESCRIPTORS, groups + 1);
     if (status == RP_OK)
         status = join(qp, call);
@@ -91,7 +86,7 @@ rp_status rp__serve_multicast_attach(struct rp__session *session, struct rp__hel
     return status;
 }
 
-rp_status rp__serve_multicast_detach(struct rp__session *session, struct rp__held *qp,
+rp_status rp__serve_multicast_detach(struct rp__session *session, struct served_object *qp,
                                      const struct rp__proxy_call *call,
                                      struct rp__proxy_reply *reply)
 {
@@ -100,10 +95,10 @@ rp_status rp__serve_multicast_detach(struct rp__session *session, struct rp__hel
     if (group == NULL)
         return rp_fail(RP_ERR_NOT_FOUND, "the QP is not in that group");
     leave(qp, group);
-    return rp__recharge(session, qp, RP__PROXY_DESCRIPTORS, qp->cost.of[RP__PROXY_DESCRIPTORS] - 1);
+    return rp__recharge(session, qp, RP__PROXY_DESCRIPTORS, qp->cost[RP__PROXY_DESCRIPTORS] - 1);
 }
 
-void rp__leave_groups(struct rp__held *qp)
+void rp__leave_groups(struct served_object *qp)
 {
     RP__LIST_EACH (node, &qp->qp.groups)
         leave(qp, RP__CONTAINER(node, struct membership, node));

@@ -1,20 +1,9 @@
 /* Passing the real device's async events on to its client. */
-#include <string.h>
+#include <sys/epoll.h>
 
-#include "proxy/server/session.h"
+#include "proxy/server/handlers.h"
 
 #define EVENTS_PER_TURN 64
-
-void rp__notice_init(struct rp__proxy_notice *notice, enum rp__proxy_topic topic,
-                     const struct rp__held *object)
-{
-    memset(notice, 0, sizeof(*notice));
-    notice->topic = topic;
-    if (object != NULL) {
-        notice->handle = object->handle;
-        notice->serial = object->serial;
-    }
-}
 
 static enum rp__proxy_topic topic_of(const rp_event *event)
 {
@@ -28,7 +17,7 @@ static enum rp__proxy_topic topic_of(const rp_event *event)
 static void forward(struct rp__session *session, const rp_event *event)
 {
     const enum rp__proxy_topic topic = topic_of(event);
-    struct rp__held *object = event->context;
+    struct served_object *object = event->context;
     if (topic != RP__PROXY_DEVICE_EVENT && object == NULL)
         return;
     struct rp__proxy_notice notice;
@@ -37,7 +26,7 @@ static void forward(struct rp__session *session, const rp_event *event)
     notice.status = event->status;
     notice.port = event->port;
     notice.code = event->code;
-    rp__copy_sentence(notice.text, event->text);
+    rp__copy_message(notice.text, event->text);
     rp__count(&session->counters[RP__PROXY_COUNT_EVENTS], 1);
     if (event->type == RP_EVENT_DEVICE_FATAL || event->type == RP_EVENT_DEVICE_REMOVED) {
         /* The kernel finishes a removal only once the device is closed, so don't wait for the
@@ -50,7 +39,7 @@ static void forward(struct rp__session *session, const rp_event *event)
     }
     if (topic == RP__PROXY_QP_EVENT && rp__qp_view(session, object, &notice.qp) != RP_OK)
         notice.qp.info.state = RP_QP_ERROR;
-    rp__session_send(session, RP__PROXY_NOTICE, &notice, sizeof(notice), -1);
+    rp__session_notify(session, &notice);
 }
 
 static bool forward_one(struct rp__session *session)
@@ -63,10 +52,19 @@ static bool forward_one(struct rp__session *session)
     return true;
 }
 
-void rp__forward_events(struct rp__session *session)
+static void on_events(struct rp__watch *watch, uint32_t events)
 {
+    (void)events;
+    struct rp__session *session = RP__CONTAINER(watch, struct rp__session, event_watch);
     for (int turn = 0; turn < EVENTS_PER_TURN && forward_one(session); turn++)
         continue;
+}
+
+rp_status rp__watch_events(struct rp__session *session, rp_device *device)
+{
+    session->event_watch =
+        (struct rp__watch){rp_event_queue_fd(rp_device_events(device)), on_events};
+    return rp__loop_watch(session->loop, &session->event_watch, EPOLLIN);
 }
 
 void rp__forward_all_events(struct rp__session *session)

@@ -1,15 +1,8 @@
-/* The data path: posts from a client's ring to its device, and completions back. Nothing here
- * blocks, and nothing is used before it has been copied out of the ring and checked. */
+#include "proxy/server/forward.h"
+
 #include <errno.h>
-#include <limits.h>
-#include <linux/futex.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
-#include "base/error.h"
-#include "proxy/server/session.h"
 
 #define BATCH 16
 /* A software device copies while it posts, and other clients wait meanwhile. */
@@ -20,7 +13,7 @@
 /* Neighbouring requests for one queue, which the device gets in one call. */
 struct batch {
     enum rp__entry_type type;
-    struct rp__held *queue;
+    struct served_object *queue;
     uint32_t count;
     uint32_t with_bad_sges; /* one bit for each request */
     uint64_t bytes;         /* of the whole turn */
@@ -37,17 +30,23 @@ RP__INLINE void count(struct rp__session *session, enum rp__proxy_counter counte
     rp__count(&session->counters[counter], amount);
 }
 
-void rp__pump_heat(struct rp__session *session, struct rp__held *object)
+void rp__start_polling(struct rp__session *session, struct served_object *object)
 {
-    object->cq.stirred = true;
-    if (!rp__list_linked(&object->cq.hot_node) && !object->cq.broken)
-        rp__list_append(&session->hot_cqs, &object->cq.hot_node);
+    object->cq.active = true;
+    if (!rp__list_linked(&object->cq.polled_node) && !object->cq.broken)
+        rp__list_append(&session->polled_cqs, &object->cq.polled_node);
+}
+
+void rp__cq_unsolicit(struct rp__session *session, struct served_object *object)
+{
+    session->solicited_cqs -= object->cq.solicited;
+    object->cq.solicited = false;
 }
 
 /* A refused request must complete after those that the device took, and only a drain shows when
  * that is. So it waits here for the session's thread, as do the QP's later requests. */
-static void keep_refusal(struct rp__session *session, struct rp__held_qp *qp,
-                         struct rp__refusal refusal)
+static void keep_refusal(struct rp__session *session, struct served_qp *qp,
+                         struct refused_request refusal)
 {
     const uint32_t capacity = qp->send_depth + qp->recv_depth;
     if (qp->refusals == NULL && (qp->refusals = malloc(capacity * sizeof(refusal))) != NULL) {
@@ -71,7 +70,7 @@ RP__COLD static void refuse_from(struct rp__session *session, const struct batch
         struct rp__proxy_notice notice;
         rp__notice_init(&notice, RP__PROXY_SRQ_EVENT, batch->queue);
         notice.event = RP_EVENT_SRQ_ERR;
-        rp__session_send(session, RP__PROXY_NOTICE, &notice, sizeof(notice), -1);
+        rp__session_notify(session, &notice);
         return;
     }
     for (uint32_t i = first; i < batch->count; i++) {
@@ -79,9 +78,9 @@ RP__COLD static void refuse_from(struct rp__session *session, const struct batch
         const uint64_t id = is_send ? batch->sends[i].id : batch->recvs[i].id;
         const bool bad_sge = (batch->with_bad_sges >> i & 1) != 0;
         keep_refusal(session, &batch->queue->qp,
-                     (struct rp__refusal){(uint32_t)id,
-                                          bad_sge ? RP_WC_LOC_PROT_ERR : RP_WC_LOC_QP_OP_ERR,
-                                          is_send});
+                     (struct refused_request){(uint32_t)id,
+                                              bad_sge ? RP_WC_LOC_PROT_ERR : RP_WC_LOC_QP_OP_ERR,
+                                              is_send});
     }
 }
 
@@ -89,7 +88,7 @@ static void submit(struct rp__session *session, struct batch *batch)
 {
     if (batch->count == 0)
         return;
-    struct rp__held *queue = batch->queue;
+    struct served_object *queue = batch->queue;
     const bool sends = batch->type == RP__ENTRY_SEND;
     uint32_t posted = 0;
     rp_status status;
@@ -99,7 +98,7 @@ static void submit(struct rp__session *session, struct batch *batch)
         status = rp__fail_static(RP_ERR_STATE, "the QP has refused an earlier request");
     } else if (sends) {
         status = rp_post_send(queue->qp.real, batch->sends, batch->count, &posted);
-        rp__pump_heat(session, queue->qp.send_cq);
+        rp__start_polling(session, queue->qp.send_cq);
     } else {
         status = rp_post_recv(queue->qp.real, batch->recvs, batch->count, &posted);
     }
@@ -119,10 +118,11 @@ RP__INLINE uint64_t work_id(const struct rp__proxy_post *post)
  * outside its region points at scratch memory instead, and the device fails it in its turn. */
 RP__INLINE void translate(struct rp__session *session, struct batch *batch, rp_sge *sge)
 {
-    const struct rp__held *region = rp__handles_find(&session->tables[RP__PROXY_MR], sge->lkey);
+    const struct served_object *region =
+        rp__handles_find(&session->tables[RP__PROXY_MR], sge->lkey);
     sge->lkey = 0;
     if (RP__LIKELY(region != NULL)) {
-        const struct rp__held_mr *mr = &region->mr;
+        const struct served_mr *mr = &region->mr;
         uint64_t offset = sge->addr - mr->remote_addr;
         if (RP__UNLIKELY(offset >= mr->length))
             offset = sge->addr - mr->iova;
@@ -156,7 +156,7 @@ static bool decode_send(struct rp__session *session, struct batch *batch,
                        .flags = post->flags,
                        .imm = post->imm};
     if (RP__UNLIKELY(batch->queue->qp.datagram)) {
-        const struct rp__held *ah = rp__handles_find(&session->tables[RP__PROXY_AH], post->ah);
+        const struct served_object *ah = rp__handles_find(&session->tables[RP__PROXY_AH], post->ah);
         wr->ah = ah != NULL ? ah->ah : NULL; /* without one, the post is refused */
         wr->remote_qp = post->remote_qp;
         wr->qkey = post->qkey;
@@ -195,8 +195,8 @@ static bool decode_recv(struct rp__session *session, struct batch *batch,
     return decode_sges(session, batch, post, payload, &wr->sge_count);
 }
 
-static struct rp__held *find_queue(const struct rp__session *session, uint32_t type,
-                                   uint32_t handle)
+static struct served_object *find_queue(const struct rp__session *session, uint32_t type,
+                                        uint32_t handle)
 {
     if (type == RP__ENTRY_SEND || type == RP__ENTRY_RECV)
         return rp__handles_find(&session->tables[RP__PROXY_QP], handle);
@@ -209,7 +209,7 @@ static struct rp__held *find_queue(const struct rp__session *session, uint32_t t
 static bool take_entry(struct rp__session *session, struct batch *batch, struct rp__entry_head head,
                        struct rp__proxy_post *post)
 {
-    struct rp__held *queue = find_queue(session, head.type, post->queue);
+    struct served_object *queue = find_queue(session, head.type, post->queue);
     if (RP__UNLIKELY(queue == NULL || head.length < RP__POST_HEAD))
         return false;
     if (RP__UNLIKELY(head.type == RP__ENTRY_UNSOLICIT)) {
@@ -252,13 +252,13 @@ static uint32_t take_batch(struct rp__session *session, uint32_t most, uint64_t 
     if (taken != 0) {
         submit(session, &batch);
         rp__ring_release(&session->posts);
-        session->stirred = true;
+        session->active = true;
     }
     *bytes = batch.bytes;
     return taken;
 }
 
-void rp__pump_all_posts(struct rp__session *session)
+void rp__forward_all_posts(struct rp__session *session)
 {
     for (uint32_t total = 0, taken = 1; total < RP__RING_CELLS && taken != 0; total += taken) {
         uint64_t bytes = 0;
@@ -266,29 +266,29 @@ void rp__pump_all_posts(struct rp__session *session)
     }
 }
 
-/* The caller has made the fence. */
-static void nudge(struct rp__session *session)
+/* At most one wake-up is on its way. The caller has made the fence of the handshake. */
+static void wake_client(struct rp__session *session)
 {
-    if (session->nudges !=
+    if (session->wakeups_sent !=
         atomic_load_explicit(&session->shared->wakeups_seen, memory_order_relaxed))
         return;
-    session->nudges++;
+    session->wakeups_sent++;
     rp__session_send(session, RP__PROXY_WAKEUP, NULL, 0, -1);
 }
 
-static void sound_alarms(struct rp__session *session, struct rp__held *object)
+static void wake_cq_waiters(struct rp__session *session, struct served_object *object)
 {
     struct rp__proxy_cq_waits *cq_waits =
         &session->shared->cq_waits[rp__handle_index(object->handle)];
     rp__ring_fence(&session->completions);
-    const uint32_t futex_alarm = atomic_load_explicit(&cq_waits->by_futex, memory_order_relaxed);
-    if (futex_alarm != object->cq.futex_alarm) {
-        object->cq.futex_alarm = futex_alarm;
+    const uint32_t futex_request = atomic_load_explicit(&cq_waits->by_futex, memory_order_relaxed);
+    if (futex_request != object->cq.futex_request) {
+        object->cq.futex_request = futex_request;
         atomic_fetch_add(&cq_waits->wakes, 1);
-        syscall(SYS_futex, &cq_waits->wakes, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+        rp__futex_wake(&cq_waits->wakes);
     }
     if (atomic_load_explicit(&cq_waits->by_message, memory_order_relaxed) != 0)
-        nudge(session);
+        wake_client(session);
 }
 
 /* Field by field: what a device leaves undefined may hold anything. */
@@ -318,7 +318,8 @@ static void write_completion(struct rp__session *session, uint32_t cq, const rp_
 }
 
 /* Returns how many completions it took from the CQ. */
-static uint32_t collect_batch(struct rp__session *session, struct rp__held *object, uint32_t most)
+static uint32_t collect_batch(struct rp__session *session, struct served_object *object,
+                              uint32_t most)
 {
     struct rp__ring_writer *ring = &session->completions;
     if (RP__UNLIKELY(!rp__ring_has_room(ring, 1)))
@@ -330,22 +331,22 @@ static uint32_t collect_batch(struct rp__session *session, struct rp__held *obje
         return 0;
     if (RP__UNLIKELY(got < 0)) {
         object->cq.broken = true; /* its event tells the client */
-        rp__list_remove(&object->cq.hot_node);
+        rp__list_remove(&object->cq.polled_node);
         return 0;
     }
     for (int i = 0; i < got; i++)
         write_completion(session, object->handle, &wcs[i]);
-    sound_alarms(session, object);
+    wake_cq_waiters(session, object);
     count(session, RP__PROXY_COUNT_COMPLETIONS, (uint64_t)got);
-    object->cq.stirred = true;
-    session->stirred = true;
+    object->cq.active = true;
+    session->active = true;
     return (uint32_t)got;
 }
 
-bool rp__pump_all_completions(struct rp__session *session, struct rp__held *object)
+bool rp__forward_completions(struct rp__session *session, struct served_object *object)
 {
-    /* Its arming may be spent, and it may be left with more than the ring took. */
-    rp__pump_heat(session, object);
+    /* Keep polling it: its arming may be spent, and it may hold more than the ring takes. */
+    rp__start_polling(session, object);
     for (uint32_t round = 0; round < COLLECT_ROUNDS_MAX; round++) {
         if (object->cq.broken)
             return true;
@@ -357,7 +358,22 @@ bool rp__pump_all_completions(struct rp__session *session, struct rp__held *obje
     return false;
 }
 
-void rp__forget_refusals(struct rp__held_qp *qp)
+bool rp__collect(struct rp__session *session, uint32_t handle)
+{
+    const struct rp__handles *cqs = &session->tables[RP__PROXY_CQ];
+    if (handle != 0) {
+        struct served_object *cq = rp__handles_find(cqs, handle);
+        return cq == NULL || rp__forward_completions(session, cq);
+    }
+    for (uint32_t i = 0; i < cqs->used; i++) {
+        if (rp__handles_at(cqs, i) != NULL &&
+            !rp__forward_completions(session, rp__handles_at(cqs, i)))
+            return false;
+    }
+    return true;
+}
+
+void rp__forget_refusals(struct served_qp *qp)
 {
     rp__list_remove(&qp->refusing_node);
     free(qp->refusals);
@@ -366,9 +382,9 @@ void rp__forget_refusals(struct rp__held_qp *qp)
     qp->failed_by_refusal = false;
 }
 
-static void complete_refusals(struct rp__session *session, struct rp__held *object)
+static void complete_refusals(struct rp__session *session, struct served_object *object)
 {
-    struct rp__held_qp *qp = &object->qp;
+    struct served_qp *qp = &object->qp;
     rp_qp_info info = {.size = sizeof(info)};
     rp_qp_query(qp->real, &info);
     /* The first refusal is the cause, unless the QP had failed before it. */
@@ -377,20 +393,20 @@ static void complete_refusals(struct rp__session *session, struct rp__held *obje
     qp->failed_by_refusal = true;
     const rp_status drained = rp_qp_drain(qp->real, 0);
     if (drained == RP_ERR_TIMEOUT || drained == RP_ERR_AGAIN ||
-        !rp__pump_all_completions(session, qp->send_cq) ||
-        !rp__pump_all_completions(session, qp->recv_cq))
+        !rp__forward_completions(session, qp->send_cq) ||
+        !rp__forward_completions(session, qp->recv_cq))
         return;
     uint32_t done = 0;
     for (; done < qp->refusal_count && rp__ring_has_room(&session->completions, 1); done++) {
-        const struct rp__refusal *refusal = &qp->refusals[done];
+        const struct refused_request *refusal = &qp->refusals[done];
         const rp_wc wc = {.id = (uint64_t)object->handle << RP__PROXY_TAG_BITS | refusal->tag,
                           .status = done == 0 ? refusal->status : RP_WC_FLUSH_ERR,
                           .qp_num = rp_qp_num(qp->real)};
         write_completion(session, (refusal->is_send ? qp->send_cq : qp->recv_cq)->handle, &wc);
     }
-    sound_alarms(session, qp->send_cq);
-    sound_alarms(session, qp->recv_cq);
-    nudge(session); /* a client armed for solicited completions must see a failed one too */
+    wake_cq_waiters(session, qp->send_cq);
+    wake_cq_waiters(session, qp->recv_cq);
+    wake_client(session); /* a client armed for solicited completions must see a failed one too */
     qp->refusal_count -= done;
     memmove(qp->refusals, qp->refusals + done, qp->refusal_count * sizeof(*qp->refusals));
     if (done != 0)
@@ -402,12 +418,12 @@ static void complete_refusals(struct rp__session *session, struct rp__held *obje
 void rp__complete_refusals(struct rp__session *session)
 {
     RP__LIST_EACH (node, &session->refusing_qps)
-        complete_refusals(session, RP__CONTAINER(node, struct rp__held, qp.refusing_node));
+        complete_refusals(session, RP__CONTAINER(node, struct served_object, qp.refusing_node));
 }
 
-void rp__pump(struct rp__session *session)
+void rp__forward(struct rp__session *session)
 {
-    const struct rp__server_config *config = &session->server->config;
+    const struct rp__server_config *config = session->config;
     uint64_t bytes = 0;
     uint32_t taken = BATCH;
     if (rp__ring_has_entry(&session->posts)) {
@@ -415,8 +431,8 @@ void rp__pump(struct rp__session *session)
         for (uint32_t left = config->post_batch; left != 0 && taken == BATCH; left -= taken)
             taken = take_batch(session, left, &bytes);
     }
-    RP__LIST_EACH (node, &session->hot_cqs) {
-        struct rp__held *object = RP__CONTAINER(node, struct rp__held, cq.hot_node);
+    RP__LIST_EACH (node, &session->polled_cqs) {
+        struct served_object *object = RP__CONTAINER(node, struct served_object, cq.polled_node);
         taken = BATCH;
         for (uint32_t left = config->completion_batch; left != 0 && taken == BATCH; left -= taken)
             taken = collect_batch(session, object, left);
@@ -424,9 +440,9 @@ void rp__pump(struct rp__session *session)
 }
 
 /* Arms a CQ and stops polling it; false if it was not empty. The ring has room. */
-static bool cool(struct rp__session *session, struct rp__held *object)
+static bool stop_polling(struct rp__session *session, struct served_object *object)
 {
-    struct rp__held_cq *cq = &object->cq;
+    struct served_cq *cq = &object->cq;
     if (!cq->solicited) {
         rp_cq_arm(cq->real, RP_ARM_ANY);
         cq->armed_any = true;
@@ -434,44 +450,45 @@ static bool cool(struct rp__session *session, struct rp__held *object)
     if (collect_batch(session, object, BATCH) != 0)
         return false;
     if (!cq->solicited)
-        rp__list_remove(&cq->hot_node);
+        rp__list_remove(&cq->polled_node);
     return true;
 }
 
-void rp__pump_sweep(struct rp__session *session)
+void rp__arm_idle_cqs(struct rp__session *session)
 {
-    RP__LIST_EACH (node, &session->hot_cqs) {
-        struct rp__held *object = RP__CONTAINER(node, struct rp__held, cq.hot_node);
-        const bool stirred = object->cq.stirred;
-        object->cq.stirred = false;
-        if (!stirred && rp__ring_has_room(&session->completions, 1))
-            cool(session, object);
+    RP__LIST_EACH (node, &session->polled_cqs) {
+        struct served_object *object = RP__CONTAINER(node, struct served_object, cq.polled_node);
+        const bool active = object->cq.active;
+        object->cq.active = false;
+        if (!active && rp__ring_has_room(&session->completions, 1))
+            stop_polling(session, object);
     }
 }
 
-void rp__pump_rouse(struct rp__session *session)
+void rp__mark_awake(struct rp__session *session)
 {
     session->sleep_sequence += session->sleep_sequence & 1;
     atomic_store_explicit(&session->shared->sleep_sequence, session->sleep_sequence,
                           memory_order_relaxed);
 }
 
-bool rp__pump_rest(struct rp__session *session)
+bool rp__prepare_sleep(struct rp__session *session)
 {
     struct rp__proxy_shared *shared = session->shared;
     const bool full = !rp__ring_has_room(&session->completions, 1);
-    RP__LIST_EACH (node, &session->hot_cqs) {
-        if (!full && !cool(session, RP__CONTAINER(node, struct rp__held, cq.hot_node)))
+    RP__LIST_EACH (node, &session->polled_cqs) {
+        if (!full &&
+            !stop_polling(session, RP__CONTAINER(node, struct served_object, cq.polled_node)))
             return false;
     }
     atomic_store_explicit(&shared->daemon_needs_room, full, memory_order_relaxed);
     atomic_store_explicit(&shared->sleep_sequence, ++session->sleep_sequence, memory_order_release);
     rp__ring_fence(&session->completions);
-    /* A read, unlike a glance, also finds a ring that has been scribbled over. */
+    /* rp__ring_has_entry() would take a corrupt ring for an empty one, so read an entry. */
     uint64_t bytes = 0;
     if (take_batch(session, 1, &bytes) != 0 ||
         (full && rp__ring_has_room(&session->completions, 1))) {
-        rp__pump_rouse(session);
+        rp__mark_awake(session);
         return false;
     }
     /* A client that is not polling still has data to copy, work to post and overruns to find. */
@@ -479,6 +496,6 @@ bool rp__pump_rest(struct rp__session *session)
     if (unread > RP__RING_CELLS)
         rp__session_drop(session, "the client claims completions that it was never given");
     else if (full || unread != 0 || atomic_load(&shared->client_needs_room) != 0)
-        nudge(session);
+        wake_client(session);
     return true;
 }

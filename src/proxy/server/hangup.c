@@ -1,9 +1,10 @@
-/* Closing a client's socket. Descriptors that wait unread in it are closed with it, and the client
- * can choose ones whose closing blocks. So that never happens on a thread that others need. */
+#include "proxy/server/hangup.h"
+
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include "proxy/server/session.h"
+#include "base/thread.h"
+#include "link/wire.h"
 
 #define CLOSERS_MAX 256
 

@@ -1,4 +1,5 @@
-/* One daemon for each socket. The kernel drops the lock with the process, so none goes stale. */
+#include "proxy/server/lockfile.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -8,7 +9,6 @@
 #include <unistd.h>
 
 #include "base/error.h"
-#include "proxy/server/session.h"
 
 #define PID_TEXT_MAX 16
 

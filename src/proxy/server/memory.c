@@ -1,14 +1,12 @@
 /* PDs, memory that the daemon shares with a client, and the regions bound to it. */
 #include <fcntl.h>
 #include <inttypes.h>
-#include <linux/magic.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
-#include "base/error.h"
-#include "config/settings.h"
-#include "proxy/server/session.h"
+#include "proxy/server/handlers.h"
 
+#define TMPFS_MAGIC 0x01021994 /* from <linux/magic.h>, which a musl system may lack */
 /* Keeps rounding to pages from overflowing; quotas refuse far less. */
 #define MEMORY_SIZE_MAX (UINT64_C(1) << 60)
 /* Each further region on the same memory is mapped and pinned again, for this part of its length.
@@ -16,25 +14,20 @@
 #define REBINDING_SHARE 64
 #define REMOTE_ACCESS (RP_ACCESS_REMOTE_WRITE | RP_ACCESS_REMOTE_READ | RP_ACCESS_REMOTE_ATOMIC)
 
-rp_status rp__serve_pd_create(struct rp__session *session, struct rp__held *object,
+rp_status rp__serve_pd_create(struct rp__session *session, struct served_object *object,
                               const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
     (void)call;
-    const rp_status status = rp__hold(session, RP__PROXY_PD, 0, &object);
-    if (status != RP_OK)
-        return status;
-    return rp__conclude(session, object, rp_pd_create(session->device, &object->pd), reply);
+    RP__TRY(rp__object_add(session, RP__PROXY_PD, 0, &reply->handle, &object));
+    return rp_pd_create(session->device, &object->pd);
 }
 
-rp_status rp__memory_share(struct rp__session *session, struct rp__held_memory *memory, size_t size,
+rp_status rp__memory_share(struct rp__session *session, struct shared_memory *memory, size_t size,
                            struct rp__proxy_reply *reply)
 {
     struct rp__link_ticket ticket;
-    rp_status status = rp__segment_create("rdmaproxy", size, &memory->segment);
-    if (status == RP_OK)
-        status = session->socket->link->memory->share(session->socket, &memory->segment, &ticket);
-    if (status != RP_OK)
-        return status;
+    RP__TRY(rp__segment_create("rdmaproxy", size, &memory->segment));
+    RP__TRY(session->socket->link->memory->share(session->socket, &memory->segment, &ticket));
     memory->shared = true;
     memory->token = ticket.token;
     reply->token = ticket.token;
@@ -43,7 +36,7 @@ rp_status rp__memory_share(struct rp__session *session, struct rp__held_memory *
     return RP_OK;
 }
 
-void rp__memory_free(struct rp__session *session, struct rp__held_memory *memory)
+void rp__memory_free(struct rp__session *session, struct shared_memory *memory)
 {
     if (memory->shared)
         session->socket->link->memory->unshare(session->socket, memory->token,
@@ -52,35 +45,31 @@ void rp__memory_free(struct rp__session *session, struct rp__held_memory *memory
         rp__segment_destroy(&memory->segment);
     else if (memory->segment.fd >= 0)
         close(memory->segment.fd);
-    *memory = (struct rp__held_memory){.segment.fd = -1};
+    *memory = (struct shared_memory){.segment.fd = -1};
 }
 
-static rp_status hold_memory(struct rp__session *session, uint64_t size, struct rp__held **memory)
+static rp_status add_memory(struct rp__session *session, uint64_t size, uint32_t *handle,
+                            struct served_object **memory)
 {
     if (size == 0 || size > MEMORY_SIZE_MAX) {
         rp_fail(RP_ERR_LIMIT, "cannot share %" PRIu64 " bytes of memory", size);
         return RP_ERR_LIMIT;
     }
     const uint64_t pages = rp__align_up(size, (uint64_t)sysconf(_SC_PAGESIZE));
-    const rp_status status = rp__hold(session, RP__PROXY_MEMORY, pages, memory);
-    if (status == RP_OK)
-        (*memory)->memory.segment.fd = -1;
-    return status;
+    RP__TRY(rp__object_add(session, RP__PROXY_MEMORY, pages, handle, memory));
+    (*memory)->memory.segment.fd = -1;
+    return RP_OK;
 }
 
-rp_status rp__serve_memory_create(struct rp__session *session, struct rp__held *object,
+rp_status rp__serve_memory_create(struct rp__session *session, struct served_object *object,
                                   const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
-    const rp_status status = hold_memory(session, call->memory_size, &object);
-    if (status != RP_OK)
-        return status;
-    return rp__conclude(session, object,
-                        rp__memory_share(session, &object->memory, call->memory_size, reply),
-                        reply);
+    RP__TRY(add_memory(session, call->memory_size, &reply->handle, &object));
+    return rp__memory_share(session, &object->memory, call->memory_size, reply);
 }
 
 /* `size` is how much of the file regions may cover. rp_mr_import() checks its seals and length. */
-static rp_status adopt(struct rp__session *session, int fd, uint64_t size, struct rp__held **memory)
+static rp_status adopt(struct rp__session *session, int fd, uint64_t size, uint32_t *handle)
 {
     /* Touching a hole in a huge-page file raises SIGBUS once the system has no such pages left. */
     struct statfs filesystem;
@@ -90,22 +79,21 @@ static rp_status adopt(struct rp__session *session, int fd, uint64_t size, struc
         rp_fail(RP_ERR_BAD_MEMORY, "the proxy imports only ordinary memfds, not MFD_HUGETLB");
         return RP_ERR_BAD_MEMORY;
     }
-    const rp_status status = hold_memory(session, size, memory);
-    if (status == RP_OK)
-        (*memory)->memory.segment = (struct rp__segment){.size = size, .fd = fd};
-    return status;
+    struct served_object *memory = NULL;
+    RP__TRY(add_memory(session, size, handle, &memory));
+    memory->memory.segment = (struct rp__segment){.size = size, .fd = fd};
+    return RP_OK;
 }
 
-rp_status rp__serve_memory_adopt(struct rp__session *session, struct rp__held *object,
+rp_status rp__serve_memory_adopt(struct rp__session *session, struct served_object *object,
                                  const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
+    (void)object;
     const int fd = rp__wire_take_fd(&session->wire);
     if (fd < 0)
         return rp_fail(RP_ERR_INVALID, "the memory's descriptor did not arrive");
-    const rp_status status = adopt(session, fd, call->memory_size, &object);
-    if (status == RP_OK)
-        reply->handle = object->handle;
-    else
+    const rp_status status = adopt(session, fd, call->memory_size, &reply->handle);
+    if (status != RP_OK)
         close(fd);
     return status;
 }
@@ -113,7 +101,7 @@ rp_status rp__serve_memory_adopt(struct rp__session *session, struct rp__held *o
 /* Only peers need the device to know the client's address, since the daemon translates SGEs. Where
  * the device ignores an iova, they must use the daemon's address, and the client is told it. */
 static rp_status import(const struct rp__session *session, rp_pd *pd, int fd,
-                        const struct rp__proxy_call *call, struct rp__held_mr *mr)
+                        const struct rp__proxy_call *call, struct served_mr *mr)
 {
     const bool remote = (call->mr.access & REMOTE_ACCESS) != 0;
     const bool has_iova = (session->caps & RP_CAP_IOVA) != 0;
@@ -133,10 +121,10 @@ static rp_status import(const struct rp__session *session, rp_pd *pd, int fd,
     return status;
 }
 
-rp_status rp__serve_mr_create(struct rp__session *session, struct rp__held *pd,
+rp_status rp__serve_mr_create(struct rp__session *session, struct served_object *pd,
                               const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
-    struct rp__held *memory = rp__find(session, RP__PROXY_MEMORY, call->mr.memory);
+    struct served_object *memory = rp__find(session, RP__PROXY_MEMORY, call->mr.memory);
     if (memory == NULL)
         return RP_ERR_INVALID;
     const struct rp__segment *segment = &memory->memory.segment;
@@ -144,18 +132,14 @@ rp_status rp__serve_mr_create(struct rp__session *session, struct rp__held *pd,
     if (call->mr.iova == 0 || call->mr.offset > segment->size ||
         call->mr.length > segment->size - call->mr.offset)
         return rp_fail(RP_ERR_INVALID, "a region has no address, or lies outside its memory");
-    struct rp__held *region = NULL;
+    struct served_object *region = NULL;
     const uint64_t bytes = memory->memory.regions != 0 ? call->mr.length / REBINDING_SHARE : 0;
-    rp_status status = rp__hold(session, RP__PROXY_MR, bytes, &region);
-    if (status != RP_OK)
-        return status;
-    status = import(session, pd->pd, segment->fd, call, &region->mr);
-    if (status == RP_OK) {
-        region->mr.memory = memory;
-        memory->memory.regions++;
-        reply->mr.lkey = region->handle;
-        reply->mr.remote_addr = region->mr.remote_addr;
-        reply->mr.rkey = rp_mr_rkey(region->mr.real);
-    }
-    return rp__conclude(session, region, status, reply);
+    RP__TRY(rp__object_add(session, RP__PROXY_MR, bytes, &reply->handle, &region));
+    RP__TRY(import(session, pd->pd, segment->fd, call, &region->mr));
+    region->mr.memory = memory;
+    memory->memory.regions++;
+    reply->mr.lkey = region->handle;
+    reply->mr.rkey = rp_mr_rkey(region->mr.real);
+    reply->mr.remote_addr = region->mr.remote_addr;
+    return RP_OK;
 }

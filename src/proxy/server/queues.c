@@ -1,8 +1,9 @@
 /* CQs, QPs and SRQs. Each of a client's has a real one behind it. */
-#include <poll.h>
 #include <string.h>
+#include <sys/epoll.h>
 
-#include "proxy/server/session.h"
+#include "proxy/server/forward.h"
+#include "proxy/server/handlers.h"
 
 /* Generous guesses at what queues take inside a device, for the memory quota. */
 #define QP_BYTES 4096
@@ -26,13 +27,14 @@ static uint32_t real_depth(const struct rp__session *session, uint64_t wanted)
 }
 
 /* A client that keeps within its own depth must not overrun the real CQ, which only ever grows. */
-static rp_status fit_cq(struct rp__session *session, struct rp__held *object, uint32_t client_depth)
+static rp_status fit_cq(struct rp__session *session, struct served_object *object,
+                        uint32_t client_depth)
 {
-    struct rp__held_cq *cq = &object->cq;
+    struct served_cq *cq = &object->cq;
     const uint32_t depth = rp_cq_depth(cq->real);
     const uint64_t needed = client_depth + cq->send_slots;
     const uint32_t grown = needed < depth ? 0 : real_depth(session, needed + cq->send_slots);
-    const uint64_t charged = object->cost.of[RP__PROXY_BYTES];
+    const uint64_t charged = object->cost[RP__PROXY_BYTES];
     rp_status status = RP_OK;
     if (grown > depth)
         status = rp__recharge(session, object, RP__PROXY_BYTES, queue_bytes(grown, 0, 0));
@@ -45,130 +47,106 @@ static rp_status fit_cq(struct rp__session *session, struct rp__held *object, ui
     return status;
 }
 
-rp_status rp__serve_cq_create(struct rp__session *session, struct rp__held *object,
+static bool readable(int fd, int timeout_ms)
+{
+    return poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, timeout_ms) > 0;
+}
+
+static void on_cq_ready(struct rp__watch *watch, uint32_t events)
+{
+    (void)events;
+    struct served_object *object = RP__CONTAINER(watch, struct served_object, watch);
+    struct rp__session *session = object->session;
+    rp__start_polling(session, object);
+    if (!object->cq.solicited || !readable(watch->fd, 0))
+        return;
+    rp__cq_unsolicit(session, object);
+    rp__forward_completions(session, object);
+    struct rp__proxy_notice notice;
+    rp__notice_init(&notice, RP__PROXY_SOLICITED, object);
+    rp__session_notify(session, &notice);
+    rp__session_wait_until_read(session);
+}
+
+rp_status rp__serve_cq_create(struct rp__session *session, struct served_object *object,
                               const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
     const uint32_t depth = real_depth(session, call->number);
-    rp_status status = rp__hold(session, RP__PROXY_CQ, queue_bytes(depth, 0, 0), &object);
-    if (status != RP_OK)
-        return status;
-    struct rp__held_cq *cq = &object->cq;
+    RP__TRY(
+        rp__object_add(session, RP__PROXY_CQ, queue_bytes(depth, 0, 0), &reply->handle, &object));
+    struct served_cq *cq = &object->cq;
     const rp_cq_attr attr = {
         .size = sizeof(attr), .depth = depth, .vector = call->cq_vector, .context = object};
     const uint32_t index = rp__handle_index(object->handle);
-    cq->fd = -1;
     cq->client_depth = RP__MIN(call->number, depth);
-    status = index < RP__PROXY_CQS_MAX
-                 ? rp_cq_create(session->device, &attr, &cq->real)
-                 : rp_fail(RP_ERR_LIMIT, "a client has at most %u CQs", RP__PROXY_CQS_MAX);
-    if (status == RP_OK) {
-        cq->futex_alarm = atomic_load(&session->shared->cq_waits[index].by_futex);
-        cq->fd = rp_cq_fd(cq->real);
-        status = cq->fd < 0 ? (rp_status)cq->fd
-                            : rp__session_watch(session, cq->fd, RP__SOURCE_CQ, object->handle);
-        rp__pump_heat(session, object);
-    }
-    return rp__conclude(session, object, status, reply);
+    if (index >= RP__PROXY_CQS_MAX)
+        return rp_fail(RP_ERR_LIMIT, "a client has at most %u CQs", RP__PROXY_CQS_MAX);
+    RP__TRY(rp_cq_create(session->device, &attr, &cq->real));
+    cq->futex_request = atomic_load(&session->shared->cq_waits[index].by_futex);
+    rp__start_polling(session, object);
+    const int fd = rp_cq_fd(cq->real);
+    if (fd < 0)
+        return (rp_status)fd;
+    /* The descriptor stays readable until the CQ is armed again, which may be much later. */
+    object->watch = (struct rp__watch){fd, on_cq_ready};
+    return rp__loop_watch(session->loop, &object->watch, EPOLLIN | EPOLLET);
 }
 
-rp_status rp__cq_release(struct rp__session *session, struct rp__held *object)
+rp_status rp__cq_release(struct rp__session *session, struct served_object *object)
 {
-    /* Closing its descriptor takes it out of the session's epoll set. */
-    const rp_status status = rp_cq_destroy(object->cq.real);
-    if (status == RP_OK) {
-        rp__cq_unsolicit(session, object);
-        rp__list_remove(&object->cq.hot_node);
-    }
-    return status;
+    RP__TRY(rp_cq_destroy(object->cq.real));
+    rp__cq_unsolicit(session, object);
+    rp__list_remove(&object->cq.polled_node);
+    return RP_OK;
 }
 
-rp_status rp__serve_cq_resize(struct rp__session *session, struct rp__held *object,
+rp_status rp__serve_cq_resize(struct rp__session *session, struct served_object *object,
                               const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
     (void)reply;
     return fit_cq(session, object, call->number);
 }
 
-static bool readable(int fd, int timeout_ms)
-{
-    return poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, timeout_ms) > 0;
-}
-
 /* An arming for any completion outranks a solicited one and cannot be withdrawn, so it is used up
  * on a flushed receive. That one's id names no queue, and so no client ever sees it. */
-static rp_status spend_arming(struct rp__session *session, struct rp__held_cq *cq)
+static rp_status spend_arming(struct rp__session *session, struct served_object *object)
 {
+    struct served_cq *cq = &object->cq;
     const rp_qp_attr attr = {
         .size = sizeof(attr), .send_cq = cq->real, .send_depth = 1, .recv_depth = 1};
     rp_pd *pd = NULL;
     rp_qp *qp = NULL;
-    rp_status status = rp__own_pd(session, &pd);
-    if (status == RP_OK)
-        status = rp_qp_create(pd, &attr, &qp);
-    if (status == RP_OK)
-        status = rp_cq_arm(cq->real, RP_ARM_ANY);
+    RP__TRY(rp__own_pd(session, &pd));
+    RP__TRY(rp_qp_create(pd, &attr, &qp));
+    rp_status status = rp_cq_arm(cq->real, RP_ARM_ANY);
     if (status == RP_OK)
         status = rp_post_recv(qp, &(rp_recv_wr){0}, 1, NULL);
     if (status == RP_OK)
         status = rp_qp_modify(qp, RP_QP_ERROR, NULL);
     if (status == RP_OK)
-        cq->armed_any = !readable(cq->fd, FLUSH_WAIT_MS);
+        cq->armed_any = !readable(object->watch.fd, FLUSH_WAIT_MS);
     rp_qp_destroy(qp);
     return status;
 }
 
 /* A completion does not say whether it was solicited. Only the real CQ's descriptor does. */
-rp_status rp__serve_cq_solicit(struct rp__session *session, struct rp__held *object,
+rp_status rp__serve_cq_solicit(struct rp__session *session, struct served_object *object,
                                const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
     (void)call;
     (void)reply;
-    struct rp__held_cq *cq = &object->cq;
-    rp__pump_heat(session, object);
-    rp_status status = cq->armed_any ? spend_arming(session, cq) : RP_OK;
-    if (status == RP_OK)
-        status = rp_cq_arm(cq->real, RP_ARM_SOLICITED);
-    if (status != RP_OK)
-        return status;
+    struct served_cq *cq = &object->cq;
+    rp__start_polling(session, object);
+    if (cq->armed_any)
+        RP__TRY(spend_arming(session, object));
+    RP__TRY(rp_cq_arm(cq->real, RP_ARM_SOLICITED));
     session->solicited_cqs += !cq->solicited;
     cq->solicited = true;
-    reply->more = !rp__pump_all_completions(session, object);
+    reply->more = !rp__forward_completions(session, object);
     return RP_OK;
 }
 
-void rp__cq_unsolicit(struct rp__session *session, struct rp__held *object)
-{
-    session->solicited_cqs -= object->cq.solicited;
-    object->cq.solicited = false;
-}
-
-void rp__cq_fired(struct rp__session *session, struct rp__held *object)
-{
-    rp__pump_heat(session, object);
-    if (!object->cq.solicited || !readable(object->cq.fd, 0))
-        return;
-    rp__cq_unsolicit(session, object);
-    rp__pump_all_completions(session, object);
-    struct rp__proxy_notice notice;
-    rp__notice_init(&notice, RP__PROXY_SOLICITED, object);
-    rp__session_send(session, RP__PROXY_NOTICE, &notice, sizeof(notice), -1);
-}
-
-bool rp__collect(struct rp__session *session, uint32_t handle)
-{
-    const struct rp__handles *cqs = &session->tables[RP__PROXY_CQ];
-    if (handle != 0) {
-        struct rp__held *cq = rp__handles_find(cqs, handle);
-        return cq == NULL || rp__pump_all_completions(session, cq);
-    }
-    for (uint32_t i = 0; i < cqs->used; i++) {
-        if (cqs->slots[i].item != NULL && !rp__pump_all_completions(session, cqs->slots[i].item))
-            return false;
-    }
-    return true;
-}
-
-rp_status rp__serve_cq_collect(struct rp__session *session, struct rp__held *object,
+rp_status rp__serve_cq_collect(struct rp__session *session, struct served_object *object,
                                const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
     (void)object;
@@ -176,13 +154,13 @@ rp_status rp__serve_cq_collect(struct rp__session *session, struct rp__held *obj
     return RP_OK;
 }
 
-static bool collect_qp(struct rp__session *session, const struct rp__held_qp *qp)
+static bool collect_qp(struct rp__session *session, const struct served_qp *qp)
 {
-    return rp__pump_all_completions(session, qp->send_cq) &&
-           rp__pump_all_completions(session, qp->recv_cq);
+    return rp__forward_completions(session, qp->send_cq) &&
+           rp__forward_completions(session, qp->recv_cq);
 }
 
-rp_status rp__qp_view(struct rp__session *session, struct rp__held *object,
+rp_status rp__qp_view(struct rp__session *session, struct served_object *object,
                       struct rp__proxy_qp_view *view)
 {
     rp_conn_info conn = {.size = sizeof(view->conn)};
@@ -218,10 +196,10 @@ static rp_qp_tuning tuning_for_device(const struct rp__session *session, rp_qp_t
 }
 
 static rp_status create_qp(struct rp__session *session, rp_pd *pd,
-                           const struct rp__proxy_call *call, struct rp__held *object)
+                           const struct rp__proxy_call *call, struct served_object *object)
 {
-    struct rp__held_qp *qp = &object->qp;
-    const struct rp__held *srq =
+    struct served_qp *qp = &object->qp;
+    const struct served_object *srq =
         call->qp.srq != 0 ? rp__find(session, RP__PROXY_SRQ, call->qp.srq) : NULL;
     qp->send_cq = rp__find(session, RP__PROXY_CQ, call->qp.send_cq);
     qp->recv_cq = rp__find(session, RP__PROXY_CQ, call->qp.recv_cq);
@@ -244,9 +222,7 @@ static rp_status create_qp(struct rp__session *session, rp_pd *pd,
         .qkey = call->qp.qkey,
         .tuning = tuning_for_device(session, call->qp.tuning),
     };
-    const rp_status status = rp_qp_create(pd, &attr, &qp->real);
-    if (status != RP_OK)
-        return status;
+    RP__TRY(rp_qp_create(pd, &attr, &qp->real));
     qp->datagram = attr.type == RP_QP_UD;
     qp->send_depth = attr.send_depth;
     qp->recv_depth = attr.recv_depth;
@@ -255,41 +231,36 @@ static rp_status create_qp(struct rp__session *session, rp_pd *pd,
     return fitted == RP_ERR_UNSUPPORTED ? RP_OK : fitted;
 }
 
-rp_status rp__serve_qp_create(struct rp__session *session, struct rp__held *pd,
+rp_status rp__serve_qp_create(struct rp__session *session, struct served_object *pd,
                               const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
     const uint64_t bytes =
         QP_BYTES + queue_bytes(call->qp.send_depth, call->qp.max_send_sge, call->qp.max_inline) +
         queue_bytes(call->qp.recv_depth, call->qp.max_recv_sge, 0);
-    struct rp__held *object = NULL;
-    rp_status status = check_qkey(session, call->qp.qkey);
-    if (status == RP_OK)
-        status = rp__hold(session, RP__PROXY_QP, bytes, &object);
-    if (status != RP_OK)
-        return status;
+    struct served_object *object = NULL;
+    RP__TRY(check_qkey(session, call->qp.qkey));
+    RP__TRY(rp__object_add(session, RP__PROXY_QP, bytes, &reply->handle, &object));
     rp__list_init(&object->qp.groups);
-    status = create_qp(session, pd->pd, call, object);
-    if (status == RP_OK)
-        status = rp__qp_view(session, object, &reply->qp);
-    return rp__conclude(session, object, status, reply);
+    RP__TRY(create_qp(session, pd->pd, call, object));
+    return rp__qp_view(session, object, &reply->qp);
 }
 
-rp_status rp__qp_release(struct rp__session *session, struct rp__held *object)
+rp_status rp__qp_release(struct rp__session *session, struct served_object *object)
 {
-    struct rp__held_qp *qp = &object->qp;
+    struct served_qp *qp = &object->qp;
     if (qp->real == NULL)
         return RP_OK;
     rp__leave_groups(object);
     rp__forget_refusals(qp);
     /* The client must learn which of an SRQ's buffers the QP has used up. */
-    rp__pump_all_completions(session, qp->recv_cq);
+    rp__forward_completions(session, qp->recv_cq);
     const rp_status status = rp_qp_destroy(qp->real);
     if (status == RP_OK)
         qp->send_cq->cq.send_slots -= qp->send_depth;
     return status;
 }
 
-rp_status rp__serve_qp_modify(struct rp__session *session, struct rp__held *object,
+rp_status rp__serve_qp_modify(struct rp__session *session, struct served_object *object,
                               const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
     const rp_qp_change change = {
@@ -298,9 +269,9 @@ rp_status rp__serve_qp_modify(struct rp__session *session, struct rp__held *obje
         .peer = call->change.has_peer ? &call->change.peer : NULL,
         .tuning = tuning_for_device(session, call->change.tuning),
     };
-    rp__pump_all_completions(session, object->qp.recv_cq);
+    rp__forward_completions(session, object->qp.recv_cq);
     rp_status status = check_qkey(session, change.qkey);
-    const uint64_t connections = object->cost.of[RP__PROXY_CONNECTIONS];
+    const uint64_t connections = object->cost[RP__PROXY_CONNECTIONS];
     if (status == RP_OK && change.peer != NULL)
         status = rp__recharge(session, object, RP__PROXY_CONNECTIONS, 1);
     if (status == RP_OK)
@@ -315,14 +286,14 @@ rp_status rp__serve_qp_modify(struct rp__session *session, struct rp__held *obje
     return rp__qp_view(session, object, &reply->qp);
 }
 
-rp_status rp__serve_qp_query(struct rp__session *session, struct rp__held *object,
+rp_status rp__serve_qp_query(struct rp__session *session, struct served_object *object,
                              const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
     (void)call;
     return rp__qp_view(session, object, &reply->qp);
 }
 
-rp_status rp__serve_qp_drain(struct rp__session *session, struct rp__held *object,
+rp_status rp__serve_qp_drain(struct rp__session *session, struct served_object *object,
                              const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
     const int timeout_ms = (int)RP__MIN(call->number, DRAIN_WAIT_MAX_MS);
@@ -333,25 +304,21 @@ rp_status rp__serve_qp_drain(struct rp__session *session, struct rp__held *objec
     return status == RP_ERR_TIMEOUT ? RP_OK : status;
 }
 
-rp_status rp__serve_srq_create(struct rp__session *session, struct rp__held *pd,
+rp_status rp__serve_srq_create(struct rp__session *session, struct served_object *pd,
                                const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
-    struct rp__held *object = NULL;
-    rp_status status =
-        rp__hold(session, RP__PROXY_SRQ, queue_bytes(call->number, call->srq_max_sge, 0), &object);
-    if (status != RP_OK)
-        return status;
+    struct served_object *object = NULL;
+    RP__TRY(rp__object_add(session, RP__PROXY_SRQ, queue_bytes(call->number, call->srq_max_sge, 0),
+                           &reply->handle, &object));
     const rp_srq_attr attr = {.size = sizeof(attr),
                               .depth = RP__MAX(call->number, 1),
                               .max_sge = call->srq_max_sge,
                               .context = object};
-    status = rp_srq_create(pd->pd, &attr, &object->srq);
-    if (status == RP_OK)
-        status = rp__serve_srq_query(session, object, call, reply);
-    return rp__conclude(session, object, status, reply);
+    RP__TRY(rp_srq_create(pd->pd, &attr, &object->srq));
+    return rp__serve_srq_query(session, object, call, reply);
 }
 
-rp_status rp__serve_srq_arm(struct rp__session *session, struct rp__held *object,
+rp_status rp__serve_srq_arm(struct rp__session *session, struct served_object *object,
                             const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
     (void)session;
@@ -359,7 +326,7 @@ rp_status rp__serve_srq_arm(struct rp__session *session, struct rp__held *object
     return rp_srq_arm(object->srq, call->number);
 }
 
-rp_status rp__serve_srq_query(struct rp__session *session, struct rp__held *object,
+rp_status rp__serve_srq_query(struct rp__session *session, struct served_object *object,
                               const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
     (void)session;

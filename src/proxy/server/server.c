@@ -1,4 +1,4 @@
-/* Listening, admitting clients and keeping the list of them. */
+/* Listening, admitting clients and keeping the list of them, all under the server's mutex. */
 #include "proxy/server/server.h"
 
 #include <errno.h>
@@ -11,15 +11,40 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/error.h"
+#include "link/listener.h"
 #include "proxy/protocol/control.h"
-#include "proxy/server/session.h"
+#include "proxy/server/hangup.h"
+#include "proxy/server/lockfile.h"
+#include "proxy/server/thread.h"
+#include "proxy/server/worker.h"
 
-#define ACCEPT_PAUSE_NS (100 * RP__NS_PER_MS)
-#define STOP_PATIENCE_NS (30 * RP__NS_PER_S)
+#define STOP_TIMEOUT_NS (30 * RP__NS_PER_S)
 #define LOCK_PATH_MAX (RP_SETTING_VALUE_MAX + 8)
 
 enum { SOCKET_LOCK, NAMED_LOCK };
+
+struct rp__server {
+    struct rp__server_config config;
+    pthread_mutex_t mutex;
+    pthread_cond_t emptied;
+    struct rp__loop *loop;
+    struct rp__link_listener unix_listener;
+    struct rp__link_listener scif_listener;
+    uint32_t own_node;
+    int locks[2];
+    struct rp__worker *workers;
+    uint32_t worker_count;
+    struct rp__list sessions; /* by rising id */
+    struct rp__list finished; /* their threads wait to be joined */
+    struct rp__flag reap;
+    struct rp__watch reaper;
+    uint32_t session_count;
+    uint64_t started_ns;
+    uint64_t served;
+    uint64_t refused;
+    uint64_t dropped;
+    char description[RP_SETTING_VALUE_MAX + 64];
+};
 
 static bool same_owner(const struct rp__link_socket *a, const struct rp__link_socket *b)
 {
@@ -61,7 +86,7 @@ static void admit(struct rp__server *server, struct rp__link_socket *peer)
     if (status == RP_OK)
         status = check_room(server, peer);
     if (status == RP_OK)
-        status = rp__session_start(server, peer, &session);
+        status = rp__session_start(server, &server->config, peer, &session);
     if (status != RP_OK) {
         refuse(server, peer, status);
         return;
@@ -70,75 +95,46 @@ static void admit(struct rp__server *server, struct rp__link_socket *peer)
     server->session_count++;
 }
 
-static void on_knock(struct rp__watch *watch, uint32_t events)
+static rp_status on_unix_client(struct rp__link_listener *listener, struct rp__link_socket *peer)
 {
-    (void)events;
-    struct rp__door *door = RP__CONTAINER(watch, struct rp__door, watch);
-    struct rp__link_socket *peer = NULL;
-    const rp_status status =
-        rp__socket_can_discard()
-            ? door->socket->link->accept(door->socket, &peer)
-            : rp_fail(RP_ERR_NO_RESOURCES, "too many refused clients are still being closed");
-    if (status == RP_OK && peer != NULL) {
-        admit(door->server, peer);
-    } else if (status != RP_ERR_AGAIN) {
-        /* The client still waits, so trying again at once would spin. */
-        RP_LOG(RP_LOG_WARN, "%s", rp_last_error());
-        rp__loop_rewatch(door->server->loop, watch, 0);
-        rp__timer_start(door->server->loop, &door->pause, ACCEPT_PAUSE_NS);
-    }
+    admit(RP__CONTAINER(listener, struct rp__server, unix_listener), peer);
+    return RP_OK;
 }
 
-static void on_pause_over(struct rp__timer *timer)
+static rp_status on_scif_client(struct rp__link_listener *listener, struct rp__link_socket *peer)
 {
-    struct rp__door *door = RP__CONTAINER(timer, struct rp__door, pause);
-    rp__loop_rewatch(door->server->loop, &door->watch, EPOLLIN);
+    admit(RP__CONTAINER(listener, struct rp__server, scif_listener), peer);
+    return RP_OK;
 }
 
-static rp_status open_door(struct rp__server *server, struct rp__door *door,
-                           const struct rp__link *link, struct rp__link_address address)
+static rp_status check_can_refuse(struct rp__link_listener *listener)
 {
-    struct rp__link_socket *socket = NULL;
-    rp_status status = link->listen(&address, &socket);
-    if (status != RP_OK)
-        return status;
-    *door = (struct rp__door){
-        .watch = {socket->fd, on_knock}, .pause = {.fire = on_pause_over}, .server = server};
-    status = rp__loop_watch(server->loop, &door->watch, EPOLLIN);
-    if (status == RP_OK)
-        door->socket = socket;
-    else
-        link->close(socket);
-    return status;
+    (void)listener;
+    return rp__socket_can_discard()
+               ? RP_OK
+               : rp_fail(RP_ERR_NO_RESOURCES, "too many refused clients are still being closed");
 }
 
-static void close_door(struct rp__door *door)
-{
-    if (door->socket == NULL)
-        return;
-    rp__timer_stop(&door->pause);
-    rp__loop_unwatch(door->server->loop, &door->watch);
-    door->socket->link->close(door->socket);
-    door->socket = NULL;
-}
-
-static rp_status open_unix_door(struct rp__server *server)
+static rp_status listen_on_unix(struct rp__server *server)
 {
     const struct rp__server_config *config = &server->config;
     const char *path = config->socket_path;
-    const rp_status status = open_door(server, &server->unix_door, &rp__shm_link,
-                                       (struct rp__link_address){.path = path});
-    if (status != RP_OK)
-        return status;
+    server->unix_listener.accepted = on_unix_client;
+    server->unix_listener.check_room = check_can_refuse;
+    RP__TRY(rp__link_listener_open(&server->unix_listener, server->loop, &rp__shm_link,
+                                   &(struct rp__link_address){.path = path}));
     if (config->socket_group != RP__NO_GROUP && lchown(path, (uid_t)-1, config->socket_group) != 0)
-        return rp__fail_errno(errno, "cannot give \"%s\" to group %u", path, config->socket_group);
+        return rp__fail_errno(errno,
+                              "cannot give \"%s\" to group %u, of which the daemon must be a "
+                              "member (under systemd, by SupplementaryGroups=)",
+                              path, config->socket_group);
     if (chmod(path, config->socket_mode) != 0)
         return rp__fail_errno(errno, "cannot set the permissions of \"%s\"", path);
     snprintf(server->description, sizeof(server->description), "%s", path);
     return RP_OK;
 }
 
-static rp_status open_scif_door(struct rp__server *server)
+static rp_status listen_on_scif(struct rp__server *server)
 {
     const uint16_t port = server->config.scif_port;
     if (port == 0)
@@ -147,8 +143,10 @@ static rp_status open_scif_door(struct rp__server *server)
         RP_LOG(RP_LOG_ERROR, "not serving SCIF port %u: %s", port, rp_last_error());
         return RP_OK;
     }
-    const struct rp__link_address address = {.node = server->own_node, .port = port};
-    const rp_status status = open_door(server, &server->scif_door, &rp__scif_link, address);
+    struct rp__link_address address = {.node = server->own_node, .port = port};
+    server->scif_listener.accepted = on_scif_client;
+    const rp_status status =
+        rp__link_listener_open(&server->scif_listener, server->loop, &rp__scif_link, &address);
     const size_t used = strlen(server->description);
     snprintf(server->description + used, sizeof(server->description) - used,
              " and " RP__PROXY_SCIF_PREFIX "%u:%u", server->own_node, port);
@@ -189,8 +187,10 @@ static void on_finished(struct rp__watch *watch, uint32_t events)
     struct rp__server *server = RP__CONTAINER(watch, struct rp__server, reaper);
     rp__flag_set(&server->reap, false);
     reap(server);
+#ifdef __GLIBC__
     if (server->session_count == 0)
         malloc_trim(0);
+#endif
 }
 
 void rp__server_enrol(struct rp__session *session, const char *device_name)
@@ -246,7 +246,7 @@ static void describe_client(const struct rp__session *client, struct rp__proxy_c
     load_all(out->counters, client->counters, RP__PROXY_COUNTER_COUNT);
 }
 
-rp_status rp__serve_stat(struct rp__session *session, struct rp__held *object,
+rp_status rp__serve_stat(struct rp__session *session, struct served_object *object,
                          const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
 {
     (void)object;
@@ -281,35 +281,26 @@ static rp_status start_workers(struct rp__server *server)
     server->workers = calloc(server->config.workers, sizeof(*server->workers));
     if (server->workers == NULL)
         return rp__fail_errno(ENOMEM, "cannot start the workers");
-    for (; server->worker_count < server->config.workers; server->worker_count++) {
-        const rp_status status = rp__worker_start(&server->workers[server->worker_count],
-                                                  server->worker_count, &server->config.cpus);
-        if (status != RP_OK)
-            return status;
-    }
+    for (; server->worker_count < server->config.workers; server->worker_count++)
+        RP__TRY(rp__worker_start(&server->workers[server->worker_count], server->worker_count,
+                                 &server->config.cpus));
     return RP_OK;
 }
 
 static rp_status bring_up(struct rp__server *server)
 {
-    rp_status status = rp__flag_open(&server->reap);
-    if (status == RP_OK)
-        status = rp__server_config_load(&server->config);
-    if (status == RP_OK)
-        status = take_locks(server);
-    if (status == RP_OK)
-        status = start_workers(server);
-    if (status == RP_OK)
-        status = rp__loop_start(&server->mutex, "rp-accept", &server->loop);
-    if (status != RP_OK)
-        return status;
+    RP__TRY(rp__flag_open(&server->reap));
+    RP__TRY(rp__server_config_load(&server->config));
+    RP__TRY(take_locks(server));
+    RP__TRY(start_workers(server));
+    RP__TRY(rp__loop_start(&server->mutex, "rp-accept", &server->loop));
     pthread_mutex_lock(&server->mutex);
     server->reaper = (struct rp__watch){server->reap.fd, on_finished};
-    status = rp__loop_watch(server->loop, &server->reaper, EPOLLIN);
+    rp_status status = rp__loop_watch(server->loop, &server->reaper, EPOLLIN);
     if (status == RP_OK)
-        status = open_unix_door(server);
+        status = listen_on_unix(server);
     if (status == RP_OK)
-        status = open_scif_door(server);
+        status = listen_on_scif(server);
     pthread_mutex_unlock(&server->mutex);
     return status;
 }
@@ -345,12 +336,14 @@ const char *rp__server_describe(const struct rp__server *server)
 void rp__server_stop(struct rp__server *server)
 {
     pthread_mutex_lock(&server->mutex);
-    close_door(&server->unix_door);
-    close_door(&server->scif_door);
-    atomic_store(&server->stopping, true);
-    RP__LIST_EACH (node, &server->sessions)
-        rp__session_wake(RP__CONTAINER(node, struct rp__session, node));
-    const uint64_t deadline = rp__now_ns() + STOP_PATIENCE_NS;
+    rp__link_listener_close(&server->unix_listener);
+    rp__link_listener_close(&server->scif_listener);
+    RP__LIST_EACH (node, &server->sessions) {
+        struct rp__session *session = RP__CONTAINER(node, struct rp__session, node);
+        session->stopping = true;
+        rp__session_wake(session);
+    }
+    const uint64_t deadline = rp__now_ns() + STOP_TIMEOUT_NS;
     while (server->session_count != 0 && rp__cond_wait(&server->emptied, &server->mutex, deadline))
         continue;
     reap(server);

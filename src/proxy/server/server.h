@@ -12,7 +12,7 @@ struct rp__server;
 rp_status rp__server_start(struct rp__server **started);
 /* Where it listens, in words. */
 const char *rp__server_describe(const struct rp__server *server);
-/* Bids every client dismissal, releases what they held and frees the server. It gives up on
+/* Tells every client, releases what they held and frees the server. It gives up on
  * clients that are stuck after 30 s, so the process should end next. */
 void rp__server_stop(struct rp__server *server);
 

@@ -1,12 +1,11 @@
-/* Workers poll the sessions that are busy, and sleep when there are none. */
-#include <errno.h>
-#include <stdio.h>
+#include "proxy/server/worker.h"
 
-#include "base/error.h"
-#include "proxy/server/session.h"
+#include <errno.h>
+
+#include "proxy/server/forward.h"
 
 #define PASSES_PER_CLOCK_READ 32
-#define SWEEP_NS (10 * RP__NS_PER_MS)
+#define IDLE_SCAN_NS (10 * RP__NS_PER_MS)
 
 static void give_back(struct rp__worker *worker, struct rp__session *session)
 {
@@ -24,19 +23,19 @@ static bool review(struct rp__session *session, uint64_t now)
     const uint32_t cpu = rp__cpu_mark();
     if (atomic_load_explicit(&shared->daemon_cpu, memory_order_relaxed) != cpu)
         atomic_store_explicit(&shared->daemon_cpu, cpu, memory_order_relaxed);
-    if (now - session->swept_ns >= SWEEP_NS) {
-        session->swept_ns = now;
-        rp__pump_sweep(session);
+    if (now - session->scanned_ns >= IDLE_SCAN_NS) {
+        session->scanned_ns = now;
+        rp__arm_idle_cqs(session);
     }
-    if (session->stirred) {
-        session->stirred = false;
-        session->stirred_ns = now;
+    if (session->active) {
+        session->active = false;
+        session->active_ns = now;
         return true;
     }
     const bool worth_spinning =
-        now - session->stirred_ns < session->server->config.spin_ns &&
+        now - session->active_ns < session->config->spin_ns &&
         atomic_load_explicit(&shared->client_cpu, memory_order_relaxed) != cpu;
-    return worth_spinning || !rp__pump_rest(session);
+    return worth_spinning || !rp__prepare_sleep(session);
 }
 
 /* Sleeps while there is nothing to poll. False when it is time to stop. */
@@ -69,7 +68,7 @@ static void *run(void *argument)
         const uint64_t now = pass % PASSES_PER_CLOCK_READ == 0 ? rp__now_ns() : 0;
         RP__LIST_EACH (node, &sessions) {
             struct rp__session *session = RP__CONTAINER(node, struct rp__session, worker_node);
-            rp__pump(session);
+            rp__forward(session);
             if (atomic_load_explicit(&session->recalled, memory_order_relaxed) || session->ended ||
                 (now != 0 && !review(session, now)))
                 give_back(worker, session);
@@ -81,7 +80,7 @@ static void *run(void *argument)
 void rp__worker_lend(struct rp__session *session)
 {
     struct rp__worker *worker = session->worker;
-    session->stirred = true;
+    session->active = true;
     pthread_mutex_lock(&worker->mutex);
     session->lent = true;
     rp__list_append(&worker->arrivals, &session->worker_node);
