@@ -1,8 +1,10 @@
 /* Clients and daemons that come, stall and go. */
 #include <fcntl.h>
 #include <inttypes.h>
+#include <pthread.h>
 #include <signal.h>
 #include <spawn.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -161,6 +163,7 @@ static void clients_killed_at_random_leave_nothing(void)
 }
 
 struct member {
+    rp_pd *pd;
     rp_qp *qp;
     rp_cq *cq;
     rp_mr *mr;
@@ -175,6 +178,7 @@ static struct member join_crowd(void)
     keep(KEPT_DEVICE, device);
     expect_ok(rp_pd_create(device, &pd));
     keep(KEPT_PD, pd);
+    member.pd = pd;
     expect_ok(rp_cq_create(device, NULL, &member.cq));
     keep(KEPT_CQ, member.cq);
     expect_ok(rp_mr_alloc(pd, 2 * sizeof(uint64_t), RP_ACCESS_LOCAL_WRITE, &member.mr));
@@ -283,7 +287,9 @@ static int wait_without_limit(void *args)
 static int make_pd(void *args)
 {
     rp_pd *pd = NULL;
-    return rp_pd_create(((struct side *)args)->device, &pd);
+    const rp_status status = rp_pd_create(((struct side *)args)->device, &pd);
+    rp_pd_destroy(pd);
+    return status;
 }
 
 static void expect_loss_on(void (*end_daemon)(void), const char *words)
@@ -332,6 +338,89 @@ static void a_frozen_daemon_is_given_up(void)
     expect_event(client, RP_EVENT_DEVICE_FATAL);
     daemon_signal(SIGCONT);
     await_counter("clients_now", 0);
+}
+
+static void time_while_suspended_is_not_held_against_the_daemon(void)
+{
+    daemon_start("");
+    struct side *client = client_spawn_impatient("1s");
+    daemon_signal(SIGSTOP);
+    side_start(client, make_pd, client, sizeof *client);
+    sleep_us(50000);
+    side_stop(client);
+    sleep_us(1100000);
+    side_continue(client);
+    sleep_us(20000);
+    daemon_signal(SIGCONT);
+    struct side ignored;
+    expect_ok(side_finish(client, &ignored, sizeof ignored));
+}
+
+struct blocked_call {
+    rp_device *device;
+    rp_pd *pd;
+    _Atomic int status;
+};
+
+static void *make_pd_in_thread(void *argument)
+{
+    struct blocked_call *call = argument;
+    call->status = rp_pd_create(call->device, &call->pd);
+    return NULL;
+}
+
+static rp_qp *another_qp(rp_pd *pd, rp_cq *cq, uint32_t flags)
+{
+    rp_qp *qp = NULL;
+    expect_ok(rp_qp_create(pd, &(rp_qp_attr){sizeof(rp_qp_attr), flags, .send_cq = cq}, &qp));
+    return qp;
+}
+
+/* A call that did wait for the daemon would give it up after stall_timeout, and lose the device. */
+static void a_stopped_daemon_holds_up_only_calls_that_need_its_answer(void)
+{
+    daemon_start("");
+    const struct member member = join_crowd();
+    struct blocked_call blocked = {.device = rp_pd_device(member.pd), .status = 1};
+    rp_qp *credited = another_qp(member.pd, member.cq, RP_QP_CREDITED_RECV);
+    rp_qp *drained = another_qp(member.pd, member.cq, 0);
+    rp_listener *listener = NULL;
+    rp_cq *spare = NULL;
+    rp_qp_info info = {.size = sizeof info};
+    keep(KEPT_QP, credited);
+    expect_ok(rp_qp_query(credited, &info));
+    expect_ok(rp_connect_endpoint(credited, &info.local));
+    expect_ok(rp_qp_drain(drained, PATIENCE_MS));
+    expect_ok(rp_cq_create(blocked.device, NULL, &spare));
+    expect_ok(rp_listen(blocked.device, "127.0.0.1:0", NULL, &listener));
+    keep(KEPT_LISTENER, listener);
+
+    daemon_signal(SIGSTOP);
+    pthread_t thread;
+    expect_equal(pthread_create(&thread, NULL, make_pd_in_thread, &blocked), 0);
+    rp_wc wcs[2];
+    rp_request *request = NULL;
+    const rp_conn_attr hasty = {.size = sizeof hasty, .timeout_ms = 20};
+    expect_equal(rp_cq_wait(member.cq, wcs, 1, 20), 0);
+    expect_status(rp_listener_wait(listener, &request, 20), RP_ERR_TIMEOUT);
+    expect_status(rp_connect(member.qp, "127.0.0.1:1024", &hasty), RP_ERR_TIMEOUT);
+    expect_status(rp_qp_drain(member.qp, 20), RP_ERR_TIMEOUT);
+    expect_ok(rp_post_recv(credited, &(rp_recv_wr){0}, 1, NULL));
+    expect_ok(rp_post_send(credited, &(rp_send_wr){.flags = RP_SEND_SIGNALED}, 1, NULL));
+    expect_ok(rp_qp_destroy(drained));
+    expect_ok(rp_cq_destroy(spare));
+    const int status_while_stopped = blocked.status;
+
+    daemon_signal(SIGCONT);
+    pthread_join(thread, NULL);
+    expect_equal(status_while_stopped, 1);
+    expect_ok(blocked.status);
+    keep(KEPT_PD, blocked.pd);
+    expect_ok(rp_qp_drain(member.qp, PATIENCE_MS));
+    expect_equal(rp_cq_wait_many(member.cq, wcs, 2, 2, PATIENCE_MS), 2);
+    expect(wcs[0].status == RP_WC_SUCCESS && wcs[1].status == RP_WC_SUCCESS);
+    expect_equal(daemon_counter("qps"), 2);
+    expect_equal(daemon_counter("cqs"), 1);
 }
 
 /* The daemon's device suffers the fault at the client's second request. */
@@ -398,6 +487,8 @@ const struct proxy_case life_cases[] = {
     CASE(the_daemons_death_flushes_the_work),
     CASE(a_daemon_that_stops_says_so),
     CASE(a_frozen_daemon_is_given_up),
+    CASE(time_while_suspended_is_not_held_against_the_daemon),
+    CASE(a_stopped_daemon_holds_up_only_calls_that_need_its_answer),
     CASE(port_events_are_forwarded),
     CASE(qp_events_are_forwarded),
     CASE(cq_events_are_forwarded),

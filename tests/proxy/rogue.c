@@ -72,7 +72,9 @@ void expect_dropped(const char *words)
     while (rogue.control.ending.status == RP_OK) {
         struct pollfd socket = {rogue.control.socket->fd, POLLIN, 0};
         expect_equal(poll(&socket, 1, PATIENCE_MS), 1);
-        rp__control_receive(&rogue.control);
+        struct rp__wire_message message;
+        while (rp__control_receive(&rogue.control, &message))
+            continue;
     }
     expect_status(rp__control_explain(&rogue.control, RP_OK), RP_ERR_PROTOCOL);
     expect_mention(words);

@@ -42,7 +42,9 @@ static rp_status open_in_daemon(struct proxy_device *device)
     snprintf(rp__proxy_prepare(&call, RP__PROXY_OPEN, 0)->device, sizeof(call.device), "%s",
              device->base.info.name + PREFIX_LENGTH);
     call.number = RP__PROXY_REVISION;
+    rp__device_unlock(&device->base);
     const rp_status status = rp__control_call(&device->control, &call, -1, &reply);
+    rp__device_relock(&device->base);
     if (status != RP_OK)
         return rp__control_explain(
             &device->control,
@@ -67,19 +69,27 @@ static void free_state(struct proxy_device *device)
     rp__handles_destroy(&device->mrs);
     for (size_t kind = 0; kind < RP__PROXY_KIND_COUNT; kind++)
         rp__handles_destroy(&device->mirrors[kind]);
+    pthread_cond_destroy(&device->answered);
     rp__lock_destroy(&device->lock);
 }
 
 static rp_status open_device(rp_device *base)
 {
     struct proxy_device *device = (struct proxy_device *)base;
-    RP__TRY(rp__control_open(&device->control));
+    rp__device_unlock(base);
+    rp_status status = rp__control_open(&device->control);
+    rp__device_relock(base);
+    RP__TRY(status);
     rp__lock_init(&device->lock, false);
     rp__handles_init(&device->mrs, RP__REGIONS_MAX, RP__KEY_GENERATION_BITS);
+    rp__cond_init(&device->answered);
+    rp__list_init(&device->pending_calls);
+    rp__list_init(&device->pools_wanting_room);
+    rp__list_init(&device->failed_qps);
     rp__list_init(&device->stalled_sends);
     rp__list_init(&device->stalled_receives);
     device->link = device->control.socket->link->memory;
-    rp_status status = rp__regions_init(&device->regions);
+    status = rp__regions_init(&device->regions);
     if (status == RP_OK)
         status = open_in_daemon(device);
     if (status == RP_OK)
@@ -93,6 +103,13 @@ static void close_device(rp_device *base)
 {
     rp__proxy_service_stop((struct proxy_device *)base);
     free_state((struct proxy_device *)base);
+}
+
+static void sync_device(rp_device *base)
+{
+    rp__device_relock(base);
+    rp__proxy_await((struct proxy_device *)base);
+    rp__device_unlock(base);
 }
 
 static rp_status ask_port(rp_device *device, enum rp__proxy_op op, uint32_t port, uint32_t index,
@@ -182,6 +199,7 @@ static const struct rp__device_ops ops = {
         },
     .open = open_device,
     .close = close_device,
+    .sync = sync_device,
     .port_query = port_query,
     .port_gid = port_gid,
     .port_pkey = port_pkey,

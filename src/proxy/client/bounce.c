@@ -1,6 +1,7 @@
 #include "proxy/client/bounce.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/api.h"
@@ -10,45 +11,63 @@
 #define BLOCK_SHIFT_MIN 6
 #define TRIM_NS RP__NS_PER_S
 
-void rp__proxy_memory_drop(struct proxy_device *device, struct proxy_memory *memory)
+static struct proxy_memory *new_memory(struct proxy_device *device, uint64_t size)
+{
+    struct proxy_memory *memory = malloc(sizeof(*memory));
+    if (memory != NULL)
+        *memory = (struct proxy_memory){.users = 1, .size = size, .device = device};
+    return memory;
+}
+
+void rp__proxy_memory_drop(struct proxy_memory *memory)
 {
     if (--memory->users != 0)
         return;
     if (memory->mapping.base != NULL)
-        device->link->unmap(&memory->mapping);
+        memory->device->link->unmap(&memory->mapping);
     if (memory->handle != 0)
-        rp__proxy_destroy(device, RP__PROXY_MEMORY, memory->handle);
+        rp__proxy_destroy(memory->device, RP__PROXY_MEMORY, memory->handle);
     free(memory);
+}
+
+static rp_status on_file_adopted(void *subject, rp_status status,
+                                 const struct rp__proxy_reply *reply)
+{
+    ((struct proxy_memory *)subject)->handle = reply->handle;
+    return status;
+}
+
+static rp_status on_memory_made(void *subject, rp_status status,
+                                const struct rp__proxy_reply *reply)
+{
+    struct proxy_memory *memory = subject;
+    RP__TRY(on_file_adopted(memory, status, reply));
+    return rp__proxy_map(memory->device, reply, memory->size, &memory->mapping);
 }
 
 rp_status rp__proxy_memory_create(struct proxy_device *device, uint64_t size, int fd,
                                   struct proxy_memory **created)
 {
-    struct proxy_memory *memory = calloc(1, sizeof(*memory));
+    struct proxy_memory *memory = new_memory(device, size);
     if (memory == NULL) {
         rp__fail_errno(ENOMEM, "cannot make a region");
         return RP_ERR_NO_MEMORY;
     }
-    memory->users = 1;
     struct rp__proxy_call call;
-    struct rp__proxy_reply reply;
     rp__proxy_prepare(&call, fd < 0 ? RP__PROXY_MEMORY_CREATE : RP__PROXY_MEMORY_ADOPT, 0)
         ->memory_size = size;
-    rp_status status = rp__proxy_call_with(device, &call, fd, &reply);
-    if (status == RP_OK) {
-        memory->handle = reply.handle;
-        if (fd < 0)
-            status = rp__proxy_map(device, &reply, size, &memory->mapping);
-    }
+    const rp_status status =
+        rp__proxy_call_with(device, &call, fd, fd < 0 ? on_memory_made : on_file_adopted, memory);
     if (status == RP_OK)
         *created = memory;
     else
-        rp__proxy_memory_drop(device, memory);
+        rp__proxy_memory_drop(memory);
     return status;
 }
 
-rp_status rp__proxy_bind(const struct proxy_pd *pd, const struct proxy_memory *memory,
-                         uint64_t offset, const rp_mr *range, struct rp__proxy_reply *reply)
+struct rp__proxy_call rp__proxy_bind_call(const struct proxy_pd *pd,
+                                          const struct proxy_memory *memory, uint64_t offset,
+                                          const rp_mr *range)
 {
     struct rp__proxy_call call;
     rp__proxy_prepare(&call, RP__PROXY_MR_CREATE, pd->handle);
@@ -57,91 +76,125 @@ rp_status rp__proxy_bind(const struct proxy_pd *pd, const struct proxy_memory *m
     call.mr.length = range->length;
     call.mr.iova = range->addr;
     call.mr.access = range->access;
-    if (device_of(&pd->base.object)->revision ==
-        0) /* only a hint, which that daemon would refuse */
+    /* A daemon of revision 0 would refuse this bit, which is only a hint. */
+    if (memory->device->revision == 0)
         call.mr.access &= ~(uint32_t)RP_ACCESS_RELAXED_ORDERING;
-    return rp__proxy_call(device_of(&pd->base.object), &call, reply);
+    return call;
 }
 
-rp_status rp__proxy_bind_mapping(struct proxy_pd *pd, const struct proxy_memory *memory,
-                                 uint32_t access, uint32_t *handle, uint32_t *lkey)
+static struct proxy_device *pool_device(const struct pool *pool)
 {
-    const rp_mr whole = {
-        .addr = (uintptr_t)memory->mapping.base, .length = memory->mapping.size, .access = access};
-    struct rp__proxy_reply reply;
-    RP__TRY(rp__proxy_bind(pd, memory, 0, &whole, &reply));
-    *handle = reply.handle;
-    *lkey = reply.mr.lkey;
-    return RP_OK;
+    return device_of(&pool->pd->base.object);
 }
 
-static void free_chunk(struct proxy_device *device, struct chunk *chunk)
+struct rp__proxy_call rp__pool_bind_call(const struct pool *pool, const struct chunk *chunk)
 {
+    /* On iWARP, the response to a read is a remote write. */
+    const bool remote =
+        pool == &pool->pd->sends && (pool_device(pool)->base.info.caps & RP_CAP_READ_TO_LOCAL) == 0;
+    const rp_mr whole = {.addr = (uintptr_t)chunk->memory->mapping.base,
+                         .length = chunk->memory->mapping.size,
+                         .access = RP_ACCESS_LOCAL_WRITE | (remote ? RP_ACCESS_REMOTE_WRITE : 0)};
+    return rp__proxy_bind_call(pool->pd, chunk->memory, 0, &whole);
+}
+
+static void free_chunk(struct chunk *chunk)
+{
+    if (chunk == NULL)
+        return;
     if (chunk->handle != 0)
-        rp__proxy_destroy(device, RP__PROXY_MR, chunk->handle);
+        rp__proxy_destroy(chunk->memory->device, RP__PROXY_MR, chunk->handle);
     if (chunk->memory != NULL)
-        rp__proxy_memory_drop(device, chunk->memory);
+        rp__proxy_memory_drop(chunk->memory);
     free(chunk);
 }
 
-static rp_status make_chunk(struct proxy_pd *pd, const struct pool *pool, uint64_t size,
-                            struct chunk **made)
+/* Making a chunk takes two calls. The device's thread may not wait, so each answer starts the next
+ * step, and this is the last. */
+static rp_status end_growth(struct pool *pool, rp_status status)
 {
-    struct proxy_device *device = device_of(&pd->base.object);
-    struct chunk *chunk = calloc(1, sizeof(*chunk));
-    if (chunk == NULL) {
-        rp__fail_errno(ENOMEM, "cannot keep track of a pool");
-        return RP_ERR_NO_MEMORY;
+    struct proxy_device *device = pool_device(pool);
+    struct chunk *chunk = pool->growing;
+    pool->growing = NULL;
+    pool->failure.status = status;
+    if (status != RP_OK) {
+        snprintf(pool->failure.text, sizeof(pool->failure.text), "%s", rp_last_error());
+        free_chunk(chunk);
     }
-    chunk->shift = BLOCK_SHIFT_MIN;
-    while (size > (uint64_t)RP__BITMAP_BITS_MAX << chunk->shift)
-        chunk->shift++;
-    size = rp__align_up(size, UINT64_C(1) << chunk->shift);
-    chunk->blocks.count = (uint32_t)(size >> chunk->shift);
-    /* On iWARP, the response to a read is a remote write. */
-    const bool remote = pool == &pd->sends && (device->base.info.caps & RP_CAP_READ_TO_LOCAL) == 0;
-    const uint32_t access = RP_ACCESS_LOCAL_WRITE | (remote ? RP_ACCESS_REMOTE_WRITE : 0);
-    rp_status status = rp__proxy_memory_create(device, size, -1, &chunk->memory);
-    if (status == RP_OK)
-        status = rp__proxy_bind_mapping(pd, chunk->memory, access, &chunk->handle, &chunk->lkey);
-    if (status == RP_OK)
-        *made = chunk;
+    if (pool->home != NULL && !rp__timer_pending(&pool->trim_timer))
+        rp__timer_start(device->base.loop, &pool->trim_timer, TRIM_NS);
+    if (pool->home != NULL && status != RP_OK && status != RP_ERR_DEVICE_LOST)
+        RP_LOG(RP_LOG_WARN, "cannot grow a staging pool on %s: %s", device->base.info.name,
+               pool->failure.text);
+    rp__lock_visit(&device->lock);
+    if (status != RP_OK)
+        pool->refused = pool->wanted;
+    else if (pool->home == NULL)
+        pool->home = chunk;
     else
-        free_chunk(device, chunk);
+        rp__list_append(&pool->extras, &chunk->node);
+    pool->wanted = 0;
+    rp__proxy_advance(device);
+    rp__unlock(&device->lock, NULL);
     return status;
 }
 
-rp_status rp__pool_open(struct proxy_pd *pd, struct pool *pool)
+static rp_status on_chunk_bound(void *subject, rp_status status,
+                                const struct rp__proxy_reply *reply)
 {
-    struct proxy_device *device = device_of(&pd->base.object);
-    struct chunk *home = NULL;
-    if (pool->home != NULL)
-        return RP_OK;
-    RP__TRY(make_chunk(pd, pool, device->staging.pool_size, &home));
-    rp__lock_visit(&device->lock);
-    pool->home = home;
-    rp__unlock(&device->lock, NULL);
-    return RP_OK;
+    struct pool *pool = subject;
+    pool->growing->handle = reply->handle;
+    pool->growing->lkey = reply->mr.lkey;
+    return end_growth(pool, status);
 }
 
-void rp__pool_close(struct proxy_pd *pd, struct pool *pool)
+static rp_status on_chunk_memory(void *subject, rp_status status,
+                                 const struct rp__proxy_reply *reply)
 {
-    RP__LIST_EACH (node, &pool->extras)
-        free_chunk(device_of(&pd->base.object), RP__CONTAINER(node, struct chunk, node));
-    if (pool->home != NULL)
-        free_chunk(device_of(&pd->base.object), pool->home);
+    struct pool *pool = subject;
+    status = on_memory_made(pool->growing->memory, status, reply);
+    if (status == RP_OK) {
+        const struct rp__proxy_call call = rp__pool_bind_call(pool, pool->growing);
+        status = rp__proxy_send(pool_device(pool), &call, &pool->call, on_chunk_bound, pool);
+    }
+    return status == RP_OK ? RP_OK : end_growth(pool, status);
 }
 
-/* An idle chunk goes if it was idle the last time too, or at once if `all`. */
-static void trim_pool(struct proxy_device *device, struct pool *pool, bool all)
+static rp_status ask_for_chunk(struct pool *pool, uint64_t size)
 {
+    uint32_t shift = BLOCK_SHIFT_MIN;
+    while (size > (uint64_t)RP__BITMAP_BITS_MAX << shift)
+        shift++;
+    size = rp__align_up(size, UINT64_C(1) << shift);
+    struct chunk *chunk = pool->growing = calloc(1, sizeof(*chunk));
+    if (chunk == NULL || (chunk->memory = new_memory(pool_device(pool), size)) == NULL)
+        return rp__fail_errno(ENOMEM, "cannot keep track of a pool");
+    chunk->shift = shift;
+    chunk->blocks.count = (uint32_t)(size >> shift);
+    struct rp__proxy_call call;
+    rp__proxy_prepare(&call, RP__PROXY_MEMORY_CREATE, 0)->memory_size = size;
+    return rp__proxy_send(pool_device(pool), &call, &pool->call, on_chunk_memory, pool);
+}
+
+static void start_growth(struct pool *pool, uint64_t least)
+{
+    const rp_status status =
+        ask_for_chunk(pool, RP__MAX(least, pool_device(pool)->staging.pool_size));
+    if (status != RP_OK)
+        end_growth(pool, status);
+}
+
+/* Frees the extra chunks that are unused, if they were the last time too or if `at_once`. */
+static void trim(struct pool *pool, bool at_once)
+{
+    struct proxy_device *device = pool_device(pool);
     struct rp__list unused;
     rp__list_init(&unused);
     rp__lock_visit(&device->lock);
     // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it cannot tell that freed chunks were unlinked
     RP__LIST_EACH (node, &pool->extras) {
         struct chunk *chunk = RP__CONTAINER(node, struct chunk, node);
-        if (chunk->blocks.taken == 0 && (chunk->idle || all)) {
+        if (chunk->blocks.taken == 0 && (chunk->idle || at_once)) {
             rp__list_remove(node);
             rp__list_append(&unused, node);
         }
@@ -150,57 +203,72 @@ static void trim_pool(struct proxy_device *device, struct pool *pool, bool all)
     pool->refused = 0;
     rp__unlock(&device->lock, NULL);
     RP__LIST_EACH (node, &unused)
-        free_chunk(device, RP__CONTAINER(node, struct chunk, node));
+        free_chunk(RP__CONTAINER(node, struct chunk, node));
 }
 
-static void grow_pool(struct proxy_device *device, struct proxy_pd *pd, struct pool *pool)
+static void on_trim_timer(struct rp__timer *timer)
 {
+    struct pool *pool = RP__CONTAINER(timer, struct pool, trim_timer);
+    struct proxy_device *device = pool_device(pool);
+    trim(pool, false);
     rp__lock_visit(&device->lock);
-    const uint64_t wanted = pool->wanted;
+    rp__proxy_advance(device); /* so that queues which were refused ask again */
     rp__unlock(&device->lock, NULL);
-    if (wanted == 0)
-        return;
-    trim_pool(device, pool, true); /* they are too small, or it would not be wanted */
-    struct chunk *chunk = NULL;
-    const rp_status status =
-        make_chunk(pd, pool, RP__MAX(wanted, device->staging.pool_size), &chunk);
-    if (status != RP_OK && status != RP_ERR_DEVICE_LOST)
-        RP_LOG(RP_LOG_WARN, "cannot stage %s on %s: %s", rp__size_text(wanted).text,
-               device->base.info.name, rp_last_error());
-    rp__lock_visit(&device->lock);
-    pool->wanted = 0;
-    if (status == RP_OK)
-        rp__list_append(&pool->extras, &chunk->node);
-    else
-        pool->refused = wanted;
-    rp__proxy_advance(device);
-    rp__unlock(&device->lock, NULL);
+    if (!rp__list_empty(&pool->extras))
+        rp__timer_start(device->base.loop, timer, TRIM_NS);
 }
 
-void rp__pools_tend(struct proxy_device *device, bool trim)
+void rp__pools_grow(struct proxy_device *device)
 {
-    bool busy = false;
     rp__lock_visit(&device->lock);
-    device->pools_want_room = false;
-    rp__unlock(&device->lock, NULL);
-    RP__LIST_EACH (node, &device->base.objects[RP__KIND_PD]) {
-        struct proxy_pd *pd = RP__CONTAINER(node, struct proxy_pd, base.object.node);
-        struct pool *pools[] = {&pd->sends, &pd->receives};
-        for (size_t i = 0; i < RP__COUNT(pools); i++) {
-            if (trim)
-                trim_pool(device, pools[i], false);
-            grow_pool(device, pd, pools[i]);
-            busy |= pools[i]->refused != 0 || !rp__list_empty(&pools[i]->extras);
-        }
-    }
-    if (trim) {
-        /* Queues that were refused ask again. */
-        rp__lock_visit(&device->lock);
-        rp__proxy_advance(device);
+    while (!rp__list_empty(&device->pools_wanting_room)) {
+        struct pool *pool =
+            RP__CONTAINER(device->pools_wanting_room.next, struct pool, wanting_node);
+        const uint64_t wanted = pool->wanted;
+        rp__list_remove(&pool->wanting_node);
+        if (wanted == 0 || pool->growing != NULL)
+            continue;
         rp__unlock(&device->lock, NULL);
+        trim(pool, true); /* the unused chunks are too small, or no other would be wanted */
+        start_growth(pool, wanted);
+        rp__lock_visit(&device->lock);
     }
-    if (busy && !rp__timer_pending(&device->pool_timer))
-        rp__timer_start(device->base.loop, &device->pool_timer, TRIM_NS);
+    rp__unlock(&device->lock, NULL);
+}
+
+void rp__pool_await_growth(struct pool *pool)
+{
+    struct proxy_device *device = pool_device(pool);
+    for (rp__pools_grow(device); pool->growing != NULL; rp__pools_grow(device))
+        rp__proxy_await(device);
+}
+
+void rp__pool_init(struct pool *pool, struct proxy_pd *pd)
+{
+    pool->pd = pd;
+    pool->trim_timer.fire = on_trim_timer;
+    rp__list_init(&pool->extras);
+}
+
+rp_status rp__pool_open(struct pool *pool)
+{
+    if (pool->home == NULL && pool->growing == NULL)
+        start_growth(pool, 0);
+    while (pool->home == NULL && pool->growing != NULL)
+        rp__proxy_await(pool_device(pool));
+    if (pool->home != NULL)
+        return RP_OK;
+    return rp_fail((rp_status)pool->failure.status,
+                   "cannot make the pool that stages registered memory: %s", pool->failure.text);
+}
+
+void rp__pool_close(struct pool *pool)
+{
+    rp__pool_await_growth(pool);
+    rp__timer_stop(&pool->trim_timer);
+    RP__LIST_EACH (node, &pool->extras)
+        free_chunk(RP__CONTAINER(node, struct chunk, node));
+    free_chunk(pool->home);
 }
 
 bool rp__pool_in_use(const struct pool *pool)
@@ -232,7 +300,8 @@ bool rp__bounce_take(struct proxy_device *device, struct pool *pool, uint32_t le
     }
     if (length > pool->wanted && (pool->refused == 0 || length < pool->refused)) {
         pool->wanted = length;
-        device->pools_want_room = true;
+        if (!rp__list_linked(&pool->wanting_node))
+            rp__list_append(&device->pools_wanting_room, &pool->wanting_node);
         rp__proxy_wake_service(device);
     }
     return false;

@@ -4,12 +4,14 @@
 #define RP_PROXY_CLIENT_BOUNCE_H
 
 #include "proxy/client/bitmap.h"
-#include "proxy/client/device.h"
+#include "proxy/client/calls.h"
 
 /* Pages that the daemon has too. */
 struct proxy_memory {
     uint32_t handle;
     uint32_t users;
+    uint64_t size;
+    struct proxy_device *device;
     struct rp__link_mapping mapping; /* unused for an imported file */
 };
 
@@ -33,10 +35,17 @@ struct bounce {
 /* The home chunk has the size that `staging_pool` sets. A queue that has nothing staged and finds
  * no room there may use an extra chunk, so that no message is too long and no queue starves. */
 struct pool {
+    struct proxy_pd *pd;
     struct chunk *home;
     struct rp__list extras;
     uint64_t wanted;  /* the size of an extra chunk that a queue waits for */
     uint64_t refused; /* the daemon gave no chunk this large; 0 for no such limit */
+    struct rp__list wanting_node;
+    /* Guarded by the device's mutex. */
+    struct chunk *growing; /* the chunk that the daemon is making */
+    struct pending_call call;
+    struct rp__proxy_failure failure; /* why it did not make the last one */
+    struct rp__timer trim_timer;
 };
 
 struct proxy_pd {
@@ -53,17 +62,22 @@ struct proxy_pd {
 /* The daemon makes the memory, unless `fd` is a file of it. */
 rp_status rp__proxy_memory_create(struct proxy_device *device, uint64_t size, int fd,
                                   struct proxy_memory **created);
-void rp__proxy_memory_drop(struct proxy_device *device, struct proxy_memory *memory);
-/* Registers `range`, which starts `offset` bytes into `memory`, with the daemon. */
-rp_status rp__proxy_bind(const struct proxy_pd *pd, const struct proxy_memory *memory,
-                         uint64_t offset, const rp_mr *range, struct rp__proxy_reply *reply);
-/* Registers all of `memory`. */
-rp_status rp__proxy_bind_mapping(struct proxy_pd *pd, const struct proxy_memory *memory,
-                                 uint32_t access, uint32_t *handle, uint32_t *lkey);
-rp_status rp__pool_open(struct proxy_pd *pd, struct pool *pool);
-void rp__pool_close(struct proxy_pd *pd, struct pool *pool);
-/* Makes the extra chunks that queues wait for and, with `trim`, frees those that lie idle. */
-void rp__pools_tend(struct proxy_device *device, bool trim);
+void rp__proxy_memory_drop(struct proxy_memory *memory);
+/* The call that registers `range`, which starts `offset` bytes into `memory`. */
+struct rp__proxy_call rp__proxy_bind_call(const struct proxy_pd *pd,
+                                          const struct proxy_memory *memory, uint64_t offset,
+                                          const rp_mr *range);
+/* The call that registers a chunk of the pool. */
+struct rp__proxy_call rp__pool_bind_call(const struct pool *pool, const struct chunk *chunk);
+
+void rp__pool_init(struct pool *pool, struct proxy_pd *pd);
+/* Makes the home chunk, if there is none yet. */
+rp_status rp__pool_open(struct pool *pool);
+void rp__pool_close(struct pool *pool);
+/* Starts to make the extra chunks that queues wait for, and does not wait. */
+void rp__pools_grow(struct proxy_device *device);
+/* Waits until this pool has them, or has been refused. */
+void rp__pool_await_growth(struct pool *pool);
 
 /* These need the device's lock. */
 

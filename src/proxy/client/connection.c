@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/api.h"
-#include "proxy/client/calls.h"
+#include "proxy/client/rings.h"
 
 /* Names are looked up here, where a slow name server holds up nobody else. */
 rp_status rp__proxy_resolve(rp_device *device, struct rp__address *address)
@@ -41,18 +41,25 @@ static void copy_addresses(rp_conn_info *to, const struct rp__proxy_conn_info *f
     copy_address(to->peer_address, from->peer_address);
 }
 
+/* The next message may be a request for this listener. */
+static rp_status on_listening(void *subject, rp_status status, const struct rp__proxy_reply *reply)
+{
+    struct proxy_listener *listener = subject;
+    RP__TRY(status);
+    listener->handle = reply->handle;
+    listener->base.port = (uint16_t)reply->number;
+    copy_address(listener->base.address, reply->address);
+    return rp__proxy_mirror(device_of(&listener->base.object), RP__PROXY_LISTENER, reply->handle,
+                            listener);
+}
+
 rp_status rp__proxy_listen(rp_listener *base, const struct rp__address *address)
 {
     struct proxy_device *device = device_of(&base->object);
     struct rp__proxy_call call;
-    struct rp__proxy_reply reply;
     set_address(device, address, rp__proxy_prepare(&call, RP__PROXY_LISTEN, 0)->conn.address);
     call.number = base->backlog;
-    RP__TRY(rp__proxy_call(device, &call, &reply));
-    ((struct proxy_listener *)base)->handle = reply.handle;
-    base->port = (uint16_t)reply.number;
-    copy_address(base->address, reply.address);
-    return rp__proxy_mirror(device, RP__PROXY_LISTENER, reply.handle, base);
+    return rp__proxy_call_with(device, &call, -1, on_listening, base);
 }
 
 void rp__proxy_unlisten(rp_listener *base)
@@ -61,6 +68,7 @@ void rp__proxy_unlisten(rp_listener *base)
     const uint32_t handle = ((struct proxy_listener *)base)->handle;
     rp__handles_remove(&device->mirrors[RP__PROXY_LISTENER], handle);
     rp__proxy_destroy(device, RP__PROXY_LISTENER, handle);
+    rp__proxy_await(device); /* so that the port is free */
 }
 
 void rp__proxy_on_arrival(struct proxy_device *device, const struct rp__proxy_notice *notice)
@@ -76,22 +84,55 @@ void rp__proxy_on_arrival(struct proxy_device *device, const struct rp__proxy_no
     copy_addresses(&request->conn, &notice->qp.conn);
 }
 
+static rp_status on_started(void *subject, rp_status status, const struct rp__proxy_reply *reply)
+{
+    struct proxy_qp *qp = subject;
+    struct proxy_device *device = device_of(&qp->base.object);
+    if (status == RP_OK) {
+        rp__proxy_qp_adopt(qp, &reply->qp);
+        copy_addresses(&qp->base.conn, &reply->qp.conn);
+    } else if (qp->base.conn.state == RP_CONN_CONNECTING) {
+        qp->base.cause_is_whole = true;
+        rp__conn_failed(&qp->base, status, (struct rp__private_data){0}, rp_last_error());
+        /* The attempt may have taken the real QP too far to be used again. */
+        struct rp__proxy_call call;
+        rp__proxy_send(device, rp__proxy_prepare_qp(&call, RP__PROXY_QP_QUERY, qp),
+                       &qp->connection_call, rp__proxy_on_qp_view, qp);
+    }
+    return status;
+}
+
+/* The daemon takes the ring's posts before a call. So where a missing receive ends the connection,
+ * those that found the ring full get into it first, unless the daemon is not answering. */
+static void issue_receives(struct proxy_device *device, const struct proxy_qp *qp)
+{
+    struct rp__proxy_call call;
+    rp__proxy_prepare_qp(&call, RP__PROXY_QP_QUERY, qp);
+    while (qp->receives.precedes_sends && qp->base.conn.state == RP_CONN_CONNECTING) {
+        rp__lock_visit(&device->lock);
+        rp__proxy_take_completions(device);
+        const bool waiting = device->needs_room && rp__rq_count(&qp->receives.rq) != 0;
+        rp__unlock(&device->lock, NULL);
+        if (!waiting || rp__proxy_send(device, &call, NULL, NULL, NULL) != RP_OK)
+            return;
+        const uint64_t asked = device->calls_sent;
+        rp__proxy_await_until(device, 0);
+        if (device->calls_answered < asked)
+            return;
+    }
+}
+
 static rp_status start(struct proxy_qp *qp, struct rp__proxy_call *call,
                        struct rp__private_data data)
 {
-    struct rp__proxy_reply reply;
+    struct proxy_device *device = device_of(&qp->base.object);
+    issue_receives(device, qp);
+    if (qp->base.conn.state != RP_CONN_CONNECTING)
+        return rp_fail(RP_ERR_CANCELED, "the attempt ended before it could start");
     set_data(data, call);
     call->serial = ++qp->serial;
     qp->dialled = true;
-    const rp_status status = rp__proxy_call(device_of(&qp->base.object), call, &reply);
-    if (status != RP_OK) {
-        /* The attempt may have taken the real QP too far to be used again. */
-        rp__proxy_qp_refresh(&qp->base);
-        return status;
-    }
-    rp__proxy_qp_adopt(qp, &reply.qp);
-    copy_addresses(&qp->base.conn, &reply.qp.conn);
-    return RP_OK;
+    return rp__proxy_send(device, call, &qp->connection_call, on_started, qp);
 }
 
 rp_status rp__proxy_connect_from(rp_qp *base, const struct rp__address *source,
@@ -118,8 +159,9 @@ rp_status rp__proxy_accept(rp_request *request, rp_qp *base, struct rp__private_
     struct rp__proxy_call call;
     rp__proxy_prepare_qp(&call, RP__PROXY_ACCEPT, qp)->conn.request =
         ((struct proxy_request *)request)->handle;
+    RP__TRY(start(qp, &call, data));
     ((struct proxy_request *)request)->handle = 0; /* the daemon consumes it, come what may */
-    return start(qp, &call, data);
+    return RP_OK;
 }
 
 void rp__proxy_reject(rp_request *base, struct rp__private_data data)
@@ -129,27 +171,17 @@ void rp__proxy_reject(rp_request *base, struct rp__private_data data)
     struct rp__proxy_call call;
     set_data(data, rp__proxy_prepare(&call, RP__PROXY_REJECT, handle));
     if (handle != 0 && device->control.ending.status == RP_OK)
-        rp__proxy_call(device, &call, NULL);
+        rp__proxy_send(device, &call, NULL, NULL, NULL);
 }
 
-/* The flushed completions stay in the ring: a QP that is being destroyed or reset gives none. */
 void rp__proxy_disconnect(rp_qp *base)
 {
     struct proxy_qp *qp = (struct proxy_qp *)base;
     struct proxy_device *device = device_of(&base->object);
     struct rp__proxy_call call;
-    struct rp__proxy_reply reply;
-    if (device->control.ending.status == RP_OK &&
-        rp__proxy_call(device, rp__proxy_prepare_qp(&call, RP__PROXY_DISCONNECT, qp), &reply) ==
-            RP_OK)
-        rp__proxy_qp_adopt(qp, &reply.qp);
-}
-
-/* The daemon's error message names the step and the peer, which core is about to do again. */
-static const char *cause_of(const char *text)
-{
-    const char *colon = strstr(text, ": ");
-    return colon != NULL ? colon + strlen(": ") : text;
+    if (device->control.ending.status == RP_OK)
+        rp__proxy_send(device, rp__proxy_prepare_qp(&call, RP__PROXY_DISCONNECT, qp),
+                       &qp->connection_call, rp__proxy_on_qp_view, qp);
 }
 
 void rp__proxy_on_connection_event(struct proxy_qp *qp, const struct rp__proxy_notice *notice)
@@ -160,10 +192,13 @@ void rp__proxy_on_connection_event(struct proxy_qp *qp, const struct rp__proxy_n
         return;
     rp__proxy_qp_adopt(qp, &notice->qp);
     copy_addresses(&qp->base.conn, &notice->qp.conn);
+    qp->base.cause_is_whole = notice->event != RP_EVENT_CONNECTED;
     if (notice->event == RP_EVENT_CONNECTED)
         rp__conn_established(&qp->base, data);
-    else if (notice->event == RP_EVENT_DISCONNECTED && notice->status == RP_ERR_DISCONNECTED)
-        rp__conn_closed(&qp->base, cause_of(notice->text));
+    else if (notice->event != RP_EVENT_DISCONNECTED || notice->status != RP_ERR_DISCONNECTED)
+        rp__conn_failed(&qp->base, (rp_status)notice->status, data, notice->text);
+    else if ((notice->code & RP_CONN_PEER_DIED) != 0)
+        rp__conn_peer_died(&qp->base, notice->text);
     else
-        rp__conn_failed(&qp->base, (rp_status)notice->status, data, cause_of(notice->text));
+        rp__conn_closed(&qp->base, notice->text);
 }

@@ -1,10 +1,7 @@
 #include "proxy/client/cq.h"
 
-#include <linux/futex.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include "base/api.h"
+#include "base/sleep.h"
 #include "proxy/client/calls.h"
 #include "proxy/client/rings.h"
 
@@ -21,7 +18,8 @@ static void on_flags_changed(struct rp__swcq *queue, uint32_t old_flags)
         atomic_store_explicit(&cq->waits->by_message, (queue->flags & by_message) != 0,
                               memory_order_relaxed);
     if ((queue->flags & ~old_flags & RP__SWCQ_BROKEN) != 0) {
-        cq->must_fail_qps = device->queues_failed = true;
+        cq->must_fail_qps = true;
+        device->cq_overran = true;
         rp__proxy_wake_service(device);
     }
 }
@@ -58,6 +56,8 @@ rp_status rp__proxy_cq_create(rp_cq *base)
     struct rp__proxy_call call;
     struct rp__proxy_reply reply;
     base->poll = poll_cq;
+    cq->spare_cqes =
+        (device->base.info.caps & RP_CAP_CQ_RESIZE) != 0 ? UINT32_MAX : RP__PROXY_CQ_SLACK;
     RP__TRY(rp__swcq_init(&cq->queue, on_flags_changed));
     rp__proxy_prepare(&call, RP__PROXY_CQ_CREATE, 0)->number = base->depth;
     call.cq_vector = base->vector;
@@ -114,17 +114,19 @@ static void expect_any(struct proxy_device *device, struct proxy_cq *cq)
     rp__proxy_take_completions(device);
 }
 
-/* A call, because a completion that came before the real CQ was armed could be of either kind. */
-static rp_status solicit(struct proxy_device *device, struct proxy_cq *cq)
+struct solicitation {
+    struct proxy_cq *cq;
+    bool more; /* the ring could not take all that the real CQ held */
+};
+
+/* Arms before the next message is read, which may say that the arming has fired. */
+static rp_status on_solicited(void *subject, rp_status status, const struct rp__proxy_reply *reply)
 {
-    struct rp__proxy_call call;
-    struct rp__proxy_reply reply;
-    rp__proxy_prepare(&call, RP__PROXY_CQ_SOLICIT, cq->handle)->serial = ++cq->serial;
-    RP__TRY(rp__proxy_call(device, &call, &reply));
-    if (reply.more) {
-        rp__proxy_catch_up(device);
-        RP__TRY(rp__proxy_collect(device, cq->handle));
-    }
+    struct solicitation *solicitation = subject;
+    struct proxy_cq *cq = solicitation->cq;
+    struct proxy_device *device = device_of(&cq->queue.base.object);
+    RP__TRY(status);
+    solicitation->more = reply->more != 0;
     rp__lock_visit(&device->lock);
     rp__proxy_take_completions(device);
     cq->soliciting = true;
@@ -134,6 +136,16 @@ static rp_status solicit(struct proxy_device *device, struct proxy_cq *cq)
         expect_any(device, cq);
     rp__unlock(&device->lock, NULL);
     return RP_OK;
+}
+
+/* A call, because a completion that came before the real CQ was armed could be of either kind. */
+static rp_status solicit(struct proxy_device *device, struct proxy_cq *cq)
+{
+    struct rp__proxy_call call;
+    struct solicitation solicitation = {.cq = cq};
+    rp__proxy_prepare(&call, RP__PROXY_CQ_SOLICIT, cq->handle)->serial = ++cq->serial;
+    RP__TRY(rp__proxy_call_with(device, &call, -1, on_solicited, &solicitation));
+    return solicitation.more ? rp__proxy_collect(device, cq->handle) : RP_OK;
 }
 
 rp_status rp__proxy_cq_arm(rp_cq *base, rp_arm arm)
@@ -150,10 +162,21 @@ rp_status rp__proxy_cq_arm(rp_cq *base, rp_arm arm)
     rp__unlock(&device->lock, hold);
     if (!needs_call)
         return RP_OK;
-    pthread_mutex_lock(&device->base.mutex);
+    rp__cancel_defer();
+    rp__device_relock(&device->base);
     const rp_status status = solicit(device, cq);
-    pthread_mutex_unlock(&device->base.mutex);
+    rp__device_unlock(&device->base);
+    rp__cancel_allow();
     return status;
+}
+
+static void end_sleep(void *subject)
+{
+    struct rp__swcq *queue = subject;
+    struct proxy_device *device = device_of(&queue->base.object);
+    rp__lock_hold hold = rp__lock(&device->lock);
+    rp__swcq_end_sleep(queue);
+    rp__unlock(&device->lock, hold);
 }
 
 /* On a coherent link the daemon wakes the futex itself, sparing the hop through a second thread. */
@@ -174,10 +197,6 @@ void rp__proxy_cq_sleep(rp_cq *base, uint64_t deadline_ns)
     rp__unlock(&device->lock, hold);
     if (!sleeps)
         return;
-    const struct timespec deadline = rp__timespec(deadline_ns);
-    syscall(SYS_futex, futex, FUTEX_WAIT_BITSET, wakes, deadline_ns == RP__NEVER ? NULL : &deadline,
-            NULL, FUTEX_BITSET_MATCH_ANY);
-    hold = rp__lock(&device->lock);
-    rp__swcq_end_sleep(&cq->queue);
-    rp__unlock(&device->lock, hold);
+    rp__sleep_on_futex(futex, wakes, deadline_ns, end_sleep, &cq->queue);
+    end_sleep(&cq->queue);
 }

@@ -11,8 +11,11 @@ struct proxy_cq {
     _Atomic uint32_t private_futex;   /* for a link across which futexes do not work */
     uint32_t handle;
     uint32_t serial;
-    bool soliciting;    /* the real CQ is armed for solicited completions */
-    bool must_fail_qps; /* it overflowed here, where the real device cannot know */
+    /* How many more completions this library may ask of the real CQ on its own account. There is a
+     * limit only where that CQ cannot grow with its QPs. */
+    uint32_t spare_cqes;
+    bool soliciting;            /* the real CQ is armed for solicited completions */
+    _Atomic bool must_fail_qps; /* it overflowed here, where the real device cannot know */
 };
 
 rp_status rp__proxy_cq_create(rp_cq *base);

@@ -36,8 +36,9 @@ struct proxy_device {
     struct rp__handles mirrors[RP__PROXY_KIND_COUNT]; /* objects by the daemon's handles */
     struct proxy_qp *qps_by_number[QP_BUCKETS];
     /* Work that the data path leaves to the device's thread, since it takes calls. */
-    bool pools_want_room;
-    bool queues_failed;
+    struct rp__list pools_wanting_room;
+    struct rp__list failed_qps;
+    bool cq_overran;
 
     /* Fixed once the device is open. */
     struct rp__proxy_staging staging;
@@ -48,7 +49,13 @@ struct proxy_device {
 
     /* Guarded by the device's mutex. */
     void *shared_regions; /* a search tree, by address, of those that the daemon can reach */
-    struct rp__timer pool_timer;
+    uint64_t calls_sent;
+    uint64_t calls_answered;
+    struct rp__list pending_calls; /* those whose answers are wanted, oldest first */
+    uint64_t waiting_since_ns;     /* when the daemon last answered, or was last owed nothing */
+    uint64_t bytes_to_pin;         /* by the calls sent since it was last owed nothing */
+    pthread_cond_t answered;
+    struct rp__timer flush_timer;
     struct rp__watch wakeup;
     struct rp__watch socket_watch;
     bool watches_output;

@@ -20,23 +20,25 @@ rp_status rp__proxy_pd_create(rp_pd *base)
     RP__TRY(rp__proxy_call(device_of(&base->object),
                            rp__proxy_prepare(&call, RP__PROXY_PD_CREATE, 0), &reply));
     pd->handle = reply.handle;
-    rp__list_init(&pd->sends.extras);
-    rp__list_init(&pd->receives.extras);
+    rp__pool_init(&pd->sends, pd);
+    rp__pool_init(&pd->receives, pd);
     return RP_OK;
 }
 
 void rp__proxy_pd_destroy(rp_pd *base)
 {
     struct proxy_pd *pd = (struct proxy_pd *)base;
-    rp__pool_close(pd, &pd->sends);
-    rp__pool_close(pd, &pd->receives);
+    rp__pool_close(&pd->sends);
+    rp__pool_close(&pd->receives);
     rp__proxy_destroy(device_of(&base->object), RP__PROXY_PD, pd->handle);
 }
 
 static rp_status share(struct proxy_mr *mr, struct proxy_memory *memory, uint64_t offset)
 {
     struct rp__proxy_reply reply;
-    RP__TRY(rp__proxy_bind((struct proxy_pd *)mr->base.pd, memory, offset, &mr->base, &reply));
+    const struct rp__proxy_call call =
+        rp__proxy_bind_call((struct proxy_pd *)mr->base.pd, memory, offset, &mr->base);
+    RP__TRY(rp__proxy_call(memory->device, &call, &reply));
     memory->users++;
     mr->memory = memory;
     mr->offset = offset;
@@ -78,7 +80,7 @@ static rp_status publish(struct proxy_mr *mr)
 static rp_status share_own(struct proxy_mr *mr, struct proxy_memory *memory, uint64_t offset)
 {
     const rp_status status = share(mr, memory, offset);
-    rp__proxy_memory_drop(device_of(&mr->base.object), memory);
+    rp__proxy_memory_drop(memory);
     return status == RP_OK ? publish(mr) : status;
 }
 
@@ -86,8 +88,19 @@ rp_status rp__proxy_mr_alloc(rp_mr *base)
 {
     struct proxy_memory *memory = NULL;
     RP__TRY(rp__proxy_memory_create(device_of(&base->object), base->length, -1, &memory));
-    if (device_of(&base->object)->link->coherent && rp__setting(RP__SETTING_SHM_HUGE_PAGES) != 0)
-        rp__segment_make_huge(memory->mapping.base, memory->mapping.size);
+    const struct rp__link_mapping *mapping = &memory->mapping;
+    rp_status status = RP_OK;
+    if (memory->device->link->coherent) {
+        rp__device_unlock(base->object.device); /* each of these may touch every page */
+        status = rp__segment_mark_used(mapping->base, mapping->size);
+        if (status == RP_OK && rp__setting(RP__SETTING_SHM_HUGE_PAGES) != 0)
+            rp__segment_make_huge(mapping->base, mapping->size);
+        rp__device_relock(base->object.device);
+    }
+    if (status != RP_OK) {
+        rp__proxy_memory_drop(memory);
+        return status;
+    }
     base->data = memory->mapping.base;
     base->addr = (uintptr_t)base->data;
     return share_own((struct proxy_mr *)base, memory, 0);
@@ -114,24 +127,24 @@ static const struct proxy_mr *find_host(struct proxy_device *device, const rp_mr
 /* With a key of its own, a receive fails at the sender too once its region is destroyed. */
 static void take_receive_key(struct proxy_mr *mr, struct proxy_pd *pd)
 {
-    if (pd->receive_keys < RECEIVE_KEYS_MAX &&
-        rp__proxy_bind_mapping(pd, pd->receives.home->memory, RP_ACCESS_LOCAL_WRITE, &mr->handle,
-                               &mr->real_lkey) == RP_OK)
-        pd->receive_keys++;
+    const struct rp__proxy_call call = rp__pool_bind_call(&pd->receives, pd->receives.home);
+    struct rp__proxy_reply reply;
+    if (pd->receive_keys >= RECEIVE_KEYS_MAX ||
+        rp__proxy_call(device_of(&mr->base.object), &call, &reply) != RP_OK)
+        return;
+    mr->handle = reply.handle;
+    mr->real_lkey = reply.mr.lkey;
+    pd->receive_keys++;
 }
 
 static rp_status stage(struct proxy_mr *mr)
 {
     struct proxy_pd *pd = (struct proxy_pd *)mr->base.pd;
-    const bool writable = (mr->base.access & RP_ACCESS_LOCAL_WRITE) != 0;
-    rp_status status = rp__pool_open(pd, &pd->sends);
-    if (status == RP_OK && writable)
-        status = rp__pool_open(pd, &pd->receives);
-    if (status != RP_OK)
-        return rp_fail(status, "cannot make the pool that stages registered memory: %s",
-                       rp_last_error());
-    if (writable)
+    RP__TRY(rp__pool_open(&pd->sends));
+    if ((mr->base.access & RP_ACCESS_LOCAL_WRITE) != 0) {
+        RP__TRY(rp__pool_open(&pd->receives));
         take_receive_key(mr, pd);
+    }
     RP__TRY(publish(mr));
     mr->base.rkey = ~mr->base.lkey; /* any will do: no peer can reach these addresses */
     return RP_OK;
@@ -162,16 +175,21 @@ rp_status rp__proxy_mr_destroy(rp_mr *base)
     struct proxy_device *device = device_of(&base->object);
     struct proxy_mr *mr = (struct proxy_mr *)base;
     struct proxy_pd *pd = (struct proxy_pd *)base->pd;
-    if (mr->handle != 0)
-        RP__TRY(rp__proxy_destroy(device, RP__PROXY_MR, mr->handle));
+    struct rp__proxy_call call;
+    rp__proxy_prepare(&call, RP__PROXY_DESTROY, mr->handle)->number = RP__PROXY_MR;
+    const rp_status status = mr->handle != 0 ? rp__proxy_call(device, &call, NULL) : RP_OK;
+    if (status != RP_OK && device->control.ending.status == RP_OK)
+        return status;
     if (mr->memory == NULL) {
         pd->receive_keys -= mr->handle != 0;
         rp__lock_visit(&device->lock);
-        const bool staging = rp__pool_in_use(&pd->sends) || rp__pool_in_use(&pd->receives);
+        const bool staging = mr->was_staged_target &&
+                             (rp__pool_in_use(&pd->sends) || rp__pool_in_use(&pd->receives));
+        const uint32_t cq = mr->target_cq;
         rp__unlock(&device->lock, NULL);
         /* What has arrived by now still reaches the caller's buffer. */
         if (staging && device->control.ending.status == RP_OK)
-            rp__proxy_collect(device, 0);
+            rp__proxy_collect(device, cq);
     }
     rp__lock_visit(&device->lock);
     rp__handles_remove(&device->mrs, base->lkey);
@@ -181,6 +199,6 @@ rp_status rp__proxy_mr_destroy(rp_mr *base)
     if (base->origin != RP__MR_REGISTERED)
         tdelete(base, &device->shared_regions, compare_ranges);
     if (mr->memory != NULL)
-        rp__proxy_memory_drop(device, mr->memory);
+        rp__proxy_memory_drop(mr->memory);
     return RP_OK;
 }

@@ -12,6 +12,10 @@ struct proxy_mr {
     /* The daemon's region. A staged one may have a key of its own to its PD's receive pool. */
     uint32_t handle;
     uint32_t real_lkey;
+    /* Whether a bounce buffer has stood in for it as a target, and the daemon's handle of the CQ
+     * for that work, or 0 if there is no single one. Guarded by the device's lock. */
+    bool was_staged_target;
+    uint32_t target_cq;
 };
 
 rp_status rp__proxy_pd_create(rp_pd *base);
@@ -20,6 +24,19 @@ rp_status rp__proxy_mr_alloc(rp_mr *base);
 rp_status rp__proxy_mr_register(rp_mr *base);
 rp_status rp__proxy_mr_import(rp_mr *base, int fd);
 rp_status rp__proxy_mr_destroy(rp_mr *base);
+
+/* Records that completions on a CQ will copy to these SGEs' regions. Needs the device's lock. */
+RP__INLINE void note_staged_targets(const struct proxy_device *device, const rp_sge *sges,
+                                    uint32_t count, uint32_t cq)
+{
+    for (uint32_t i = 0; i < count; i++) {
+        struct proxy_mr *mr = rp__handles_find(&device->mrs, sges[i].lkey);
+        if (mr != NULL) {
+            mr->target_cq = !mr->was_staged_target || mr->target_cq == cq ? cq : 0;
+            mr->was_staged_target = true;
+        }
+    }
+}
 
 /* An SGE that no region covers, so that the device fails the request in its own way and turn. Some
  * devices tell a bad range from a bad key, so it has the key of `chunk` unless that is null. */

@@ -9,7 +9,8 @@
 
 /* The real send queue is this much deeper, so that even a shallow one pipelines its segments. */
 #define SPARE_FRAGMENTS 8
-#define DRAIN_SLICE_MS 100
+/* The daemon carries none of this client's other work while it waits for a drain. */
+#define DRAIN_SLICE_MS 10
 
 #define CHANGED(field) (next->field != now->field ? next->field : 0)
 #define CHANGED_PATH(field) (next->field == 0 && now->field != 0 ? RP_PATH_ZERO : CHANGED(field))
@@ -55,30 +56,44 @@ void rp__proxy_qp_note_failure(struct proxy_qp *qp, rp_wc_status status, bool se
 void rp__proxy_qp_fail_locally(struct proxy_qp *qp)
 {
     struct proxy_device *device = device_of(&qp->base.object);
-    if (qp->failed_locally)
+    if (qp->failed_locally || qp->base.state == RP_QP_RESET)
         return;
     qp->error_pending = true;
     qp->failed_locally = true;
     set_state(qp, RP_QP_ERROR);
-    device->queues_failed = true;
+    rp__list_append(&device->failed_qps, &qp->failed_node);
     rp__proxy_wake_service(device);
 }
 
-void rp__proxy_qp_apply_error(struct proxy_qp *qp)
+static rp_status on_error_applied(void *subject, rp_status status,
+                                  const struct rp__proxy_reply *reply)
 {
+    (void)reply;
+    struct proxy_qp *qp = subject;
     struct proxy_device *device = device_of(&qp->base.object);
-    rp__lock_visit(&device->lock);
-    const bool error_pending = qp->error_pending;
-    rp__unlock(&device->lock, NULL);
-    if (!error_pending)
-        return;
-    struct rp__proxy_call call;
-    rp__proxy_prepare_qp(&call, RP__PROXY_QP_MODIFY, qp)->change.state = RP_QP_ERROR;
-    if (rp__proxy_call(device, &call, NULL) != RP_OK)
-        return;
+    if (status != RP_OK && !device->base.lost)
+        RP_LOG(RP_LOG_ERROR, "cannot flush QP %u: %s", qp->number, rp_last_error());
     rp__lock_visit(&device->lock);
     qp->error_pending = false;
     rp__proxy_advance(device);
+    rp__unlock(&device->lock, NULL);
+    return status;
+}
+
+static rp_status send_error(struct proxy_device *device, struct proxy_qp *qp)
+{
+    struct rp__proxy_call call;
+    rp__proxy_prepare_qp(&call, RP__PROXY_QP_MODIFY, qp)->change.state = RP_QP_ERROR;
+    return rp__proxy_send(device, &call, &qp->error_call, on_error_applied, qp);
+}
+
+void rp__proxy_apply_errors(struct proxy_device *device)
+{
+    rp__lock_visit(&device->lock);
+    RP__LIST_EACH (node, &device->failed_qps) {
+        if (send_error(device, RP__CONTAINER(node, struct proxy_qp, failed_node)) == RP_OK)
+            rp__list_remove(node);
+    }
     rp__unlock(&device->lock, NULL);
 }
 
@@ -103,6 +118,13 @@ void rp__proxy_qp_adopt(struct proxy_qp *qp, const struct rp__proxy_qp_view *vie
     }
     follow_state(device, qp, view->info.state);
     rp__unlock(&device->lock, NULL);
+}
+
+rp_status rp__proxy_on_qp_view(void *subject, rp_status status, const struct rp__proxy_reply *reply)
+{
+    if (status == RP_OK)
+        rp__proxy_qp_adopt(subject, &reply->qp);
+    return status;
 }
 
 static rp_status check_path(const struct proxy_device *device, const rp_qp_tuning *tuning)
@@ -158,6 +180,7 @@ rp_status rp__proxy_qp_create(rp_qp *base)
     qp->handle = qp->receives.handle = reply.handle;
     qp->number = reply.qp.info.local.qp_num;
     qp->receives.qp = qp;
+    qp->receives.precedes_sends = (attr->flags & RP_QP_CREDITED_RECV) != 0;
     base->post_send = rp__proxy_post_send;
     base->post_recv = rp__proxy_post_recv;
     rp__proxy_qp_adopt(qp, &reply.qp);
@@ -181,19 +204,31 @@ rp_status rp__proxy_qp_create(rp_qp *base)
     return RP_OK;
 }
 
-/* From here on the QP takes no posts and hears of no completion, but it keeps its staging room,
- * which the real QP may still be using. */
-static void detach_queues(struct proxy_device *device, struct proxy_qp *qp)
+static uint64_t posts_so_far(const struct proxy_qp *qp)
+{
+    return (uint64_t)qp->sends.sq.tail << 32 | qp->receives.rq.tail;
+}
+
+/* From here on the QP takes no posts and hears of no completion or answer, but it keeps its bounce
+ * buffers. Returns whether the real QP is known to have let go of those and of the caller's. */
+static bool detach_queues(struct proxy_device *device, struct proxy_qp *qp)
 {
     rp__lock_visit(&device->lock);
     set_state(qp, RP_QP_RESET);
     rp__handles_remove(&device->mirrors[RP__PROXY_QP], qp->handle);
     rp__list_remove(&qp->sends.stalled);
     rp__list_remove(&qp->receives.stalled);
+    rp__list_remove(&qp->failed_node);
+    const bool drained = qp->drained && qp->posts_at_drain == posts_so_far(qp);
     rp__unlock(&device->lock, NULL);
+    rp__list_remove(&qp->error_call.node);
+    rp__list_remove(&qp->connection_call.node);
+    rp__list_remove(&qp->drain_call.node);
+    qp->drained = false;
     /* A device may purge the completions that tell which of an SRQ's buffers it has used. */
-    if (qp->base.attr.srq != NULL && device->control.ending.status == RP_OK)
+    if (qp->base.attr.srq != NULL && !drained && device->control.ending.status == RP_OK)
         rp__proxy_collect(device, ((struct proxy_cq *)qp->base.attr.recv_cq)->handle);
+    return drained;
 }
 
 /* Needs the lock. */
@@ -213,8 +248,10 @@ void rp__proxy_qp_destroy(rp_qp *base)
 {
     struct proxy_qp *qp = (struct proxy_qp *)base;
     struct proxy_device *device = device_of(&base->object);
-    detach_queues(device, qp);
+    const bool drained = detach_queues(device, qp);
     rp__proxy_destroy(device, RP__PROXY_QP, qp->handle);
+    if (!drained)
+        rp__proxy_await(device);
     rp__lock_visit(&device->lock);
     drop_work(device, qp);
     struct proxy_qp **link = bucket_of(device, qp->number);
@@ -251,15 +288,28 @@ static void describe_change(const rp_qp *qp, const struct rp__transition *transi
     };
 }
 
+/* Core may be in a callback, so this only starts the change. Requests are held back until it is
+ * done, or the daemon could take one from the ring first and let it succeed. */
+static rp_status enter_error_state(struct proxy_device *device, struct proxy_qp *qp)
+{
+    const bool connected = device->control.ending.status == RP_OK;
+    if (connected)
+        RP__TRY(send_error(device, qp));
+    rp__lock_visit(&device->lock);
+    rp__proxy_take_completions(device);
+    qp->error_pending |= connected;
+    set_state(qp, RP_QP_ERROR);
+    rp__unlock(&device->lock, NULL);
+    return RP_OK;
+}
+
 rp_status rp__proxy_qp_modify(rp_qp *base, struct rp__transition *transition)
 {
     struct proxy_qp *qp = (struct proxy_qp *)base;
     struct proxy_device *device = device_of(&base->object);
     const bool resets = transition->to == RP_QP_RESET;
-    if (device->base.lost) {
-        rp__proxy_qp_adopt(qp, &(struct rp__proxy_qp_view){.info.state = RP_QP_ERROR});
-        return RP_OK;
-    }
+    if (transition->to == RP_QP_ERROR)
+        return enter_error_state(device, qp);
     RP__TRY(check_path(device, &transition->tuning));
     if (resets) {
         qp->serial++;
@@ -269,9 +319,8 @@ rp_status rp__proxy_qp_modify(rp_qp *base, struct rp__transition *transition)
         rp__proxy_catch_up(device); /* a send that failed earlier must not undo this change */
     }
     struct rp__proxy_call call;
-    struct rp__proxy_reply reply;
     describe_change(base, transition, rp__proxy_prepare_qp(&call, RP__PROXY_QP_MODIFY, qp));
-    const rp_status status = rp__proxy_call(device, &call, &reply);
+    const rp_status status = rp__proxy_call_with(device, &call, -1, rp__proxy_on_qp_view, qp);
     if (resets) {
         rp__lock_visit(&device->lock);
         drop_work(device, qp);
@@ -279,77 +328,82 @@ rp_status rp__proxy_qp_modify(rp_qp *base, struct rp__transition *transition)
         rp__handles_mirror(&device->mirrors[RP__PROXY_QP], qp, qp->handle);
         rp__unlock(&device->lock, NULL);
     }
-    if (status != RP_OK)
-        return status;
-    transition->tuning = reply.qp.info.tuning;
-    rp__proxy_qp_adopt(qp, &reply.qp);
-    return RP_OK;
+    transition->tuning = base->attr.tuning;
+    return status;
 }
 
 rp_status rp__proxy_qp_refresh(rp_qp *base)
 {
     struct proxy_qp *qp = (struct proxy_qp *)base;
     struct rp__proxy_call call;
-    struct rp__proxy_reply reply;
-    RP__TRY(rp__proxy_call(device_of(&base->object),
-                           rp__proxy_prepare_qp(&call, RP__PROXY_QP_QUERY, qp), &reply));
-    rp__proxy_qp_adopt(qp, &reply.qp);
-    return RP_OK;
+    rp__proxy_prepare_qp(&call, RP__PROXY_QP_QUERY, qp);
+    return rp__proxy_call_with(device_of(&base->object), &call, -1, rp__proxy_on_qp_view, qp);
+}
+
+static rp_status on_drain_answer(void *subject, rp_status status,
+                                 const struct rp__proxy_reply *reply)
+{
+    struct proxy_qp *qp = subject;
+    qp->drained = qp->issued_at_drain && reply->number != 0 && !reply->more;
+    if (status != RP_OK && status != RP_ERR_DEVICE_LOST)
+        RP_LOG(RP_LOG_ERROR, "cannot drain QP %u: %s", qp->number, rp_last_error());
+    return status;
 }
 
 /* How much of the QP's work has yet to complete, or to be passed over as unsignalled. */
-static uint32_t unfinished(struct proxy_device *device, const struct proxy_qp *qp, bool *all_issued)
+static uint32_t unfinished(const struct proxy_qp *qp)
 {
     const struct send_queue *sends = &qp->sends;
+    return (sends->sq.tail - sends->sq.started) + (sends->next_fragment - sends->oldest_fragment) +
+           rp__recv_queue_count(&qp->receives);
+}
+
+/* RP_OK if the QP is drained. If not, it asks the daemon to drain it, unless that call is out
+ * already, and gives RP_ERR_AGAIN. An answer that comes late still counts at the next check. */
+static rp_status check_drain(struct proxy_device *device, struct proxy_qp *qp, uint64_t deadline_ns,
+                             uint32_t *left)
+{
+    rp__proxy_apply_errors(device);
     rp__lock_visit(&device->lock);
     rp__proxy_take_completions(device);
     rp__proxy_advance(device);
-    const uint32_t count = (sends->sq.tail - sends->sq.started) +
-                           (sends->next_fragment - sends->oldest_fragment) +
-                           rp__recv_queue_count(&qp->receives);
-    *all_issued = sends->sq.started == sends->sq.tail && rp__rq_count(&qp->receives.rq) == 0;
+    const uint64_t posts = posts_so_far(qp);
+    const bool all_issued =
+        qp->sends.sq.started == qp->sends.sq.tail && rp__rq_count(&qp->receives.rq) == 0;
+    *left = unfinished(qp);
     rp__unlock(&device->lock, NULL);
-    return count;
-}
-
-/* RP_ERR_AGAIN after progress, and RP_ERR_TIMEOUT after none. */
-static rp_status drain_once(struct proxy_device *device, struct proxy_qp *qp, uint32_t timeout_ms)
-{
-    if (device->base.lost)
+    if (device->base.lost || (qp->drained && qp->posts_at_drain == posts))
         return RP_OK;
-    bool all_issued = false;
-    rp__proxy_qp_apply_error(qp);
-    const uint32_t before = unfinished(device, qp, &all_issued);
+    if (rp__list_linked(&qp->drain_call.node) || device->control.ending.status != RP_OK)
+        return RP_ERR_AGAIN;
     struct rp__proxy_call call;
-    struct rp__proxy_reply reply;
-    rp__proxy_prepare_qp(&call, RP__PROXY_QP_DRAIN, qp)->number = timeout_ms;
-    RP__TRY(rp__proxy_call(device, &call, &reply));
-    const bool done = all_issued && reply.number != 0 && !reply.more;
-    const bool progress = unfinished(device, qp, &all_issued) < before;
-    if (done)
-        return RP_OK;
-    return progress ? RP_ERR_AGAIN : RP_ERR_TIMEOUT;
+    rp__proxy_prepare_qp(&call, RP__PROXY_QP_DRAIN, qp)->number =
+        RP__MIN((uint32_t)rp__timeout_until(deadline_ns), DRAIN_SLICE_MS);
+    qp->drained = false;
+    qp->posts_at_drain = posts;
+    qp->issued_at_drain = all_issued;
+    RP__TRY(rp__proxy_send(device, &call, &qp->drain_call, on_drain_answer, qp));
+    return RP_ERR_AGAIN;
 }
 
 rp_status rp__proxy_qp_drain(rp_qp *base, uint64_t deadline_ns)
 {
     struct proxy_qp *qp = (struct proxy_qp *)base;
     struct proxy_device *device = device_of(&base->object);
+    rp__device_relock(&device->base);
     rp_status status;
     /* Rounds that make progress end by themselves, so they may pass the deadline. */
-    do {
-        const uint32_t left_ms = (uint32_t)rp__timeout_until(deadline_ns);
-        pthread_mutex_lock(&device->base.mutex);
-        status = drain_once(device, qp, RP__MIN(left_ms, DRAIN_SLICE_MS));
-        pthread_mutex_unlock(&device->base.mutex);
-    } while (
-        status == RP_ERR_AGAIN ||
-        ((status == RP_ERR_TIMEOUT || status == RP_ERR_DEVICE_LOST) && rp__now_ns() < deadline_ns));
-    if (status == RP_ERR_TIMEOUT || status == RP_ERR_DEVICE_LOST)
-        return rp_fail(RP_ERR_TIMEOUT,
-                       "cannot drain QP %u in time: the device still has some of its work",
-                       qp->number);
-    return status;
+    for (uint32_t before = UINT32_MAX, left = 0;
+         (status = check_drain(device, qp, deadline_ns, &left)) == RP_ERR_AGAIN &&
+         (left < before || rp__now_ns() < deadline_ns);
+         before = left)
+        rp__proxy_await_until(device, deadline_ns);
+    rp__device_unlock(&device->base);
+    if (status != RP_ERR_AGAIN)
+        return status;
+    return rp_fail(RP_ERR_TIMEOUT,
+                   "cannot drain QP %u in time: the daemon has not yet given all its work back",
+                   qp->number);
 }
 
 void rp__proxy_qp_backlog(rp_qp *base, struct rp__qp_backlog *backlog)

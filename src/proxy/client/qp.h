@@ -1,5 +1,5 @@
 /* QPs, SRQs and address handles, and how a QP follows the state of the real one in the daemon.
- * The device's mutex guards `serial`, and its lock the queues and the state. */
+ * The device's lock guards the queues and the state, and its mutex what concerns calls. */
 #ifndef RP_PROXY_CLIENT_QP_H
 #define RP_PROXY_CLIENT_QP_H
 
@@ -17,6 +17,13 @@ struct proxy_qp {
     bool failed_locally;  /* the error arose here, so what still succeeds there counts as flushed */
     _Atomic bool dialled; /* a connection may take the real QP out of INIT at any moment */
     struct proxy_qp *next_by_number;
+    struct rp__list failed_node; /* linked until the device's thread sends `error_call` */
+    struct pending_call error_call;
+    struct pending_call connection_call;
+    struct pending_call drain_call;
+    uint64_t posts_at_drain; /* the tails of both queues when `drain_call` was sent */
+    bool issued_at_drain;    /* no request was waiting then */
+    bool drained;            /* the real QP has let go of all that work */
 };
 
 struct proxy_srq {
@@ -50,8 +57,10 @@ void rp__proxy_multicast_detach(rp_qp *qp, const rp_gid *group, uint16_t lid);
 struct rp__proxy_call *rp__proxy_prepare_qp(struct rp__proxy_call *call, enum rp__proxy_op op,
                                             const struct proxy_qp *qp);
 void rp__proxy_qp_adopt(struct proxy_qp *qp, const struct rp__proxy_qp_view *view);
-/* Fails the real QP if an error is pending. */
-void rp__proxy_qp_apply_error(struct proxy_qp *qp);
+/* Adopts the view in a reply. Its subject is the QP. */
+answer_handler rp__proxy_on_qp_view;
+/* Starts to fail the real QPs of those that failed locally. */
+void rp__proxy_apply_errors(struct proxy_device *device);
 
 /* These need the device's lock. */
 struct proxy_qp *rp__proxy_qp_by_number(const struct proxy_device *device, uint32_t number);

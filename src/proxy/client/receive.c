@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/api.h"
+#include "base/sleep.h"
 #include "proxy/client/memory.h"
 #include "proxy/client/qp.h"
 #include "proxy/client/rings.h"
@@ -28,9 +29,15 @@ struct receive {
     rp_sge sges[];
 };
 
+static bool retries_after_rnr(const struct proxy_device *device)
+{
+    return (device->base.info.caps & RP_CAP_RNR_RETRY) != 0;
+}
+
 rp_status rp__recv_queue_init(struct recv_queue *queue, rp_pd *pd, uint32_t depth, uint32_t max_sge)
 {
     queue->pd = (struct proxy_pd *)pd;
+    queue->precedes_sends |= !retries_after_rnr(device_of(&pd->object));
     queue->stride = sizeof(struct receive) + max_sge * sizeof(rp_sge);
     rp__list_init(&queue->free_slots);
     rp__list_init(&queue->issued_slots);
@@ -103,8 +110,12 @@ static bool stage(struct proxy_device *device, struct recv_queue *queue, const s
     /* If the daemon has no room for so much, only a message that long needs to fail. */
     if (pool->refused != 0 && length >= pool->refused)
         length = (uint32_t)RP__MIN(length, device->staging.pool_size);
-    if (!rp__bounce_take(device, pool, length, queue->staged == 0, &receive->bounce))
+    if (!rp__bounce_take(device, pool, length, queue->staged == 0 || queue->precedes_sends,
+                         &receive->bounce))
         return false;
+    note_staged_targets(
+        device, rqe->sges, rqe->sge_count,
+        queue->qp != NULL ? ((struct proxy_cq *)queue->qp->base.attr.recv_cq)->handle : 0);
     queue->staged++;
     receive->staged_length = length;
     *sge = rp__bounce_sge(&receive->bounce, length);
@@ -160,12 +171,13 @@ static bool handed_over(const struct proxy_device *device, uint32_t position)
     return (int32_t)(rp__ring_consumed(&device->shared->posts) - position) >= 0;
 }
 
-/* A daemon that let one wait run out is not waited for again until it moves. */
-static void await_handover(struct proxy_device *device, uint32_t position)
+/* False if the daemon does not take the posts in time. It is then not waited for again until it
+ * has taken some. */
+static bool await_handover(struct proxy_device *device, uint32_t position)
 {
     for (uint32_t round = 1; round < HANDOVER_SPINS; round++) {
         if (handed_over(device, position))
-            return;
+            return true;
         if (round % SPINS_PER_YIELD != 0 || !rp__proxy_yield_to_daemon(device))
             rp__cpu_relax();
     }
@@ -174,30 +186,43 @@ static void await_handover(struct proxy_device *device, uint32_t position)
         const uint32_t consumed = rp__ring_consumed(&device->shared->posts);
         if (consumed == device->stalled_at || rp__now_ns() >= deadline) {
             device->stalled_at = consumed;
-            return;
+            return false;
         }
         rp__pause(HANDOVER_SLEEP_NS);
     }
+    return !device->base.lost;
 }
 
 /* Programs tell a peer that a receive is posted, by any means, as soon as the call returns. So if
- * the peer could find the real queue empty, the call waits until the daemon has filled it. */
+ * the peer could miss it, which `urgent` says, this waits until the daemon has given it to the
+ * device. It releases the lock. */
 static void hand_over(struct proxy_device *device, struct recv_queue *queue, rp__lock_hold hold,
                       bool urgent)
 {
-    rp__recv_queue_advance(queue);
-    wake_daemon(device);
-    if (RP__UNLIKELY(device->pools_want_room)) {
+    if (RP__UNLIKELY(queue->pd->receives.wanted != 0)) {
         rp__unlock(&device->lock, hold);
-        pthread_mutex_lock(&device->base.mutex);
-        rp__pools_tend(device, false);
-        pthread_mutex_unlock(&device->base.mutex);
+        rp__cancel_defer();
+        rp__device_relock(&device->base);
+        rp__pool_await_growth(&queue->pd->receives);
+        rp__device_unlock(&device->base);
+        rp__cancel_allow();
         hold = rp__lock(&device->lock);
     }
-    const uint32_t position = device->posts.position;
-    rp__unlock(&device->lock, hold);
-    if (urgent)
-        await_handover(device, position);
+    for (;;) {
+        const uint32_t position = device->posts.position;
+        const bool ring_was_full = RP__UNLIKELY(device->needs_room) && queue->precedes_sends &&
+                                   rp__rq_count(&queue->rq) != 0;
+        rp__unlock(&device->lock, hold);
+        if (!(urgent || ring_was_full) || !await_handover(device, position) || !ring_was_full)
+            return;
+        hold = rp__lock(&device->lock);
+        rp__proxy_advance(device);
+    }
+}
+
+static bool could_run_dry(const struct proxy_device *device, const struct recv_queue *queue)
+{
+    return rp__recv_queue_count(queue) < CUSHION || !retries_after_rnr(device);
 }
 
 rp_status rp__proxy_post_recv(rp_qp *base, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted)
@@ -207,11 +232,15 @@ rp_status rp__proxy_post_recv(rp_qp *base, const rp_recv_wr *wrs, uint32_t count
     rp__lock_hold hold = rp__lock(&device->lock);
     /* Before RTR no peer can send, and the call that changes that takes the ring's posts first. */
     const bool listening = base->state != RP_QP_INIT || ((struct proxy_qp *)base)->dialled;
-    const bool urgent =
-        listening && (rp__recv_queue_count(queue) < CUSHION || base->attr.type == RP_QP_UD);
+    const bool urgent = listening && (could_run_dry(device, queue) || base->attr.type == RP_QP_UD);
     uint32_t taken = 0;
     const rp_status status = rp__rq_post(&queue->rq, base, wrs, count, &taken);
-    hand_over(device, queue, hold, urgent && taken != 0);
+    rp__recv_queue_advance(queue);
+    wake_daemon(device);
+    if ((base->attr.flags & RP_QP_CREDITED_RECV) != 0)
+        rp__unlock(&device->lock, hold);
+    else
+        hand_over(device, queue, hold, urgent && taken != 0);
     if (posted != NULL)
         *posted = taken;
     return status;
@@ -223,8 +252,10 @@ rp_status rp__proxy_post_srq_recv(rp_srq *base, const rp_recv_wr *wrs, uint32_t 
     struct recv_queue *queue = &((struct proxy_srq *)base)->receives;
     struct proxy_device *device = device_of(&base->object);
     rp__lock_hold hold = rp__lock(&device->lock);
-    const bool urgent = rp__recv_queue_count(queue) < CUSHION;
+    const bool urgent = could_run_dry(device, queue);
     const rp_status status = rp__rq_post_shared(&queue->rq, wrs, count, posted);
+    rp__recv_queue_advance(queue);
+    wake_daemon(device);
     hand_over(device, queue, hold, urgent && *posted != 0);
     return status;
 }

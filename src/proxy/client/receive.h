@@ -17,6 +17,9 @@ struct recv_queue {
     struct proxy_pd *pd;
     struct proxy_qp *qp; /* null in an SRQ */
     uint32_t handle;
+    /* No send may pass a receive that waits here, because the peer would not retry, or because the
+     * caller counts on that order instead of on the handover. */
+    bool precedes_sends;
     uint32_t issued; /* how many slots are in use */
     uint32_t staged; /* how many of those have a bounce buffer */
     uint32_t fresh;  /* slots from here on were never used */

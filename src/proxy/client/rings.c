@@ -8,8 +8,7 @@ void rp__proxy_ring_doorbell(struct proxy_device *device)
 {
     if (device->posts.flush == NULL)
         atomic_store_explicit(&device->shared->client_cpu, rp__cpu_mark(), memory_order_relaxed);
-    if (rp__wire_send(&device->control.wire, RP__PROXY_DOORBELL, NULL, 0, -1) == RP_ERR_AGAIN)
-        rp__proxy_wake_service(device);
+    rp__proxy_send_doorbell(device);
 }
 
 /* Yielding to anyone else would lose a whole time slice for nothing. */

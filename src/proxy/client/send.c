@@ -15,6 +15,7 @@ enum fragment_flag {
     FRAGMENT_STAGED = 0x4,
     FRAGMENT_EAGER = 0x8,
     FRAGMENT_TOO_LONG = 0x10,
+    FRAGMENT_SPARE_CQE = 0x20, /* it is signalled, and takes no room in the caller's CQ */
 };
 
 rp_status rp__send_queue_init(struct proxy_qp *qp, uint32_t real_depth)
@@ -67,7 +68,8 @@ RP__INLINE uint32_t wanted_flag(const struct proxy_qp *qp, const rp_send_wr *wr)
 /* A fenced request may send what an earlier read brought, which a copy made now would miss. */
 RP__INLINE bool may_issue(const struct proxy_qp *qp, const rp_send_wr *wr)
 {
-    return fragments_free(&qp->sends) != 0 && !qp->error_pending &&
+    return fragments_free(&qp->sends) != 0 && !qp->error_pending && send_cq(qp)->spare_cqes != 0 &&
+           (rp__rq_count(&qp->receives.rq) == 0 || !qp->receives.precedes_sends) &&
            ((wr->flags & RP_SEND_FENCE) == 0 || qp->sends.fetches == 0);
 }
 
@@ -111,6 +113,11 @@ RP__INLINE struct fragment *emit(struct proxy_qp *qp, const rp_send_wr *wr, unio
     if ((flags & FRAGMENT_WANTED) != 0 ||
         (flags & (FRAGMENT_FETCH | FRAGMENT_STAGED)) == FRAGMENT_FETCH)
         entry->post.flags |= RP_SEND_SIGNALED;
+    if ((flags & (FRAGMENT_WANTED | FRAGMENT_EAGER)) != FRAGMENT_WANTED &&
+        RP__UNLIKELY((entry->post.flags & RP_SEND_SIGNALED) != 0)) {
+        flags |= FRAGMENT_SPARE_CQE;
+        send_cq(qp)->spare_cqes--;
+    }
     rp__ring_write(&device_of(&qp->base.object)->posts, RP__ENTRY_SEND, entry, length);
     struct fragment *fragment = &queue->fragments[queue->next_fragment++ & queue->mask];
     fragment->request = queue->sq.started;
@@ -262,6 +269,8 @@ static void issue_staged(struct proxy_device *device, struct proxy_qp *qp,
         issue_invalid(qp, request, 0);
         return;
     }
+    if (rp__opcode_fetches(wr->opcode))
+        note_staged_targets(device, wr->sges, wr->sge_count, send_cq(qp)->handle);
     qp->sends.issued_bytes += length;
     qp->sends.staged_bytes += length;
     const bool last = qp->sends.issued_bytes == request->length;
@@ -399,6 +408,8 @@ RP__INLINE struct fragment *retire_oldest(struct proxy_qp *qp, rp_wc_status *sta
     struct fragment *fragment = &queue->fragments[queue->oldest_fragment++ & queue->mask];
     queue->fetches -= (fragment->flags & FRAGMENT_FETCH) != 0;
     queue->unreported -= (fragment->flags & FRAGMENT_EAGER) == 0;
+    if (RP__UNLIKELY((fragment->flags & FRAGMENT_SPARE_CQE) != 0))
+        send_cq(qp)->spare_cqes++;
     if ((fragment->flags & FRAGMENT_STAGED) != 0)
         *status = unstage(qp, fragment, *status);
     return fragment;

@@ -1,12 +1,13 @@
 #include "proxy/client/service.h"
 
 #include <errno.h>
-#include <stdlib.h>
+#include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/fd.h"
 #include "proxy/client/calls.h"
 #include "proxy/client/connection.h"
 #include "proxy/client/rings.h"
@@ -78,40 +79,21 @@ static void answer_wakeup(struct proxy_device *device)
     rp__unlock(&device->lock, NULL);
 }
 
-/* An overrun that was found here has the consequences that it would have in the device. */
-static void report_overrun(struct proxy_device *device, struct proxy_cq *cq)
-{
-    rp__lock_visit(&device->lock);
-    if (cq->must_fail_qps) {
-        cq->must_fail_qps = false;
-        RP__LIST_EACH (node, &device->base.objects[RP__KIND_QP]) {
-            struct proxy_qp *qp = QP_AT(node);
-            if ((qp->base.attr.send_cq != &cq->queue.base &&
-                 qp->base.attr.recv_cq != &cq->queue.base) ||
-                qp->base.state == RP_QP_RESET)
-                continue;
-            rp__proxy_qp_fail_locally(qp);
-            rp__raise_object_event(&qp->base.object, RP_EVENT_QP_FATAL);
-        }
-    }
-    rp__unlock(&device->lock, NULL);
-}
-
+/* Does what the data path has asked for. */
 static void do_pending_work(struct proxy_device *device)
 {
+    rp__pools_grow(device);
+    rp__proxy_apply_errors(device);
     rp__lock_visit(&device->lock);
-    const bool pools_want_room = device->pools_want_room;
-    const bool queues_failed = device->queues_failed;
-    device->queues_failed = false;
+    const bool cq_overran = device->cq_overran;
+    device->cq_overran = false;
     rp__unlock(&device->lock, NULL);
-    if (pools_want_room)
-        rp__pools_tend(device, false);
-    if (!queues_failed)
+    if (!cq_overran)
         return;
-    RP__LIST_EACH (node, &device->base.objects[RP__KIND_CQ])
-        report_overrun(device, CQ_AT(node));
-    RP__LIST_EACH (node, &device->base.objects[RP__KIND_QP])
-        rp__proxy_qp_apply_error(QP_AT(node));
+    RP__LIST_EACH (node, &device->base.objects[RP__KIND_CQ]) {
+        if (atomic_exchange(&CQ_AT(node)->must_fail_qps, false))
+            rp__cq_fail_qps(&CQ_AT(node)->queue.base);
+    }
 }
 
 static void flush_everything(struct proxy_device *device, bool wake)
@@ -136,40 +118,51 @@ static void lose(struct proxy_device *device)
 {
     const struct rp__proxy_failure *ending = &device->control.ending;
     rp__loop_unwatch(device->base.loop, &device->socket_watch);
-    rp__timer_stop(&device->pool_timer);
     flush_everything(device, false);
     rp__device_lose(&device->base,
                     ending->status == RP_ERR_NO_DEVICE ? RP_EVENT_DEVICE_REMOVED
                                                        : RP_EVENT_DEVICE_FATAL,
                     ending->text);
     flush_everything(device, true);
+    rp__proxy_fail_calls(device);
+}
+
+static void on_message(struct proxy_device *device, const struct rp__wire_message *message)
+{
+    struct rp__proxy_notice notice;
+    if (message->type == RP__PROXY_WAKEUP) {
+        answer_wakeup(device);
+    } else if (message->type == RP__PROXY_NOTICE && message->length == sizeof(notice)) {
+        memcpy(&notice, message->body, sizeof(notice));
+        notice.text[RP_TEXT_MAX - 1] = '\0';
+        rp__proxy_catch_up(device); /* whoever gets the event must find its completions */
+        on_notice(device, &notice);
+    } else {
+        rp__proxy_on_answer(device, message);
+    }
 }
 
 static void serve(struct proxy_device *device)
 {
     struct rp__control *control = &device->control;
+    struct rp__wire_message message;
     if (device->base.lost)
         return;
-    const bool unsent = rp__wire_flush(&control->wire) == RP_ERR_AGAIN;
-    rp__control_receive(control);
-    if (control->woken) {
-        control->woken = false;
-        answer_wakeup(device);
-    }
-    while (!rp__list_empty(&control->notices)) {
-        struct rp__queued_notice *queued =
-            RP__CONTAINER(control->notices.next, struct rp__queued_notice, node);
-        rp__list_remove(&queued->node);
-        rp__proxy_catch_up(device);
-        on_notice(device, &queued->notice);
-        free(queued);
-    }
-    if (control->ending.status != RP_OK)
+    while (rp__control_receive(control, &message))
+        on_message(device, &message);
+    if (control->ending.status != RP_OK) {
         lose(device);
-    else if (unsent != device->watches_output)
+        return;
+    }
+    const bool unsent = rp__wire_flush(&control->wire) == RP_ERR_AGAIN;
+    const uint64_t retry_ns = unsent ? rp__wire_retry_ns(&control->wire) : 0;
+    const bool watches_output = unsent && retry_ns == 0;
+    if (retry_ns != 0)
+        rp__timer_start(device->base.loop, &device->flush_timer, retry_ns);
+    if (watches_output != device->watches_output)
         rp__loop_rewatch(device->base.loop, &device->socket_watch,
-                         unsent ? EPOLLIN | EPOLLOUT : EPOLLIN);
-    device->watches_output = unsent;
+                         watches_output ? EPOLLIN | EPOLLOUT : EPOLLIN);
+    device->watches_output = watches_output;
 }
 
 static void on_socket(struct rp__watch *watch, uint32_t events)
@@ -188,17 +181,18 @@ static void on_wakeup(struct rp__watch *watch, uint32_t events)
     serve(device);
 }
 
-static void on_pool_timer(struct rp__timer *timer)
+static void on_flush_timer(struct rp__timer *timer)
 {
-    rp__pools_tend(RP__CONTAINER(timer, struct proxy_device, pool_timer), true);
+    serve(RP__CONTAINER(timer, struct proxy_device, flush_timer));
 }
 
 rp_status rp__proxy_service_start(struct proxy_device *device)
 {
     struct rp__loop *loop = device->base.loop;
-    device->pool_timer.fire = on_pool_timer;
+    device->flush_timer.fire = on_flush_timer;
     device->socket_watch = (struct rp__watch){device->control.socket->fd, on_socket};
-    device->wakeup = (struct rp__watch){eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), on_wakeup};
+    device->wakeup =
+        (struct rp__watch){rp__fd_adopt(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)), on_wakeup};
     if (device->wakeup.fd < 0)
         return rp__fail_errno(errno, "cannot open %s", device->base.info.name);
     rp_status status = rp__loop_watch(loop, &device->wakeup, EPOLLIN);
@@ -219,6 +213,6 @@ void rp__proxy_service_stop(struct proxy_device *device)
     if (!device->base.lost)
         rp__loop_unwatch(device->base.loop, &device->socket_watch);
     rp__loop_unwatch(device->base.loop, &device->wakeup);
-    rp__timer_stop(&device->pool_timer);
+    rp__timer_stop(&device->flush_timer);
     close(device->wakeup.fd);
 }

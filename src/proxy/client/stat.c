@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 #include "base/api.h"
+#include "base/sleep.h"
 #include "config/settings.h"
 #include "proxy/protocol/control.h"
 
@@ -101,5 +102,8 @@ static int stat_daemon(rp_proxy_entry *entries, int max)
 int rp_proxy_stat(rp_proxy_entry *entries, int max)
 {
     rp__settings_ensure();
-    return RP__TRACED(stat_daemon(entries, max));
+    rp__cancel_defer();
+    const int count = RP__TRACED(stat_daemon(entries, max));
+    rp__cancel_allow();
+    return count;
 }

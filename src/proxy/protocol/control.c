@@ -1,21 +1,13 @@
 #include "proxy/protocol/control.h"
 
-#include <errno.h>
-#include <poll.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/api.h"
 #include "base/wait.h"
 #include "config/settings.h"
 
-#define QUEUE_LIMIT ((size_t)64 << 10)
 #define DIAL_RETRY_NS RP__NS_PER_MS
-/* Pinning takes time in proportion to the size; no working machine is slower than this. */
-#define NS_PER_BYTE_PINNED 50
-
-enum { NOTHING = 0 };
 
 static _Atomic bool forbidden;
 
@@ -53,13 +45,12 @@ static rp_status dial(struct rp__control *control)
     struct rp__link_address address;
     RP__TRY(parse_address(control->address, &link, &address));
     RP__TRY(link->dial(&address, &control->socket));
-    const uint64_t deadline = rp__now_ns() + control->timeout_ns;
+    struct rp__countdown limit;
+    rp__countdown_start(&limit, control->timeout_ns, rp__now_ns());
     rp_status status;
     while ((status = link->finish_dial(control->socket)) == RP_ERR_AGAIN &&
-           rp__now_ns() < deadline) {
-        const struct timespec pause = rp__timespec(DIAL_RETRY_NS);
-        nanosleep(&pause, NULL);
-    }
+           !rp__countdown_expired(&limit, rp__now_ns()))
+        rp__pause(DIAL_RETRY_NS);
     if (status == RP_OK)
         return RP_OK;
     link->close(control->socket);
@@ -83,42 +74,15 @@ static rp_status read_failure(const struct rp__wire_message *message)
                    RP_TEXT_MAX - 1, failure.text);
 }
 
-static rp_status queue_notice(struct rp__control *control, const struct rp__wire_message *message)
+void rp__control_time_out(struct rp__control *control, uint64_t waited_ns)
 {
-    struct rp__queued_notice *queued = malloc(sizeof(*queued));
-    if (queued == NULL)
-        return rp__fail_errno(ENOMEM, "cannot keep an event from the daemon");
-    memcpy(&queued->notice, message->body, sizeof(queued->notice));
-    queued->notice.text[RP_TEXT_MAX - 1] = '\0';
-    rp__list_append(&control->notices, &queued->node);
-    return RP_OK;
+    rp__control_end(control, rp_fail(RP_ERR_TIMEOUT,
+                                     "the daemon gave no answer in %.3g s; see whether it is "
+                                     "stopped, or raise stall_timeout",
+                                     (double)waited_ns / (double)RP__NS_PER_S));
 }
 
-/* Deals with what needs nobody to be waiting for it. Returns the type of any other message. */
-static uint32_t next_answer(struct rp__control *control, struct rp__wire_message *message)
-{
-    while (control->ending.status == RP_OK) {
-        rp_status status = rp__wire_receive(&control->wire, message);
-        if (status == RP_ERR_AGAIN)
-            break;
-        if (status == RP_ERR_DISCONNECTED)
-            status = rp_fail(RP_ERR_DEVICE_LOST, "the daemon died or closed the connection");
-        else if (status == RP_OK && message->type == RP__PROXY_WAKEUP)
-            control->woken = true;
-        else if (status == RP_OK && message->type == RP__PROXY_DISMISSAL)
-            status = read_failure(message);
-        else if (status == RP_OK && message->type == RP__PROXY_NOTICE &&
-                 message->length == sizeof(struct rp__proxy_notice))
-            status = queue_notice(control, message);
-        else if (status == RP_OK)
-            return message->type != NOTHING ? message->type : UINT32_MAX;
-        if (status != RP_OK)
-            rp__control_end(control, status);
-    }
-    return NOTHING;
-}
-
-static void end_in_confusion(struct rp__control *control, const struct rp__wire_message *message)
+void rp__control_reject(struct rp__control *control, const struct rp__wire_message *message)
 {
     rp__control_end(control,
                     rp_fail(RP_ERR_PROTOCOL,
@@ -126,62 +90,80 @@ static void end_in_confusion(struct rp__control *control, const struct rp__wire_
                             message->type, message->length));
 }
 
-void rp__control_receive(struct rp__control *control)
-{
-    struct rp__wire_message message;
-    if (next_answer(control, &message) != NOTHING)
-        end_in_confusion(control, &message);
-}
-
-/* A failure to send is left for the reading to find, after any dismissal that explains it. */
-static uint32_t await_answer(struct rp__control *control, uint64_t timeout_ns,
-                             struct rp__wire_message *message)
-{
-    const uint64_t deadline = rp__now_ns() + timeout_ns;
-    for (;;) {
-        const bool unsent = rp__wire_flush(&control->wire) == RP_ERR_AGAIN;
-        const bool late = rp__now_ns() >= deadline;
-        const uint32_t type = next_answer(control, message);
-        if (type == NOTHING && late)
-            rp__control_end(control,
-                            rp_fail(RP_ERR_TIMEOUT,
-                                    "the daemon gave no answer in %.3g s; see whether it is "
-                                    "stopped, or raise stall_timeout",
-                                    (double)timeout_ns / (double)RP__NS_PER_S));
-        if (type != NOTHING || control->ending.status != RP_OK)
-            return type;
-        struct pollfd socket = {control->socket->fd, unsent ? POLLIN | POLLOUT : POLLIN, 0};
-        poll(&socket, 1, rp__timeout_until(deadline));
-    }
-}
-
-static rp_status fail_dead(const struct rp__control *control)
+rp_status rp__control_fail_lost(const struct rp__control *control)
 {
     return rp_fail(RP_ERR_DEVICE_LOST, "lost the proxy daemon at \"%.100s\": %s", control->address,
                    control->ending.text);
 }
 
+/* A hang-up is left for the reader to find, after any dismissal that explains it. */
+rp_status rp__control_send(struct rp__control *control, const struct rp__proxy_call *call, int fd)
+{
+    if (control->ending.status != RP_OK)
+        return rp__control_fail_lost(control);
+    const rp_status status = rp__wire_send(&control->wire, RP__PROXY_CALL, call, sizeof(*call), fd);
+    return status == RP_ERR_DISCONNECTED ? RP_OK : status;
+}
+
+bool rp__control_receive(struct rp__control *control, struct rp__wire_message *message)
+{
+    if (control->ending.status != RP_OK)
+        return false;
+    rp_status status = rp__wire_receive(&control->wire, message);
+    if (status == RP_ERR_DISCONNECTED)
+        status = rp_fail(RP_ERR_DEVICE_LOST, "the daemon died or closed the connection");
+    else if (status == RP_OK && message->type == RP__PROXY_DISMISSAL)
+        status = read_failure(message);
+    if (status != RP_OK && status != RP_ERR_AGAIN)
+        rp__control_end(control, status);
+    return status == RP_OK;
+}
+
+rp_status rp__control_decode(struct rp__control *control, const struct rp__wire_message *message,
+                             struct rp__proxy_reply *reply)
+{
+    if (message->type == RP__PROXY_FAILURE)
+        return read_failure(message);
+    if (message->type == RP__PROXY_REPLY && message->length == sizeof(*reply)) {
+        memcpy(reply, message->body, sizeof(*reply));
+        return RP_OK;
+    }
+    rp__control_reject(control, message);
+    return rp__control_fail_lost(control);
+}
+
+/* False if the connection ends first. */
+static bool await_answer(struct rp__control *control, struct rp__wire_message *message)
+{
+    struct rp__countdown limit;
+    rp__countdown_start(&limit, control->timeout_ns, rp__now_ns());
+    for (;;) {
+        const bool unsent = rp__wire_flush(&control->wire) == RP_ERR_AGAIN;
+        const bool late = rp__countdown_expired(&limit, rp__now_ns());
+        while (rp__control_receive(control, message)) {
+            if (message->type != RP__PROXY_NOTICE && message->type != RP__PROXY_WAKEUP)
+                return true;
+        }
+        if (late)
+            rp__control_time_out(control, control->timeout_ns);
+        if (control->ending.status != RP_OK)
+            return false;
+        const uint64_t retry_ns = unsent ? rp__wire_retry_ns(&control->wire) : 0;
+        struct pollfd socket = {control->socket->fd,
+                                unsent && retry_ns == 0 ? POLLIN | POLLOUT : POLLIN, 0};
+        rp__poll(&socket, 1, retry_ns != 0 ? rp__now_ns() + retry_ns : rp__countdown_due(&limit));
+    }
+}
+
 rp_status rp__control_call(struct rp__control *control, const struct rp__proxy_call *call, int fd,
                            struct rp__proxy_reply *reply)
 {
-    if (control->ending.status != RP_OK)
-        return fail_dead(control);
-    const rp_status sent = rp__wire_send(&control->wire, RP__PROXY_CALL, call, sizeof(*call), fd);
-    if (sent != RP_OK && sent != RP_ERR_AGAIN && sent != RP_ERR_DISCONNECTED)
-        return sent;
-    const uint64_t pinned = call->op == RP__PROXY_MR_CREATE ? call->mr.length : 0;
     struct rp__wire_message message;
-    const uint32_t type =
-        await_answer(control, control->timeout_ns + pinned * NS_PER_BYTE_PINNED, &message);
-    if (type == RP__PROXY_FAILURE)
-        return read_failure(&message);
-    if (type == RP__PROXY_REPLY && message.length == sizeof(*reply)) {
-        memcpy(reply, message.body, sizeof(*reply));
-        return RP_OK;
-    }
-    if (type != NOTHING)
-        end_in_confusion(control, &message);
-    return fail_dead(control);
+    const rp_status sent = rp__control_send(control, call, fd);
+    if (sent != RP_OK && sent != RP_ERR_AGAIN)
+        return sent;
+    return await_answer(control, &message) ? rp__control_decode(control, &message, reply)
+                                           : rp__control_fail_lost(control);
 }
 
 static void greet(struct rp__control *control)
@@ -190,12 +172,13 @@ static void greet(struct rp__control *control)
     struct rp__proxy_greeting theirs = {0};
     struct rp__wire_message message;
     rp__wire_send(&control->wire, RP__PROXY_GREETING, &ours, sizeof(ours), -1);
-    const uint32_t type = await_answer(control, control->timeout_ns, &message);
-    if (type == RP__PROXY_GREETING && message.length >= sizeof(theirs))
+    if (!await_answer(control, &message))
+        return;
+    if (message.type == RP__PROXY_GREETING && message.length >= sizeof(theirs))
         memcpy(&theirs, message.body, sizeof(theirs));
-    if (type != NOTHING && theirs.magic != ours.magic)
-        end_in_confusion(control, &message);
-    else if (type != NOTHING && theirs.version != ours.version)
+    if (theirs.magic != ours.magic)
+        rp__control_reject(control, &message);
+    else if (theirs.version != ours.version)
         rp__control_end(control,
                         rp_fail(RP_ERR_PROTOCOL,
                                 "the daemon speaks protocol version %u and this library version "
@@ -239,13 +222,12 @@ rp_status rp__control_open(struct rp__control *control)
     if (control->address[0] == '\0')
         snprintf(control->address, sizeof(control->address), RP__PROXY_DEFAULT_SOCKET);
     control->timeout_ns = rp__setting(RP__SETTING_STALL_TIMEOUT);
-    control->woken = false;
     control->ending.status = RP_OK;
-    rp__list_init(&control->notices);
     rp_status status = dial(control);
     if (status != RP_OK)
         return fail_unreachable(control, status);
-    rp__wire_init(&control->wire, control->socket, QUEUE_LIMIT);
+    /* No limit: only a few calls for each object can wait for a stopped daemon. */
+    rp__wire_init(&control->wire, control->socket, SIZE_MAX);
     greet(control);
     status = rp__control_explain(control, RP_OK);
     if (status != RP_OK)
@@ -255,8 +237,6 @@ rp_status rp__control_open(struct rp__control *control)
 
 void rp__control_close(struct rp__control *control)
 {
-    RP__LIST_EACH (node, &control->notices)
-        free(RP__CONTAINER(node, struct rp__queued_notice, node));
     rp__wire_destroy(&control->wire);
     control->socket->link->close(control->socket);
 }

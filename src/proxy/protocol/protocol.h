@@ -294,7 +294,7 @@ struct rp__proxy_notice {
     uint32_t event;
     int32_t status;
     uint32_t port;
-    uint32_t code;
+    uint32_t code; /* for RP_EVENT_DISCONNECTED, the connection's RP_CONN_PEER_DIED flag */
     struct rp__proxy_qp_view qp;
     char text[RP_TEXT_MAX];
 };

@@ -8,6 +8,7 @@
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include "base/error.h"
@@ -83,10 +84,10 @@ static rp_status load_socket(struct rp__server_config *config)
     rp__setting_text(RP__SETTING_PROXY, config->socket_path, sizeof(config->socket_path));
     if (config->socket_path[0] == '\0')
         snprintf(config->socket_path, sizeof(config->socket_path), RP__PROXY_DEFAULT_SOCKET);
-    if (strncmp(config->socket_path, RP__PROXY_SCIF_PREFIX, strlen(RP__PROXY_SCIF_PREFIX)) == 0)
-        return rp_fail(RP_ERR_CONFIG,
-                       "the daemon's socket is a path, not \"%s\"; set scif_port to serve SCIF too",
-                       config->socket_path);
+    const size_t longest = sizeof(((struct sockaddr_un *)NULL)->sun_path) - 1;
+    if (strlen(config->socket_path) > longest)
+        return rp_fail(RP_ERR_CONFIG, "proxy: a socket's path has at most %zu bytes, not %zu",
+                       longest, strlen(config->socket_path));
 
     char text[RP_SETTING_VALUE_MAX];
     uint32_t number = config->users.count + config->groups.count == 0 ? 0600 : 0666;

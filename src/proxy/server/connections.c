@@ -110,8 +110,10 @@ rp_status rp__serve_connect(struct rp__session *session, struct served_object *q
         status = read_local_address(session, call->conn.source, source);
     if (status == RP_OK)
         status = rp__recharge(session, qp, RP__PROXY_CONNECTIONS, 1);
-    if (status == RP_OK)
-        status = rp_connect_from(qp->qp.real, has_source ? source : NULL, text, &attr);
+    if (status != RP_OK)
+        return report(session, qp,
+                      rp_fail(status, "cannot connect to %s: %s", text, rp_last_error()), reply);
+    status = rp_connect_from(qp->qp.real, has_source ? source : NULL, text, &attr);
     return report(session, qp, status, reply);
 }
 

@@ -39,6 +39,9 @@ static void forward(struct rp__session *session, const rp_event *event)
     }
     if (topic == RP__PROXY_QP_EVENT && rp__qp_view(session, object, &notice.qp) != RP_OK)
         notice.qp.info.state = RP_QP_ERROR;
+    rp_conn_info conn = {.size = sizeof(conn)};
+    if (event->type == RP_EVENT_DISCONNECTED && rp_conn_query(event->qp, &conn) == RP_OK)
+        notice.code = conn.flags;
     rp__session_notify(session, &notice);
 }
 

@@ -291,6 +291,11 @@ static rp_status bring_up(struct rp__server *server)
 {
     RP__TRY(rp__flag_open(&server->reap));
     RP__TRY(rp__server_config_load(&server->config));
+    const struct rp__server_config *config = &server->config;
+    if (strncmp(config->socket_path, RP__PROXY_SCIF_PREFIX, strlen(RP__PROXY_SCIF_PREFIX)) == 0)
+        return rp_fail(RP_ERR_CONFIG,
+                       "the daemon's socket is a path, not \"%s\"; set scif_port to serve SCIF too",
+                       config->socket_path);
     RP__TRY(take_locks(server));
     RP__TRY(start_workers(server));
     RP__TRY(rp__loop_start(&server->mutex, "rp-accept", &server->loop));
