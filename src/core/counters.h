@@ -59,12 +59,14 @@ RP__INLINE void rp__count(_Atomic uint64_t *counter, uint64_t amount)
 #endif
 }
 
-static inline void rp__counters_add(struct rp__qp_counters *sum, const struct rp__qp_counters *part)
+/* `sign` is 1 to add, or -1 to subtract. */
+static inline void rp__counters_add(struct rp__qp_counters *sum, const struct rp__qp_counters *part,
+                                    int sign)
 {
     _Atomic uint64_t *to = (_Atomic uint64_t *)sum;
     const _Atomic uint64_t *from = (const _Atomic uint64_t *)part;
     for (size_t i = 0; i < sizeof(*part) / sizeof(*from); i++)
-        rp__count(&to[i], atomic_load_explicit(&from[i], memory_order_relaxed));
+        rp__count(&to[i], (uint64_t)sign * atomic_load_explicit(&from[i], memory_order_relaxed));
 }
 
 RP__INLINE void rp__count_traffic(struct rp__traffic *traffic, uint64_t bytes)

@@ -487,10 +487,17 @@ static rp_status destroy_qp(struct rp__object *object)
                        "cannot destroy QP %u: it is in a multicast group; call "
                        "rp_multicast_detach first",
                        qp->local.qp_num);
+    /* The QP has left the device's list, and the mutex may be released below. Count it as retired
+     * meanwhile, or the device's totals would be seen to fall. */
+    struct rp__qp_counters *retired = &object->device->counters.retired;
+    struct rp__qp_counters so_far = {0};
+    rp__counters_add(&so_far, &qp->counters, 1);
+    rp__counters_add(retired, &so_far, 1);
     rp__qp_claim(qp);
     rp__conn_abandon(qp, "the QP was destroyed");
     RP__VOID_OP_IF_ANY(object->device, qp_destroy, qp);
-    rp__counters_add(&object->device->counters.retired, &qp->counters);
+    rp__counters_add(retired, &so_far, -1);
+    rp__counters_add(retired, &qp->counters, 1);
     return RP_OK;
 }
 

@@ -72,7 +72,7 @@ static int list_device(rp_device *device, rp_counter *counters, int max)
     struct listing listing = {counters, max, 0};
     struct rp__qp_counters sum = device->counters.retired;
     RP__LIST_EACH (node, &device->objects[RP__KIND_QP])
-        rp__counters_add(&sum, &RP__OBJECT_AT(node, rp_qp)->counters);
+        rp__counters_add(&sum, &RP__OBJECT_AT(node, rp_qp)->counters, 1);
     list_traffic(&listing, &sum);
     for (int kind = 0; kind < RP__KIND_COUNT; kind++)
         put(&listing, "objects", kinds[kind], device->object_count[kind]);
