@@ -46,9 +46,9 @@ struct conformance_case {
 
 /* Each ends with an empty row. */
 extern const struct conformance_case access_cases[], atomic_cases[], completion_cases[],
-    connection_cases[], datagram_cases[], device_cases[], memory_cases[], model_cases[],
-    notification_cases[], ordering_cases[], posting_cases[], srq_cases[], state_cases[],
-    teardown_cases[], transfer_cases[];
+    connection_cases[], datagram_cases[], device_cases[], feature_cases[], memory_cases[],
+    model_cases[], notification_cases[], ordering_cases[], posting_cases[], srq_cases[],
+    state_cases[], teardown_cases[], transfer_cases[], waiting_cases[];
 
 const char *quirk_reason(const char *case_name, const char *result);
 

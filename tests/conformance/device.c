@@ -69,6 +69,8 @@ static void pkey_table(const struct variant *variant)
 {
     (void)variant;
     uint16_t pkey;
+    if (default_port().pkey_count == 0)
+        skip_because("the port has no P_Key table, as on iWARP");
     expect_ok(rp_port_pkey(side_here()->device, 0, 0, &pkey));
     expect_equal(pkey & 0x7fff, 0x7fff);
     expect_status(rp_port_pkey(side_here()->device, 0, default_port().pkey_count, &pkey),

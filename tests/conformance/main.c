@@ -28,6 +28,8 @@ static const struct {
     {"datagram", datagram_cases},
     {"connection", connection_cases},
     {"teardown", teardown_cases},
+    {"feature", feature_cases},
+    {"waiting", waiting_cases},
     {"model", model_cases},
 };
 

@@ -70,7 +70,7 @@ bool expect_status_at(struct where where, const char *text, int result, rp_statu
                 text, result < 0 ? rp_last_error() : "no error");
     }
     if (result < 0 && rp_last_error()[0] == '\0')
-        fail_at(where, "%s gave %s without a sentence", text, name);
+        fail_at(where, "%s gave %s without an error message", text, name);
     return true;
 }
 

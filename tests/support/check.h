@@ -34,9 +34,9 @@ void expect_mention_at(struct where where, const char *words);
     expect_equal_at(HERE, #found, (uint64_t)(found), (uint64_t)(wanted))
 /* Passes on a count. */
 #define expect_ok(call) expect_ok_at(HERE, #call, call)
-/* A failure must also have set a sentence. */
+/* A failure must also have set an error message. */
 #define expect_status(call, wanted) expect_status_at(HERE, #call, call, wanted)
-/* The latest failure's sentence holds these words, in either case. */
+/* The latest failure's error message holds these words, in either case. */
 #define expect_mention(words) expect_mention_at(HERE, words)
 
 /* Multiplies by RP_TEST_TIME_SCALE. */

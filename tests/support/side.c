@@ -23,7 +23,7 @@
 struct message {
     uintptr_t function; /* an offset, since the peer is the same program at another address */
     int result;
-    char sentence[RP_TEXT_MAX];
+    char error[RP_TEXT_MAX];
     alignas(max_align_t) uint8_t args[SIDE_ARGS_MAX];
 };
 #define MESSAGE_SIZE(args_size) (offsetof(struct message, args) + (args_size))
@@ -80,7 +80,7 @@ static rp_status call_destroy(struct kept object)
     }
 }
 
-/* However the case left the object, releasing it must not lose the caller's sentence. */
+/* However the case left the object, releasing it must not lose the caller's error message. */
 static rp_status destroy(struct kept object)
 {
     const char *const earlier = "an earlier failure";
@@ -260,7 +260,7 @@ int side_finish(struct side *side, void *args, size_t size)
         fail_at(HERE, "the peer died in a call, with wait status %#x", (unsigned)reap(side));
     if (size != 0)
         memcpy(args, message.args, size);
-    return message.result < 0 ? rp_fail(message.result, "%s", message.sentence) : message.result;
+    return message.result < 0 ? rp_fail(message.result, "%s", message.error) : message.result;
 }
 
 int side_call(struct side *side, side_function *function, void *args, size_t size)
@@ -347,7 +347,7 @@ int side_serve(void)
         side_function *function = (side_function *)((uintptr_t)side_serve + message.function);
         message.result = function(message.args);
         if (message.result < 0)
-            snprintf(message.sentence, sizeof message.sentence, "%s", rp_last_error());
+            snprintf(message.error, sizeof message.error, "%s", rp_last_error());
         while (send(PEER_CHANNEL, &message, (size_t)size, MSG_NOSIGNAL) < 0)
             if (errno != EINTR)
                 return 1;

@@ -16,7 +16,8 @@ struct side {
     rp_device_info info;
 };
 
-/* Works on a copy of `args`, which is copied back. A negative result brings its sentence along. */
+/* Works on a copy of `args`, which is copied back. A negative result brings its error message
+ * along. */
 typedef int side_function(void *args);
 
 /* This process and its usual peer, each with the device open. They last from case to case. */

@@ -3,7 +3,7 @@ target_include_directories(core_fake PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(core_fake PUBLIC test_support)
 
 add_custom_target(core_tests)
-foreach(part text loop device memory cq qp connection event)
+foreach(part text loop device memory cq qp connection event features threads)
   rp_add_test(test_core_${part} test_${part}.c LIBRARIES core_fake)
   add_dependencies(core_tests test_core_${part})
 endforeach()

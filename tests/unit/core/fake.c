@@ -26,6 +26,18 @@ static rp_status run(const char *operation)
     return RP_OK;
 }
 
+static void dawdle(rp_device *device, const char *operation)
+{
+    const char *slow = fake.slow;
+    if (slow == NULL || strcmp(slow, operation) != 0)
+        return;
+    fake.slow_calls++;
+    rp__device_unlock(device);
+    while (fake.slow == slow)
+        sleep_us(200);
+    rp__device_relock(device);
+}
+
 static rp_status create(const char *operation)
 {
     RP__TRY(run(operation));
@@ -37,7 +49,10 @@ static rp_status open_device(rp_device *device)
 {
     rp_device_info *info = &device->info;
     info->port_count = 2;
-    info->caps = strcmp(info->name, "shm") == 0 ? RP_CAP_SRQ : ~(uint64_t)RP_CAP_FAULTS;
+    info->caps =
+        strcmp(info->name, "shm") == 0 ? RP__CAPS_FULL_RC | RP_CAP_SRQ : ~(uint64_t)RP_CAP_FAULTS;
+    info->caps &= ~fake.lacks;
+    info->max_read_sge = FAKE_MAX_READ_SGE;
     info->max_mr_size = UINT64_C(1) << 40;
     info->max_message_size = FAKE_MAX_MESSAGE;
     info->max_pds = FAKE_MAX_PDS;
@@ -53,6 +68,7 @@ static rp_status query_port(rp_device *device, uint32_t port, rp_port_info *info
     (void)device;
     info->state = port == 2 ? RP_PORT_ACTIVE : RP_PORT_DOWN;
     info->link_layer = fake.link_layer;
+    info->pkey_count = 3;
     info->gid_count = COUNT_OF(fake.gids);
     return RP_OK;
 }
@@ -89,13 +105,21 @@ static rp_status query_pkey(rp_device *device, uint32_t port, uint32_t index, ui
     }
 CREATOR(pd_create, rp_pd)
 CREATOR(ah_create, rp_ah)
-CREATOR(mr_create, rp_mr)
 DESTROYER(close_device, rp_device)
 DESTROYER(pd_destroy, rp_pd)
 DESTROYER(ah_destroy, rp_ah)
 DESTROYER(qp_destroy, rp_qp)
 DESTROYER(srq_destroy, rp_srq)
 DESTROYER(unlisten, rp_listener)
+
+static rp_status mr_create(rp_mr *mr)
+{
+    dawdle(mr->object.device, "mr_create");
+    fake.last_region = *mr;
+    if (mr->cpu_unreadable && fake.failing != NULL)
+        return rp_fail(RP_ERR_BAD_MEMORY, "the driver refuses");
+    return create("mr_create");
+}
 
 static rp_status mr_import(rp_mr *mr, int fd)
 {
@@ -219,19 +243,25 @@ static rp_status qp_create(rp_qp *qp)
     qp->post_send = post_send;
     qp->post_recv = post_recv;
     qp->local.qp_num = qp->object.id;
+    dawdle(qp->object.device, "qp_create");
     return create("qp_create");
 }
 
 static rp_status qp_modify(rp_qp *qp, struct rp__transition *transition)
 {
     RP__TRY(run("qp_modify"));
+    if (transition->to != RP_QP_ERROR)
+        dawdle(qp->object.device, "qp_modify");
     rp__qp_set_state(qp, transition->to);
     return RP_OK;
 }
 
 static rp_status qp_drain(rp_qp *qp, uint64_t deadline_ns)
 {
-    (void)deadline_ns;
+    if (fake.never_drains) {
+        rp__poll(NULL, 0, deadline_ns);
+        return rp_fail(RP_ERR_TIMEOUT, "it never drains");
+    }
     return qp->state == RP_QP_ERROR ? RP_OK : RP_ERR_STATE;
 }
 
@@ -336,6 +366,13 @@ static rp_status start_connect(rp_qp *qp, const struct rp__address *address,
     return start_exchange(qp, "connect");
 }
 
+static rp_status connect_from(rp_qp *qp, const struct rp__address *source,
+                              const struct rp__address *address, struct rp__private_data data)
+{
+    rp__address_format_ip((const struct sockaddr *)&source->ip, fake.last_source);
+    return start_connect(qp, address, data);
+}
+
 static rp_status start_accept(rp_request *request, rp_qp *qp, struct rp__private_data data)
 {
     (void)request, (void)data;
@@ -346,7 +383,7 @@ static void reject(rp_request *request, struct rp__private_data data)
 {
     (void)request, (void)data;
     fake.rejects++;
-    rp_fail(RP_ERR_SYSTEM, "a sentence that must not replace the caller's");
+    rp_fail(RP_ERR_SYSTEM, "an error message that must not replace the caller's");
 }
 
 static void disconnect(rp_qp *qp)
@@ -370,6 +407,8 @@ static const struct rp__device_ops adapter_ops = {
     .pd_create = pd_create,
     .pd_destroy = pd_destroy,
     .mr_import = mr_import,
+    .mr_register_dmabuf = mr_import,
+    .connect_from = connect_from,
     .cq_resize = cq_resize,
     .srq_create = srq_create,
     .srq_destroy = srq_destroy,
@@ -388,7 +427,8 @@ static int list_adapters(rp_device_entry *entries, int max)
     if (fake.adapter_count == 0)
         return rp_fail(RP_ERR_NO_DEVICE, "no adapter is fitted");
     for (int i = 0; i < RP__MIN(max, fake.adapter_count); i++) {
-        entries[i] = (rp_device_entry){.active_ports = i != 0};
+        entries[i] = (rp_device_entry){.active_ports = i != 0,
+                                       .flags = fake.adapters_lack_rc ? RP_DEVICE_NO_RC : 0};
         snprintf(entries[i].name, RP_NAME_MAX, "fake%d", i);
     }
     return fake.adapter_count;

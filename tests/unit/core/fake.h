@@ -16,10 +16,18 @@
 #define FAKE_MAX_PDS 4
 #define FAKE_MAX_DEPTH 8192
 #define FAKE_MAX_SGE 4
+#define FAKE_MAX_READ_SGE 2
 #define FAKE_MAX_MESSAGE (1U << 20)
 
 struct fake {
-    const char *failing; /* the operation that gives RP_ERR_SYSTEM */
+    const char *failing;        /* the operation that gives RP_ERR_SYSTEM */
+    _Atomic(const char *) slow; /* the operation that waits, unlocked, until this is changed */
+    _Atomic unsigned slow_calls;
+    uint64_t lacks;        /* rp_cap bits that devices opened from now on leave out */
+    bool adapters_lack_rc; /* in listings */
+    bool never_drains;
+    rp_mr last_region; /* as the backend got it */
+    char last_source[RP_ADDRESS_MAX];
     int adapter_count;
     bool answers_at_once; /* connect and accept succeed before they return */
     rp_link_layer link_layer;

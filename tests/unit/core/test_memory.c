@@ -13,6 +13,7 @@
 #define WRITE RP_ACCESS_LOCAL_WRITE
 
 static bool hide_proc;
+static bool proc_is_only_text; /* as before Linux 6.11 */
 
 /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names */
 FILE *__real_fopen(const char *path, const char *mode);
@@ -21,7 +22,13 @@ FILE *__wrap_fopen(const char *path, const char *mode);
 FILE *__wrap_fopen(const char *path, const char *mode)
 {
     errno = ENOENT;
-    return hide_proc ? NULL : __real_fopen(path, mode);
+    FILE *file = hide_proc ? NULL : __real_fopen(path, mode);
+    if (file == NULL || !proc_is_only_text)
+        return file;
+    static char text[MIB];
+    const size_t length = fread(text, 1, sizeof(text), file);
+    fclose(file);
+    return fmemopen(text, length, "r");
 }
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 
@@ -78,8 +85,9 @@ static void any_mapped_memory_registers(void **state)
 static void one_bad_page_is_found_in_a_range_of_any_length(void **state)
 {
     const size_t lengths[] = {4 * PAGE, LONG_RANGE};
-    for (size_t i = 0; i < COUNT_OF(lengths); i++) {
-        const size_t length = lengths[i];
+    for (size_t i = 0; i < 2 * COUNT_OF(lengths); i++) {
+        const size_t length = lengths[i / 2];
+        proc_is_only_text = i % 2 == 0;
         uint8_t *pages = map(length, -1);
         uint8_t *middle = pages + length / 2;
         char where[32];
