@@ -112,7 +112,7 @@ typedef struct rp_device_info {
     uint32_t max_cq_depth;
     uint32_t max_qps;
     uint32_t max_qp_depth;
-    uint32_t max_sge; /**< Entries in one work request; never above RP_MAX_SGE. */
+    uint32_t max_sge; /**< SGEs in one work request; never above RP_MAX_SGE. */
     uint32_t max_srqs;
     uint32_t max_srq_depth;
     uint32_t max_ahs;

@@ -98,7 +98,7 @@ RP_API uint64_t rp_mr_addr(const rp_mr *mr); /**< The first byte, for requests a
 RP_API size_t rp_mr_length(const rp_mr *mr); /**< Its length in bytes. */
 RP_API uint32_t rp_mr_lkey(const rp_mr *mr); /**< The key for local buffers. */
 RP_API uint32_t rp_mr_rkey(const rp_mr *mr); /**< The key to give to peers. */
-/** An entry for part of the region. The range is checked when the entry is used. */
+/** An SGE for part of the region. The range is checked when the SGE is used. */
 RP_API rp_sge rp_mr_sge(const rp_mr *mr, size_t offset, uint32_t length);
 /** @} */
 

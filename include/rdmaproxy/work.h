@@ -8,7 +8,7 @@
 
 RP_BEGIN_DECLS
 
-#define RP_MAX_SGE 16 /**< No device takes more entries in one request. */
+#define RP_MAX_SGE 16 /**< No device takes more SGEs in one request. */
 
 #define RP_OPCODE_LIST(X)                              \
     X(RP_OP_SEND, 0, "send")                           \
@@ -28,7 +28,7 @@ typedef enum rp_opcode { RP_OPCODE_LIST(RP_ENUMERATOR) } rp_opcode;
 #define RP_SEND_SIGNALED 0x2U
 /** Wake a receiver that armed its CQ with RP_ARM_SOLICITED. */
 #define RP_SEND_SOLICITED 0x4U
-/** Copy the data while posting. Entries are plain pointers and need no region. */
+/** Copy the data while posting. SGEs are plain pointers and need no region. */
 #define RP_SEND_INLINE 0x8U
 
 /** A request for the send queue. Leave the fields that an opcode does not use at zero. */
@@ -118,9 +118,9 @@ typedef struct rp_wc {
  *
  * The arrays can be reused on return; the buffers belong to the QP until their request, or a later
  * one, completes. Thread-safe unless RP_QP_SINGLE_THREAD. Never waits for the peer.
- * Errors: RP_ERR_QUEUE_FULL, RP_ERR_STATE before RTS, RP_ERR_LIMIT (entries, inline or message
+ * Errors: RP_ERR_QUEUE_FULL, RP_ERR_STATE before RTS, RP_ERR_LIMIT (SGEs, inline or message
  * length), RP_ERR_UNSUPPORTED, RP_ERR_INVALID (opcode, flags, inline read, an atomic whose buffer
- * is not one entry of 8 bytes or whose address is misaligned, an address handle of another PD).
+ * is not one SGE of 8 bytes or whose address is misaligned, an address handle of another PD).
  */
 RP_API rp_status rp_post_send(rp_qp *qp, const rp_send_wr *wrs, uint32_t count, uint32_t *posted);
 

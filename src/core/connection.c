@@ -76,7 +76,7 @@ static void conclude(rp_qp *qp, rp_status status, const char *cause)
     announce(qp, stood ? RP_EVENT_DISCONNECTED : RP_EVENT_CONNECT_FAILED, message);
 }
 
-/* The work is flushed first, so that whoever hears the news finds the completions. */
+/* Flush before reporting, so that a thread that takes the event finds the completions in its CQ. */
 static void flush_and_conclude(rp_qp *qp, rp_status status, const char *cause)
 {
     char kept[RP_TEXT_MAX]; /* `cause` may be this thread's error message */
@@ -204,7 +204,8 @@ static rp_status read_attr(const rp_conn_attr *attr, uint32_t data_max, const ch
     return rp__private_data_check(data_of(wanted), data_max, step);
 }
 
-/* Before the backend starts, since it may report the outcome at once. */
+/* Call it before the backend starts the exchange, since the backend may report the outcome at once.
+ */
 static void begin_attempt(rp_qp *qp, const rp_conn_attr *attr, struct rp__conn_waiter *waiter)
 {
     qp->conn.state = RP_CONN_CONNECTING;

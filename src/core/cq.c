@@ -227,14 +227,15 @@ void rp__cq_failed(rp_cq *cq)
     rp__cq_tell_group(cq);
 }
 
-/* A lost device's flushed work comes first. */
+/* Reports a lost device only once the CQ has given up its flushed completions. */
 static int poll_unless_lost(rp_cq *cq, rp_wc *wcs, int max)
 {
     rp_device *device = cq->object.device;
     int count = cq->poll(cq, wcs, max);
     if (count != 0 || !device->lost)
         return count;
-    /* The flush happens under the mutex, and may not be over. */
+    /* rp__device_lose() flushes under the device's mutex, so take the mutex to wait until it is
+     * done. */
     RP__TRY(rp__device_enter_any(device));
     rp__device_leave(device, RP_OK);
     count = cq->poll(cq, wcs, max);
@@ -367,7 +368,8 @@ RP__INLINE int wait_for(rp_cq *cq, rp_wc *wcs, int min, int max, int timeout_ms)
         if (RP_LOG_ENABLED(RP_LOG_DATA))
             rp__cq_log("rp_cq_wait", wcs + total, count);
         total += count;
-        /* A trickle of completions must not put the deadline off. */
+        /* Check the deadline here too, or completions that keep arriving one by one would outlast
+         * it. */
         if (total < min && timeout_ms > 0 && rp__now_ns() >= deadline_of(&timeout))
             timeout.ms = 0;
     }

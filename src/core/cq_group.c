@@ -183,7 +183,8 @@ int rp_cq_group_fd(const rp_cq_group *group)
     return RP__CONTROL(group_fd(group));
 }
 
-/* Under the mutex, so that a member being removed is never reported. */
+/* Reads the epoll set under the group's mutex, so that a CQ that is being removed is never
+ * reported. */
 static int collect_ready(rp_cq_group *group, rp_cq **ready, int max)
 {
     struct epoll_event events[BATCH_MAX];

@@ -14,7 +14,8 @@ static pthread_mutex_t registry_mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct rp__list registry = {&registry, &registry};
 static uint32_t fork_generation;
 
-/* The child has none of the threads that may have held these, and none of the parent's devices. */
+/* A forked child has none of the threads that may have held these mutexes, and must not use its
+ * parent's devices. */
 static void start_afresh_in_child(void)
 {
     fork_generation++;

@@ -5,8 +5,7 @@
 #include "base/api.h"
 #include "core/backend.h"
 
-/* The body of a control call: traced, and with thread cancellation held off except while it sleeps.
- */
+/* The body of a control call: traced, and cancellable only while it sleeps. */
 #define RP__CONTROL(call) (rp__cancel_defer(), rp__allow_cancel_after(RP__TRACED(call)))
 
 static inline int rp__allow_cancel_after(int result)
@@ -21,7 +20,7 @@ rp_status rp__device_enter(rp_device *device);
 rp_status rp__device_enter_any(rp_device *device);
 /* Unlocks, and passes the result through. */
 int rp__device_leave(rp_device *device, int result);
-/* For after that: waits for what the backend has only started, and passes the result through. */
+/* Called unlocked after a success: waits for work that the backend has only started. */
 rp_status rp__device_sync(rp_device *device, rp_status result);
 
 /* Calls an operation, or fails with RP_ERR_UNSUPPORTED if the backend has left it out. */
@@ -90,7 +89,7 @@ struct rp__object_name rp__object_name(const struct rp__object *object);
 #define RP__OBJECT_AT(list_node, type) RP__CONTAINER(list_node, type, object.node)
 #define RP__HANDLE(pointer, type) RP__CONTAINER(pointer, type, object)
 
-/* Each part's share in rp__device_lose(). */
+/* What rp__device_lose() does to each CQ and listener. */
 void rp__cq_tell_group(rp_cq *cq);
 void rp__listener_device_lost(rp_listener *listener);
 

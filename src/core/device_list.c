@@ -1,4 +1,4 @@
-/* Listing devices and backends, and choosing among them. */
+/* Listing devices and backends, and choosing among them. It keeps no state and takes no lock. */
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -45,7 +45,7 @@ static int list_all(const struct rp__backend *backend, rp_device_entry **entries
     }
 }
 
-/* As a backend's `list`, but as injected faults leave it. */
+/* Calls a backend's `list`, and applies injected faults to the result. */
 static int list_backend(const struct rp__backend *backend, rp_device_entry *entries, int max)
 {
     rp_device_entry *all = NULL;

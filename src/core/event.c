@@ -133,7 +133,7 @@ static bool is_fatal(rp_event_type type)
 static void classify(rp_event *event)
 {
     event->event_class = class_of(event->type);
-    /* A failed attempt leaves the QP in INIT, unless it had gone too far for that. */
+    /* A failed attempt is fatal only if the QP had already left INIT. */
     event->fatal = is_fatal(event->type) || (event->type == RP_EVENT_CONNECT_FAILED &&
                                              event->qp != NULL && event->qp->state != RP_QP_INIT);
 }
@@ -351,7 +351,7 @@ rp_status rp_event_wait(rp_event_queue *queue, rp_event *event, int timeout_ms)
     return RP__CONTROL(wait_for_event(queue, event, timeout_ms));
 }
 
-/* The lives of sources. */
+/* Adding and removing sources. */
 
 void rp__events_bind(rp_event_queue *queue)
 {
@@ -365,7 +365,8 @@ void rp__events_unbind(rp_event_queue *queue, struct rp__event_source *source)
     pthread_mutex_lock(&mutex);
     RP__LIST_EACH (node, &source->pending)
         discard(RP__CONTAINER(node, struct record, in_source));
-    /* A callback that destroyed its own source must not hold up whatever gets that address next. */
+    /* A running callback may have destroyed its own source. Forget that address, or a new object
+     * allocated there would wait for the callback. */
     RP__LIST_EACH (node, &delivering) {
         rp_event_queue *busy = RP__CONTAINER(node, rp_event_queue, in_delivering);
         if (busy->current_source == source)
@@ -501,7 +502,7 @@ rp_status rp_event_queue_watch(rp_event_queue *queue, rp_device *device)
     return RP__CONTROL(watch(queue, device));
 }
 
-/* The lives of queues. */
+/* Creating and destroying queues. */
 
 static rp_status create_queue(const rp_event_queue_attr *attr, rp_event_queue **queue)
 {

@@ -13,7 +13,7 @@ struct rp__event_note {
     const char *text;
 };
 
-/* These are what core/backend.h's calls come down to. */
+/* Queue an event for an object's or a device's queue, and for the device's watchers. */
 void rp__events_post_object(struct rp__object *object, const struct rp__event_note *note);
 void rp__events_post_device(rp_device *device, const struct rp__event_note *note);
 

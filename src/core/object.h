@@ -1,7 +1,7 @@
 /* What the public handles are. Core allocates each one zeroed and cache-aligned, at the size that
- * the backend asks for, and a backend's own type has the handle as its first member.
- * Fields are fixed after creation, or guarded by the device's mutex, unless they are atomic.
- * Those under `core` are no backend's business. */
+ * the backend asks for, and a backend's own type has the handle as its first member. Fields are
+ * fixed after creation, or guarded by the device's mutex, unless they are atomic. Backends do not
+ * use those under `core`. */
 #ifndef RP_CORE_OBJECT_H
 #define RP_CORE_OBJECT_H
 
@@ -32,7 +32,7 @@ enum rp__kind {
 /* An object's or a device's undelivered events; guarded by the dispatcher's mutex. */
 struct rp__event_source {
     struct rp__list pending;
-    bool held; /* it is being destroyed, so they stay undelivered */
+    bool held; /* the source is being destroyed, so its events stay undelivered */
 };
 
 struct rp__object {
@@ -69,7 +69,7 @@ struct rp_device {
         struct rp__list watchers;
         pthread_cond_t qp_idle;   /* a QP's `busy` has been cleared */
         struct rp__flag alarm;    /* wakes threads asleep on a CQ's descriptor */
-        uint32_t failed_sleepers; /* on failed CQs; `alarm` stays raised for them, or a loss */
+        uint32_t failed_sleepers; /* threads on failed CQs, for which `alarm` stays raised */
         char loss_message[RP_TEXT_MAX];
     } core;
 };
@@ -111,7 +111,7 @@ struct rp_cq {
         struct rp__spin_history spins;
         _Atomic int fd;            /* -1 until something needs it */
         _Atomic bool fd_shared;    /* an event loop may be watching it */
-        _Atomic bool sleeps_on_fd; /* and not in `cq_sleep`; set for good, by the turn's holder */
+        _Atomic bool sleeps_on_fd; /* waiters use `fd` and not `cq_sleep`; never cleared */
         /* One thread at a time arms and sleeps; `turn_mutex` guards the flags. */
         bool turn_taken;
         bool alarmed; /* the device's alarm is raised for the thread whose turn it is */

@@ -227,8 +227,9 @@ rp_status rp_device_open_route(const char *address, const rp_device_attr *attr, 
     return RP__CONTROL(open_route(address, attr, device));
 }
 
-/* Until the last object has gone, its callback can start, and may be what destroys it. So the
- * device is free to close only if it is seen empty and out of every callback at once. */
+/* An object's event callback can start at any time until the object is destroyed, and may itself
+ * destroy it. So the device can close only once it is found empty and in no callback under one hold
+ * of its mutex. */
 static rp_status hold_if_empty(rp_device *device)
 {
     rp_status status = RP_OK;

@@ -1,4 +1,4 @@
-/* Ports and their tables. */
+/* Ports and their tables, which the backend reads. It keeps no state. */
 #include "base/api.h"
 #include "core/device.h"
 

@@ -78,8 +78,7 @@ static void refuse_posts(rp_qp *qp)
 
 void rp__qp_set_state(rp_qp *qp, rp_qp_state state)
 {
-    /* Store `state` after the fields that posting tests, so that a thread that sees RTS can post.
-     */
+    /* Store `state` last, so that a thread that sees RTS also finds posting allowed. */
     qp->send_opcodes = state >= RP_QP_RTS ? rp__qp_supported_opcodes(qp) : 0;
     qp->opcode_bound = state >= RP_QP_RTS ? RP__OPCODE_COUNT : 0;
     qp->takes_receives = state != RP_QP_RESET && qp->attr.srq == NULL;
@@ -188,7 +187,7 @@ void rp__cq_fail_qps(rp_cq *cq)
     rp__cq_failed(cq);
 }
 
-/* The states from which `state` can be reached; 0 if nothing asks for it. */
+/* One bit for each state from which a caller may move to `state`. */
 static uint32_t ways_into(rp_qp_state state)
 {
     switch (state) {
@@ -439,8 +438,7 @@ static rp_status start_qp(struct rp__object *object)
         RP__VOID_OP_IF_ANY(object->device, qp_destroy, qp);
         return rp_fail(status, "%s", why.text);
     }
-    /* rp__device_lose() has passed this QP by if it ran while the backend had the mutex released.
-     */
+    /* rp__device_lose() missed this QP if it ran while the backend had released the mutex. */
     if (object->device->lost)
         rp__qp_device_lost(qp);
     RP_LOG(RP_LOG_INFO, "created %s QP %u on %s: depths %u and %u, %u bytes inline",

@@ -12,7 +12,7 @@
 
 /* Moves the QP to the error state if the device still can, and leaves the error message alone. */
 void rp__qp_fail(rp_qp *qp);
-/* Its share in rp__device_lose(). */
+/* What rp__device_lose() does to each QP. */
 void rp__qp_device_lost(rp_qp *qp);
 
 /* Waits until no other control call has the QP, and takes it. The backend may release the device's

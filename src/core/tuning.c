@@ -1,4 +1,4 @@
-/* The defaults and ranges of rp_qp_tuning. */
+/* The defaults and ranges of rp_qp_tuning. It keeps no state and takes no lock. */
 #include "base/api.h"
 #include "config/settings.h"
 #include "core/device.h"
