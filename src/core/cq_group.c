@@ -172,15 +172,10 @@ rp_status rp_cq_group_remove(rp_cq_group *group, rp_cq *cq)
     return RP__CONTROL(remove_member(group, cq));
 }
 
-static int group_fd(const rp_cq_group *group)
+int rp_cq_group_fd(const rp_cq_group *group)
 {
     RP__REQUIRE(group);
     return group->epoll_fd;
-}
-
-int rp_cq_group_fd(const rp_cq_group *group)
-{
-    return RP__CONTROL(group_fd(group));
 }
 
 /* Reads the epoll set under the group's mutex, so that a CQ that is being removed is never

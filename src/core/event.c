@@ -637,13 +637,8 @@ rp_status rp_event_queue_destroy(rp_event_queue *queue)
     return RP__CONTROL(destroy_queue(queue));
 }
 
-static int queue_fd(const rp_event_queue *queue)
+int rp_event_queue_fd(const rp_event_queue *queue)
 {
     RP__REQUIRE(queue);
     return queue->ready.fd;
-}
-
-int rp_event_queue_fd(const rp_event_queue *queue)
-{
-    return RP__CONTROL(queue_fd(queue));
 }

@@ -100,15 +100,10 @@ uint16_t rp_listener_port(const rp_listener *listener)
     return listener != NULL ? listener->port : 0;
 }
 
-static int listener_fd(const rp_listener *listener)
+int rp_listener_fd(const rp_listener *listener)
 {
     RP__REQUIRE(listener);
     return listener->core.ready.fd;
-}
-
-int rp_listener_fd(const rp_listener *listener)
-{
-    return RP__CONTROL(listener_fd(listener));
 }
 
 rp_request *rp__request_arrived(rp_listener *listener, struct rp__private_data data)
