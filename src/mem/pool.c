@@ -47,7 +47,7 @@ struct rp_pool {
 
     /* Held while the pool changes size, without `lock`; it guards the fields below. */
     pthread_mutex_t resizing;
-    struct rp__list condemned; /* chunks to release, which a stopped peer can delay */
+    struct rp__list retired; /* chunks to release, which a stopped peer can delay */
     uint32_t failures_in_a_row;
     uint64_t retry_at_ns;
     rp_status failure;
@@ -93,18 +93,18 @@ static void chunk_adopt(rp_pool *pool, struct chunk *chunk)
     pool->info.buffers += chunk->count;
 }
 
-static void chunk_condemn(rp_pool *pool, struct chunk *chunk)
+static void chunk_retire(rp_pool *pool, struct chunk *chunk)
 {
     rp__list_remove(&chunk->node);
-    rp__list_append(&pool->condemned, &chunk->node);
+    rp__list_append(&pool->retired, &chunk->node);
     pool->info.chunks--;
     pool->info.buffers -= chunk->count;
 }
 
-static int release_condemned(rp_pool *pool)
+static int release_retired(rp_pool *pool)
 {
     int released = 0;
-    RP__LIST_EACH (node, &pool->condemned) {
+    RP__LIST_EACH (node, &pool->retired) {
         struct chunk *chunk = RP__CONTAINER(node, struct chunk, node);
         if (rp_mr_destroy(chunk->mr) != RP_OK)
             continue;
@@ -208,10 +208,10 @@ static int trim(rp_pool *pool)
         if (now - chunk->unused_since_ns < pool->attr.idle_ms * RP__NS_PER_MS)
             break;
         if (pool->info.buffers - chunk->count >= pool->attr.min_buffers)
-            chunk_condemn(pool, chunk);
+            chunk_retire(pool, chunk);
     }
     rp__unlock(&pool->lock, hold);
-    return release_condemned(pool);
+    return release_retired(pool);
 }
 
 rp_status rp_pool_put(rp_pool *pool, const rp_buffer *buffer)
@@ -266,7 +266,7 @@ rp_status rp_pool_query(rp_pool *pool, rp_pool_info *info)
     return RP__WRITE_INFO(rp_pool_info, info, &now);
 }
 
-static rp_status settle_attr(rp_pool_attr *attr)
+static rp_status complete_attr(rp_pool_attr *attr)
 {
     if (attr->reserved != 0)
         return rp_fail(RP_ERR_INVALID, "rp_pool_attr.reserved must be zero");
@@ -297,7 +297,7 @@ rp_status rp_pool_create(rp_pd *pd, const rp_pool_attr *attr, rp_pool **pool)
     RP__REQUIRE(pool);
     rp_pool_attr settled;
     RP__TRY(RP__READ_ATTR(rp_pool_attr, &settled, attr, 0));
-    RP__TRY(settle_attr(&settled));
+    RP__TRY(complete_attr(&settled));
     rp_pool *created = calloc(1, sizeof(*created));
     if (created == NULL)
         return rp_fail(RP_ERR_NO_MEMORY, "cannot create a pool: memory ran out");
@@ -307,7 +307,7 @@ rp_status rp_pool_create(rp_pd *pd, const rp_pool_attr *attr, rp_pool **pool)
     pthread_mutex_init(&created->resizing, NULL);
     rp__list_init(&created->partial);
     rp__list_init(&created->unused);
-    rp__list_init(&created->condemned);
+    rp__list_init(&created->retired);
     while (created->info.buffers < settled.min_buffers) {
         const uint32_t room = settled.max_buffers - created->info.buffers;
         const rp_status status = grow(created, RP__MIN(room, settled.chunk_buffers), NULL);
@@ -328,9 +328,9 @@ rp_status rp_pool_destroy(rp_pool *pool)
         return rp_fail(RP_ERR_BUSY, "cannot destroy the pool: %u of its buffers are still out",
                        pool->info.in_use);
     RP__LIST_EACH (node, &pool->unused)
-        chunk_condemn(pool, RP__CONTAINER(node, struct chunk, node));
-    release_condemned(pool);
-    if (!rp__list_empty(&pool->condemned))
+        chunk_retire(pool, RP__CONTAINER(node, struct chunk, node));
+    release_retired(pool);
+    if (!rp__list_empty(&pool->retired))
         return rp_fail(RP_ERR_BUSY, "cannot destroy the pool: %s", rp_last_error());
     pthread_mutex_destroy(&pool->resizing);
     rp__lock_destroy(&pool->lock);

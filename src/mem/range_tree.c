@@ -11,12 +11,12 @@ static int32_t height(const struct rp__range *range)
     return range != NULL ? range->height : 0;
 }
 
-static uintptr_t reach(const struct rp__range *range, bool writable)
+static uintptr_t max_end(const struct rp__range *range, bool writable)
 {
-    return range != NULL ? range->reach[writable] : 0;
+    return range != NULL ? range->max_end[writable] : 0;
 }
 
-static uintptr_t own_reach(const struct rp__range *range, bool writable)
+static uintptr_t own_end(const struct rp__range *range, bool writable)
 {
     return !writable || (range->access & RP_ACCESS_LOCAL_WRITE) != 0 ? range->end : 0;
 }
@@ -35,8 +35,8 @@ static void refresh(struct rp__range *range)
     range->height = 1 + RP__MAX(height(range->child[LEFT]), height(range->child[RIGHT]));
     for (int writable = 0; writable < 2; writable++) {
         const uintptr_t below =
-            RP__MAX(reach(range->child[LEFT], writable), reach(range->child[RIGHT], writable));
-        range->reach[writable] = RP__MAX(below, own_reach(range, writable));
+            RP__MAX(max_end(range->child[LEFT], writable), max_end(range->child[RIGHT], writable));
+        range->max_end[writable] = RP__MAX(below, own_end(range, writable));
     }
 }
 
@@ -111,10 +111,10 @@ struct rp__range *rp__range_find_spanning(struct rp__range *root, uintptr_t late
 {
     while (root != NULL) {
         const bool starts_in_time = root->start <= latest_start;
-        if (starts_in_time && own_reach(root, writable) >= earliest_end)
+        if (starts_in_time && own_end(root, writable) >= earliest_end)
             break;
-        /* Left of a range that starts in time all do, so their reach alone decides. */
-        root = root->child[starts_in_time && reach(root->child[LEFT], writable) < earliest_end];
+        /* Left of a range that starts in time all do, so their max_end alone decides. */
+        root = root->child[starts_in_time && max_end(root->child[LEFT], writable) < earliest_end];
     }
     return root;
 }

@@ -13,7 +13,7 @@ struct rp__range {
     int32_t height;
     struct rp__range *child[2];
     /* The furthest end in this subtree: of any range, and of a range with local write. */
-    uintptr_t reach[2];
+    uintptr_t max_end[2];
 };
 
 /* These two return the new root. */

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/text.h"
 #include "mem/defaults.h"
 
 #define DEFAULT_BACKLOG 128
@@ -11,12 +12,12 @@ static rp_status listen_at(rp_acceptor *acceptor, uint32_t index, const char *ad
 {
     rp_hub *hub = acceptor->hub;
     struct rp__path *path = &acceptor->paths.list[index];
-    const struct rp__rail *rail = hub->rails[path->device];
-    if (rail == NULL)
+    const struct rp__hub_context *context = hub->contexts[path->device];
+    if (context == NULL)
         return rp_fail(RP_ERR_DEVICE_LOST, "cannot listen at %s: %s is lost for now", address,
                        hub->devices.names[path->device]);
     rp_listener *listener = NULL;
-    RP__TRY(rp_listen(rail->device, address, NULL, &listener));
+    RP__TRY(rp_listen(context->device, address, NULL, &listener));
     const rp_status status = rp__hub_watch(hub, rp_listener_fd(listener), RP__WAKE_LISTENER);
     if (status != RP_OK) {
         rp_listener_destroy(listener);
@@ -54,16 +55,14 @@ static rp_status bind_path(rp_acceptor *acceptor, uint32_t index)
 
 static void describe_addresses(rp_acceptor *acceptor)
 {
-    size_t length = 0;
+    struct rp__writer list = rp__writer_on(acceptor->address, sizeof(acceptor->address));
     for (uint32_t i = 0; i < acceptor->paths.count; i++) {
         const char *address = rp_listener_address(acceptor->listeners[i]);
         uint32_t first = 0;
         while (strcmp(rp_listener_address(acceptor->listeners[first]), address) != 0)
             first++;
         if (first == i)
-            length +=
-                (size_t)snprintf(acceptor->address + length, sizeof(acceptor->address) - length,
-                                 "%s%s", length > 0 ? "," : "", address);
+            rp__write(&list, "%s%s", list.length > 0 ? "," : "", address);
     }
 }
 
@@ -148,7 +147,7 @@ static void listen_beside(rp_acceptor *acceptor, const rp_channel *channel)
 
 uint16_t rp__acceptor_open_for(rp_channel *channel)
 {
-    if (!channel->link->dialled)
+    if (!channel->conn->dialled)
         return rp__port_of(channel->local_address);
     if (channel->acceptor == NULL) {
         channel->acceptor = acceptor_create(channel->hub);
@@ -163,7 +162,7 @@ uint16_t rp__acceptor_open_for(rp_channel *channel)
 
 static void announce(rp_acceptor *acceptor)
 {
-    rp__bell_ring(acceptor->hub, &acceptor->bell);
+    rp__wake(acceptor->hub, &acceptor->waiters);
     if (acceptor->flag.fd >= 0)
         rp__flag_set(&acceptor->flag, !rp__list_empty(&acceptor->queue));
 }
@@ -204,7 +203,7 @@ rp_status rp__acceptor_take(rp_acceptor *acceptor, bool is_stream, rp_channel **
                        acceptor->is_stream ? "stream" : "channel");
     RP__TRY(rp__hub_check_process(acceptor->hub));
     struct rp__call call = rp__call_enter(acceptor->hub, timeout_ms);
-    while (rp__list_empty(&acceptor->queue) && rp__call_doze(&call, &acceptor->bell))
+    while (rp__list_empty(&acceptor->queue) && rp__call_sleep(&call, &acceptor->waiters))
         continue;
     const bool taken = !rp__list_empty(&acceptor->queue);
     if (taken) {
@@ -234,7 +233,7 @@ uint64_t rp__acceptors_relisten(rp_hub *hub, uint64_t now_ns)
         bool deaf = false;
         for (uint32_t i = 0; i < acceptor->paths.count; i++) {
             const struct rp__path *path = &acceptor->paths.list[i];
-            if (acceptor->listeners[i] == NULL && hub->rails[path->device] != NULL)
+            if (acceptor->listeners[i] == NULL && hub->contexts[path->device] != NULL)
                 deaf |= listen_at(acceptor, i, path->address) != RP_OK;
         }
         acceptor->deaf_since_ns = deaf ? RP__OR_DEFAULT(acceptor->deaf_since_ns, now_ns) : 0;

@@ -12,7 +12,7 @@ struct rp_acceptor {
     uint32_t backlog;
     uint32_t unaccepted; /* queued, or still connecting */
     struct rp__list queue;
-    struct rp__bell bell;
+    struct rp__wait_queue waiters;
     struct rp__flag flag;
     struct rp__list hub_node;
     struct rp__paths paths;
@@ -37,7 +37,7 @@ uint16_t rp__acceptor_open_for(rp_channel *channel);
 void rp__acceptors_leave_device(rp_hub *hub, uint32_t device);
 /* Listens again wherever a device is back, and returns when to try the rest. */
 uint64_t rp__acceptors_relisten(rp_hub *hub, uint64_t now_ns);
-/* admission.c: answers the requests that wait. Not from within rp__rail_poll(). */
+/* admission.c: answers the requests that wait. Not from within rp__context_poll(). */
 void rp__acceptors_serve(rp_hub *hub);
 
 #endif

@@ -4,9 +4,9 @@
 /* So that a flood of requests cannot keep the lock from the channels. */
 #define REQUESTS_PER_TURN 16
 
-struct applicant {
+struct attempt {
     rp_acceptor *acceptor;
-    struct rp__rail *rail;
+    struct rp__hub_context *context;
     rp_request *request; /* null once it has been answered */
     rp_conn_info info;
     struct rp__hello hello;
@@ -23,29 +23,29 @@ static rp_channel *find_other_end(const rp_hub *hub, const struct rp__hello *hel
     return NULL;
 }
 
-static enum rp__refusal attach(struct applicant *applicant, rp_channel *channel)
+static enum rp__refusal attach(struct attempt *attempt, rp_channel *channel)
 {
-    if (rp__link_create(applicant->rail, channel, &channel->link) != RP_OK) {
-        RP_LOG(RP_LOG_WARN, "cannot admit %s: %s", applicant->info.peer_address, rp_last_error());
+    if (rp__connection_create(attempt->context, channel, &channel->conn) != RP_OK) {
+        RP_LOG(RP_LOG_WARN, "cannot admit %s: %s", attempt->info.peer_address, rp_last_error());
         return RP__REFUSAL_FULL;
     }
     uint8_t reply[RP_CONNECT_DATA_MAX];
-    rp__channel_write_hello(channel, RP__HELLO_ACCEPT, applicant->hello.epoch, reply);
+    rp__channel_write_hello(channel, RP__HELLO_ACCEPT, attempt->hello.epoch, reply);
     const rp_conn_attr attr = {.size = sizeof(attr),
                                .flags = RP_CONN_NONBLOCK,
                                .private_data = reply,
                                .private_data_length = sizeof(reply)};
-    const rp_status status = rp_accept(applicant->request, channel->link->qp, &attr);
-    applicant->request = NULL;
+    const rp_status status = rp_accept(attempt->request, channel->conn->qp, &attr);
+    attempt->request = NULL;
     if (status != RP_OK)
         rp__channel_lose_path(channel, rp_last_error());
     return RP__REFUSAL_NONE;
 }
 
-static enum rp__refusal admit_new(struct applicant *applicant)
+static enum rp__refusal admit_new(struct attempt *attempt)
 {
-    rp_acceptor *acceptor = applicant->acceptor;
-    const struct rp__hello *hello = &applicant->hello;
+    rp_acceptor *acceptor = attempt->acceptor;
+    const struct rp__hello *hello = &attempt->hello;
     if (acceptor->closed)
         return RP__REFUSAL_CLOSED;
     if (hello->is_stream != acceptor->is_stream)
@@ -63,9 +63,9 @@ static enum rp__refusal admit_new(struct applicant *applicant)
         return RP__REFUSAL_FULL;
     channel->id = hello->id;
     memcpy(channel->secret, hello->proof, RP__SECRET_SIZE);
-    memcpy(channel->local_address, applicant->info.local_address, RP_ADDRESS_MAX);
-    memcpy(channel->peer_address, applicant->info.peer_address, RP_ADDRESS_MAX);
-    channel->device = applicant->rail->index;
+    memcpy(channel->local_address, attempt->info.local_address, RP_ADDRESS_MAX);
+    memcpy(channel->peer_address, attempt->info.peer_address, RP_ADDRESS_MAX);
+    channel->device = attempt->context->index;
     channel->accept_epoch = hello->epoch;
     channel->holder = RP__HELD_BY_ACCEPTOR;
     channel->acceptor = acceptor;
@@ -73,52 +73,53 @@ static enum rp__refusal admit_new(struct applicant *applicant)
     acceptor->unaccepted++;
     rp__channel_seek_path(channel);
     const enum rp__refusal refusal =
-        rp__channel_adopt_hello(channel, hello) ? attach(applicant, channel) : RP__REFUSAL_VERSION;
+        rp__channel_adopt_hello(channel, hello) ? attach(attempt, channel) : RP__REFUSAL_VERSION;
     if (refusal != RP__REFUSAL_NONE)
         rp__channel_destroy(channel);
     return refusal;
 }
 
-static enum rp__refusal admit_returning(struct applicant *applicant)
+static enum rp__refusal admit_returning(struct attempt *attempt)
 {
-    const struct rp__hello *hello = &applicant->hello;
-    rp_channel *channel = find_other_end(applicant->acceptor->hub, hello);
+    const struct rp__hello *hello = &attempt->hello;
+    rp_channel *channel = find_other_end(attempt->acceptor->hub, hello);
     if (channel == NULL || channel->acceptor == NULL || channel->state == RP_CHANNEL_FAILED ||
-        !rp__hello_proves(applicant->info.private_data, channel->secret))
+        !rp__hello_proves(attempt->info.private_data, channel->secret))
         return RP__REFUSAL_UNKNOWN;
     if ((int32_t)(hello->epoch - channel->accept_epoch) <= 0)
         return RP__REFUSAL_STALE;
     channel->accept_epoch = hello->epoch;
     /* After a hand-over the roles have changed for good. */
     channel->paths.count = 0;
-    if (channel->link != NULL)
+    if (channel->conn != NULL)
         rp__channel_lose_path(channel, "the peer has moved to another");
     if (channel->state == RP_CHANNEL_FAILED || !rp__channel_adopt_hello(channel, hello))
         return RP__REFUSAL_UNKNOWN;
-    return attach(applicant, channel);
+    return attach(attempt, channel);
 }
 
-static enum rp__refusal admit(struct applicant *applicant)
+static enum rp__refusal admit(struct attempt *attempt)
 {
-    const struct rp__hello *hello = &applicant->hello;
-    if (rp_request_query(applicant->request, &applicant->info) != RP_OK ||
-        !rp__hello_decode(applicant->info.private_data, &applicant->hello))
+    const struct rp__hello *hello = &attempt->hello;
+    if (rp_request_query(attempt->request, &attempt->info) != RP_OK ||
+        !rp__hello_decode(attempt->info.private_data, &attempt->hello))
         return RP__REFUSAL_VERSION;
     if (hello->kind == RP__HELLO_OPEN && hello->is_opener)
-        return admit_new(applicant);
-    return hello->kind == RP__HELLO_RESUME ? admit_returning(applicant) : RP__REFUSAL_VERSION;
+        return admit_new(attempt);
+    return hello->kind == RP__HELLO_RESUME ? admit_returning(attempt) : RP__REFUSAL_VERSION;
 }
 
 static void answer(rp_acceptor *acceptor, uint32_t index, rp_request *request)
 {
-    struct applicant applicant = {.acceptor = acceptor,
-                                  .rail = acceptor->hub->rails[acceptor->paths.list[index].device],
-                                  .request = request,
-                                  .info.size = sizeof(applicant.info)};
-    const enum rp__refusal refusal = admit(&applicant);
-    if (applicant.request == NULL)
+    struct attempt attempt = {.acceptor = acceptor,
+                              .context =
+                                  acceptor->hub->contexts[acceptor->paths.list[index].device],
+                              .request = request,
+                              .info.size = sizeof(attempt.info)};
+    const enum rp__refusal refusal = admit(&attempt);
+    if (attempt.request == NULL)
         return;
-    RP_LOG(RP_LOG_CM, "refused %s: %s", applicant.info.peer_address, rp__refusal_text(refusal));
+    RP_LOG(RP_LOG_CM, "refused %s: %s", attempt.info.peer_address, rp__refusal_text(refusal));
     uint8_t reply[RP_CONNECT_DATA_MAX];
     rp__hello_encode((struct rp__hello){.kind = RP__HELLO_REFUSE, .refusal = (uint8_t)refusal},
                      NULL, reply);

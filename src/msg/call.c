@@ -17,34 +17,34 @@ void rp__hub_lock_contended(rp_hub *hub)
     atomic_fetch_sub_explicit(&hub->contenders, 1, memory_order_relaxed);
 }
 
-void rp__hub_step_aside(rp_hub *hub)
+void rp__hub_let_others_in(rp_hub *hub)
 {
     for (int i = 0; i < YIELDS_MAX && atomic_load(&hub->contenders) > 0; i++)
         sched_yield();
 }
 
-void rp__bell_wake(rp_hub *hub, struct rp__bell *bell)
+void rp__wake_sleepers(rp_hub *hub, struct rp__wait_queue *waiters)
 {
-    hub->sleepers -= bell->needs_cqs ? bell->sleepers : 0;
-    bell->sleepers = 0;
-    atomic_fetch_add(&bell->rings, 1);
-    syscall(SYS_futex, &bell->rings, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+    hub->sleepers -= waiters->needs_cqs ? waiters->sleepers : 0;
+    waiters->sleepers = 0;
+    atomic_fetch_add(&waiters->wakeups, 1);
+    syscall(SYS_futex, &waiters->wakeups, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
 }
 
-static void sleep_on(struct rp__call *call, struct rp__bell *bell, uint64_t until_ns)
+static void sleep_on(struct rp__call *call, struct rp__wait_queue *waiters, uint64_t until_ns)
 {
     rp_hub *hub = call->hub;
-    const uint32_t rings = atomic_load(&bell->rings);
+    const uint32_t wakeups = atomic_load(&waiters->wakeups);
     const struct timespec until = rp__timespec(until_ns);
-    bell->sleepers++;
-    hub->sleepers += bell->needs_cqs;
+    waiters->sleepers++;
+    hub->sleepers += waiters->needs_cqs;
     rp__call_leave(call);
-    syscall(SYS_futex, &bell->rings, FUTEX_WAIT_BITSET_PRIVATE, rings,
+    syscall(SYS_futex, &waiters->wakeups, FUTEX_WAIT_BITSET_PRIVATE, wakeups,
             until_ns == RP__NEVER ? NULL : &until, NULL, FUTEX_BITSET_MATCH_ANY);
     rp__call_relock(call);
-    if (atomic_load(&bell->rings) == rings) {
-        bell->sleepers--;
-        hub->sleepers -= bell->needs_cqs;
+    if (atomic_load(&waiters->wakeups) == wakeups) {
+        waiters->sleepers--;
+        hub->sleepers -= waiters->needs_cqs;
     }
 }
 
@@ -60,10 +60,10 @@ static void read_clock(struct rp__call *call)
     if (call->heard)
         call->spin_until_ns = call->now_ns + call->hub->spin_ns;
     call->heard = false;
-    call->effort = 0;
+    call->polls = 0;
 }
 
-bool rp__call_take_stock(struct rp__call *call, struct rp__bell *bell)
+bool rp__call_wait_slow(struct rp__call *call, struct rp__wait_queue *waiters)
 {
     rp_hub *hub = call->hub;
     if (call->timeout_ms == 0)
@@ -74,23 +74,23 @@ bool rp__call_take_stock(struct rp__call *call, struct rp__bell *bell)
     if (hub->spin_ns == 0 || call->now_ns >= call->spin_until_ns + call->expect_ns) {
         const uint64_t wake_ns = call->wake_ns != 0 ? call->wake_ns : RP__NEVER;
         if (!rp__hub_poll(hub, true)) {
-            sleep_on(call, bell, RP__MIN(call->deadline_ns, wake_ns));
+            sleep_on(call, waiters, RP__MIN(call->deadline_ns, wake_ns));
             return true;
         }
     }
     if (atomic_load_explicit(&hub->contenders, memory_order_relaxed) > 0) {
         rp__call_leave(call);
-        rp__hub_step_aside(hub);
+        rp__hub_let_others_in(hub);
         rp__call_relock(call);
     }
     return true;
 }
 
-bool rp__call_doze(struct rp__call *call, struct rp__bell *bell)
+bool rp__call_sleep(struct rp__call *call, struct rp__wait_queue *waiters)
 {
     read_clock(call);
     if (call->now_ns >= call->deadline_ns)
         return false;
-    sleep_on(call, bell, call->deadline_ns);
+    sleep_on(call, waiters, call->deadline_ns);
     return true;
 }

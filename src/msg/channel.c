@@ -32,7 +32,7 @@ rp_status rp__channel_create(rp_hub *hub, bool is_stream, rp_channel **channel)
                             .window = hub->attr.window,
                             .tx = {.frames = sent, .mask = 2 * ring - 1},
                             .rx = {.frames = received, .mask = ring - 1},
-                            .bell.needs_cqs = true,
+                            .waiters.needs_cqs = true,
                             .due_ns = RP__NEVER};
     rp__list_append(&hub->channels, &created->hub_node);
     hub->channel_count++;
@@ -49,7 +49,7 @@ static void close_descriptor(rp_channel *channel)
 void rp__channel_destroy(rp_channel *channel)
 {
     channel->state = RP_CHANNEL_FAILED;
-    rp__channel_unlink(channel);
+    rp__channel_disconnect(channel);
     channel->rx.consumed = channel->rx.next;
     rp__frames_release(channel);
     rp__frames_acknowledge(channel, channel->tx.next);
@@ -69,7 +69,7 @@ bool rp__channel_closed_down(const rp_channel *channel)
 {
     return channel->ends_acked == RP__END_BOTH || channel->state == RP_CHANNEL_FAILED ||
            channel->state == RP_CHANNEL_CONNECTING ||
-           (rp__peer_closed(channel) && channel->link == NULL);
+           (rp__peer_closed(channel) && channel->conn == NULL);
 }
 
 static bool writable(const rp_channel *channel)
@@ -82,7 +82,7 @@ static bool writable(const rp_channel *channel)
 
 void rp__channel_notify(rp_channel *channel)
 {
-    rp__bell_ring(channel->hub, &channel->bell);
+    rp__wake(channel->hub, &channel->waiters);
     if (channel->readiness.open)
         rp__readiness_set(&channel->readiness, rp__incoming_readable(channel), writable(channel));
     if (channel->holder != RP__HELD_BY_CALLER && rp__channel_is_spent(channel))
@@ -121,7 +121,7 @@ void rp__channel_fail(rp_channel *channel, rp_status status, const char *format,
         rp__hub_raise(channel->hub, RP_HUB_CHANNEL_FAILED, channel->id, channel->device,
                       "channel %016" PRIx64 " has failed: %s", channel->id, text);
     channel->state = RP_CHANNEL_FAILED;
-    rp__channel_unlink(channel);
+    rp__channel_disconnect(channel);
     rp__outgoing_advance(channel);
     rp__channel_notify(channel);
 }
@@ -161,7 +161,7 @@ static rp_status await_connection(rp_channel *channel, struct rp__call *call)
 {
     if (call->timeout_ms == 0)
         return RP_OK;
-    while (channel->state == RP_CHANNEL_CONNECTING && rp__call_doze(call, &channel->bell))
+    while (channel->state == RP_CHANNEL_CONNECTING && rp__call_sleep(call, &channel->waiters))
         continue;
     if (channel->state == RP_CHANNEL_CONNECTING)
         return rp_fail(RP_ERR_TIMEOUT, "cannot connect to %s: no answer within %d ms",
@@ -250,7 +250,7 @@ int rp_channel_finish(rp_channel *channel, rp_direction direction)
     RP__TRY(check_direction(channel, direction));
     struct rp__call call = rp__call_enter(channel->hub, 0);
     while (is_started(channel, direction) && is_running(channel, direction) &&
-           rp__call_wait(&call, &channel->bell))
+           rp__call_wait(&call, &channel->waiters))
         continue;
     int result = RP_OK;
     if (!is_started(channel, direction))
@@ -269,7 +269,7 @@ int rp_channel_cancel(rp_channel *channel, rp_direction direction)
     RP__TRY(rp__hub_check_process(channel->hub));
     struct rp__call call = rp__call_enter(channel->hub, 0);
     channel->cancels[direction]++;
-    rp__bell_ring(channel->hub, &channel->bell);
+    rp__wake(channel->hub, &channel->waiters);
     const int result = is_started(channel, direction) ? conclude(channel, &call, direction) : RP_OK;
     rp__call_leave(&call);
     return result;
@@ -326,7 +326,7 @@ void rp__channel_abandon(rp_channel *channel)
 static void stop_receiving(rp_channel *channel, struct rp__call *call)
 {
     channel->request = (struct rp__request){.paused = true};
-    rp__segment_settle(channel, call, &channel->taking);
+    rp__rendezvous_end(channel, call, &channel->taking);
     if (channel->taking.phase != RP__PHASE_IDLE)
         rp__incoming_decline(channel);
     rp__incoming_reset(channel);
@@ -346,7 +346,7 @@ static rp_status close_channel(rp_channel *channel, int timeout_ms)
     channel->ends = RP__END_BOTH;
     rp__channel_advance(channel);
     rp__call_restart(&call, timeout_check == RP_OK ? timeout_ms : 0);
-    while (!rp__channel_closed_down(channel) && rp__call_wait(&call, &channel->bell))
+    while (!rp__channel_closed_down(channel) && rp__call_wait(&call, &channel->waiters))
         continue;
 
     rp_status status = RP_OK;

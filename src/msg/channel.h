@@ -4,7 +4,7 @@
 
 #include <rdmaproxy/stream.h>
 
-#include "msg/lull.h"
+#include "msg/backoff.h"
 #include "msg/readiness.h"
 #include "msg/region.h"
 
@@ -13,7 +13,7 @@
 /* Kept until the peer has consumed it, so that it can go again on another path. */
 struct rp__sent_frame {
     const rp_buffer *buffer; /* null if the payload is below */
-    struct rp__rail *rail;
+    struct rp__hub_context *context;
     uint32_t length;
     uint32_t remaining;
     struct rp__header header;
@@ -22,11 +22,11 @@ struct rp__sent_frame {
 
 struct rp__received_frame {
     const rp_buffer *buffer;
-    struct rp__rail *rail;
+    struct rp__hub_context *context;
     const uint8_t *payload; /* a stream's reader moves it along */
     uint32_t length;
     uint32_t remaining;
-    uint32_t slot; /* RP__NO_SLOT once it has outlived its link */
+    uint32_t slot; /* RP__NO_SLOT once it has outlived its conn */
 };
 
 /* Frame numbers wrap: acked <= sent <= next. Up to a window is sent, and as much again waits. */
@@ -64,7 +64,7 @@ enum rp__owner { RP__OWNER_NONE, RP__OWNER_CALL, RP__OWNER_STARTED, RP__OWNER_CH
 enum rp__phase { RP__PHASE_LIST(RP__PHASE_ENUMERATOR) };
 
 /* One direction's zero-copy segment. */
-struct rp__segment {
+struct rp__rendezvous {
     enum rp__phase phase;
     uint32_t offer;
     uint32_t length;
@@ -111,27 +111,27 @@ enum rp__holder { RP__HELD_BY_CALLER, RP__HELD_BY_ACCEPTOR, RP__HELD_BY_HUB };
 
 struct rp_channel {
     rp_hub *hub;
-    struct rp__link *link;
-    bool can_post; /* the link is established and greeted */
+    struct rp__connection *conn;
+    bool can_post; /* the conn is established and greeted */
     bool is_stream;
-    bool starved; /* the pool had no buffer; a timer tries again */
-    bool asked;   /* a small message has gone since the last receive */
-    uint8_t ends; /* RP__END_ bits that the application has asked for */
+    bool needs_buffer; /* the pool had no buffer; a timer tries again */
+    bool asked;        /* a small message has gone since the last receive */
+    uint8_t ends;      /* RP__END_ bits that the application has asked for */
     uint8_t ends_acked;
     uint8_t peer_ends;
     uint32_t window;
     uint32_t pending; /* the control queue: a bit for each kind, filled in as it is sent */
     uint32_t cancels[2];
-    struct rp__lull lull;
+    struct rp__poll_backoff backoff;
     struct rp__send_queue tx;
     struct rp__receive_queue rx;
-    struct rp__bell bell;
+    struct rp__wait_queue waiters;
     struct rp__readiness readiness;
     struct rp__request request;
     struct rp__incoming in;
     struct rp__outgoing out;
-    struct rp__segment lending;
-    struct rp__segment taking;
+    struct rp__rendezvous lending;
+    struct rp__rendezvous taking;
     /* A stream whose reader does not take offers makes them ever more rarely. */
     uint32_t writes_until_offer;
     uint32_t offer_interval;
@@ -198,7 +198,7 @@ RP__INLINE rp_status rp__channel_wait(rp_channel *channel, struct rp__call *call
 {
     if (RP__UNLIKELY(channel->cancels[direction] != cancels))
         return RP_ERR_CANCELED;
-    if (RP__LIKELY(rp__call_wait(call, &channel->bell)))
+    if (RP__LIKELY(rp__call_wait(call, &channel->waiters)))
         return RP_OK;
     return call->timeout_ms == 0 ? RP_ERR_AGAIN : RP_ERR_TIMEOUT;
 }
@@ -206,7 +206,7 @@ RP__INLINE rp_status rp__channel_wait(rp_channel *channel, struct rp__call *call
 /* channel.c: lifetime and state. */
 
 rp_status rp__channel_create(rp_hub *hub, bool is_stream, rp_channel **channel);
-/* Not from within rp__rail_poll(). */
+/* Not from within rp__context_poll(). */
 void rp__channel_destroy(rp_channel *channel);
 /* Does whatever has become possible, and tells sleepers and the descriptor. */
 void rp__channel_advance(rp_channel *channel);
@@ -230,8 +230,8 @@ rp_status rp__channel_connect(rp_hub *hub, const char *paths, bool is_stream, rp
 
 /* failover.c: paths and keepalive. */
 
-/* Drops the link, if any, and forgets what belonged to it. No buffer is exposed afterwards. */
-void rp__channel_unlink(rp_channel *channel);
+/* Drops the conn, if any, and forgets what belonged to it. No buffer is exposed afterwards. */
+void rp__channel_disconnect(rp_channel *channel);
 /* Unlinks, and looks for another path. */
 void rp__channel_lose_path(rp_channel *channel, const char *reason) RP__COLD;
 /* Unlinks in order to take a buffer back, and resumes on the same path. */
@@ -261,7 +261,7 @@ bool rp__outgoing_on_done(rp_channel *channel, const struct rp__control *done);
 void rp__outgoing_withdraw(rp_channel *channel);
 /* Likewise, and sends the rest in frames. */
 void rp__outgoing_fall_back(rp_channel *channel);
-void rp__outgoing_unlink(rp_channel *channel);
+void rp__outgoing_disconnect(rp_channel *channel);
 bool rp__outgoing_resume(rp_channel *channel, uint32_t taken);
 
 /* incoming.c: frames and segments into messages. */
@@ -275,7 +275,7 @@ bool rp__incoming_readable(const rp_channel *channel);
 bool rp__incoming_on_offer(rp_channel *channel, const struct rp__control *offer);
 bool rp__incoming_on_key(rp_channel *channel, const struct rp__control *key);
 void rp__incoming_on_read(rp_channel *channel);
-/* Forgets the offer, because the peer has moved on or the link has gone. */
+/* Forgets the offer, because the peer has moved on or the conn has gone. */
 void rp__incoming_void_offer(rp_channel *channel);
 void rp__incoming_decline(rp_channel *channel);
 void rp__incoming_reset(rp_channel *channel);
@@ -286,6 +286,6 @@ void rp__incoming_reset(rp_channel *channel);
 int rp__send_conclude(rp_channel *channel, struct rp__call *call, rp_status status);
 int rp__receive_conclude(rp_channel *channel, struct rp__call *call, rp_status status);
 /* Lets a segment that is being read finish, or else revokes it. */
-void rp__segment_settle(rp_channel *channel, struct rp__call *call, struct rp__segment *segment);
+void rp__rendezvous_end(rp_channel *channel, struct rp__call *call, struct rp__rendezvous *segment);
 
 #endif

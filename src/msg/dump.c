@@ -1,9 +1,8 @@
 /* A hub as text, and the names of its enumerators. */
 #include <inttypes.h>
 #include <limits.h>
-#include <stdarg.h>
-#include <stdio.h>
 
+#include "base/text.h"
 #include "msg/acceptor.h"
 #include "msg/frames.h"
 
@@ -15,12 +14,6 @@
 
 static const char *const frame_names[] = {RP__FRAME_KIND_LIST(FRAME_NAME)};
 static const char *const phase_texts[] = {RP__PHASE_LIST(PHASE_TEXT)};
-
-struct page {
-    char *text;
-    size_t size;
-    size_t length;
-};
 
 const char *rp_hub_event_name(rp_hub_event_type type)
 {
@@ -38,73 +31,65 @@ const char *rp_channel_state_name(rp_channel_state state)
     return "unknown";
 }
 
-RP__PRINTF(2, 3) static void print(struct page *page, const char *format, ...)
+static void print_device(struct rp__writer *page, const rp_hub *hub, uint32_t index)
 {
-    const bool fits = page->length < page->size;
-    va_list arguments;
-    va_start(arguments, format);
-    page->length += (size_t)vsnprintf(fits ? page->text + page->length : NULL,
-                                      fits ? page->size - page->length : 0, format, arguments);
-    va_end(arguments);
-}
-
-static void print_device(struct page *page, const rp_hub *hub, uint32_t index)
-{
-    const struct rp__rail *rail = hub->rails[index];
+    const struct rp__hub_context *context = hub->contexts[index];
     rp_pool_info pool = {.size = sizeof(pool)};
-    if (rail == NULL || rp_pool_query(rail->pool, &pool) != RP_OK) {
-        print(page, "device %s: lost\n", hub->devices.names[index]);
+    if (context == NULL || rp_pool_query(context->pool, &pool) != RP_OK) {
+        rp__write(page, "device %s: lost\n", hub->devices.names[index]);
         return;
     }
-    print(page, "device %s: receive buffers %u, reserved %u of %u; pool buffers %u, in use %u\n",
-          hub->devices.names[index], rail->filled, rail->reserved, rail->slot_count, pool.buffers,
-          pool.in_use);
+    rp__write(page,
+              "device %s: receive buffers %u, reserved %u of %u; pool buffers %u, in use %u\n",
+              hub->devices.names[index], context->filled, context->reserved, context->slot_count,
+              pool.buffers, pool.in_use);
 }
 
-static void print_queues(struct page *page, const rp_channel *channel)
+static void print_queues(struct rp__writer *page, const rp_channel *channel)
 {
     const struct rp__send_queue *tx = &channel->tx;
-    print(page, "  sent, not consumed:");
+    rp__write(page, "  sent, not consumed:");
     for (uint32_t sequence = tx->acked; sequence != tx->sent; sequence++)
-        print(page, " #%u(%u)", sequence, rp__sent_frame(channel, sequence)->length);
-    print(page, "\n  waiting to be sent:");
+        rp__write(page, " #%u(%u)", sequence, rp__sent_frame(channel, sequence)->length);
+    rp__write(page, "\n  waiting to be sent:");
     for (uint32_t sequence = tx->sent; sequence != tx->next; sequence++)
-        print(page, " #%u(%u)", sequence, rp__sent_frame(channel, sequence)->length);
-    print(page, "\n  control queue:");
+        rp__write(page, " #%u(%u)", sequence, rp__sent_frame(channel, sequence)->length);
+    rp__write(page, "\n  control queue:");
     for (uint32_t kind = 0; kind < RP__COUNT(frame_names); kind++) {
         if ((channel->pending >> kind & 1) != 0)
-            print(page, " %s", frame_names[kind]);
+            rp__write(page, " %s", frame_names[kind]);
     }
-    print(page, "\n  received, not read:");
+    rp__write(page, "\n  received, not read:");
     for (uint32_t sequence = channel->rx.consumed; sequence != channel->rx.next; sequence++)
-        print(page, " #%u(%u)", sequence, rp__received_frame(channel, sequence)->length);
-    print(page, "\n");
+        rp__write(page, " #%u(%u)", sequence, rp__received_frame(channel, sequence)->length);
+    rp__write(page, "\n");
 }
 
-static void print_channel(struct page *page, const rp_channel *channel)
+static void print_channel(struct rp__writer *page, const rp_channel *channel)
 {
-    const struct rp__link *link = channel->link;
-    print(page, "%s %016" PRIx64 ": %s, %s to %s on %s, resumed %" PRIu64 " times\n",
-          channel->is_stream ? "stream" : "channel", channel->id,
-          rp_channel_state_name(rp__channel_state(channel)), channel->local_address,
-          channel->peer_address, channel->hub->devices.names[channel->device], channel->resumes);
+    const struct rp__connection *conn = channel->conn;
+    rp__write(page, "%s %016" PRIx64 ": %s, %s to %s on %s, resumed %" PRIu64 " times\n",
+              channel->is_stream ? "stream" : "channel", channel->id,
+              rp_channel_state_name(rp__channel_state(channel)), channel->local_address,
+              channel->peer_address, channel->hub->devices.names[channel->device],
+              channel->resumes);
     if (channel->state != RP_CHANNEL_UP && channel->problem != RP_OK)
-        print(page, "  latest problem: %s\n", channel->problem_text);
-    print(page, "  credits: %u of %u, owed to the peer %u\n",
-          channel->window - (channel->tx.sent - channel->tx.acked), channel->window,
-          channel->rx.consumed - channel->rx.reported);
-    if (link != NULL)
-        print(page, "  QP %u: send slots in use %u, control slots in use %u of %d\n", link->qp_num,
-              link->posted - link->completed,
-              (uint8_t)(link->controls_sent - link->controls_returned), RP__CONTROL_SLOTS);
+        rp__write(page, "  latest problem: %s\n", channel->problem_text);
+    rp__write(page, "  credits: %u of %u, owed to the peer %u\n",
+              channel->window - (channel->tx.sent - channel->tx.acked), channel->window,
+              channel->rx.consumed - channel->rx.reported);
+    if (conn != NULL)
+        rp__write(page, "  QP %u: send slots in use %u, control slots in use %u of %d\n",
+                  conn->qp_num, conn->posted - conn->completed,
+                  (uint8_t)(conn->controls_sent - conn->controls_returned), RP__CONTROL_SLOTS);
     print_queues(page, channel);
     if (channel->out.active)
-        print(page, "  sending: %u of %u bytes, %s\n", channel->out.offset, channel->out.length,
-              phase_texts[channel->lending.phase]);
+        rp__write(page, "  sending: %u of %u bytes, %s\n", channel->out.offset, channel->out.length,
+                  phase_texts[channel->lending.phase]);
     if (channel->in.active || channel->taking.phase != RP__PHASE_IDLE)
-        print(page, "  receiving: %u of %u bytes, %s\n", channel->in.offset,
-              channel->in.active ? channel->in.length : channel->taking.remaining,
-              phase_texts[channel->taking.phase]);
+        rp__write(page, "  receiving: %u of %u bytes, %s\n", channel->in.offset,
+                  channel->in.active ? channel->in.length : channel->taking.remaining,
+                  phase_texts[channel->taking.phase]);
 }
 
 int rp_hub_dump(rp_hub *hub, char *text, size_t size)
@@ -112,17 +97,17 @@ int rp_hub_dump(rp_hub *hub, char *text, size_t size)
     RP__REQUIRE(hub);
     if (size > 0)
         RP__REQUIRE(text);
-    struct page page = {text, size, 0};
+    struct rp__writer page = rp__writer_on(text, size);
     RP__TRY(rp__hub_check_process(hub));
     struct rp__call call = rp__call_enter(hub, 0);
-    print(&page, "hub: channels %u of %u\n", hub->channel_count, hub->attr.max_channels);
+    rp__write(&page, "hub: channels %u of %u\n", hub->channel_count, hub->attr.max_channels);
     for (uint32_t i = 0; i < hub->devices.count; i++)
         print_device(&page, hub, i);
     RP__LIST_EACH (node, &hub->acceptors) {
         const rp_acceptor *acceptor = RP__CONTAINER(node, rp_acceptor, hub_node);
-        print(&page, "acceptor at %s: %s, backlog %u of %u\n", acceptor->paths.list[0].address,
-              acceptor->closed ? "for resuming only" : "open", acceptor->unaccepted,
-              acceptor->backlog);
+        rp__write(&page, "acceptor at %s: %s, backlog %u of %u\n", acceptor->paths.list[0].address,
+                  acceptor->closed ? "for resuming only" : "open", acceptor->unaccepted,
+                  acceptor->backlog);
     }
     RP__LIST_EACH (node, &hub->channels)
         print_channel(&page, RP__CONTAINER(node, rp_channel, hub_node));

@@ -53,23 +53,23 @@ bool rp__channel_adopt_hello(rp_channel *channel, const struct rp__hello *hello)
     return rp__outgoing_resume(channel, hello->taken);
 }
 
-void rp__channel_unlink(rp_channel *channel)
+void rp__channel_disconnect(rp_channel *channel)
 {
-    struct rp__link *link = channel->link;
-    if (link == NULL)
+    struct rp__connection *conn = channel->conn;
+    if (conn == NULL)
         return;
     const bool landing = channel->taking.phase == RP__PHASE_MOVING;
     const bool lent = channel->lending.phase == RP__PHASE_MOVING;
-    rp__frames_outlive_link(channel);
-    rp__link_drop(link, landing ? LANDING_PATIENCE_MS : lent ? LENT_PATIENCE_MS : 0);
-    channel->link = NULL;
+    rp__frames_outlive_conn(channel);
+    rp__connection_drop(conn, landing ? LANDING_PATIENCE_MS : lent ? LENT_PATIENCE_MS : 0);
+    channel->conn = NULL;
     channel->can_post = false;
     rp__incoming_void_offer(channel);
-    rp__outgoing_unlink(channel);
+    rp__outgoing_disconnect(channel);
     channel->pending = 0;
     channel->has_port = channel->asked_port = false;
-    if (landing && !link->drained) {
-        link->rail->broken = true;
+    if (landing && !conn->drained) {
+        conn->context->broken = true;
         rp__channel_fail(channel, RP_ERR_BUSY, "the device did not end a read within %d ms",
                          LANDING_PATIENCE_MS);
     }
@@ -96,7 +96,7 @@ static void attempt_failed(rp_channel *channel, rp_status status, const char *te
 {
     const uint32_t paths = channel->paths.count;
     note_problem(channel, status, text);
-    rp__channel_unlink(channel);
+    rp__channel_disconnect(channel);
     if (paths == 0) {
         act_at(channel, 0);
         return;
@@ -115,7 +115,7 @@ static void go_down(rp_channel *channel, const char *reason)
 {
     note_problem(channel, RP_ERR_UNREACHABLE, reason);
     channel->state = RP_CHANNEL_RESUMING;
-    rp__channel_unlink(channel);
+    rp__channel_disconnect(channel);
     rp__channel_seek_path(channel);
     if (!rp__peer_closed(channel))
         rp__hub_raise(channel->hub, RP_HUB_PATH_DOWN, channel->id, channel->device,
@@ -160,9 +160,9 @@ void rp__channel_come_up(rp_channel *channel)
     }
     channel->state = RP_CHANNEL_UP;
     channel->can_post = true;
-    channel->link->heard = true;
-    channel->link->traffic_at_watch = UINT32_MAX;
-    channel->hub->stirred = true;
+    channel->conn->heard = true;
+    channel->conn->traffic_at_watch = UINT32_MAX;
+    channel->hub->had_traffic = true;
     act_at(channel, next_tick(channel, now));
     /* The greeting goes first, even if there is data to send. */
     rp__queue_control(channel, RP__FRAME_NOOP);
@@ -172,19 +172,19 @@ void rp__channel_come_up(rp_channel *channel)
 /* Silence is counted in ticks, so a process that was itself stopped does not blame its peer. */
 static void keep_alive(rp_channel *channel, uint64_t now_ns)
 {
-    struct rp__link *link = channel->link;
+    struct rp__connection *conn = channel->conn;
     const uint32_t limit_ms = channel->hub->attr.keepalive_ms;
-    link->silent_ticks = link->heard ? 0 : link->silent_ticks + 1;
-    link->heard = false;
-    if (link->silent_ticks + 1 >= limit_ms / channel->tick_ms) {
+    conn->silent_ticks = conn->heard ? 0 : conn->silent_ticks + 1;
+    conn->heard = false;
+    if (conn->silent_ticks + 1 >= limit_ms / channel->tick_ms) {
         char reason[64];
         snprintf(reason, sizeof(reason), "the peer was silent for %u ms", limit_ms);
         rp__channel_lose_path(channel, reason);
         return;
     }
-    if (link->posted == link->posted_at_tick)
+    if (conn->posted == conn->posted_at_tick)
         rp__queue_control(channel, RP__FRAME_NOOP);
-    link->posted_at_tick = link->posted;
+    conn->posted_at_tick = conn->posted;
     channel->act_at_ns = next_tick(channel, now_ns);
 }
 
@@ -192,19 +192,20 @@ static void keep_alive(rp_channel *channel, uint64_t now_ns)
  * fail. A write of no bytes is one, and needs neither a credit nor the peer's attention. */
 bool rp__channel_watch(rp_channel *channel)
 {
-    struct rp__link *link = channel->link;
-    if (!channel->can_post || !link->dialled)
+    struct rp__connection *conn = channel->conn;
+    if (!channel->can_post || !conn->dialled)
         return false;
     const uint32_t traffic = channel->tx.sent + channel->rx.next + channel->lending.offer +
                              channel->taking.offer + channel->taking.finished;
-    if (traffic != link->traffic_at_watch) {
-        link->traffic_at_watch = traffic;
-        link->probe_owed = true;
+    if (traffic != conn->traffic_at_watch) {
+        conn->traffic_at_watch = traffic;
+        conn->probe_owed = true;
         return true;
     }
-    if (link->probe_owed && link->posted - link->completed < link->data_slots)
-        rp__link_post(channel, &(rp_send_wr){.opcode = RP_OP_WRITE, .flags = RP_SEND_SIGNALED});
-    link->probe_owed = false;
+    if (conn->probe_owed && conn->posted - conn->completed < conn->data_slots)
+        rp__connection_post(channel,
+                            &(rp_send_wr){.opcode = RP_OP_WRITE, .flags = RP_SEND_SIGNALED});
+    conn->probe_owed = false;
     return false;
 }
 
@@ -225,13 +226,13 @@ static rp_status dial(rp_channel *channel)
 {
     rp_hub *hub = channel->hub;
     const struct rp__path *path = &channel->paths.list[channel->next_path];
-    struct rp__rail *rail = hub->rails[path->device];
-    if (rail == NULL || !rp__rail_has_active_port(rail))
+    struct rp__hub_context *context = hub->contexts[path->device];
+    if (context == NULL || !rp__context_has_active_port(context))
         return rp_fail(RP_ERR_UNREACHABLE, "cannot reach %s: %s is lost, or its port is down",
                        path->address, hub->devices.names[path->device]);
-    RP__TRY(rp__link_create(rail, channel, &channel->link));
-    channel->link->dialled = true;
-    channel->link->dialled_at_ns = rp__now_ns();
+    RP__TRY(rp__connection_create(context, channel, &channel->conn));
+    channel->conn->dialled = true;
+    channel->conn->dialled_at_ns = rp__now_ns();
     uint8_t hello[RP_CONNECT_DATA_MAX];
     rp__channel_write_hello(
         channel, channel->state == RP_CHANNEL_CONNECTING ? RP__HELLO_OPEN : RP__HELLO_RESUME,
@@ -241,7 +242,7 @@ static rp_status dial(rp_channel *channel)
                                .private_data = hello,
                                .private_data_length = sizeof(hello),
                                .timeout_ms = attempt_timeout_ms(channel)};
-    return rp_connect(channel->link->qp, path->address, &attr);
+    return rp_connect(channel->conn->qp, path->address, &attr);
 }
 
 static void look_for_path(rp_channel *channel, uint64_t now_ns)
@@ -260,7 +261,7 @@ static void look_for_path(rp_channel *channel, uint64_t now_ns)
     if (now_ns < channel->act_at_ns)
         return;
     channel->act_at_ns = RP__NEVER;
-    if (channel->link != NULL || channel->paths.count == 0)
+    if (channel->conn != NULL || channel->paths.count == 0)
         return;
     const rp_status status = dial(channel);
     if (status != RP_OK)
@@ -270,10 +271,10 @@ static void look_for_path(rp_channel *channel, uint64_t now_ns)
 void rp__channel_tick(rp_channel *channel, uint64_t now_ns)
 {
     channel->due_ns = channel->holder == RP__HELD_BY_HUB ? channel->abandon_at_ns : RP__NEVER;
-    channel->starved = false;
+    channel->needs_buffer = false;
     /* A peer can come, send and close before this end hears that the connection stood. */
     if (channel->holder == RP__HELD_BY_ACCEPTOR && channel->state == RP_CHANNEL_CONNECTING &&
-        channel->link == NULL && rp__peer_closed(channel)) {
+        channel->conn == NULL && rp__peer_closed(channel)) {
         channel->state = RP_CHANNEL_RESUMING;
         rp__acceptor_enqueue(channel);
     }
@@ -299,28 +300,28 @@ static bool check_acceptance(rp_channel *channel, const rp_conn_info *info)
         return false;
     }
     channel->paths.list[channel->next_path].proven = true;
-    channel->handshake_ns = rp__now_ns() - channel->link->dialled_at_ns;
+    channel->handshake_ns = rp__now_ns() - channel->conn->dialled_at_ns;
     return rp__channel_adopt_hello(channel, &hello);
 }
 
 static void on_connected(rp_channel *channel)
 {
-    struct rp__link *link = channel->link;
+    struct rp__connection *conn = channel->conn;
     rp_conn_info info = {.size = sizeof(info)};
     rp_qp_info qp = {.size = sizeof(qp)};
-    if (rp_conn_query(link->qp, &info) != RP_OK || rp_qp_query(link->qp, &qp) != RP_OK ||
+    if (rp_conn_query(conn->qp, &info) != RP_OK || rp_qp_query(conn->qp, &qp) != RP_OK ||
         info.state != RP_CONN_CONNECTED) {
         attempt_failed(channel, RP_ERR_DISCONNECTED, "the connection ended as soon as it stood");
         return;
     }
-    if (link->dialled && !check_acceptance(channel, &info))
+    if (conn->dialled && !check_acceptance(channel, &info))
         return;
-    link->established = true;
-    link->port = qp.port;
-    channel->device = link->rail->index;
+    conn->established = true;
+    conn->port = qp.port;
+    channel->device = conn->context->index;
     memcpy(channel->local_address, info.local_address, RP_ADDRESS_MAX);
     memcpy(channel->peer_address, info.peer_address, RP_ADDRESS_MAX);
-    if (link->dialled || link->greeted)
+    if (conn->dialled || conn->greeted)
         rp__channel_come_up(channel);
 }
 
@@ -328,8 +329,8 @@ static void on_connect_failed(rp_channel *channel, const rp_event *event)
 {
     rp_conn_info info = {.size = sizeof(info)};
     struct rp__hello hello;
-    if (event->status != RP_ERR_REJECTED || !channel->link->dialled ||
-        rp_conn_query(channel->link->qp, &info) != RP_OK ||
+    if (event->status != RP_ERR_REJECTED || !channel->conn->dialled ||
+        rp_conn_query(channel->conn->qp, &info) != RP_OK ||
         !rp__hello_decode(info.private_data, &hello) || hello.kind != RP__HELLO_REFUSE) {
         attempt_failed(channel, event->status, event->text);
         return;

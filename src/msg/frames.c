@@ -11,11 +11,11 @@
 static const rp_buffer *borrow_buffer(rp_channel *channel)
 {
     const rp_buffer *buffer = NULL;
-    if (RP__LIKELY(rp_pool_get(channel->link->rail->pool, &buffer) == RP_OK))
+    if (RP__LIKELY(rp_pool_get(channel->conn->context->pool, &buffer) == RP_OK))
         return buffer;
-    if (!channel->starved)
+    if (!channel->needs_buffer)
         RP_LOG(RP_LOG_WARN, "a channel waits for a buffer: %s", rp_last_error());
-    channel->starved = true;
+    channel->needs_buffer = true;
     rp__channel_set_timer(channel, rp__now_ns() + STARVED_RETRY_NS);
     return NULL;
 }
@@ -49,7 +49,7 @@ int rp__frames_queue(rp_channel *channel, const uint8_t *data, uint32_t remainin
         frame->buffer = borrow_buffer(channel);
         if (frame->buffer == NULL)
             return RP_ERR_AGAIN;
-        frame->rail = channel->link->rail;
+        frame->context = channel->conn->context;
         channel->tx.buffers++;
     }
     rp__copy_payload(frame->buffer != NULL ? rp__payload_of(frame->buffer) : frame->payload, data,
@@ -61,15 +61,15 @@ int rp__frames_queue(rp_channel *channel, const uint8_t *data, uint32_t remainin
     return (int)length;
 }
 
-RP__COLD static bool move_to_current_rail(rp_channel *channel, struct rp__sent_frame *frame)
+RP__COLD static bool move_to_current_context(rp_channel *channel, struct rp__sent_frame *frame)
 {
     const rp_buffer *buffer = borrow_buffer(channel);
     if (buffer == NULL)
         return false;
     memcpy(rp__payload_of(buffer), rp__payload_of(frame->buffer), frame->length);
-    rp_pool_put(frame->rail->pool, frame->buffer);
+    rp_pool_put(frame->context->pool, frame->buffer);
     frame->buffer = buffer;
-    frame->rail = channel->link->rail;
+    frame->context = channel->conn->context;
     return true;
 }
 
@@ -78,8 +78,8 @@ void rp__frames_post_data(rp_channel *channel)
     while (channel->tx.sent != channel->tx.next && rp__frames_may_post(channel) &&
            (channel->peer_ends & RP__END_CLOSING) == 0) {
         struct rp__sent_frame *frame = rp__sent_frame(channel, channel->tx.sent);
-        if (frame->buffer != NULL && frame->rail != channel->link->rail &&
-            !move_to_current_rail(channel, frame))
+        if (frame->buffer != NULL && frame->context != channel->conn->context &&
+            !move_to_current_context(channel, frame))
             return;
         rp__frame_post(channel, frame);
     }
@@ -90,19 +90,19 @@ void rp__frames_release(rp_channel *channel)
     for (; channel->rx.released != channel->rx.consumed; channel->rx.released++) {
         const struct rp__received_frame *frame = rp__received_frame(channel, channel->rx.released);
         if (RP__LIKELY(frame->slot != RP__NO_SLOT))
-            rp__rail_repost(frame->rail, frame->slot);
+            rp__context_repost(frame->context, frame->slot);
         else
-            rp_pool_put(frame->rail->pool, frame->buffer);
+            rp_pool_put(frame->context->pool, frame->buffer);
     }
 }
 
-void rp__frames_outlive_link(rp_channel *channel)
+void rp__frames_outlive_conn(rp_channel *channel)
 {
     rp__frames_release(channel);
     for (uint32_t sequence = channel->rx.consumed; sequence != channel->rx.next; sequence++) {
         struct rp__received_frame *frame = rp__received_frame(channel, sequence);
         if (frame->slot != RP__NO_SLOT)
-            rp__rail_vacate(frame->rail, frame->slot);
+            rp__context_vacate(frame->context, frame->slot);
         frame->slot = RP__NO_SLOT;
     }
 }
@@ -116,15 +116,15 @@ static uint8_t ends_to_tell(const rp_channel *channel)
     return channel->ends & RP__END_CLOSING;
 }
 
-static bool control_return_due(const struct rp__link *link)
+static bool control_return_due(const struct rp__connection *conn)
 {
-    return (uint8_t)(link->controls_seen - link->controls_reported) >= CONTROL_RETURN_DUE;
+    return (uint8_t)(conn->controls_seen - conn->controls_reported) >= CONTROL_RETURN_DUE;
 }
 
 static void post_control(rp_channel *channel, enum rp__frame_kind kind)
 {
     const bool answers = kind == RP__FRAME_WANT || kind == RP__FRAME_DONE;
-    const struct rp__segment *segment = answers ? &channel->taking : &channel->lending;
+    const struct rp__rendezvous *segment = answers ? &channel->taking : &channel->lending;
     rp__frames_release(channel);
     struct rp__control control = {.header = rp__header_for(channel, kind, segment->remaining),
                                   .offer = segment->offer,
@@ -137,29 +137,30 @@ static void post_control(rp_channel *channel, enum rp__frame_kind kind)
     } else if (kind == RP__FRAME_PORT) {
         control.length = channel->own_port;
     }
-    channel->link->ends_told = control.header.ends;
-    channel->link->controls_sent++;
+    channel->conn->ends_told = control.header.ends;
+    channel->conn->controls_sent++;
     /* Any control frame says all that a no-op would. */
     rp__unqueue_control(channel, kind);
     rp__unqueue_control(channel, RP__FRAME_NOOP);
 
     control = rp__control_swap(control);
     const rp_sge sge = {.addr = (uintptr_t)&control, .length = sizeof(control)};
-    rp__link_post(channel, &(rp_send_wr){.sges = &sge, .sge_count = 1, .flags = RP_SEND_INLINE});
+    rp__connection_post(channel,
+                        &(rp_send_wr){.sges = &sge, .sge_count = 1, .flags = RP_SEND_INLINE});
 }
 
 void rp__frames_post_controls(rp_channel *channel)
 {
     while (channel->can_post) {
-        const struct rp__link *link = channel->link;
-        const bool return_due = control_return_due(link);
-        if (return_due || rp__credits_due(channel) || ends_to_tell(channel) != link->ends_told)
+        const struct rp__connection *conn = channel->conn;
+        const bool return_due = control_return_due(conn);
+        if (return_due || rp__credits_due(channel) || ends_to_tell(channel) != conn->ends_told)
             rp__queue_control(channel, RP__FRAME_NOOP);
-        const uint8_t in_flight = (uint8_t)(link->controls_sent - link->controls_returned);
+        const uint8_t in_flight = (uint8_t)(conn->controls_sent - conn->controls_returned);
         /* One send slot is left for a read, which never waits. */
         if (channel->pending == 0 ||
             in_flight >= (return_due ? RP__CONTROL_SLOTS : ORDINARY_CONTROL_SLOTS) ||
-            link->posted - link->completed >= link->data_slots + RP__CONTROL_SLOTS)
+            conn->posted - conn->completed >= conn->data_slots + RP__CONTROL_SLOTS)
             return;
         post_control(channel, (enum rp__frame_kind)__builtin_ctz(channel->pending));
     }
@@ -168,16 +169,16 @@ void rp__frames_post_controls(rp_channel *channel)
 /* Applies the part of a header that every frame has. */
 RP__INLINE bool take_credits(rp_channel *channel, const struct rp__header *header)
 {
-    struct rp__link *link = channel->link;
+    struct rp__connection *conn = channel->conn;
     const struct rp__send_queue *tx = &channel->tx;
     if (RP__UNLIKELY(header->sequence != channel->rx.next))
         return rp__channel_violated(channel, "sent a frame out of order");
     if (RP__UNLIKELY(header->consumed - tx->acked > tx->sent - tx->acked ||
-                     (uint8_t)(header->controls_seen - link->controls_returned) >
-                         (uint8_t)(link->controls_sent - link->controls_returned)))
+                     (uint8_t)(header->controls_seen - conn->controls_returned) >
+                         (uint8_t)(conn->controls_sent - conn->controls_returned)))
         return rp__channel_violated(channel, "acknowledged a frame that was never sent");
-    link->controls_returned = header->controls_seen;
-    link->heard = true;
+    conn->controls_returned = header->controls_seen;
+    conn->heard = true;
     rp__frames_acknowledge(channel, header->consumed);
     return true;
 }
@@ -241,33 +242,33 @@ static bool dispatch_control(rp_channel *channel, const struct rp__control *cont
 
 RP__NOINLINE static void on_control(rp_channel *channel, const struct rp__control *control)
 {
-    struct rp__link *link = channel->link;
-    if ((uint8_t)(++link->controls_seen - link->controls_reported) > RP__CONTROL_SLOTS) {
+    struct rp__connection *conn = channel->conn;
+    if ((uint8_t)(++conn->controls_seen - conn->controls_reported) > RP__CONTROL_SLOTS) {
         rp__channel_violated(channel, "sent a control frame without a slot");
         return;
     }
     if (!take_credits(channel, &control->header) || !dispatch_control(channel, control))
         return;
     const uint8_t ends = channel->peer_ends | (control->header.ends & RP__END_BOTH);
-    if (ends != channel->peer_ends || control_return_due(link))
+    if (ends != channel->peer_ends || control_return_due(conn))
         rp__queue_control(channel, RP__FRAME_NOOP);
     channel->peer_ends = ends;
     channel->ends_acked |= control->header.ends_seen & channel->ends;
-    link->greeted = true;
-    if (link->established && !channel->can_post)
+    conn->greeted = true;
+    if (conn->established && !channel->can_post)
         rp__channel_come_up(channel);
 }
 
 RP__NOINLINE static void on_other_frame(rp_channel *channel, uint32_t slot, uint32_t length)
 {
-    struct rp__link *link = channel->link;
+    struct rp__connection *conn = channel->conn;
     struct rp__control control;
-    memcpy(&control, link->rail->slots[slot].buffer->data, sizeof(control));
+    memcpy(&control, conn->context->slots[slot].buffer->data, sizeof(control));
     control = rp__control_swap(control);
-    rp__rail_repost(link->rail, slot);
+    rp__context_repost(conn->context, slot);
     if (length != sizeof(control) || control.header.kind == RP__FRAME_DATA)
         rp__channel_violated(channel, "sent a frame of the wrong size, or data before a greeting");
-    else if (link->dialled && !link->established)
+    else if (conn->dialled && !conn->established)
         rp__channel_violated(channel, "spoke before it was greeted");
     else
         on_control(channel, &control);
@@ -275,19 +276,19 @@ RP__NOINLINE static void on_other_frame(rp_channel *channel, uint32_t slot, uint
 
 void rp__frames_on_receive(rp_channel *channel, uint32_t slot, uint32_t length)
 {
-    struct rp__rail *rail = channel->link->rail;
-    const rp_buffer *buffer = rail->slots[slot].buffer;
+    struct rp__hub_context *context = channel->conn->context;
+    const rp_buffer *buffer = context->slots[slot].buffer;
     const struct rp__header header = rp__header_read(buffer->data);
-    if (header.kind != RP__FRAME_DATA || length < sizeof(header) || !channel->link->greeted) {
+    if (header.kind != RP__FRAME_DATA || length < sizeof(header) || !channel->conn->greeted) {
         on_other_frame(channel, slot, length);
         return;
     }
     length -= (uint32_t)sizeof(header);
     if (RP__UNLIKELY(!take_credits(channel, &header) || !accept_data(channel, &header, length))) {
-        rp__rail_repost(rail, slot);
+        rp__context_repost(context, slot);
         return;
     }
     channel->rx.expected = header.remaining - length;
     *rp__received_frame(channel, channel->rx.next++) = (struct rp__received_frame){
-        buffer, rail, rp__payload_of(buffer), length, header.remaining, slot};
+        buffer, context, rp__payload_of(buffer), length, header.remaining, slot};
 }

@@ -1,5 +1,5 @@
-/* Frames on a link: credits, send slots, and the data and control queues. All need the hub's lock.
- * Any post can lose the link, so look at `can_post` again after each. */
+/* Frames on a conn: credits, send slots, and the data and control queues. All need the hub's lock.
+ * Any post can lose the conn, so look at `can_post` again after each. */
 #ifndef RP_MSG_FRAMES_H
 #define RP_MSG_FRAMES_H
 
@@ -28,7 +28,7 @@ RP__INLINE bool rp__frames_waiting(const rp_channel *channel)
 
 RP__INLINE bool rp__frames_have_room(const rp_channel *channel)
 {
-    return channel->can_post && !channel->starved &&
+    return channel->can_post && !channel->needs_buffer &&
            channel->tx.next - channel->tx.acked < 2 * channel->window;
 }
 
@@ -36,7 +36,7 @@ RP__INLINE bool rp__frames_have_room(const rp_channel *channel)
 RP__INLINE bool rp__frames_may_post(const rp_channel *channel)
 {
     return channel->can_post && channel->tx.sent - channel->tx.acked < channel->window &&
-           channel->link->posted - channel->link->completed < channel->link->data_slots;
+           channel->conn->posted - channel->conn->completed < channel->conn->data_slots;
 }
 
 RP__INLINE bool rp__credits_due(const rp_channel *channel)
@@ -59,11 +59,11 @@ RP__INLINE void rp__copy_payload(uint8_t *to, const uint8_t *from, size_t length
 RP__INLINE struct rp__header rp__header_for(rp_channel *channel, enum rp__frame_kind kind,
                                             uint32_t remaining)
 {
-    struct rp__link *link = channel->link;
-    link->controls_reported = link->controls_seen;
+    struct rp__connection *conn = channel->conn;
+    conn->controls_reported = conn->controls_seen;
     channel->rx.reported = channel->rx.released;
     return (struct rp__header){.kind = (uint8_t)kind,
-                               .controls_seen = link->controls_seen,
+                               .controls_seen = conn->controls_seen,
                                .sequence = channel->tx.sent,
                                .consumed = channel->rx.released,
                                .remaining = remaining};
@@ -79,24 +79,24 @@ RP__INLINE uint32_t rp__signal_if_due(uint32_t posted)
     return posted % RP__SIGNAL_INTERVAL == 0 ? RP_SEND_SIGNALED : 0;
 }
 
-RP__INLINE bool rp__link_post(rp_channel *channel, rp_send_wr *wr)
+RP__INLINE bool rp__connection_post(rp_channel *channel, rp_send_wr *wr)
 {
-    struct rp__link *link = channel->link;
-    link->posted++;
-    wr->id |= rp__send_id(link->posted);
-    wr->flags |= rp__signal_if_due(link->posted);
-    if (RP__LIKELY(rp_post_send(link->qp, wr, 1, NULL) == RP_OK))
+    struct rp__connection *conn = channel->conn;
+    conn->posted++;
+    wr->id |= rp__send_id(conn->posted);
+    wr->flags |= rp__signal_if_due(conn->posted);
+    if (RP__LIKELY(rp_post_send(conn->qp, wr, 1, NULL) == RP_OK))
         return true;
     rp__channel_lose_path(channel, rp_last_error());
     return false;
 }
 
-/* Posts the frame at `tx.sent`, whose buffer, if it has one, is on the link's rail. */
+/* Posts the frame at `tx.sent`, whose buffer, if it has one, is on the conn's context. */
 RP__INLINE void rp__frame_post(rp_channel *channel, struct rp__sent_frame *frame)
 {
     frame->header = rp__header_swap(rp__header_for(channel, RP__FRAME_DATA, frame->remaining));
-    rp_send_wr *wr = &channel->link->data_wr;
-    rp_sge *sge = &channel->link->data_sge;
+    rp_send_wr *wr = &channel->conn->data_wr;
+    rp_sge *sge = &channel->conn->data_sge;
     wr->id = 0;
     if (frame->buffer == NULL) {
         sge->addr = (uintptr_t)&frame->header;
@@ -108,7 +108,7 @@ RP__INLINE void rp__frame_post(rp_channel *channel, struct rp__sent_frame *frame
     }
     sge->length = (uint32_t)sizeof(frame->header) + frame->length;
     channel->tx.sent++;
-    rp__link_post(channel, wr);
+    rp__connection_post(channel, wr);
 }
 
 /* Frees the frames that were sent before `sequence`. */
@@ -119,7 +119,7 @@ RP__INLINE void rp__frames_acknowledge(rp_channel *channel, uint32_t sequence)
          RP__UNLIKELY(channel->tx.buffers > 0) && acked != sequence; acked++) {
         const struct rp__sent_frame *frame = rp__sent_frame(channel, acked);
         if (frame->buffer != NULL) {
-            rp_pool_put(frame->rail->pool, frame->buffer);
+            rp_pool_put(frame->context->pool, frame->buffer);
             channel->tx.buffers--;
         }
     }
@@ -129,7 +129,7 @@ RP__INLINE void rp__frames_acknowledge(rp_channel *channel, uint32_t sequence)
 /* False if it is plain that rp__channel_advance() has nothing to do after a completion. */
 RP__INLINE bool rp__channel_has_waiters(const rp_channel *channel)
 {
-    return (channel->pending | (channel->tx.next ^ channel->tx.sent) | channel->bell.sleepers |
+    return (channel->pending | (channel->tx.next ^ channel->tx.sent) | channel->waiters.sleepers |
             channel->request.owner | channel->out.owner | channel->in.active |
             channel->readiness.open | channel->ends) != 0;
 }
@@ -143,8 +143,8 @@ void rp__frames_post_data(rp_channel *channel);
 void rp__frames_post_controls(rp_channel *channel);
 /* Gives the buffers of consumed frames back. */
 void rp__frames_release(rp_channel *channel);
-/* Takes the unread frames out of the room that was reserved for the link. */
-void rp__frames_outlive_link(rp_channel *channel);
+/* Takes the unread frames out of the room that was reserved for the conn. */
+void rp__frames_outlive_conn(rp_channel *channel);
 
 /* Takes over the slot. */
 void rp__frames_on_receive(rp_channel *channel, uint32_t slot, uint32_t length);

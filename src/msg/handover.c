@@ -142,7 +142,7 @@ static rp_status prepare_to_leave(rp_channel *channel, struct rp__call *call)
             rp__channel_advance(channel);
         }
     } while (!can_leave(channel) && channel->state != RP_CHANNEL_FAILED &&
-             rp__call_wait(call, &channel->bell));
+             rp__call_wait(call, &channel->waiters));
     channel->wants_port = false;
     if (rp__channel_state(channel) == RP_CHANNEL_FAILED)
         return (rp_status)rp__channel_explain(channel, "export", channel->problem);
@@ -208,23 +208,23 @@ static rp_status read_head(const rp_hub *hub, struct file *file, struct export_h
     return RP_OK;
 }
 
-static rp_status get_frame(struct file *file, struct rp__rail *rail, const rp_buffer **buffer,
-                           uint32_t *length)
+static rp_status get_frame(struct file *file, struct rp__hub_context *context,
+                           const rp_buffer **buffer, uint32_t *length)
 {
     RP__TRY(get(file, length, sizeof(*length)));
     if (*length == 0 || *length > RP_HUB_FRAME_SIZE)
         return not_a_stream();
-    RP__TRY(rp_pool_get(rail->pool, buffer));
+    RP__TRY(rp_pool_get(context->pool, buffer));
     const rp_status status = get(file, rp__payload_of(*buffer), *length);
     if (status != RP_OK)
-        rp_pool_put(rail->pool, *buffer);
+        rp_pool_put(context->pool, *buffer);
     return status;
 }
 
 static rp_status read_frames(rp_channel *channel, struct file *file, const struct export_head *head)
 {
-    struct rp__rail *rail = rp__hub_any_rail(channel->hub);
-    if (rail == NULL)
+    struct rp__hub_context *context = rp__hub_any_context(channel->hub);
+    if (context == NULL)
         return RP_ERR_DEVICE_LOST;
     struct rp__send_queue *tx = &channel->tx;
     struct rp__receive_queue *rx = &channel->rx;
@@ -233,15 +233,15 @@ static rp_status read_frames(rp_channel *channel, struct file *file, const struc
     tx->acked = tx->sent = tx->next = head->tx_acked;
     rx->reported = rx->released = rx->consumed = rx->next = head->rx_consumed;
     while (tx->next != head->tx_next) {
-        RP__TRY(get_frame(file, rail, &buffer, &length));
+        RP__TRY(get_frame(file, context, &buffer, &length));
         tx->buffers++;
         *rp__sent_frame(channel, tx->next++) = (struct rp__sent_frame){
-            .buffer = buffer, .rail = rail, .length = length, .remaining = length};
+            .buffer = buffer, .context = context, .length = length, .remaining = length};
     }
     while (rx->next != head->rx_next) {
-        RP__TRY(get_frame(file, rail, &buffer, &length));
+        RP__TRY(get_frame(file, context, &buffer, &length));
         *rp__received_frame(channel, rx->next++) = (struct rp__received_frame){
-            buffer, rail, rp__payload_of(buffer), length, length, RP__NO_SLOT};
+            buffer, context, rp__payload_of(buffer), length, length, RP__NO_SLOT};
     }
     return RP_OK;
 }

@@ -17,7 +17,7 @@
 #define DEFAULT_FAILOVER_MS 10000
 #define DEFAULT_SPIN_US 50
 
-static rp_status settle_attr(rp_hub *hub, const rp_hub_attr *given)
+static rp_status complete_attr(rp_hub *hub, const rp_hub_attr *given)
 {
     rp_hub_attr *attr = &hub->attr;
     RP__TRY(RP__READ_ATTR(rp_hub_attr, attr, given, 0));
@@ -48,7 +48,7 @@ static rp_status settle_attr(rp_hub *hub, const rp_hub_attr *given)
 
 static rp_status start(rp_hub *hub, const char *devices, const rp_hub_attr *attr)
 {
-    RP__TRY(settle_attr(hub, attr));
+    RP__TRY(complete_attr(hub, attr));
     RP__TRY(rp__device_names_parse(devices, &hub->devices));
     hub->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
     if (hub->epoll_fd < 0)
@@ -58,7 +58,7 @@ static rp_status start(rp_hub *hub, const char *devices, const rp_hub_attr *attr
     RP__TRY(rp_event_queue_create(NULL, &hub->device_events));
     RP__TRY(rp__hub_watch(hub, rp_event_queue_fd(hub->device_events), RP__WAKE_EVENT));
     for (uint32_t i = 0; i < hub->devices.count; i++)
-        RP__TRY(rp__rail_open(hub, i));
+        RP__TRY(rp__context_open(hub, i));
     hub->may_shrink = false;
     return rp__service_start(hub);
 }
@@ -70,12 +70,12 @@ static rp_status dismantle(rp_hub *hub)
     RP__LIST_EACH (node, &hub->channels)
         rp__channel_destroy(RP__CONTAINER(node, rp_channel, hub_node));
     for (uint32_t i = 0; i < RP_HUB_DEVICES_MAX; i++) {
-        if (hub->rails[i] != NULL)
-            rp__rail_retire(hub->rails[i], "the hub is closing");
+        if (hub->contexts[i] != NULL)
+            rp__context_retire(hub->contexts[i], "the hub is closing");
     }
     rp__release_stuck_pins(hub);
-    RP__LIST_EACH (node, &hub->retired_rails)
-        RP__TRY(rp__rail_close(RP__CONTAINER(node, struct rp__rail, retired_node)));
+    RP__LIST_EACH (node, &hub->retired_contexts)
+        RP__TRY(rp__context_close(RP__CONTAINER(node, struct rp__hub_context, retired_node)));
     RP__TRY(rp_event_queue_destroy(hub->device_events));
     rp__flag_close(&hub->kick);
     rp__flag_close(&hub->event_flag);
@@ -97,7 +97,7 @@ static rp_status open_hub(const char *devices, const rp_hub_attr *attr, rp_hub *
     rp__list_init(&hub->channels);
     rp__list_init(&hub->acceptors);
     rp__list_init(&hub->regions);
-    rp__list_init(&hub->retired_rails);
+    rp__list_init(&hub->retired_contexts);
     rp__list_init(&hub->stuck_pins);
     hub->epoll_fd = hub->kick.fd = hub->event_flag.fd = -1;
     const rp_status status = start(hub, devices, attr);
@@ -152,11 +152,11 @@ rp_status rp__hub_check_process(const rp_hub *hub)
                    (int)hub->process);
 }
 
-struct rp__rail *rp__hub_any_rail(const rp_hub *hub)
+struct rp__hub_context *rp__hub_any_context(const rp_hub *hub)
 {
     for (uint32_t i = 0; i < hub->devices.count; i++) {
-        if (hub->rails[i] != NULL)
-            return hub->rails[i];
+        if (hub->contexts[i] != NULL)
+            return hub->contexts[i];
     }
     rp_fail(RP_ERR_DEVICE_LOST, "every device of the hub is lost; try again when one is back");
     return NULL;
@@ -183,7 +183,7 @@ void rp__hub_raise(rp_hub *hub, rp_hub_event_type type, uint64_t channel_id, uin
     vsnprintf(event->text, sizeof(event->text), format, arguments);
     va_end(arguments);
     RP_LOG(RP_LOG_EVENT, "%s", event->text);
-    rp__bell_ring(hub, &hub->event_bell);
+    rp__wake(hub, &hub->event_waiters);
     show_events(hub);
 }
 
@@ -194,7 +194,7 @@ rp_status rp_hub_wait_event(rp_hub *hub, rp_hub_event *event, int timeout_ms)
     RP__TRY(rp__check_timeout(timeout_ms));
     RP__TRY(rp__hub_check_process(hub));
     struct rp__call call = rp__call_enter(hub, timeout_ms);
-    while (hub->events_taken == hub->events_raised && rp__call_doze(&call, &hub->event_bell))
+    while (hub->events_taken == hub->events_raised && rp__call_sleep(&call, &hub->event_waiters))
         continue;
     const bool taken = hub->events_taken != hub->events_raised;
     if (taken) {

@@ -6,20 +6,26 @@
 #include "base/api.h"
 #include "base/lock.h"
 #include "base/wait.h"
+#include "msg/context.h"
 #include "msg/paths.h"
-#include "msg/rail.h"
 
 #define RP__HUB_EVENTS 64
-/* A waiting call reads the clock only now and then. An empty poll is one unit of effort. */
-#define RP__EFFORT_PER_CLOCK_READ 128
-#define RP__EFFORT_OF_A_BATCH 16
+/* A waiting call reads the clock only now and then. An empty poll is one unit of polls. */
+#define RP__POLLS_PER_CLOCK_READ 128
+#define RP__POLLS_PER_BATCH 16
 
 /* Why the service thread woke. */
-enum rp__wake { RP__WAKE_KICK, RP__WAKE_CQ, RP__WAKE_EVENT, RP__WAKE_LISTENER, RP__WAKE_COUNT };
+enum rp__wake_source {
+    RP__WAKE_KICK,
+    RP__WAKE_CQ,
+    RP__WAKE_EVENT,
+    RP__WAKE_LISTENER,
+    RP__WAKE_COUNT
+};
 
 /* Where threads sleep until an object changes. */
-struct rp__bell {
-    _Atomic uint32_t rings;
+struct rp__wait_queue {
+    _Atomic uint32_t wakeups;
     uint32_t sleepers;
     bool needs_cqs; /* its sleepers count in the hub's */
 };
@@ -28,7 +34,7 @@ struct rp_hub {
     struct rp__lock lock;
     _Atomic uint32_t contenders; /* a polling thread steps aside for them */
     _Atomic bool polled;         /* tells the service thread that the application is polling */
-    struct rp__rail *rails[RP_HUB_DEVICES_MAX]; /* null while the device is lost */
+    struct rp__hub_context *contexts[RP_HUB_DEVICES_MAX]; /* null while the device is lost */
     struct rp__device_names devices;
     rp_hub_attr attr; /* with the defaults filled in, but for the threshold */
     uint64_t spin_ns;
@@ -42,7 +48,7 @@ struct rp_hub {
     struct rp__list channels;
     struct rp__list acceptors;
     struct rp__list regions;
-    struct rp__list retired_rails;
+    struct rp__list retired_contexts;
     struct rp__list stuck_pins;
     struct rp__range *region_tree;
     uint32_t channel_count;
@@ -58,12 +64,12 @@ struct rp_hub {
     rp_event_queue *device_events;
     uint64_t due_ns;
     uint64_t tidy_at_ns;
-    bool stirred;         /* there may have been traffic since the channels were last watched */
+    bool had_traffic;     /* there may have been traffic since the channels were last watched */
     uint64_t watch_at_ns; /* 0 while nothing needs watching */
     uint64_t lost_at_ns[RP_HUB_DEVICES_MAX];
     uint64_t reopen_at_ns[RP_HUB_DEVICES_MAX];
 
-    struct rp__bell event_bell;
+    struct rp__wait_queue event_waiters;
     struct rp__flag event_flag;
     uint32_t events_taken;
     uint32_t events_raised;
@@ -76,8 +82,8 @@ struct rp__call {
     rp_hub *hub;
     rp__lock_hold hold;
     int timeout_ms;
-    uint32_t effort; /* since the clock was read */
-    bool heard;      /* likewise */
+    uint32_t polls; /* since the clock was read */
+    bool heard;     /* likewise */
     /* The clock is first read once a call has waited a little; until then these are 0. */
     uint64_t now_ns;
     uint64_t deadline_ns;
@@ -124,27 +130,27 @@ RP__INLINE void rp__call_restart(struct rp__call *call, int timeout_ms)
 }
 
 /* The slow part of rp__call_wait(): the clock, other threads and sleep. */
-bool rp__call_take_stock(struct rp__call *call, struct rp__bell *bell);
+bool rp__call_wait_slow(struct rp__call *call, struct rp__wait_queue *waiters);
 /* Like rp__call_wait(), for what the service thread alone brings about. It does not poll, so a
  * thread that waits for hours costs the data path nothing. */
-bool rp__call_doze(struct rp__call *call, struct rp__bell *bell);
+bool rp__call_sleep(struct rp__call *call, struct rp__wait_queue *waiters);
 /* Without the lock: lets the threads that wait for it go first. */
-void rp__hub_step_aside(rp_hub *hub);
-void rp__bell_wake(rp_hub *hub, struct rp__bell *bell);
+void rp__hub_let_others_in(rp_hub *hub);
+void rp__wake_sleepers(rp_hub *hub, struct rp__wait_queue *waiters);
 
-RP__INLINE void rp__bell_ring(rp_hub *hub, struct rp__bell *bell)
+RP__INLINE void rp__wake(rp_hub *hub, struct rp__wait_queue *waiters)
 {
-    if (RP__UNLIKELY(bell->sleepers > 0))
-        rp__bell_wake(hub, bell);
+    if (RP__UNLIKELY(waiters->sleepers > 0))
+        rp__wake_sleepers(hub, waiters);
 }
 
-/* rp__rail_poll() on every rail. */
+/* rp__context_poll() on every context. */
 RP__INLINE bool rp__hub_poll(rp_hub *hub, bool arm)
 {
     bool any = false;
     for (uint32_t i = 0; i < hub->devices.count; i++) {
-        if (RP__LIKELY(hub->rails[i] != NULL))
-            any |= rp__rail_poll(hub->rails[i], arm);
+        if (RP__LIKELY(hub->contexts[i] != NULL))
+            any |= rp__context_poll(hub->contexts[i], arm);
     }
     return any;
 }
@@ -154,42 +160,43 @@ RP__INLINE bool rp__call_may_spin(const struct rp__call *call)
     return call->timeout_ms != 0 && call->hub->spin_ns != 0;
 }
 
-/* Whether the call has polled every rail, and will do so again before it next reads the clock. */
+/* Whether the call has polled every context, and will do so again before it next reads the clock.
+ */
 RP__INLINE bool rp__call_is_spinning(const struct rp__call *call)
 {
-    return call->effort > 0 && call->effort < RP__EFFORT_PER_CLOCK_READ - 1;
+    return call->polls > 0 && call->polls < RP__POLLS_PER_CLOCK_READ - 1;
 }
 
 RP__INLINE void rp__call_note_completions(struct rp__call *call)
 {
     call->heard = true;
-    call->effort += RP__EFFORT_OF_A_BATCH;
+    call->polls += RP__POLLS_PER_BATCH;
 }
 
-/* Makes progress, or sleeps until the bell rings; it may let go of the lock meanwhile. The caller
- * then looks at its condition again. False once the time has run out. */
-RP__INLINE bool rp__call_wait(struct rp__call *call, struct rp__bell *bell)
+/* Makes progress, or sleeps until the waiters wakeups; it may let go of the lock meanwhile. The
+ * caller then looks at its condition again. False once the time has run out. */
+RP__INLINE bool rp__call_wait(struct rp__call *call, struct rp__wait_queue *waiters)
 {
     rp_hub *hub = call->hub;
-    if (RP__UNLIKELY(call->effort >= RP__EFFORT_PER_CLOCK_READ))
-        return rp__call_take_stock(call, bell);
+    if (RP__UNLIKELY(call->polls >= RP__POLLS_PER_CLOCK_READ))
+        return rp__call_wait_slow(call, waiters);
     atomic_store_explicit(&hub->polled, true, memory_order_relaxed);
     if (rp__hub_poll(hub, false))
         rp__call_note_completions(call);
     else
-        call->effort += rp__call_may_spin(call) ? 1 : RP__EFFORT_PER_CLOCK_READ;
+        call->polls += rp__call_may_spin(call) ? 1 : RP__POLLS_PER_CLOCK_READ;
     return true;
 }
 
 /* The first device that is not lost; null, with the sentence set, if all are. */
-struct rp__rail *rp__hub_any_rail(const rp_hub *hub);
+struct rp__hub_context *rp__hub_any_context(const rp_hub *hub);
 
 /* These two take the lock themselves. */
 rp_status rp__service_start(rp_hub *hub);
 void rp__service_stop(rp_hub *hub);
 /* Has the service thread run its timers no later than `when_ns`; 0 is now. */
 void rp__hub_schedule(rp_hub *hub, uint64_t when_ns);
-rp_status rp__hub_watch(rp_hub *hub, int fd, enum rp__wake wake);
+rp_status rp__hub_watch(rp_hub *hub, int fd, enum rp__wake_source wake);
 void rp__hub_unwatch(rp_hub *hub, int fd);
 /* When to try again something that has been failing since `since_ns`. */
 uint64_t rp__retry_time(uint64_t now_ns, uint64_t since_ns);

@@ -102,7 +102,7 @@ static void gather_frames(rp_channel *channel)
 
 static void answer_offer(rp_channel *channel)
 {
-    struct rp__segment *segment = &channel->taking;
+    struct rp__rendezvous *segment = &channel->taking;
     const struct rp__incoming *in = &channel->in;
     if (channel->is_stream) {
         segment->length = RP__MIN(segment->length, in->length);
@@ -143,7 +143,7 @@ bool rp__incoming_on_offer(rp_channel *channel, const struct rp__control *offer)
         (channel->rx.expected != 0 && remaining != channel->rx.expected) ||
         (channel->peer_ends & RP__END_FIN) != 0)
         return rp__channel_violated(channel, "offered a segment that does not fit");
-    struct rp__segment *segment = &channel->taking;
+    struct rp__rendezvous *segment = &channel->taking;
     segment->phase = RP__PHASE_OFFERED;
     segment->offer = offer->offer;
     segment->length = offer->length;
@@ -153,30 +153,30 @@ bool rp__incoming_on_offer(rp_channel *channel, const struct rp__control *offer)
 
 bool rp__incoming_on_key(rp_channel *channel, const struct rp__control *key)
 {
-    struct rp__segment *segment = &channel->taking;
+    struct rp__rendezvous *segment = &channel->taking;
     if (segment->phase != RP__PHASE_WANTED || key->offer != segment->offer || !channel->in.active)
         return true;
     if (key->length != segment->length || !channel->can_post)
         return rp__channel_violated(channel, "lent another segment than was wanted");
-    if (rp__pin(channel->link->rail, channel->in.data + channel->in.offset, segment->length, false,
-                &segment->pin) != RP_OK) {
+    if (rp__pin(channel->conn->context, channel->in.data + channel->in.offset, segment->length,
+                false, &segment->pin) != RP_OK) {
         RP_LOG(RP_LOG_MEM, "asking for frames instead: %s", rp_last_error());
         rp__incoming_decline(channel);
         return true;
     }
     segment->phase = RP__PHASE_MOVING;
-    return rp__link_post(channel, &(rp_send_wr){.id = RP__ID_READ,
-                                                .sges = &segment->pin.sge,
-                                                .sge_count = 1,
-                                                .opcode = RP_OP_READ,
-                                                .flags = RP_SEND_SIGNALED,
-                                                .remote_addr = key->address,
-                                                .rkey = key->rkey});
+    return rp__connection_post(channel, &(rp_send_wr){.id = RP__ID_READ,
+                                                      .sges = &segment->pin.sge,
+                                                      .sge_count = 1,
+                                                      .opcode = RP_OP_READ,
+                                                      .flags = RP_SEND_SIGNALED,
+                                                      .remote_addr = key->address,
+                                                      .rkey = key->rkey});
 }
 
 void rp__incoming_on_read(rp_channel *channel)
 {
-    struct rp__segment *segment = &channel->taking;
+    struct rp__rendezvous *segment = &channel->taking;
     struct rp__incoming *in = &channel->in;
     rp__unpin(&segment->pin);
     segment->phase = RP__PHASE_IDLE;

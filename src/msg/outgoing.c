@@ -35,7 +35,7 @@ static void count_sent(rp_channel *channel, uint32_t length)
 
 static void offer(rp_channel *channel, uint32_t remaining)
 {
-    struct rp__segment *segment = &channel->lending;
+    struct rp__rendezvous *segment = &channel->lending;
     segment->phase = RP__PHASE_OFFERED;
     segment->offer++;
     segment->remaining = remaining;
@@ -61,7 +61,7 @@ void rp__outgoing_advance(rp_channel *channel)
            channel->lending.phase == RP__PHASE_IDLE) {
         const uint8_t *data = out->data + out->offset;
         const uint32_t remaining = out->length - out->offset;
-        if (!out->frames_only && rp__memory_suits_rdma(channel->link->rail, data, remaining)) {
+        if (!out->frames_only && rp__memory_suits_rdma(channel->conn->context, data, remaining)) {
             /* An offer must not overtake a frame. */
             if (channel->tx.sent == channel->tx.next)
                 offer(channel, remaining);
@@ -93,13 +93,13 @@ void rp__outgoing_fall_back(rp_channel *channel)
 
 bool rp__outgoing_on_want(rp_channel *channel, const struct rp__control *want)
 {
-    struct rp__segment *segment = &channel->lending;
+    struct rp__rendezvous *segment = &channel->lending;
     if (segment->phase != RP__PHASE_OFFERED || want->offer != segment->offer)
         return true;
     if (want->length == 0 || want->length > segment->length ||
         (!channel->is_stream && want->length != segment->length))
         return rp__channel_violated(channel, "wants another length than was offered");
-    if (rp__pin(channel->link->rail, channel->out.data + channel->out.offset, want->length, true,
+    if (rp__pin(channel->conn->context, channel->out.data + channel->out.offset, want->length, true,
                 &segment->pin) != RP_OK) {
         RP_LOG(RP_LOG_MEM, "sending in frames instead: %s", rp_last_error());
         rp__outgoing_fall_back(channel);
@@ -113,7 +113,7 @@ bool rp__outgoing_on_want(rp_channel *channel, const struct rp__control *want)
 
 static void count_segment(rp_channel *channel)
 {
-    struct rp__segment *segment = &channel->lending;
+    struct rp__rendezvous *segment = &channel->lending;
     segment->finished++;
     segment->bytes += segment->length;
     channel->offer_interval = 0;
@@ -122,7 +122,7 @@ static void count_segment(rp_channel *channel)
 
 bool rp__outgoing_on_done(rp_channel *channel, const struct rp__control *done)
 {
-    struct rp__segment *segment = &channel->lending;
+    struct rp__rendezvous *segment = &channel->lending;
     const bool moving = segment->phase == RP__PHASE_MOVING;
     if ((!moving && segment->phase != RP__PHASE_OFFERED) || done->offer != segment->offer)
         return true;
@@ -139,9 +139,9 @@ bool rp__outgoing_on_done(rp_channel *channel, const struct rp__control *done)
     return true;
 }
 
-void rp__outgoing_unlink(rp_channel *channel)
+void rp__outgoing_disconnect(rp_channel *channel)
 {
-    struct rp__segment *segment = &channel->lending;
+    struct rp__rendezvous *segment = &channel->lending;
     rp__unpin(&segment->pin);
     if (segment->phase == RP__PHASE_MOVING)
         segment->phase = RP__PHASE_IN_DOUBT;
@@ -151,7 +151,7 @@ void rp__outgoing_unlink(rp_channel *channel)
 
 bool rp__outgoing_resume(rp_channel *channel, uint32_t taken)
 {
-    struct rp__segment *segment = &channel->lending;
+    struct rp__rendezvous *segment = &channel->lending;
     const bool in_doubt = segment->phase == RP__PHASE_IN_DOUBT;
     segment->phase = RP__PHASE_IDLE;
     if (in_doubt && taken == segment->finished + 1)

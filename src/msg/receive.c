@@ -1,7 +1,7 @@
 /* The calls that receive, and how each gives its buffer back. */
 #include <stdlib.h>
 
-#include "msg/express.h"
+#include "msg/fast_path.h"
 
 /* Long copies are made without the lock; the request keeps other receivers away meanwhile. */
 static void copy_unlocked(struct rp__call *call, uint8_t *to, const uint8_t *from, uint32_t length)
@@ -42,7 +42,7 @@ int rp__receive_conclude(rp_channel *channel, struct rp__call *call, rp_status s
     request->owner = RP__OWNER_CALL;
     request->paused = true;
     if (in->copy == NULL)
-        rp__segment_settle(channel, call, &channel->taking);
+        rp__rendezvous_end(channel, call, &channel->taking);
     int result = rp__incoming_result(channel);
     if (result >= 0) {
         if (in->copy != NULL)
@@ -87,7 +87,7 @@ RP__NOINLINE static int receive_any(rp_channel *channel, struct rp__call *call, 
 RP__INLINE int receive(rp_channel *channel, struct rp__call *call, void *buffer, size_t capacity)
 {
     const uint32_t cancels = channel->cancels[RP_RECEIVING];
-    for (bool is_answer = rp__express_awaits_answer(channel, call);
+    for (bool is_answer = rp__fast_awaits_answer(channel, call);
          channel->request.owner == RP__OWNER_NONE && !channel->in.active; is_answer = false) {
         if (rp__frames_waiting(channel)) {
             const struct rp__received_frame *frame =
@@ -108,10 +108,10 @@ RP__INLINE int receive(rp_channel *channel, struct rp__call *call, void *buffer,
         /* Buffers go back now, while there is nothing else to do. */
         if (channel->rx.released != channel->rx.consumed)
             rp__frames_release(channel);
-        /* A rail that is busy is better polled in batches. */
-        if (rp__express_is_open(channel) &&
-            (is_answer || (rp__call_is_spinning(call) && channel->link->rail->batch == 1))) {
-            const uint32_t length = rp__express_receive(channel, call, buffer, capacity, is_answer);
+        /* A context that is busy is better polled in batches. */
+        if (rp__fast_is_open(channel) &&
+            (is_answer || (rp__call_is_spinning(call) && channel->conn->context->batch == 1))) {
+            const uint32_t length = rp__fast_receive(channel, call, buffer, capacity, is_answer);
             if (RP__LIKELY(length > 0))
                 return (int)length;
         } else {

@@ -10,16 +10,16 @@
 struct region {
     struct rp__range range;
     struct rp__list node;
-    /* What rp_hub_alloc() made. It owns the memory, so it outlives its rail's retirement. */
+    /* What rp_hub_alloc() made. It owns the memory, so it outlives its context's retirement. */
     rp_mr *home;
-    struct rp__rail *home_rail;
-    rp_mr *registrations[RP_HUB_DEVICES_MAX]; /* on the other rails, made when first needed */
+    struct rp__hub_context *home_context;
+    rp_mr *registrations[RP_HUB_DEVICES_MAX]; /* on the other contexts, made when first needed */
 };
 
 struct stuck_pin {
     struct rp__list node;
     rp_mr *mr;
-    struct rp__rail *rail;
+    struct rp__hub_context *context;
 };
 
 static struct region *find_region(const rp_hub *hub, const void *data, size_t length)
@@ -35,47 +35,50 @@ bool rp__memory_is_large(const rp_hub *hub, const uint8_t *data, uint32_t length
            (length >= hub->hub_memory_threshold && find_region(hub, data, length) != NULL);
 }
 
-bool rp__memory_suits_rdma(const struct rp__rail *rail, const uint8_t *data, uint32_t length)
+bool rp__memory_suits_rdma(const struct rp__hub_context *context, const uint8_t *data,
+                           uint32_t length)
 {
-    if (!rp__memory_is_large(rail->hub, data, length))
+    if (!rp__memory_is_large(context->hub, data, length))
         return false;
-    if (rail->lends_registered)
+    if (context->lends_registered)
         return true;
-    const struct region *region = find_region(rail->hub, data, length);
-    return region != NULL && region->home_rail == rail;
+    const struct region *region = find_region(context->hub, data, length);
+    return region != NULL && region->home_context == context;
 }
 
-static rp_status region_on_rail(struct region *region, struct rp__rail *rail, rp_mr **mr)
+static rp_status region_on_context(struct region *region, struct rp__hub_context *context,
+                                   rp_mr **mr)
 {
-    rp_mr **kept = region->home_rail == rail ? &region->home : &region->registrations[rail->index];
+    rp_mr **kept =
+        region->home_context == context ? &region->home : &region->registrations[context->index];
     if (*kept == NULL)
-        RP__TRY(rp_mr_register(rail->pd, (void *)region->range.start,
+        RP__TRY(rp_mr_register(context->pd, (void *)region->range.start,
                                region->range.end - region->range.start,
-                               rail->lends_registered ? LENDABLE : RP_ACCESS_LOCAL_WRITE, kept));
+                               context->lends_registered ? LENDABLE : RP_ACCESS_LOCAL_WRITE, kept));
     *mr = *kept;
     return RP_OK;
 }
 
-rp_status rp__pin(struct rp__rail *rail, const uint8_t *data, uint32_t length, bool lend,
+rp_status rp__pin(struct rp__hub_context *context, const uint8_t *data, uint32_t length, bool lend,
                   struct rp__pin *pin)
 {
-    struct region *region = find_region(rail->hub, data, length);
+    struct region *region = find_region(context->hub, data, length);
     rp_mr *mr = NULL;
     if (region != NULL)
-        RP__TRY(region_on_rail(region, rail, &mr));
+        RP__TRY(region_on_context(region, context, &mr));
     else
-        RP__TRY(rp_mr_register(rail->pd, (void *)data, length,
+        RP__TRY(rp_mr_register(context->pd, (void *)data, length,
                                lend ? RP_ACCESS_REMOTE_READ : RP_ACCESS_LOCAL_WRITE, &mr));
     *pin =
         (struct rp__pin){.sge = rp_mr_sge(mr, (size_t)(data - (uint8_t *)rp_mr_data(mr)), length),
                          .rkey = rp_mr_rkey(mr),
                          .temporary = region == NULL ? mr : NULL,
-                         .rail = rail};
+                         .context = context};
     return RP_OK;
 }
 
 /* The keys are void even if a stopped peer delays the rest. */
-static void deregister(struct rp__rail *rail, rp_mr *mr)
+static void deregister(struct rp__hub_context *context, rp_mr *mr)
 {
     if (rp_mr_destroy(mr) == RP_OK)
         return;
@@ -84,15 +87,15 @@ static void deregister(struct rp__rail *rail, rp_mr *mr)
         RP_LOG(RP_LOG_WARN, "a region is left behind: %s", rp_last_error());
         return;
     }
-    *stuck = (struct stuck_pin){.mr = mr, .rail = rail};
-    rail->users++;
-    rp__list_append(&rail->hub->stuck_pins, &stuck->node);
+    *stuck = (struct stuck_pin){.mr = mr, .context = context};
+    context->users++;
+    rp__list_append(&context->hub->stuck_pins, &stuck->node);
 }
 
 void rp__unpin(struct rp__pin *pin)
 {
     if (pin->temporary != NULL)
-        deregister(pin->rail, pin->temporary);
+        deregister(pin->context, pin->temporary);
     *pin = (struct rp__pin){.temporary = NULL};
 }
 
@@ -102,19 +105,19 @@ bool rp__release_stuck_pins(rp_hub *hub)
         struct stuck_pin *stuck = RP__CONTAINER(node, struct stuck_pin, node);
         if (rp_mr_destroy(stuck->mr) != RP_OK)
             continue;
-        stuck->rail->users--;
+        stuck->context->users--;
         rp__list_remove(node);
         free(stuck);
     }
     return rp__list_empty(&hub->stuck_pins);
 }
 
-void rp__regions_leave_rail(struct rp__rail *rail)
+void rp__regions_leave_context(struct rp__hub_context *context)
 {
-    RP__LIST_EACH (node, &rail->hub->regions) {
+    RP__LIST_EACH (node, &context->hub->regions) {
         struct region *region = RP__CONTAINER(node, struct region, node);
-        deregister(rail, region->registrations[rail->index]);
-        region->registrations[rail->index] = NULL;
+        deregister(context, region->registrations[context->index]);
+        region->registrations[context->index] = NULL;
     }
 }
 
@@ -128,19 +131,19 @@ static void adopt(rp_hub *hub, struct region *region, void *memory, size_t lengt
 
 static rp_status allocate(struct rp__call *call, struct region *region, size_t length)
 {
-    struct rp__rail *rail = rp__hub_any_rail(call->hub);
-    if (rail == NULL)
+    struct rp__hub_context *context = rp__hub_any_context(call->hub);
+    if (context == NULL)
         return RP_ERR_DEVICE_LOST;
     /* Zeroing and pinning a lot of memory must not hold up the channels. */
-    rail->users++;
+    context->users++;
     rp__call_leave(call);
-    const rp_status status = rp_mr_alloc(rail->pd, length, LENDABLE, &region->home);
+    const rp_status status = rp_mr_alloc(context->pd, length, LENDABLE, &region->home);
     rp__call_relock(call);
     if (status != RP_OK) {
-        rail->users--;
+        context->users--;
         return status;
     }
-    region->home_rail = rail;
+    region->home_context = context;
     adopt(call->hub, region, rp_mr_data(region->home), length);
     return RP_OK;
 }
@@ -155,12 +158,12 @@ static rp_status enlist(rp_hub *hub, struct region *region, void *memory, size_t
     if (rp__range_find_spanning(hub->region_tree, start + length - 1, start + 1, false) != NULL)
         return rp_fail(RP_ERR_BUSY, "cannot register %zu bytes at %p: some are hub memory already",
                        length, memory);
-    struct rp__rail *rail = rp__hub_any_rail(hub);
-    if (rail == NULL)
+    struct rp__hub_context *context = rp__hub_any_context(hub);
+    if (context == NULL)
         return RP_ERR_DEVICE_LOST;
     rp_mr *mr = NULL;
     region->range = (struct rp__range){.start = start, .end = start + length};
-    RP__TRY(region_on_rail(region, rail, &mr));
+    RP__TRY(region_on_context(region, context, &mr));
     adopt(hub, region, memory, length);
     return RP_OK;
 }
@@ -221,8 +224,8 @@ static rp_status remove_region(rp_hub *hub, void *memory)
         region->registrations[i] = NULL;
     }
     RP__TRY(rp_mr_destroy(region->home));
-    if (region->home_rail != NULL)
-        region->home_rail->users--;
+    if (region->home_context != NULL)
+        region->home_context->users--;
     hub->region_tree = rp__range_remove(hub->region_tree, &region->range);
     rp__list_remove(&region->node);
     free(region);

@@ -1,19 +1,19 @@
 /* The calls that send, and how each gives its buffer back. */
 #include <stdlib.h>
 
-#include "msg/express.h"
+#include "msg/fast_path.h"
 
 /* A healthy segment takes far less, so a timeout seldom has to break a path. */
 #define SEGMENT_GRACE_MS 50
 /* A write must not depend on the peer reading, so it soon gives up on zero copy. */
 #define STREAM_PATIENCE_NS RP__NS_PER_MS
 
-void rp__segment_settle(rp_channel *channel, struct rp__call *call, struct rp__segment *segment)
+void rp__rendezvous_end(rp_channel *channel, struct rp__call *call, struct rp__rendezvous *segment)
 {
     if (segment->phase != RP__PHASE_MOVING)
         return;
     rp__call_restart(call, SEGMENT_GRACE_MS);
-    while (segment->phase == RP__PHASE_MOVING && rp__call_wait(call, &channel->bell))
+    while (segment->phase == RP__PHASE_MOVING && rp__call_wait(call, &channel->waiters))
         continue;
     if (segment->phase == RP__PHASE_MOVING)
         rp__channel_revoke(channel);
@@ -57,7 +57,7 @@ int rp__send_conclude(rp_channel *channel, struct rp__call *call, rp_status stat
     out->owner = RP__OWNER_CALL;
     out->paused = true;
     rp__outgoing_withdraw(channel);
-    rp__segment_settle(channel, call, &channel->lending);
+    rp__rendezvous_end(channel, call, &channel->lending);
 
     const bool in_doubt = channel->lending.phase == RP__PHASE_IN_DOUBT;
     uint32_t written = out->offset;
@@ -99,7 +99,7 @@ static rp_status begin(rp_channel *channel, enum rp__owner owner, const void *da
 static rp_status wait_until_sent(rp_channel *channel, struct rp__call *call, uint32_t cancels)
 {
     const struct rp__outgoing *out = &channel->out;
-    const struct rp__segment *segment = &channel->lending;
+    const struct rp__rendezvous *segment = &channel->lending;
     uint32_t offset = UINT32_MAX;
     uint64_t give_up_ns = 0;
     while (out->active) {
@@ -149,7 +149,7 @@ RP__INLINE int send_locking(rp_channel *channel, const void *data, uint32_t leng
     if (RP__UNLIKELY(timeout_ms < RP_FOREVER))
         return rp__check_timeout(timeout_ms);
     rp__lock_hold hold = rp__hub_lock(channel->hub);
-    if (RP__LIKELY(rp__express_send(channel, data, length))) {
+    if (RP__LIKELY(rp__fast_send(channel, data, length))) {
         rp__unlock(&channel->hub->lock, hold);
         return channel->is_stream ? (int)length : RP_OK;
     }

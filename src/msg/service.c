@@ -1,10 +1,10 @@
 /* The hub's thread. It handles events, requests and timers, and completions too whenever the
  * application is not polling for them itself. */
 #include <errno.h>
-#include <signal.h>
 #include <sys/epoll.h>
 #include <unistd.h>
 
+#include "base/loop.h"
 #include "msg/acceptor.h"
 
 /* While the application polls, the CQs stay unarmed and this thread looks in so often. */
@@ -36,7 +36,7 @@ void rp__hub_schedule(rp_hub *hub, uint64_t when_ns)
         rp__flag_set(&hub->kick, true);
 }
 
-rp_status rp__hub_watch(rp_hub *hub, int fd, enum rp__wake wake)
+rp_status rp__hub_watch(rp_hub *hub, int fd, enum rp__wake_source wake)
 {
     /* A CQ's descriptor stays readable until somebody arms it again, which may be never. */
     struct epoll_event event = {.events = EPOLLIN | (wake == RP__WAKE_CQ ? EPOLLET : 0),
@@ -54,16 +54,16 @@ void rp__hub_unwatch(rp_hub *hub, int fd)
 static void poll_a_while(rp_hub *hub)
 {
     for (int i = 0; i < BATCHES_PER_TURN && rp__hub_poll(hub, false); i++)
-        hub->stirred = true;
+        hub->had_traffic = true;
 }
 
-static void lose_device(struct rp__rail *rail, const char *reason)
+static void lose_device(struct rp__hub_context *context, const char *reason)
 {
-    rp_hub *hub = rail->hub;
-    const uint32_t index = rail->index;
+    rp_hub *hub = context->hub;
+    const uint32_t index = context->index;
     rp__hub_raise(hub, RP_HUB_DEVICE_DOWN, 0, index, "%s is lost: %s", hub->devices.names[index],
                   reason);
-    rp__rail_retire(rail, reason);
+    rp__context_retire(context, reason);
     hub->lost_at_ns[index] = rp__now_ns();
     hub->reopen_at_ns[index] = rp__retry_time(hub->lost_at_ns[index], hub->lost_at_ns[index]);
     hub->tidy_at_ns = 0;
@@ -71,20 +71,21 @@ static void lose_device(struct rp__rail *rail, const char *reason)
 }
 
 /* An adapter keeps retrying on a dead port for a long time, so don't wait for it to give up. */
-static void on_port_change(struct rp__rail *rail, const rp_event *event)
+static void on_port_change(struct rp__hub_context *context, const rp_event *event)
 {
     rp_port_info port = {.size = sizeof(port)};
     const bool is_back =
-        rp_port_query(rail->device, event->port, &port) == RP_OK && port.state == RP_PORT_ACTIVE;
+        rp_port_query(context->device, event->port, &port) == RP_OK && port.state == RP_PORT_ACTIVE;
     if (is_back)
-        rp__hub_schedule(rail->hub, 0);
-    RP__LIST_EACH (node, &rail->hub->channels) {
+        rp__hub_schedule(context->hub, 0);
+    RP__LIST_EACH (node, &context->hub->channels) {
         rp_channel *channel = RP__CONTAINER(node, rp_channel, hub_node);
-        const struct rp__link *link = channel->link;
-        if (is_back && link == NULL && channel->state == RP_CHANNEL_RESUMING) {
+        const struct rp__connection *conn = channel->conn;
+        if (is_back && conn == NULL && channel->state == RP_CHANNEL_RESUMING) {
             channel->act_at_ns = 0;
             rp__channel_set_timer(channel, 0);
-        } else if (!is_back && link != NULL && link->rail == rail && link->port == event->port) {
+        } else if (!is_back && conn != NULL && conn->context == context &&
+                   conn->port == event->port) {
             rp__channel_lose_path(channel, event->text);
         }
     }
@@ -93,19 +94,19 @@ static void on_port_change(struct rp__rail *rail, const rp_event *event)
 static void on_event(const rp_event *event)
 {
     if (event->qp != NULL) {
-        const struct rp__link *link = event->context;
-        if (link->channel != NULL)
-            rp__channel_on_event(link->channel, event);
+        const struct rp__connection *conn = event->context;
+        if (conn->channel != NULL)
+            rp__channel_on_event(conn->channel, event);
         return;
     }
-    struct rp__rail *rail = event->context;
-    if (rail == NULL || rail->retired)
+    struct rp__hub_context *context = event->context;
+    if (context == NULL || context->retired)
         return;
     if (event->type == RP_EVENT_PORT_ERR || event->type == RP_EVENT_PORT_ACTIVE)
-        on_port_change(rail, event);
+        on_port_change(context, event);
     else if (event->type == RP_EVENT_DEVICE_FATAL || event->type == RP_EVENT_DEVICE_REMOVED ||
              event->type == RP_EVENT_CQ_ERR || event->type == RP_EVENT_SRQ_ERR)
-        lose_device(rail, event->text);
+        lose_device(context, event->text);
 }
 
 static void take_events(rp_hub *hub)
@@ -122,16 +123,16 @@ static void take_events(rp_hub *hub)
 
 static void tend_device(rp_hub *hub, uint32_t index, uint64_t now_ns)
 {
-    if (hub->rails[index] != NULL && hub->rails[index]->broken)
-        lose_device(hub->rails[index], "its queues have stopped working");
-    struct rp__rail *rail = hub->rails[index];
-    if (rail != NULL) {
-        if (rp__rail_reap(rail))
+    if (hub->contexts[index] != NULL && hub->contexts[index]->broken)
+        lose_device(hub->contexts[index], "its queues have stopped working");
+    struct rp__hub_context *context = hub->contexts[index];
+    if (context != NULL) {
+        if (rp__context_reap(context))
             rp__hub_schedule(hub, now_ns + REAP_INTERVAL_NS);
         return;
     }
     if (now_ns >= hub->reopen_at_ns[index]) {
-        if (rp__rail_open(hub, index) == RP_OK) {
+        if (rp__context_open(hub, index) == RP_OK) {
             rp__hub_raise(hub, RP_HUB_DEVICE_UP, 0, index, "%s is back", hub->devices.names[index]);
             return;
         }
@@ -144,15 +145,15 @@ static void tend_device(rp_hub *hub, uint32_t index, uint64_t now_ns)
 static void tidy(rp_hub *hub, uint64_t now_ns)
 {
     const bool due = now_ns >= hub->tidy_at_ns;
-    bool more = !rp__list_empty(&hub->stuck_pins) || !rp__list_empty(&hub->retired_rails);
+    bool more = !rp__list_empty(&hub->stuck_pins) || !rp__list_empty(&hub->retired_contexts);
     if (due) {
         hub->tidy_at_ns = now_ns + TIDY_INTERVAL_NS;
         rp__release_stuck_pins(hub);
-        RP__LIST_EACH (node, &hub->retired_rails)
-            rp__rail_close(RP__CONTAINER(node, struct rp__rail, retired_node));
+        RP__LIST_EACH (node, &hub->retired_contexts)
+            rp__context_close(RP__CONTAINER(node, struct rp__hub_context, retired_node));
     }
     for (uint32_t i = 0; due && i < hub->devices.count; i++)
-        more |= hub->rails[i] != NULL && rp__rail_trim(hub->rails[i]);
+        more |= hub->contexts[i] != NULL && rp__context_trim(hub->contexts[i]);
     if (more || !due)
         rp__hub_schedule(hub, hub->tidy_at_ns);
 }
@@ -183,92 +184,86 @@ static uint64_t watch_channels(rp_hub *hub, uint64_t now_ns)
     if (hub->watch_at_ns != 0 && now_ns >= hub->watch_at_ns) {
         hub->watch_at_ns = 0;
         RP__LIST_EACH (node, &hub->channels)
-            hub->stirred |= rp__channel_watch(RP__CONTAINER(node, rp_channel, hub_node));
+            hub->had_traffic |= rp__channel_watch(RP__CONTAINER(node, rp_channel, hub_node));
     }
-    if (hub->watch_at_ns == 0 && hub->stirred) {
+    if (hub->watch_at_ns == 0 && hub->had_traffic) {
         hub->watch_at_ns = now_ns + WATCH_INTERVAL_NS;
-        hub->stirred = false;
+        hub->had_traffic = false;
     }
     return hub->watch_at_ns != 0 ? hub->watch_at_ns : RP__NEVER;
 }
 
-struct shift {
+struct loop_state {
     bool woke[RP__WAKE_COUNT];
     bool standing_by;
     uint64_t due_ns;
 };
 
-static void serve(rp_hub *hub, struct shift *shift)
+static void serve(rp_hub *hub, struct loop_state *state)
 {
     hub->serving = true;
     rp__flag_set(&hub->kick, false);
     poll_a_while(hub);
-    if (shift->woke[RP__WAKE_EVENT])
+    if (state->woke[RP__WAKE_EVENT])
         take_events(hub);
-    if (shift->woke[RP__WAKE_LISTENER])
+    if (state->woke[RP__WAKE_LISTENER])
         rp__acceptors_serve(hub);
     const uint64_t now = rp__now_ns();
     if (now >= hub->due_ns)
         run_timers(hub, now);
     const bool polled = atomic_exchange(&hub->polled, false);
-    hub->stirred |= polled || shift->standing_by;
+    hub->had_traffic |= polled || state->standing_by;
     const uint64_t watch_at_ns = watch_channels(hub, now);
-    shift->standing_by = polled && hub->sleepers == 0 && hub->descriptors == 0;
-    const bool more = !shift->standing_by && rp__hub_poll(hub, true);
-    hub->stirred |= more;
-    shift->due_ns = more ? 0 : RP__MIN(hub->due_ns, watch_at_ns);
+    state->standing_by = polled && hub->sleepers == 0 && hub->descriptors == 0;
+    const bool more = !state->standing_by && rp__hub_poll(hub, true);
+    hub->had_traffic |= more;
+    state->due_ns = more ? 0 : RP__MIN(hub->due_ns, watch_at_ns);
     hub->serving = false;
 }
 
 /* Returns when there is something to do. Standing by takes no lock. */
-static void rest(rp_hub *hub, struct shift *shift)
+static void rest(rp_hub *hub, struct loop_state *state)
 {
     struct epoll_event events[16];
     int count = 0;
     int timeout_ms = 0;
     do {
-        timeout_ms = rp__timeout_until(shift->due_ns);
-        if (shift->standing_by && (timeout_ms < 0 || timeout_ms > STANDBY_MS))
+        timeout_ms = rp__timeout_until(state->due_ns);
+        if (state->standing_by && (timeout_ms < 0 || timeout_ms > STANDBY_MS))
             timeout_ms = STANDBY_MS;
         count = epoll_wait(hub->epoll_fd, events, RP__COUNT(events), timeout_ms);
-    } while (count == 0 && timeout_ms > 0 && shift->standing_by &&
+    } while (count == 0 && timeout_ms > 0 && state->standing_by &&
              atomic_exchange(&hub->polled, false));
-    memset(shift->woke, 0, sizeof(shift->woke));
+    memset(state->woke, 0, sizeof(state->woke));
     for (int i = 0; i < count; i++)
-        shift->woke[events[i].data.u32] = true;
+        state->woke[events[i].data.u32] = true;
 }
 
 static void *run(void *argument)
 {
     rp_hub *hub = argument;
-    struct shift shift = {.due_ns = 0};
-    pthread_setname_np(pthread_self(), "rp-hub");
+    struct loop_state state = {.due_ns = 0};
     for (;;) {
         atomic_fetch_add(&hub->contenders, 1);
         rp__lock_visit(&hub->lock);
         atomic_fetch_sub(&hub->contenders, 1);
         const bool stopping = hub->stopping;
         if (!stopping)
-            serve(hub, &shift);
+            serve(hub, &state);
         rp__unlock(&hub->lock, NULL);
         if (stopping)
             return NULL;
-        if (shift.due_ns == 0)
-            rp__hub_step_aside(hub);
-        rest(hub, &shift);
+        if (state.due_ns == 0)
+            rp__hub_let_others_in(hub);
+        rest(hub, &state);
     }
 }
 
 rp_status rp__service_start(rp_hub *hub)
 {
-    sigset_t all;
-    sigset_t before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    const int error = pthread_create(&hub->thread, NULL, run, hub);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    hub->has_thread = error == 0;
-    return error == 0 ? RP_OK : rp__fail_errno(error, "cannot start the hub's thread");
+    RP__TRY(rp__thread_start(&hub->thread, "rp-hub", run, hub));
+    hub->has_thread = true;
+    return RP_OK;
 }
 
 void rp__service_stop(rp_hub *hub)

@@ -1,4 +1,4 @@
-add_executable(messaging main.c party.c traffic.c channels.c express.c failover.c flow.c protocol.c
+add_executable(messaging main.c party.c traffic.c channels.c fast_path.c failover.c flow.c protocol.c
                reclaim.c streams.c)
 target_include_directories(messaging PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(messaging PRIVATE test_support)

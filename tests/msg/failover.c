@@ -114,7 +114,7 @@ static void a_faulty_request_costs_one_qp_for_a_while(const void *unused)
     await_resumes(&(uint64_t){1});
     rp_fault_clear(NULL);
     const int64_t deadline = now_ms() + PATIENCE_MS;
-    for (; has_dropped_links(); sleep_us(5000))
+    for (; has_dropped_conns(); sleep_us(5000))
         expect(now_ms() < deadline);
     ping(peer);
     part(peer);

@@ -10,7 +10,7 @@
 static rp_pool_info my_pool(void)
 {
     rp_pool_info pool = {.size = sizeof pool};
-    expect_ok(rp_pool_query(me.hub->rails[0]->pool, &pool));
+    expect_ok(rp_pool_query(me.hub->contexts[0]->pool, &pool));
     return pool;
 }
 
@@ -19,7 +19,7 @@ static int expect_never_unready(void *unused)
 {
     rp_counter counters[128];
     const int count =
-        expect_ok(rp_device_counters(me.hub->rails[0]->device, counters, COUNT_OF(counters)));
+        expect_ok(rp_device_counters(me.hub->contexts[0]->device, counters, COUNT_OF(counters)));
     int checked = 0;
     for (int i = 0; i < count && i < (int)COUNT_OF(counters); i++) {
         if (strstr(counters[i].name, "rnr") != NULL ||

@@ -4,7 +4,7 @@
 static void add_cases(void)
 {
     add_channel_cases();
-    add_express_cases();
+    add_fast_path_cases();
     add_flow_cases();
     add_reclaim_cases();
     add_failover_cases();

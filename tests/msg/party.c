@@ -145,16 +145,16 @@ int cut_path(void *args)
 {
     (void)args;
     struct rp__call call = rp__call_enter(me.hub, 0);
-    if (my_channel()->link != NULL)
-        rp_disconnect(my_channel()->link->qp);
+    if (my_channel()->conn != NULL)
+        rp_disconnect(my_channel()->conn->qp);
     rp__call_leave(&call);
     return RP_OK;
 }
 
-bool has_dropped_links(void)
+bool has_dropped_conns(void)
 {
     struct rp__call call = rp__call_enter(me.hub, 0);
-    const bool has = !rp__list_empty(&me.hub->rails[0]->dropped_links);
+    const bool has = !rp__list_empty(&me.hub->contexts[0]->dropped_conns);
     rp__call_leave(&call);
     return has;
 }

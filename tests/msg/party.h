@@ -52,7 +52,7 @@ bool polls(int fd, short events, int timeout_ms);
 /* Breaks the connection under the channel, if it has one; it works on any device. */
 side_function cut_path;
 /* Whether the QP of a lost path has yet to be destroyed. */
-bool has_dropped_links(void);
+bool has_dropped_conns(void);
 /* Lowers the hub's failover_ms. Set at its opening, that would also hurry the first connection. */
 void shorten_failover(int failover_ms);
 bool device_has(rp_cap cap);
@@ -77,7 +77,7 @@ side_function send_parcel;
 side_function expect_parcel;
 
 void add_channel_cases(void);
-void add_express_cases(void);
+void add_fast_path_cases(void);
 void add_flow_cases(void);
 void add_reclaim_cases(void);
 void add_failover_cases(void);

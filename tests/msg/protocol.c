@@ -27,11 +27,12 @@ static void tell(rp_channel *liar, const struct lie *lie)
     for (uint32_t i = 0; (i == 0 || i < lie->times) && liar->can_post; i++) {
         struct rp__control frame = lie->frame;
         frame.header.controls_seen =
-            (uint8_t)(frame.header.controls_seen + liar->link->controls_seen);
+            (uint8_t)(frame.header.controls_seen + liar->conn->controls_seen);
         frame.header.sequence += frame.header.kind == RP__FRAME_DATA ? i : 0;
         frame = rp__control_swap(frame);
         const rp_sge sge = {(uintptr_t)&frame, lie->length != 0 ? lie->length : sizeof frame, 0};
-        rp__link_post(liar, &(rp_send_wr){.sges = &sge, .sge_count = 1, .flags = RP_SEND_INLINE});
+        rp__connection_post(liar,
+                            &(rp_send_wr){.sges = &sge, .sge_count = 1, .flags = RP_SEND_INLINE});
     }
     rp__call_leave(&call);
 }
@@ -70,7 +71,8 @@ static void lies_fail_the_channel(const void *unused)
 }
 
 /* Returns the refusal, or RP__REFUSAL_NONE if the request was accepted. */
-static enum rp__refusal knock(const char *address, const uint8_t hello[RP_CONNECT_DATA_MAX])
+static enum rp__refusal request_connection(const char *address,
+                                           const uint8_t hello[RP_CONNECT_DATA_MAX])
 {
     rp_device *device = side_here()->device;
     rp_pd *pd = NULL;
@@ -100,7 +102,7 @@ static void resuming_needs_proof(const void *unused)
     struct setup setup = {0};
     rp_channel *owner = connect_to_self(&setup);
     uint8_t hello[RP_CONNECT_DATA_MAX] = {0};
-    expect_equal(knock(setup.address, hello), RP__REFUSAL_VERSION);
+    expect_equal(request_connection(setup.address, hello), RP__REFUSAL_VERSION);
 
     uint8_t genuine[RP_CONNECT_DATA_MAX];
     uint8_t reflected[RP_CONNECT_DATA_MAX];
@@ -110,15 +112,15 @@ static void resuming_needs_proof(const void *unused)
     rp__channel_write_hello(me.channel, RP__HELLO_RESUME, 100, reflected);
     rp__channel_write_hello(owner, RP__HELLO_OPEN, 100, opening);
     rp__call_leave(&call);
-    expect_equal(knock(setup.address, reflected), RP__REFUSAL_UNKNOWN);
-    expect_equal(knock(setup.address, opening), RP__REFUSAL_STALE);
+    expect_equal(request_connection(setup.address, reflected), RP__REFUSAL_UNKNOWN);
+    expect_equal(request_connection(setup.address, opening), RP__REFUSAL_STALE);
     const size_t forged[] = {
         offsetof(struct rp__hello, proof), offsetof(struct rp__hello, epoch) + 1,
         offsetof(struct rp__hello, received), offsetof(struct rp__hello, id) + 1};
     for (size_t i = 0; i < COUNT_OF(forged); i++) {
         memcpy(hello, genuine, sizeof hello);
         hello[forged[i]] ^= 1;
-        expect_equal(knock(setup.address, hello), RP__REFUSAL_UNKNOWN);
+        expect_equal(request_connection(setup.address, hello), RP__REFUSAL_UNKNOWN);
     }
     expect(my_info().state == RP_CHANNEL_UP && my_info().resumes == 0);
 
@@ -127,7 +129,7 @@ static void resuming_needs_proof(const void *unused)
     send_parcel(&(struct parcel){.length = 1});
     await_event(RP_HUB_PATH_UP);
     await_event(RP_HUB_PATH_UP);
-    expect_equal(knock(setup.address, genuine), RP__REFUSAL_STALE);
+    expect_equal(request_connection(setup.address, genuine), RP__REFUSAL_STALE);
     expect_equal(my_info().resumes, 1);
     expect_equal(rp_channel_peek(owner, PATIENCE_MS), 1);
     expect_ok(rp_channel_close(owner, PATIENCE_MS));

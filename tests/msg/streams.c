@@ -141,42 +141,42 @@ static void edge_triggered_epoll(const void *unused)
 }
 
 /* Another process of the test finds the descriptor by this name. */
-struct baton {
+struct exported {
     char path[64];
     int fd;
 };
 
 static int export_stream(void *args)
 {
-    struct baton *baton = args;
-    baton->fd = rp_stream_export(me.stream, PATIENCE_MS);
-    if (baton->fd >= 0)
+    struct exported *exported = args;
+    exported->fd = rp_stream_export(me.stream, PATIENCE_MS);
+    if (exported->fd >= 0)
         me.stream = NULL;
-    snprintf(baton->path, sizeof baton->path, "/proc/%d/fd/%d", getpid(), baton->fd);
-    return baton->fd;
+    snprintf(exported->path, sizeof exported->path, "/proc/%d/fd/%d", getpid(), exported->fd);
+    return exported->fd;
 }
 
 static int import_stream(void *args)
 {
-    const int fd = open(((struct baton *)args)->path, O_RDWR | O_CLOEXEC);
+    const int fd = open(((struct exported *)args)->path, O_RDWR | O_CLOEXEC);
     expect(fd >= 0);
     const rp_status status = rp_stream_import(me.hub, fd, &me.stream);
     close(fd);
     return status;
 }
 
-static int drop_baton(void *args)
+static int close_exported(void *args)
 {
-    return close(((struct baton *)args)->fd);
+    return close(((struct exported *)args)->fd);
 }
 
 static void pass(struct side *from, struct side *to)
 {
-    struct baton baton = {.fd = -1};
-    expect_ok(SIDE_CALL(from, export_stream, &baton));
-    expect_ok(SIDE_CALL(to, import_stream, &baton));
-    expect_status(SIDE_CALL(from, import_stream, &baton), RP_ERR_PROTOCOL);
-    SIDE_CALL(from, drop_baton, &baton);
+    struct exported exported = {.fd = -1};
+    expect_ok(SIDE_CALL(from, export_stream, &exported));
+    expect_ok(SIDE_CALL(to, import_stream, &exported));
+    expect_status(SIDE_CALL(from, import_stream, &exported), RP_ERR_PROTOCOL);
+    SIDE_CALL(from, close_exported, &exported);
 }
 
 static void move_bytes(struct side *side, side_function *function, uint64_t *offset,
@@ -193,9 +193,9 @@ static void hand_over(const void *argument)
     struct setup setup = {.stream = true, .accept_here = argument != NULL, .attr.window = 4};
     struct side *far = pair_up(&setup);
     struct side *owners[2] = {side_here(), side_spawn()};
-    struct side *heir = side_spawn();
+    struct side *successor = side_spawn();
     expect_ok(SIDE_CALL(owners[1], party_open, &setup));
-    expect_ok(SIDE_CALL(heir, party_open, &setup));
+    expect_ok(SIDE_CALL(successor, party_open, &setup));
     uint64_t written[2] = {0};
     uint64_t read[2] = {0};
     for (int round = 0; round < 4; round++) {
@@ -204,10 +204,10 @@ static void hand_over(const void *argument)
         move_bytes(owners[round % 2], expect_parcel, &read[1], 1000);
         pass(owners[round % 2], owners[1 - round % 2]);
         if (round == 3) {
-            pass(far, heir);
+            pass(far, successor);
             side_call(far, party_leave, NULL, 0);
             side_exit(far);
-            far = heir;
+            far = successor;
         }
         move_bytes(owners[1 - round % 2], expect_parcel, &read[1],
                    (uint32_t)(written[1] - read[1]));
@@ -308,9 +308,9 @@ static void hand_over_after_the_address_changed(const void *unused)
     (void)unused;
     struct setup setup = {.stream = true, .accept_here = true};
     struct side *peer = pair_up(&setup);
-    struct side *heir = side_spawn();
+    struct side *successor = side_spawn();
     struct parcel parcel = {.length = 100};
-    expect_ok(SIDE_CALL(heir, party_open, &setup));
+    expect_ok(SIDE_CALL(successor, party_open, &setup));
     side_stop(peer);
     expect_status(rp_stream_export(me.stream, 0), RP_ERR_AGAIN);
     side_continue(peer);
@@ -320,11 +320,11 @@ static void hand_over_after_the_address_changed(const void *unused)
     side_call(peer, leave_the_port_behind, NULL, 0);
     cut_path(NULL);
     await_event(RP_HUB_PATH_UP);
-    pass(side_here(), heir);
+    pass(side_here(), successor);
     expect(side_call(peer, listens_at_its_address, NULL, 0));
-    SIDE_CALL(heir, send_parcel, &parcel);
+    SIDE_CALL(successor, send_parcel, &parcel);
     SIDE_CALL(peer, expect_parcel, &parcel);
-    side_call(heir, party_leave, NULL, 0);
+    side_call(successor, party_leave, NULL, 0);
     part(peer);
 }
 

@@ -121,7 +121,8 @@ static int lie_late(void *args)
     frame.header.consumed += error->consumed;
     frame.header = rp__header_swap(frame.header);
     const rp_sge sge = {.addr = (uintptr_t)&frame, .length = sizeof frame};
-    rp__link_post(me.channel, &(rp_send_wr){.sges = &sge, .sge_count = 1, .flags = RP_SEND_INLINE});
+    rp__connection_post(me.channel,
+                        &(rp_send_wr){.sges = &sge, .sge_count = 1, .flags = RP_SEND_INLINE});
     rp__call_leave(&call);
     return RP_OK;
 }
@@ -178,11 +179,11 @@ static void cq_breaks(const void *unused)
     part(peer);
 }
 
-void add_express_cases(void)
+void add_fast_path_cases(void)
 {
-    CASE("express", ping_pong);
-    CASE("express", short_buffer);
-    CASE("express", other_channels_message);
-    CASE("express", lies_are_caught);
-    CASE("express", cq_breaks);
+    CASE("fast_path", ping_pong);
+    CASE("fast_path", short_buffer);
+    CASE("fast_path", other_channels_message);
+    CASE("fast_path", lies_are_caught);
+    CASE("fast_path", cq_breaks);
 }
