@@ -39,6 +39,9 @@ typedef struct rp_hub_attr {
     uint32_t failover_ms;
     /** How long a blocking call polls before it sleeps, or RP_HUB_SPIN_NONE. Default 50. */
     int32_t spin_us;
+    /** As in rp_qp_tuning, for what this hub's channels send. Default: the settings. */
+    int16_t traffic_class;
+    int16_t service_level; /**< Likewise. */
 } rp_hub_attr;
 
 #define RP_HUB_EVENT_LIST(X)                                                     \

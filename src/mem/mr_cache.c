@@ -1,3 +1,5 @@
+/* A cache of registrations: a tree of ranges, with a table of hints in front. Its lock guards all
+ * of it, and is held while a miss registers. */
 #include <rdmaproxy/log.h>
 #include <rdmaproxy/mr_cache.h>
 
@@ -233,6 +235,10 @@ RP__NOINLINE static rp_status lend_without_hint(rp_mr_cache *cache, uintptr_t st
                                                 uint32_t access, const rp_cached_mr **region)
 {
     const struct rp__range wanted = {.start = start, .end = end, .access = access};
+    /* A region made with these would go on to serve callers that did not ask for them. */
+    if ((access & (RP_ACCESS_ON_DEMAND | RP_ACCESS_RELAXED_ORDERING)) != 0)
+        return rp_fail(RP_ERR_UNSUPPORTED, "cannot cache a region with on-demand paging or relaxed "
+                                           "ordering; register it with rp_mr_register");
     struct entry *entry = search(cache, wanted);
     if (entry != NULL) {
         *region = lend_again(cache, summary_of(cache, entry));

@@ -1,11 +1,13 @@
-#include <rdmaproxy/log.h>
-#include <rdmaproxy/pool.h>
+/* A pool of registered buffers. `lock` guards the lists and is never held across a device call;
+ * `resizing` lets one thread at a time register or release chunks. */
+#include "mem/pool.h"
 
 #include <stdlib.h>
 
 #include "base/api.h"
 #include "base/list.h"
 #include "base/lock.h"
+#include "base/sleep.h"
 #include "mem/defaults.h"
 
 #define BUFFER_SIZE_MAX (UINT32_C(1) << 30)
@@ -163,16 +165,37 @@ static rp_status grow(rp_pool *pool, uint32_t count, const rp_buffer **buffer)
     return status;
 }
 
-static rp_status get_as_grower(rp_pool *pool, const rp_buffer **buffer)
+/* Cancellation is off while `resizing` is held, so a cancelled thread cannot leave it locked. */
+static void begin_resizing(rp_pool *pool)
 {
-    rp__lock_hold hold = rp__lock(&pool->lock);
-    const rp_buffer *taken = take(pool);
-    const uint32_t room = pool->attr.max_buffers - pool->info.buffers;
-    rp__unlock(&pool->lock, hold);
-    if (taken != NULL) {
-        *buffer = taken;
-        return RP_OK;
-    }
+    rp__cancel_defer();
+    pthread_mutex_lock(&pool->resizing);
+}
+
+static void end_resizing(rp_pool *pool)
+{
+    pthread_mutex_unlock(&pool->resizing);
+    rp__cancel_allow();
+}
+
+static rp_pool_info figures(rp_pool *pool)
+{
+    rp__lock_visit(&pool->lock);
+    const rp_pool_info info = pool->info;
+    rp__unlock(&pool->lock, NULL);
+    return info;
+}
+
+static uint32_t count_free(rp_pool *pool)
+{
+    const rp_pool_info info = figures(pool);
+    return info.buffers - info.in_use;
+}
+
+/* Needs `resizing`. */
+static rp_status grow_if_allowed(rp_pool *pool, const rp_buffer **buffer)
+{
+    const uint32_t room = pool->attr.max_buffers - figures(pool).buffers;
     if (room == 0)
         return rp__fail_static(RP_ERR_AGAIN, "every buffer is out and the pool is at its cap; "
                                              "return one, or raise max_buffers");
@@ -181,52 +204,62 @@ static rp_status get_as_grower(rp_pool *pool, const rp_buffer **buffer)
     return grow(pool, RP__MIN(room, pool->attr.chunk_buffers), buffer);
 }
 
+const rp_buffer *rp__pool_take(rp_pool *pool)
+{
+    rp__lock_hold hold = rp__lock(&pool->lock);
+    const rp_buffer *taken = take(pool);
+    rp__unlock(&pool->lock, hold);
+    return taken;
+}
+
 rp_status rp_pool_get(rp_pool *pool, const rp_buffer **buffer)
 {
     RP__REQUIRE(pool);
     RP__REQUIRE(buffer);
-    rp__lock_hold hold = rp__lock(&pool->lock);
-    const rp_buffer *taken = take(pool);
-    rp__unlock(&pool->lock, hold);
-    if (RP__LIKELY(taken != NULL)) {
-        *buffer = taken;
-        return RP_OK;
+    const rp_buffer *taken = rp__pool_take(pool);
+    rp_status status = RP_OK;
+    if (RP__UNLIKELY(taken == NULL)) {
+        begin_resizing(pool);
+        taken = rp__pool_take(pool);
+        if (taken == NULL)
+            status = grow_if_allowed(pool, &taken);
+        end_resizing(pool);
     }
-    pthread_mutex_lock(&pool->resizing);
-    const rp_status status = get_as_grower(pool, buffer);
-    pthread_mutex_unlock(&pool->resizing);
+    if (RP__LIKELY(status == RP_OK))
+        *buffer = taken;
     return status;
 }
 
-/* Needs `resizing`. */
-static int trim(rp_pool *pool)
+rp_status rp__pool_reserve(rp_pool *pool, uint32_t count)
 {
-    rp__lock_hold hold = rp__lock(&pool->lock);
+    rp_status status = RP_OK;
+    begin_resizing(pool);
+    while (status == RP_OK && count_free(pool) < count)
+        status = grow_if_allowed(pool, NULL);
+    end_resizing(pool);
+    return status == RP_OK || count_free(pool) > 0 ? RP_OK : status;
+}
+
+/* Needs `resizing`. */
+static int trim(rp_pool *pool, uint32_t spare)
+{
+    rp__lock_visit(&pool->lock);
     const uint64_t now = coarse_now_ns();
     RP__LIST_EACH (node, &pool->unused) {
         struct chunk *chunk = RP__CONTAINER(node, struct chunk, node);
         if (now - chunk->unused_since_ns < pool->attr.idle_ms * RP__NS_PER_MS)
             break;
-        if (pool->info.buffers - chunk->count >= pool->attr.min_buffers)
+        const uint32_t left = pool->info.buffers - chunk->count;
+        if (left >= pool->attr.min_buffers && left - pool->info.in_use >= spare)
             chunk_retire(pool, chunk);
     }
-    rp__unlock(&pool->lock, hold);
+    rp__unlock(&pool->lock, NULL);
     return release_retired(pool);
 }
 
-rp_status rp_pool_put(rp_pool *pool, const rp_buffer *buffer)
+RP__INLINE void give_back(rp_pool *pool, struct slot *slot)
 {
-    RP__REQUIRE(pool);
-    RP__REQUIRE(buffer);
-    struct slot *slot = RP__CONTAINER(buffer, struct slot, buffer);
     struct chunk *chunk = slot->chunk;
-    if (RP__UNLIKELY(chunk->pool != pool))
-        return rp_fail(RP_ERR_INVALID, "cannot return a buffer: it belongs to another pool");
-    rp__lock_hold hold = rp__lock(&pool->lock);
-    if (RP__UNLIKELY(!slot->out)) {
-        rp__unlock(&pool->lock, hold);
-        return rp_fail(RP_ERR_INVALID, "cannot return a buffer: it has been returned already");
-    }
     if (chunk->free == NULL)
         rp__list_append(&pool->partial, &chunk->node);
     slot->out = false;
@@ -238,31 +271,57 @@ rp_status rp_pool_put(rp_pool *pool, const rp_buffer *buffer)
         rp__list_append(&pool->unused, &chunk->node);
         chunk->unused_since_ns = coarse_now_ns();
     }
+}
+
+void rp__pool_return(rp_pool *pool, const rp_buffer *buffer)
+{
+    rp__lock_hold hold = rp__lock(&pool->lock);
+    give_back(pool, RP__CONTAINER(buffer, struct slot, buffer));
+    rp__unlock(&pool->lock, hold);
+}
+
+rp_status rp_pool_put(rp_pool *pool, const rp_buffer *buffer)
+{
+    RP__REQUIRE(pool);
+    RP__REQUIRE(buffer);
+    struct slot *slot = RP__CONTAINER(buffer, struct slot, buffer);
+    if (RP__UNLIKELY(slot->chunk->pool != pool))
+        return rp_fail(RP_ERR_INVALID, "cannot return a buffer: it belongs to another pool");
+    rp__lock_hold hold = rp__lock(&pool->lock);
+    if (RP__UNLIKELY(!slot->out)) {
+        rp__unlock(&pool->lock, hold);
+        return rp_fail(RP_ERR_INVALID, "cannot return a buffer: it has been returned already");
+    }
+    give_back(pool, slot);
     const bool trim_due = ++pool->puts % PUTS_BETWEEN_TRIMS == 0 && !rp__list_empty(&pool->unused);
     rp__unlock(&pool->lock, hold);
     if (RP__UNLIKELY(trim_due) && pthread_mutex_trylock(&pool->resizing) == 0) {
-        trim(pool);
-        pthread_mutex_unlock(&pool->resizing);
+        rp__cancel_defer();
+        trim(pool, 0);
+        end_resizing(pool);
     }
     return RP_OK;
+}
+
+int rp__pool_trim_to(rp_pool *pool, uint32_t spare)
+{
+    begin_resizing(pool);
+    const int released = trim(pool, spare);
+    end_resizing(pool);
+    return released;
 }
 
 int rp_pool_trim(rp_pool *pool)
 {
     RP__REQUIRE(pool);
-    pthread_mutex_lock(&pool->resizing);
-    const int released = trim(pool);
-    pthread_mutex_unlock(&pool->resizing);
-    return released;
+    return rp__pool_trim_to(pool, 0);
 }
 
 rp_status rp_pool_query(rp_pool *pool, rp_pool_info *info)
 {
     RP__REQUIRE(pool);
     RP__REQUIRE(info);
-    rp__lock_visit(&pool->lock);
-    const rp_pool_info now = pool->info;
-    rp__unlock(&pool->lock, NULL);
+    const rp_pool_info now = figures(pool);
     return RP__WRITE_INFO(rp_pool_info, info, &now);
 }
 

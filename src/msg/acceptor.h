@@ -1,8 +1,9 @@
-/* Listening: new channels, and old ones that come back. All need the hub's lock. */
+/* Listening: for new channels, and for old ones that come back. The hub's lock guards an acceptor.
+ * Each of its listeners is served by a job on its device's worker. */
 #ifndef RP_MSG_ACCEPTOR_H
 #define RP_MSG_ACCEPTOR_H
 
-#include "msg/channel.h"
+#include "msg/failover.h"
 
 struct rp_acceptor {
     rp_hub *hub;
@@ -10,14 +11,15 @@ struct rp_acceptor {
     bool closed; /* it stays, for resumptions only, while it has users */
     uint32_t users;
     uint32_t backlog;
-    uint32_t unaccepted; /* queued, or still connecting */
+    uint32_t unaccepted; /* in the two lists below */
+    struct rp__list connecting;
     struct rp__list queue;
+    rp_channel *handover; /* whose peer waits to hear this acceptor's port */
     struct rp__wait_queue waiters;
     struct rp__flag flag;
     struct rp__list hub_node;
     struct rp__paths paths;
-    rp_listener *listeners[RP_HUB_PATHS_MAX]; /* null while the device is away */
-    uint64_t deaf_since_ns;
+    struct rp__hub_listener *listeners[RP_HUB_PATHS_MAX];
     char address[RP_HUB_PATHS_MAX * RP_ADDRESS_MAX];
 };
 
@@ -31,13 +33,9 @@ rp_status rp__acceptor_take(rp_acceptor *acceptor, bool is_stream, rp_channel **
 void rp__acceptor_enqueue(rp_channel *channel);
 /* Ends a channel's ties with its acceptor, if it has one. */
 void rp__acceptor_forget(rp_channel *channel);
-/* Lets the peer dial this end from now on. Returns the port, or 0. */
-uint16_t rp__acceptor_open_for(rp_channel *channel);
-
-void rp__acceptors_leave_device(rp_hub *hub, uint32_t device);
-/* Listens again wherever a device is back, and returns when to try the rest. */
-uint64_t rp__acceptors_relisten(rp_hub *hub, uint64_t now_ns);
-/* admission.c: answers the requests that wait. Not from within rp__context_poll(). */
-void rp__acceptors_serve(rp_hub *hub);
+/* Lets the peer dial this end from now on, and tells it the port, or 0, in a PORT frame. */
+void rp__acceptor_open_for(rp_channel *channel);
+/* Has the listeners of a device that was lost or has returned follow it. */
+void rp__acceptors_follow_device(rp_hub *hub, uint32_t device);
 
 #endif

@@ -36,18 +36,17 @@ static void print_device(struct rp__writer *page, const rp_hub *hub, uint32_t in
     const struct rp__hub_context *context = hub->contexts[index];
     rp_pool_info pool = {.size = sizeof(pool)};
     if (context == NULL || rp_pool_query(context->pool, &pool) != RP_OK) {
-        rp__write(page, "device %s: lost\n", hub->devices.names[index]);
+        rp__write(page, "device %s: lost\n", hub->names.devices[index]);
         return;
     }
-    rp__write(page,
-              "device %s: receive buffers %u, reserved %u of %u; pool buffers %u, in use %u\n",
-              hub->devices.names[index], context->filled, context->reserved, context->slot_count,
+    rp__write(page, "device %s: QPs %u of %u; pool buffers %u, in use %u\n",
+              hub->names.devices[index], context->connections, context->connections_max,
               pool.buffers, pool.in_use);
 }
 
 static void print_queues(struct rp__writer *page, const rp_channel *channel)
 {
-    const struct rp__send_queue *tx = &channel->tx;
+    const struct rp__sent_frames *tx = &channel->tx;
     rp__write(page, "  sent, not consumed:");
     for (uint32_t sequence = tx->acked; sequence != tx->sent; sequence++)
         rp__write(page, " #%u(%u)", sequence, rp__sent_frame(channel, sequence)->length);
@@ -65,22 +64,23 @@ static void print_queues(struct rp__writer *page, const rp_channel *channel)
     rp__write(page, "\n");
 }
 
-static void print_channel(struct rp__writer *page, const rp_channel *channel)
+static void print_channel(rp_channel *channel, void *writer)
 {
+    struct rp__writer *page = writer;
     const struct rp__connection *conn = channel->conn;
     rp__write(page, "%s %016" PRIx64 ": %s, %s to %s on %s, resumed %" PRIu64 " times\n",
               channel->is_stream ? "stream" : "channel", channel->id,
-              rp_channel_state_name(rp__channel_state(channel)), channel->local_address,
-              channel->peer_address, channel->hub->devices.names[channel->device],
-              channel->resumes);
+              rp_channel_state_name(rp__channel_state(channel)), channel->route.local_address,
+              channel->route.peer_address, channel->hub->names.devices[channel->route.device],
+              channel->route.resumes);
     if (channel->state != RP_CHANNEL_UP && channel->problem != RP_OK)
         rp__write(page, "  latest problem: %s\n", channel->problem_text);
     rp__write(page, "  credits: %u of %u, owed to the peer %u\n",
               channel->window - (channel->tx.sent - channel->tx.acked), channel->window,
               channel->rx.consumed - channel->rx.reported);
-    if (conn != NULL)
+    if (conn != NULL && conn->established)
         rp__write(page, "  QP %u: send slots in use %u, control slots in use %u of %d\n",
-                  conn->qp_num, conn->posted - conn->completed,
+                  rp_qp_num(conn->qp), conn->posted - conn->completed,
                   (uint8_t)(conn->controls_sent - conn->controls_returned), RP__CONTROL_SLOTS);
     print_queues(page, channel);
     if (channel->out.active)
@@ -98,10 +98,10 @@ int rp_hub_dump(rp_hub *hub, char *text, size_t size)
     if (size > 0)
         RP__REQUIRE(text);
     struct rp__writer page = rp__writer_on(text, size);
-    RP__TRY(rp__hub_check_process(hub));
-    struct rp__call call = rp__call_enter(hub, 0);
-    rp__write(&page, "hub: channels %u of %u\n", hub->channel_count, hub->attr.max_channels);
-    for (uint32_t i = 0; i < hub->devices.count; i++)
+    struct rp__call call;
+    RP__TRY(rp__call_begin(&call, hub, 0));
+    rp__write(&page, "hub: channels %u of %u\n", hub->channels.count, hub->attr.max_channels);
+    for (uint32_t i = 0; i < hub->names.count; i++)
         print_device(&page, hub, i);
     RP__LIST_EACH (node, &hub->acceptors) {
         const rp_acceptor *acceptor = RP__CONTAINER(node, rp_acceptor, hub_node);
@@ -109,8 +109,7 @@ int rp_hub_dump(rp_hub *hub, char *text, size_t size)
                   acceptor->closed ? "for resuming only" : "open", acceptor->unaccepted,
                   acceptor->backlog);
     }
-    RP__LIST_EACH (node, &hub->channels)
-        print_channel(&page, RP__CONTAINER(node, rp_channel, hub_node));
-    rp__call_leave(&call);
+    rp__channels_visit(hub, print_channel, &page);
+    rp__call_end(&call);
     return (int)RP__MIN(page.length, INT_MAX);
 }

@@ -1,17 +1,10 @@
-/* The short ways in and out for small messages. What can be done before a message comes, or after
- * it has gone, is done then. They accept only what frames.c would, and leave anything else to it.
- * All need the hub's lock. */
+/* The fast paths for small messages. What can be done before a message comes, or after it has gone,
+ * is done then. They accept only what frames.c would, and leave anything else to it. All need the
+ * hub's lock. */
 #ifndef RP_MSG_FAST_PATH_H
 #define RP_MSG_FAST_PATH_H
 
-#include "msg/frames.h"
-
-/* What a receive works out while it waits. */
-struct rp__expectation {
-    struct rp__received_frame *frame;
-    const uint8_t *bytes; /* those of `frame->slot`, which the SRQ will probably fill next */
-    uint32_t capacity;
-};
+#include "msg/progress.h"
 
 /* For a channel with nothing received or on offer, whose peer has not ended. It stays true until
  * the next completion, or until the lock is let go. A frame that makes credits due needs
@@ -30,46 +23,42 @@ RP__INLINE bool rp__fast_awaits_answer(rp_channel *channel, const struct rp__cal
     const bool asked = channel->asked;
     channel->asked = false;
     return asked && channel->tx.sent - channel->tx.acked <= 2 && rp__call_may_spin(call) &&
-           channel->hub->devices.count == 1;
+           channel->hub->names.count == 1;
 }
 
 /* Returns the length of the message, which is then in `buffer`; or 0, having done nothing. */
-RP__INLINE uint32_t rp__fast_take(rp_channel *channel, const rp_wc *wc,
-                                  struct rp__expectation expected, uint8_t *buffer)
+RP__INLINE uint32_t rp__fast_take(rp_channel *channel, const rp_wc *wc, uint8_t *buffer,
+                                  uint32_t capacity)
 {
     struct rp__connection *conn = channel->conn;
-    const struct rp__send_queue *tx = &channel->tx;
+    const struct rp__sent_frames *tx = &channel->tx;
     const uint32_t length = wc->length - (uint32_t)sizeof(struct rp__header);
-    if (RP__UNLIKELY(wc->status != RP_WC_SUCCESS || wc->qp_num != conn->qp_num ||
-                     wc->opcode != RP_WC_RECV || wc->id != rp__receive_id(expected.frame->slot) ||
-                     length == 0 || length > expected.capacity))
+    const uint32_t slot = rp__id_number(wc->id);
+    if (RP__UNLIKELY(wc->status != RP_WC_SUCCESS || wc->opcode != RP_WC_RECV ||
+                     (wc->id ^ conn->id) >> RP__ID_HANDLE_SHIFT != 0 || length - 1 >= capacity))
         return 0;
-    const struct rp__header header = rp__header_read(expected.bytes);
+    const uint8_t *bytes = conn->buffers[slot]->data;
+    const struct rp__header header = rp__header_read(bytes);
     if (RP__UNLIKELY(header.kind != RP__FRAME_DATA || header.remaining != length ||
                      header.sequence != channel->rx.next ||
                      header.controls_seen != conn->controls_returned ||
                      header.consumed - tx->acked > tx->sent - tx->acked))
         return 0;
+    rp__received_frame(channel, channel->rx.next)->slot = slot;
     channel->rx.consumed = ++channel->rx.next;
     conn->heard = true;
-    rp__copy_payload(buffer, expected.bytes + sizeof(header), length);
+    rp__copy_payload(buffer, bytes + sizeof(header), length);
     rp__frames_acknowledge(channel, header.consumed);
     return length;
 }
 
-/* Polls the channel's own context until something comes, or the call stops spinning. Returns as
+/* Polls the channel's own CQ until something comes, or the call stops spinning. Returns as
  * rp__fast_take(), having handled any other completion. */
 RP__INLINE uint32_t rp__fast_receive(rp_channel *channel, struct rp__call *call, uint8_t *buffer,
                                      size_t capacity, bool is_answer)
 {
     struct rp__hub_context *context = channel->conn->context;
-    const uint32_t slot = context->next_slot;
-    const rp_buffer *next = context->slots[slot].buffer;
-    const struct rp__expectation expected = {
-        .frame = rp__received_frame(channel, channel->rx.next),
-        .bytes = next != NULL ? next->data : NULL,
-        .capacity = next != NULL ? (uint32_t)RP__MIN(capacity, RP_HUB_FRAME_SIZE) : 0};
-    *expected.frame = (struct rp__received_frame){.buffer = next, .context = context, .slot = slot};
+    const uint32_t most = (uint32_t)RP__MIN(capacity, RP_HUB_FRAME_SIZE);
     atomic_store_explicit(&call->hub->polled, true, memory_order_relaxed);
     rp_wc wc;
     int count = 0;
@@ -83,10 +72,10 @@ RP__INLINE uint32_t rp__fast_receive(rp_channel *channel, struct rp__call *call,
             return 0;
         count = rp_cq_poll(context->cq, &wc, 1);
     }
-    const uint32_t length = count > 0 ? rp__fast_take(channel, &wc, expected, buffer) : 0;
+    const uint32_t length = count > 0 ? rp__fast_take(channel, &wc, buffer, most) : 0;
     if (RP__LIKELY(length > 0)) {
         context->batch = RP__POLL_BATCH;
-        rp__context_note_filled(context, slot);
+
     } else {
         rp__context_handle(context, &wc, count);
         rp__call_note_completions(call);
@@ -98,9 +87,10 @@ RP__INLINE uint32_t rp__fast_receive(rp_channel *channel, struct rp__call *call,
  * again is made afterwards, while the message travels. */
 RP__INLINE bool rp__fast_send(rp_channel *channel, const void *data, uint32_t length)
 {
-    struct rp__send_queue *tx = &channel->tx;
+    struct rp__sent_frames *tx = &channel->tx;
     const uint32_t obstacles = channel->out.owner | channel->ends | (tx->sent ^ tx->next) |
-                               (channel->peer_ends & RP__END_CLOSING);
+                               (channel->peer_ends & RP__END_CLOSING) | channel->is_quiet |
+                               channel->lacks_inline;
     if (RP__UNLIKELY(length > RP__INLINE_PAYLOAD || obstacles != 0 ||
                      !rp__frames_may_post(channel)))
         return false;
@@ -109,7 +99,7 @@ RP__INLINE bool rp__fast_send(rp_channel *channel, const void *data, uint32_t le
     const uint32_t posted = conn->posted + 1;
     small->header = rp__header_swap(rp__header_for(channel, RP__FRAME_DATA, length));
     small->sge.length = (uint32_t)sizeof(small->header) + length;
-    small->wr.id = rp__send_id(posted);
+    small->wr.id = rp__send_id(conn, posted);
     small->wr.flags = RP_SEND_INLINE | rp__signal_if_due(posted);
     rp__copy_payload(small->payload, data, length);
     const rp_status status = rp_post_send(conn->qp, &small->wr, 1, NULL);
@@ -122,7 +112,7 @@ RP__INLINE bool rp__fast_send(rp_channel *channel, const void *data, uint32_t le
     frame->length = frame->remaining = length;
     rp__copy_payload(frame->payload, small->payload, length);
     if (RP__UNLIKELY(status != RP_OK))
-        rp__channel_lose_path(channel, rp_last_error());
+        rp__channel_doubt_path(channel, rp_last_error());
     return true;
 }
 

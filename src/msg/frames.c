@@ -2,7 +2,7 @@
 
 #include "msg/acceptor.h"
 
-#define STARVED_RETRY_NS (10 * RP__NS_PER_MS)
+#define GROWTH_RETRY_NS (10 * RP__NS_PER_MS)
 /* The last control slot is only for returning the peer's, which is due at half of them. So the
  * frame that uses it always frees the peer to answer, and the two cannot both be stuck. */
 #define ORDINARY_CONTROL_SLOTS (RP__CONTROL_SLOTS - 1)
@@ -10,14 +10,33 @@
 
 static const rp_buffer *borrow_buffer(rp_channel *channel)
 {
-    const rp_buffer *buffer = NULL;
-    if (RP__LIKELY(rp_pool_get(channel->conn->context->pool, &buffer) == RP_OK))
-        return buffer;
-    if (!channel->needs_buffer)
+    struct rp__connection *conn = channel->conn;
+    const rp_buffer *buffer = rp__pool_take(conn->context->pool);
+    if (RP__UNLIKELY(buffer == NULL) && channel->buffer_need == RP__BUFFER_NOT_NEEDED) {
+        channel->buffer_need = RP__BUFFER_NEEDED;
+        rp__worker_submit_urgent(&conn->context->owner->worker, &conn->job);
+    }
+    return buffer;
+}
+
+rp_status rp__frames_grow_pool(struct rp__hub_context *context)
+{
+    context->users++;
+    rp__hub_release(context->hub);
+    const rp_status status = rp__context_grow_pool(context);
+    if (status != RP_OK)
         RP_LOG(RP_LOG_WARN, "a channel waits for a buffer: %s", rp_last_error());
-    channel->needs_buffer = true;
-    rp__channel_set_timer(channel, rp__now_ns() + STARVED_RETRY_NS);
-    return NULL;
+    rp__hub_acquire(context->hub);
+    rp__context_tidy(context);
+    rp__context_put(context);
+    return status;
+}
+
+void rp__frames_on_growth(rp_channel *channel, rp_status status)
+{
+    channel->buffer_need = status == RP_OK ? RP__BUFFER_NOT_NEEDED : RP__BUFFER_REFUSED;
+    if (status != RP_OK)
+        rp__channel_set_timer(channel, rp__now_ns() + GROWTH_RETRY_NS);
 }
 
 /* A stream's small writes gather in the last frame while that waits for a credit. */
@@ -67,7 +86,7 @@ RP__COLD static bool move_to_current_context(rp_channel *channel, struct rp__sen
     if (buffer == NULL)
         return false;
     memcpy(rp__payload_of(buffer), rp__payload_of(frame->buffer), frame->length);
-    rp_pool_put(frame->context->pool, frame->buffer);
+    rp__pool_return(frame->context->pool, frame->buffer);
     frame->buffer = buffer;
     frame->context = channel->conn->context;
     return true;
@@ -85,26 +104,37 @@ void rp__frames_post_data(rp_channel *channel)
     }
 }
 
+RP__INLINE void repost(rp_channel *channel, uint32_t slot)
+{
+    const rp_recv_wr wr = rp__receive_wr(channel->conn, slot);
+    if (RP__UNLIKELY(rp_post_recv(channel->conn->qp, &wr, 1, NULL) != RP_OK))
+        rp__channel_doubt_path(channel, rp_last_error());
+}
+
 void rp__frames_release(rp_channel *channel)
 {
     for (; channel->rx.released != channel->rx.consumed; channel->rx.released++) {
         const struct rp__received_frame *frame = rp__received_frame(channel, channel->rx.released);
         if (RP__LIKELY(frame->slot != RP__NO_SLOT))
-            rp__context_repost(frame->context, frame->slot);
+            repost(channel, frame->slot);
         else
-            rp_pool_put(frame->context->pool, frame->buffer);
+            rp__pool_return(frame->context->pool, frame->buffer);
     }
 }
 
-void rp__frames_outlive_conn(rp_channel *channel)
+void rp__frames_outlive_connection(rp_channel *channel)
 {
-    rp__frames_release(channel);
-    for (uint32_t sequence = channel->rx.consumed; sequence != channel->rx.next; sequence++) {
+    struct rp__connection *conn = channel->conn;
+    for (uint32_t sequence = channel->rx.released; sequence != channel->rx.next; sequence++) {
         struct rp__received_frame *frame = rp__received_frame(channel, sequence);
-        if (frame->slot != RP__NO_SLOT)
-            rp__context_vacate(frame->context, frame->slot);
+        if (frame->slot == RP__NO_SLOT)
+            continue;
+        frame->buffer = conn->buffers[frame->slot];
+        frame->context = conn->context;
+        conn->buffers[frame->slot] = NULL;
         frame->slot = RP__NO_SLOT;
     }
+    rp__frames_release(channel);
 }
 
 /* A FIN follows the last data frame, unless the peer has stopped reading. */
@@ -135,7 +165,7 @@ static void post_control(rp_channel *channel, enum rp__frame_kind kind)
         control.address = segment->pin.sge.addr;
         control.rkey = segment->pin.rkey;
     } else if (kind == RP__FRAME_PORT) {
-        control.length = channel->own_port;
+        control.length = channel->handover.own_port;
     }
     channel->conn->ends_told = control.header.ends;
     channel->conn->controls_sent++;
@@ -145,8 +175,7 @@ static void post_control(rp_channel *channel, enum rp__frame_kind kind)
 
     control = rp__control_swap(control);
     const rp_sge sge = {.addr = (uintptr_t)&control, .length = sizeof(control)};
-    rp__connection_post(channel,
-                        &(rp_send_wr){.sges = &sge, .sge_count = 1, .flags = RP_SEND_INLINE});
+    rp__frames_post(channel, &(rp_send_wr){.sges = &sge, .sge_count = 1, .flags = RP_SEND_INLINE});
 }
 
 void rp__frames_post_controls(rp_channel *channel)
@@ -170,7 +199,7 @@ void rp__frames_post_controls(rp_channel *channel)
 RP__INLINE bool take_credits(rp_channel *channel, const struct rp__header *header)
 {
     struct rp__connection *conn = channel->conn;
-    const struct rp__send_queue *tx = &channel->tx;
+    const struct rp__sent_frames *tx = &channel->tx;
     if (RP__UNLIKELY(header->sequence != channel->rx.next))
         return rp__channel_violated(channel, "sent a frame out of order");
     if (RP__UNLIKELY(header->consumed - tx->acked > tx->sent - tx->acked ||
@@ -185,7 +214,7 @@ RP__INLINE bool take_credits(rp_channel *channel, const struct rp__header *heade
 
 RP__INLINE bool accept_data(rp_channel *channel, const struct rp__header *header, uint32_t length)
 {
-    const struct rp__receive_queue *rx = &channel->rx;
+    const struct rp__received_frames *rx = &channel->rx;
     const uint32_t remaining = header->remaining;
     if (RP__UNLIKELY(rx->next - rx->reported >= channel->window))
         return rp__channel_violated(channel, "sent a frame without a credit");
@@ -206,6 +235,7 @@ RP__INLINE bool accept_data(rp_channel *channel, const struct rp__header *header
 
 static bool dispatch_control(rp_channel *channel, const struct rp__control *control)
 {
+    struct rp__handover *handover = &channel->handover;
     switch (control->header.kind) {
     case RP__FRAME_NOOP:
         return true;
@@ -224,16 +254,17 @@ static bool dispatch_control(rp_channel *channel, const struct rp__control *cont
         return rp__outgoing_on_done(channel, control);
     case RP__FRAME_ASK_PORT:
         /* If both ends want to leave, the opener goes first and the other asks again later. */
-        if (channel->wants_port && channel->is_opener)
+        if (handover->leaving && channel->is_opener)
             return true;
-        channel->has_port = channel->asked_port = false;
-        channel->own_port = channel->is_stream ? rp__acceptor_open_for(channel) : 0;
-        rp__queue_control(channel, RP__FRAME_PORT);
+        handover->has_port = handover->asked_port = false;
+        if (!channel->is_stream)
+            return rp__channel_violated(channel, "asked to hand over a channel of messages");
+        rp__acceptor_open_for(channel);
         return true;
     case RP__FRAME_PORT:
-        channel->has_port |= channel->asked_port;
-        channel->asked_port = false;
-        channel->peer_port = (uint16_t)control->length;
+        handover->has_port |= handover->asked_port;
+        handover->asked_port = false;
+        handover->peer_port = (uint16_t)control->length;
         return true;
     default:
         return rp__channel_violated(channel, "sent a frame of an unknown kind");
@@ -255,7 +286,7 @@ RP__NOINLINE static void on_control(rp_channel *channel, const struct rp__contro
     channel->peer_ends = ends;
     channel->ends_acked |= control->header.ends_seen & channel->ends;
     conn->greeted = true;
-    if (conn->established && !channel->can_post)
+    if (conn->established && channel->state != RP_CHANNEL_UP)
         rp__channel_come_up(channel);
 }
 
@@ -263,9 +294,9 @@ RP__NOINLINE static void on_other_frame(rp_channel *channel, uint32_t slot, uint
 {
     struct rp__connection *conn = channel->conn;
     struct rp__control control;
-    memcpy(&control, conn->context->slots[slot].buffer->data, sizeof(control));
+    memcpy(&control, conn->buffers[slot]->data, sizeof(control));
     control = rp__control_swap(control);
-    rp__context_repost(conn->context, slot);
+    repost(channel, slot);
     if (length != sizeof(control) || control.header.kind == RP__FRAME_DATA)
         rp__channel_violated(channel, "sent a frame of the wrong size, or data before a greeting");
     else if (conn->dialled && !conn->established)
@@ -276,19 +307,19 @@ RP__NOINLINE static void on_other_frame(rp_channel *channel, uint32_t slot, uint
 
 void rp__frames_on_receive(rp_channel *channel, uint32_t slot, uint32_t length)
 {
-    struct rp__hub_context *context = channel->conn->context;
-    const rp_buffer *buffer = context->slots[slot].buffer;
+    const rp_buffer *buffer = channel->conn->buffers[slot];
     const struct rp__header header = rp__header_read(buffer->data);
     if (header.kind != RP__FRAME_DATA || length < sizeof(header) || !channel->conn->greeted) {
         on_other_frame(channel, slot, length);
         return;
     }
     length -= (uint32_t)sizeof(header);
-    if (RP__UNLIKELY(!take_credits(channel, &header) || !accept_data(channel, &header, length))) {
-        rp__context_repost(context, slot);
+    if (RP__UNLIKELY(!take_credits(channel, &header) || !accept_data(channel, &header, length)))
         return;
-    }
     channel->rx.expected = header.remaining - length;
-    *rp__received_frame(channel, channel->rx.next++) = (struct rp__received_frame){
-        buffer, context, rp__payload_of(buffer), length, header.remaining, slot};
+    struct rp__received_frame *frame = rp__received_frame(channel, channel->rx.next++);
+    frame->payload = rp__payload_of(buffer);
+    frame->length = length;
+    frame->remaining = header.remaining;
+    frame->slot = slot;
 }

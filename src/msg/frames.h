@@ -1,9 +1,9 @@
-/* Frames on a conn: credits, send slots, and the data and control queues. All need the hub's lock.
- * Any post can lose the conn, so look at `can_post` again after each. */
+/* Frames on a connection: credits, send slots, and the data and control queues. All need the hub's
+ * lock. A post that the device refuses clears `can_post`, so look at that again after each. */
 #ifndef RP_MSG_FRAMES_H
 #define RP_MSG_FRAMES_H
 
-#include "msg/channel.h"
+#include "msg/failover.h"
 
 RP__INLINE struct rp__sent_frame *rp__sent_frame(const rp_channel *channel, uint32_t sequence)
 {
@@ -28,7 +28,7 @@ RP__INLINE bool rp__frames_waiting(const rp_channel *channel)
 
 RP__INLINE bool rp__frames_have_room(const rp_channel *channel)
 {
-    return channel->can_post && !channel->needs_buffer &&
+    return channel->can_post && channel->buffer_need == RP__BUFFER_NOT_NEEDED &&
            channel->tx.next - channel->tx.acked < 2 * channel->window;
 }
 
@@ -69,29 +69,26 @@ RP__INLINE struct rp__header rp__header_for(rp_channel *channel, enum rp__frame_
                                .remaining = remaining};
 }
 
-RP__INLINE uint64_t rp__send_id(uint32_t posted)
-{
-    return (uint64_t)posted << RP__ID_COUNT_SHIFT | RP__ID_SEND;
-}
-
 RP__INLINE uint32_t rp__signal_if_due(uint32_t posted)
 {
     return posted % RP__SIGNAL_INTERVAL == 0 ? RP_SEND_SIGNALED : 0;
 }
 
-RP__INLINE bool rp__connection_post(rp_channel *channel, rp_send_wr *wr)
+RP__INLINE void rp__frames_post(rp_channel *channel, rp_send_wr *wr)
 {
     struct rp__connection *conn = channel->conn;
     conn->posted++;
-    wr->id |= rp__send_id(conn->posted);
+    wr->id |= rp__send_id(conn, conn->posted);
     wr->flags |= rp__signal_if_due(conn->posted);
-    if (RP__LIKELY(rp_post_send(conn->qp, wr, 1, NULL) == RP_OK))
-        return true;
-    rp__channel_lose_path(channel, rp_last_error());
-    return false;
+    const rp_status status =
+        RP__UNLIKELY(channel->lacks_inline) && (wr->flags & RP_SEND_INLINE) != 0
+            ? rp__connection_post_copy(conn, wr)
+            : rp_post_send(conn->qp, wr, 1, NULL);
+    if (RP__UNLIKELY(status != RP_OK))
+        rp__channel_doubt_path(channel, rp_last_error());
 }
 
-/* Posts the frame at `tx.sent`, whose buffer, if it has one, is on the conn's context. */
+/* Posts the frame at `tx.sent`, whose buffer, if it has one, is on the connection's device. */
 RP__INLINE void rp__frame_post(rp_channel *channel, struct rp__sent_frame *frame)
 {
     frame->header = rp__header_swap(rp__header_for(channel, RP__FRAME_DATA, frame->remaining));
@@ -108,7 +105,7 @@ RP__INLINE void rp__frame_post(rp_channel *channel, struct rp__sent_frame *frame
     }
     sge->length = (uint32_t)sizeof(frame->header) + frame->length;
     channel->tx.sent++;
-    rp__connection_post(channel, wr);
+    rp__frames_post(channel, wr);
 }
 
 /* Frees the frames that were sent before `sequence`. */
@@ -119,7 +116,7 @@ RP__INLINE void rp__frames_acknowledge(rp_channel *channel, uint32_t sequence)
          RP__UNLIKELY(channel->tx.buffers > 0) && acked != sequence; acked++) {
         const struct rp__sent_frame *frame = rp__sent_frame(channel, acked);
         if (frame->buffer != NULL) {
-            rp_pool_put(frame->context->pool, frame->buffer);
+            rp__pool_return(frame->context->pool, frame->buffer);
             channel->tx.buffers--;
         }
     }
@@ -131,7 +128,7 @@ RP__INLINE bool rp__channel_has_waiters(const rp_channel *channel)
 {
     return (channel->pending | (channel->tx.next ^ channel->tx.sent) | channel->waiters.sleepers |
             channel->request.owner | channel->out.owner | channel->in.active |
-            channel->readiness.open | channel->ends) != 0;
+            channel->readiness.open | channel->ends | channel->is_quiet) != 0;
 }
 
 /* Queues up to a frame's worth of the `remaining` bytes at `data` and returns how many, or
@@ -143,10 +140,15 @@ void rp__frames_post_data(rp_channel *channel);
 void rp__frames_post_controls(rp_channel *channel);
 /* Gives the buffers of consumed frames back. */
 void rp__frames_release(rp_channel *channel);
-/* Takes the unread frames out of the room that was reserved for the conn. */
-void rp__frames_outlive_conn(rp_channel *channel);
+/* Gives the unread frames the buffers that they are in, as the connection is being dropped. */
+void rp__frames_outlive_connection(rp_channel *channel);
 
-/* Takes over the slot. */
+/* For a channel with RP__BUFFER_NEEDED: the first releases the lock, the second takes its result.
+ */
+rp_status rp__frames_grow_pool(struct rp__hub_context *context);
+void rp__frames_on_growth(rp_channel *channel, rp_status status);
+
+/* Handles the frame in a receive slot. */
 void rp__frames_on_receive(rp_channel *channel, uint32_t slot, uint32_t length);
 
 #endif

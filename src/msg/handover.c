@@ -6,9 +6,14 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "msg/frames.h"
+#include "base/fd.h"
+#include "msg/progress.h"
 
 #define EXPORT_MAGIC UINT64_C(0x3174726f70786572) /* "rexport1" */
+
+/* The peer must hear of the disconnection before this process exits, or it would take the exit for
+ * the stream's end. */
+#define DISCONNECT_TIMEOUT_MS 1000
 
 /* The file is this, then each frame to send and each unread one as a 32-bit length and its bytes.
  * It stays on one host, so it is in host order. */
@@ -77,8 +82,8 @@ static void describe(const rp_channel *channel, struct export_head *head)
     *head = (struct export_head){.magic = EXPORT_MAGIC,
                                  .id = channel->id,
                                  .window = channel->window,
-                                 .dial_epoch = channel->dial_epoch,
-                                 .accept_epoch = channel->accept_epoch,
+                                 .dial_epoch = channel->route.dial_epoch,
+                                 .accept_epoch = channel->route.accept_epoch,
                                  .tx_acked = channel->tx.acked,
                                  .tx_next = channel->tx.next,
                                  .rx_consumed = channel->rx.consumed,
@@ -88,19 +93,20 @@ static void describe(const rp_channel *channel, struct export_head *head)
                                  .is_opener = channel->is_opener,
                                  .ends = channel->ends,
                                  .peer_ends = channel->peer_ends,
-                                 .path_count = (uint8_t)channel->paths.count};
+                                 .path_count = (uint8_t)channel->route.paths.count};
     memcpy(head->secret, channel->secret, RP__SECRET_SIZE);
-    memcpy(head->local_address, channel->local_address, RP_ADDRESS_MAX);
-    memcpy(head->peer_address, channel->peer_address, RP_ADDRESS_MAX);
+    memcpy(head->local_address, channel->route.local_address, RP_ADDRESS_MAX);
+    memcpy(head->peer_address, channel->route.peer_address, RP_ADDRESS_MAX);
     if (channel->acceptor != NULL) {
         head->path_count = 1;
-        rp__with_port(channel->peer_address, channel->peer_port, head->paths[0].address);
+        rp__with_port(channel->route.peer_address, channel->handover.peer_port,
+                      head->paths[0].address);
         return;
     }
-    for (uint32_t i = 0; i < channel->paths.count; i++) {
+    for (uint32_t i = 0; i < channel->route.paths.count; i++) {
         const struct rp__path *path =
-            &channel->paths.list[(channel->next_path + i) % channel->paths.count];
-        memcpy(head->paths[i].device, channel->hub->devices.names[path->device], RP_NAME_MAX);
+            &channel->route.paths.list[(channel->route.next_path + i) % channel->route.paths.count];
+        memcpy(head->paths[i].device, channel->hub->names.devices[path->device], RP_NAME_MAX);
         memcpy(head->paths[i].address, path->address, RP_ADDRESS_MAX);
     }
 }
@@ -127,54 +133,74 @@ static bool can_leave(const rp_channel *channel)
     if (rp__peer_closed(channel))
         return true;
     return channel->state != RP_CHANNEL_CONNECTING && channel->out.owner == RP__OWNER_NONE &&
-           (channel->acceptor == NULL || channel->has_port);
+           (channel->acceptor == NULL || channel->handover.has_port);
+}
+
+static void stay_on_cancel(struct rp__call *call, struct rp__wait_queue *queue)
+{
+    (void)call;
+    RP__CONTAINER(queue, rp_channel, waiters)->handover.leaving = false;
 }
 
 /* The new owner has no listener, so an end that is dialled asks the peer to change roles. */
 static rp_status prepare_to_leave(rp_channel *channel, struct rp__call *call)
 {
-    channel->wants_port = true;
+    struct rp__handover *handover = &channel->handover;
+    if (channel->in.active)
+        return rp_fail(RP_ERR_STATE, "cannot export: first read what a cancelled thread left");
+    rp_status status = RP_OK;
+    call->undo = stay_on_cancel;
     do {
-        if (channel->acceptor != NULL && channel->can_post && !channel->has_port &&
-            !channel->asked_port) {
-            channel->asked_port = true;
+        if (channel->acceptor != NULL && channel->can_post && !handover->has_port &&
+            !handover->asked_port) {
+            handover->asked_port = true;
             rp__queue_control(channel, RP__FRAME_ASK_PORT);
             rp__channel_advance(channel);
         }
     } while (!can_leave(channel) && channel->state != RP_CHANNEL_FAILED &&
-             rp__call_wait(call, &channel->waiters));
-    channel->wants_port = false;
+             (status = rp__call_wait(call, &channel->waiters)) == RP_OK);
     if (rp__channel_state(channel) == RP_CHANNEL_FAILED)
         return (rp_status)rp__channel_explain(channel, "export", channel->problem);
     if (!can_leave(channel))
-        return rp__fail_waiting(call->timeout_ms, "the peer is not ready for a hand-over");
-    if (channel->has_port && channel->peer_port == 0) {
-        channel->has_port = false;
+        return rp__call_explain(call, status, "the peer is not ready for a hand-over");
+    if (handover->has_port && handover->peer_port == 0) {
+        handover->has_port = false;
         return rp_fail(RP_ERR_REFUSED, "cannot export: the peer could not open a port");
     }
     return RP_OK;
 }
 
+static int export(rp_channel *channel, struct rp__call *call)
+{
+    RP__TRY(prepare_to_leave(channel, call));
+    struct file file = {.fd = rp__fd_adopt(memfd_create("rdmaproxy-stream", MFD_CLOEXEC))};
+    if (file.fd < 0)
+        return rp__fail_errno(errno, "cannot export the stream");
+    const rp_status status = write_out(channel, &file);
+    if (status != RP_OK)
+        close(file.fd);
+    return status == RP_OK ? file.fd : status;
+}
+
 int rp_stream_export(rp_stream *stream, int timeout_ms)
 {
     RP__REQUIRE(stream);
-    RP__TRY(rp__check_timeout(timeout_ms));
     rp_channel *channel = &stream->channel;
-    RP__TRY(rp__hub_check_process(channel->hub));
-    struct file file = {.fd = memfd_create("rdmaproxy-stream", MFD_CLOEXEC)};
-    if (file.fd < 0)
-        return rp__fail_errno(errno, "cannot export the stream");
-    struct rp__call call = rp__call_enter(channel->hub, timeout_ms);
-    rp_status status = prepare_to_leave(channel, &call);
-    if (status == RP_OK)
-        status = write_out(channel, &file);
-    if (status == RP_OK)
+    struct rp__call call;
+    RP__TRY(rp__call_begin(&call, channel->hub, timeout_ms));
+    channel->handover.leaving = true;
+    const int result = export(channel, &call);
+    if (result >= 0) {
+        const bool can_be_seen_to_die =
+            channel->conn != NULL && !channel->conn->context->is_proxied;
         rp__channel_destroy(channel);
-    rp__call_leave(&call);
-    if (status == RP_OK)
-        return file.fd;
-    close(file.fd);
-    return status;
+        rp__call_restart_uninterruptible(&call, can_be_seen_to_die ? DISCONNECT_TIMEOUT_MS : 0);
+        rp__workers_await_urgent(&call);
+    } else {
+        channel->handover.leaving = false;
+    }
+    rp__call_end(&call);
+    return result;
 }
 
 static bool is_text(const char *text, size_t size)
@@ -221,13 +247,11 @@ static rp_status get_frame(struct file *file, struct rp__hub_context *context,
     return status;
 }
 
-static rp_status read_frames(rp_channel *channel, struct file *file, const struct export_head *head)
+static rp_status read_frames(rp_channel *channel, struct file *file, const struct export_head *head,
+                             struct rp__hub_context *context)
 {
-    struct rp__hub_context *context = rp__hub_any_context(channel->hub);
-    if (context == NULL)
-        return RP_ERR_DEVICE_LOST;
-    struct rp__send_queue *tx = &channel->tx;
-    struct rp__receive_queue *rx = &channel->rx;
+    struct rp__sent_frames *tx = &channel->tx;
+    struct rp__received_frames *rx = &channel->rx;
     const rp_buffer *buffer = NULL;
     uint32_t length = 0;
     tx->acked = tx->sent = tx->next = head->tx_acked;
@@ -241,67 +265,84 @@ static rp_status read_frames(rp_channel *channel, struct file *file, const struc
     while (rx->next != head->rx_next) {
         RP__TRY(get_frame(file, context, &buffer, &length));
         *rp__received_frame(channel, rx->next++) = (struct rp__received_frame){
-            buffer, context, rp__payload_of(buffer), length, length, RP__NO_SLOT};
+            rp__payload_of(buffer), length, length, RP__NO_SLOT, buffer, context};
     }
     return RP_OK;
 }
 
 static void restore(rp_channel *channel, const struct export_head *head)
 {
-    const struct rp__device_names *devices = &channel->hub->devices;
+    const struct rp__device_names *devices = &channel->hub->names;
     channel->id = head->id;
     memcpy(channel->secret, head->secret, RP__SECRET_SIZE);
     channel->window = head->window;
-    channel->dial_epoch = head->dial_epoch;
-    channel->accept_epoch = head->accept_epoch;
+    channel->route.dial_epoch = head->dial_epoch;
+    channel->route.accept_epoch = head->accept_epoch;
     channel->lending.finished = head->segments_lent;
     channel->taking.finished = head->segments_taken;
     channel->is_opener = head->is_opener;
     channel->ends = head->ends;
     channel->peer_ends = head->peer_ends;
-    memcpy(channel->local_address, head->local_address, RP_ADDRESS_MAX);
-    memcpy(channel->peer_address, head->peer_address, RP_ADDRESS_MAX);
+    memcpy(channel->route.local_address, head->local_address, RP_ADDRESS_MAX);
+    memcpy(channel->route.peer_address, head->peer_address, RP_ADDRESS_MAX);
     /* A path on a device that this hub lacks is tried on all that it has. */
     for (uint32_t i = 0; i < head->path_count; i++)
-        rp__paths_add(&channel->paths, devices,
+        rp__paths_add(&channel->route.paths, devices,
                       rp__device_names_find(devices, head->paths[i].device),
                       head->paths[i].address);
     channel->state = RP_CHANNEL_RESUMING;
-    rp__channel_seek_path(channel);
 }
 
-static rp_status import(rp_hub *hub, int fd, rp_stream **stream)
+/* Without the lock, since the file may be slow and the pool may have to grow. */
+static rp_status read_stream(struct rp__hub_context *context, int fd, rp_channel **channel)
 {
     struct file file = {.fd = fd};
     struct export_head head;
+    RP__TRY(read_head(context->hub, &file, &head));
+    RP__TRY(rp__channel_create(context->hub, true, channel));
+    restore(*channel, &head);
+    return read_frames(*channel, &file, &head, context);
+}
+
+static rp_status import(struct rp__hub_context *context, int fd, rp_stream **stream)
+{
     rp_channel *channel = NULL;
-    RP__TRY(read_head(hub, &file, &head));
-    RP__TRY(rp__channel_create(hub, true, &channel));
-    rp_status status = read_frames(channel, &file, &head);
+    rp__hub_release(context->hub);
+    rp_status status = read_stream(context, fd, &channel);
+    rp__hub_acquire(context->hub);
+    /* Another thread may have imported the same file meanwhile. */
+    if (status == RP_OK)
+        status = get(&(struct file){.fd = fd}, &(char){0}, 1);
+    if (status == RP_OK)
+        status = rp__channel_join(channel);
     /* Two owners would fight over the peer, and the file holds the secret. */
     if (status == RP_OK && ftruncate(fd, 0) != 0)
         status = rp__fail_errno(errno, "cannot import: the descriptor cannot be emptied");
-    if (status != RP_OK) {
+    if (status == RP_OK) {
+        rp__channel_set_holder(channel, RP__HELD_BY_CALLER);
+        rp__channel_seek_path(channel);
+        *stream = RP__CONTAINER(channel, rp_stream, channel);
+    } else if (channel != NULL) {
         rp__channel_destroy(channel);
-        return status;
     }
-    restore(channel, &head);
-    *stream = RP__CONTAINER(channel, rp_stream, channel);
-    return RP_OK;
+    return status;
 }
 
 rp_status rp_stream_import(rp_hub *hub, int fd, rp_stream **stream)
 {
-    RP__REQUIRE(hub);
     RP__REQUIRE(stream);
-    RP__TRY(rp__hub_check_process(hub));
-    /* Unlike flock, this tells apart processes that share the open file. */
-    if (lockf(fd, F_TLOCK, 0) != 0)
-        return not_a_stream();
-    struct rp__call call = rp__call_enter(hub, 0);
-    const rp_status status = import(hub, fd, stream);
-    rp__call_leave(&call);
-    if (lockf(fd, F_ULOCK, 0) != 0)
-        RP_LOG(RP_LOG_WARN, "an exported stream stays locked until its descriptor is closed");
+    struct rp__call call;
+    RP__TRY(rp__call_begin(&call, hub, 0));
+    struct rp__hub_context *context = rp__context_get_any(hub);
+    rp_status status = RP_ERR_DEVICE_LOST;
+    if (context != NULL) {
+        /* Unlike flock, this tells apart processes that share the open file. */
+        const bool locked = lockf(fd, F_TLOCK, 0) == 0;
+        status = locked ? import(context, fd, stream) : not_a_stream();
+        if (locked && lockf(fd, F_ULOCK, 0) != 0)
+            RP_LOG(RP_LOG_WARN, "an exported stream stays locked until its descriptor is closed");
+        rp__context_put(context);
+    }
+    rp__call_end(&call);
     return status;
 }

@@ -1,6 +1,4 @@
 /* The receiving half: puts a message together from frames and from segments that it reads. */
-#include <stdlib.h>
-
 #include "msg/frames.h"
 
 /* What a receive gives once all that arrived has been taken. */
@@ -40,6 +38,8 @@ bool rp__incoming_readable(const rp_channel *channel)
 {
     if (channel->request.owner == RP__OWNER_STARTED)
         return rp__incoming_result(channel) != RP_ERR_AGAIN;
+    if (channel->taking.exposed_by != NULL)
+        return false;
     if (channel->in.active || channel->is_stream)
         return channel->in.complete || rp__frames_waiting(channel) ||
                ending(channel) != RP_ERR_AGAIN;
@@ -48,7 +48,10 @@ bool rp__incoming_readable(const rp_channel *channel)
 
 void rp__incoming_reset(rp_channel *channel)
 {
-    free(channel->in.copy);
+    if (RP__UNLIKELY(channel->in.copy != NULL)) {
+        rp__copy_destroy(channel, channel->in.copy, &channel->taking);
+        channel->taking.exposed_by = NULL;
+    }
     channel->in = (struct rp__incoming){.active = false};
 }
 
@@ -100,6 +103,32 @@ static void gather_frames(rp_channel *channel)
     }
 }
 
+static struct rp__bytes landing_place(const rp_channel *channel)
+{
+    const struct rp__incoming *in = &channel->in;
+    return (struct rp__bytes){in->copy == NULL ? channel->request.region : NULL,
+                              in->data + in->offset, channel->taking.length};
+}
+
+static void read_segment(rp_channel *channel)
+{
+    struct rp__rendezvous *segment = &channel->taking;
+    const rp_status status =
+        rp__pin(&segment->pin, channel->conn->context, landing_place(channel), false);
+    if (status == RP_OK) {
+        segment->phase = RP__PHASE_MOVING;
+        rp__frames_post(channel, &(rp_send_wr){.id = RP__ID_READ,
+                                               .sges = &segment->pin.sge,
+                                               .sge_count = 1,
+                                               .opcode = RP_OP_READ,
+                                               .flags = RP_SEND_SIGNALED,
+                                               .remote_addr = segment->address,
+                                               .rkey = segment->rkey});
+    } else if (status != RP_ERR_AGAIN) {
+        rp__incoming_decline(channel);
+    }
+}
+
 static void answer_offer(rp_channel *channel)
 {
     struct rp__rendezvous *segment = &channel->taking;
@@ -107,7 +136,7 @@ static void answer_offer(rp_channel *channel)
     if (channel->is_stream) {
         segment->length = RP__MIN(segment->length, in->length);
         if (channel->request.frames_only ||
-            !rp__memory_is_large(channel->hub, in->data, segment->length)) {
+            !rp__bytes_are_large(channel->hub, landing_place(channel))) {
             rp__incoming_decline(channel);
             return;
         }
@@ -121,12 +150,17 @@ static void answer_offer(rp_channel *channel)
 void rp__incoming_advance(rp_channel *channel)
 {
     const struct rp__incoming *in = &channel->in;
-    if (channel->request.paused)
+    /* The read of a dropped connection could still land on top of newer bytes. */
+    if (channel->request.paused || channel->taking.exposed_by != NULL)
         return;
     if (!in->active && channel->request.owner != RP__OWNER_NONE)
         begin(channel);
     if (in->active)
         gather_frames(channel);
+    if (RP__LIKELY(channel->taking.phase == RP__PHASE_IDLE))
+        return;
+    if (channel->taking.phase == RP__PHASE_PINNING && channel->can_post)
+        read_segment(channel);
     if (channel->taking.phase != RP__PHASE_OFFERED)
         return;
     if (in->active && !in->complete)
@@ -156,22 +190,12 @@ bool rp__incoming_on_key(rp_channel *channel, const struct rp__control *key)
     struct rp__rendezvous *segment = &channel->taking;
     if (segment->phase != RP__PHASE_WANTED || key->offer != segment->offer || !channel->in.active)
         return true;
-    if (key->length != segment->length || !channel->can_post)
+    if (key->length != segment->length)
         return rp__channel_violated(channel, "lent another segment than was wanted");
-    if (rp__pin(channel->conn->context, channel->in.data + channel->in.offset, segment->length,
-                false, &segment->pin) != RP_OK) {
-        RP_LOG(RP_LOG_MEM, "asking for frames instead: %s", rp_last_error());
-        rp__incoming_decline(channel);
-        return true;
-    }
-    segment->phase = RP__PHASE_MOVING;
-    return rp__connection_post(channel, &(rp_send_wr){.id = RP__ID_READ,
-                                                      .sges = &segment->pin.sge,
-                                                      .sge_count = 1,
-                                                      .opcode = RP_OP_READ,
-                                                      .flags = RP_SEND_SIGNALED,
-                                                      .remote_addr = key->address,
-                                                      .rkey = key->rkey});
+    segment->phase = RP__PHASE_PINNING;
+    segment->address = key->address;
+    segment->rkey = key->rkey;
+    return true;
 }
 
 void rp__incoming_on_read(rp_channel *channel)

@@ -1,6 +1,4 @@
 /* The sending half: cuts a message into frames, or lends it a segment at a time. */
-#include <stdlib.h>
-
 #include "msg/frames.h"
 
 #define OFFER_INTERVAL_MAX 1024
@@ -12,16 +10,24 @@ rp_status rp__outgoing_refusal(const rp_channel *channel)
     return channel->state == RP_CHANNEL_FAILED ? channel->problem : RP_OK;
 }
 
+void rp__outgoing_reset(rp_channel *channel)
+{
+    if (RP__UNLIKELY(channel->out.copy != NULL)) {
+        rp__copy_destroy(channel, channel->out.copy, &channel->lending);
+        channel->lending.exposed_by = NULL;
+    }
+    rp__region_put(channel->out.region);
+    channel->out = (struct rp__outgoing){.owner = RP__OWNER_NONE};
+}
+
 static void finish(rp_channel *channel, rp_status status)
 {
     struct rp__outgoing *out = &channel->out;
     out->active = false;
     out->status = status;
     channel->lending.phase = RP__PHASE_IDLE;
-    if (out->owner == RP__OWNER_CHANNEL) {
-        free(out->copy);
-        *out = (struct rp__outgoing){.owner = RP__OWNER_NONE};
-    }
+    if (out->owner == RP__OWNER_CHANNEL)
+        rp__outgoing_reset(channel);
 }
 
 static void count_sent(rp_channel *channel, uint32_t length)
@@ -52,16 +58,36 @@ static void abandon(rp_channel *channel, rp_status status)
         finish(channel, status);
 }
 
+static void lend(rp_channel *channel)
+{
+    const struct rp__outgoing *out = &channel->out;
+    struct rp__rendezvous *segment = &channel->lending;
+    const struct rp__bytes bytes = {out->region, out->data + out->offset, segment->length};
+    const rp_status status = rp__pin(&segment->pin, channel->conn->context, bytes, true);
+    if (status == RP_OK) {
+        segment->phase = RP__PHASE_MOVING;
+        rp__queue_control(channel, RP__FRAME_KEY);
+    } else if (status != RP_ERR_AGAIN) {
+        rp__outgoing_fall_back(channel);
+    }
+}
+
 void rp__outgoing_advance(rp_channel *channel)
 {
     struct rp__outgoing *out = &channel->out;
-    if (out->active && rp__outgoing_refusal(channel) != RP_OK)
+    if (!out->active)
+        return;
+    if (rp__outgoing_refusal(channel) != RP_OK)
         abandon(channel, rp__outgoing_refusal(channel));
+    if (channel->lending.phase == RP__PHASE_PINNING)
+        lend(channel);
     while (out->active && !out->paused && channel->can_post &&
            channel->lending.phase == RP__PHASE_IDLE) {
         const uint8_t *data = out->data + out->offset;
         const uint32_t remaining = out->length - out->offset;
-        if (!out->frames_only && rp__memory_suits_rdma(channel->conn->context, data, remaining)) {
+        if (!out->frames_only &&
+            rp__bytes_suit_rdma(channel->conn->context,
+                                (struct rp__bytes){out->region, data, remaining})) {
             /* An offer must not overtake a frame. */
             if (channel->tx.sent == channel->tx.next)
                 offer(channel, remaining);
@@ -76,8 +102,9 @@ void rp__outgoing_advance(rp_channel *channel)
 
 void rp__outgoing_withdraw(rp_channel *channel)
 {
-    if (channel->lending.phase != RP__PHASE_OFFERED)
+    if (channel->lending.phase != RP__PHASE_OFFERED && channel->lending.phase != RP__PHASE_PINNING)
         return;
+    rp__unpin(&channel->lending.pin);
     channel->lending.phase = RP__PHASE_IDLE;
     rp__unqueue_control(channel, RP__FRAME_OFFER);
     rp__queue_control(channel, RP__FRAME_WITHDRAW);
@@ -87,8 +114,9 @@ void rp__outgoing_fall_back(rp_channel *channel)
 {
     rp__outgoing_withdraw(channel);
     channel->out.frames_only = true;
-    channel->writes_until_offer = channel->offer_interval;
-    channel->offer_interval = RP__MIN(2 * channel->offer_interval + 1, OFFER_INTERVAL_MAX);
+    channel->lending.writes_until_offer = channel->lending.offer_interval;
+    channel->lending.offer_interval =
+        RP__MIN(2 * channel->lending.offer_interval + 1, OFFER_INTERVAL_MAX);
 }
 
 bool rp__outgoing_on_want(rp_channel *channel, const struct rp__control *want)
@@ -99,15 +127,8 @@ bool rp__outgoing_on_want(rp_channel *channel, const struct rp__control *want)
     if (want->length == 0 || want->length > segment->length ||
         (!channel->is_stream && want->length != segment->length))
         return rp__channel_violated(channel, "wants another length than was offered");
-    if (rp__pin(channel->conn->context, channel->out.data + channel->out.offset, want->length, true,
-                &segment->pin) != RP_OK) {
-        RP_LOG(RP_LOG_MEM, "sending in frames instead: %s", rp_last_error());
-        rp__outgoing_fall_back(channel);
-        return true;
-    }
     segment->length = want->length;
-    segment->phase = RP__PHASE_MOVING;
-    rp__queue_control(channel, RP__FRAME_KEY);
+    segment->phase = RP__PHASE_PINNING;
     return true;
 }
 
@@ -116,7 +137,7 @@ static void count_segment(rp_channel *channel)
     struct rp__rendezvous *segment = &channel->lending;
     segment->finished++;
     segment->bytes += segment->length;
-    channel->offer_interval = 0;
+    channel->lending.offer_interval = 0;
     count_sent(channel, segment->length);
 }
 
@@ -124,7 +145,7 @@ bool rp__outgoing_on_done(rp_channel *channel, const struct rp__control *done)
 {
     struct rp__rendezvous *segment = &channel->lending;
     const bool moving = segment->phase == RP__PHASE_MOVING;
-    if ((!moving && segment->phase != RP__PHASE_OFFERED) || done->offer != segment->offer)
+    if (segment->phase == RP__PHASE_IDLE || done->offer != segment->offer)
         return true;
     if (done->length != 0 && (!moving || done->length != segment->length))
         return rp__channel_violated(channel, "claims a segment that it was not lent");
@@ -139,21 +160,13 @@ bool rp__outgoing_on_done(rp_channel *channel, const struct rp__control *done)
     return true;
 }
 
-void rp__outgoing_disconnect(rp_channel *channel)
-{
-    struct rp__rendezvous *segment = &channel->lending;
-    rp__unpin(&segment->pin);
-    if (segment->phase == RP__PHASE_MOVING)
-        segment->phase = RP__PHASE_IN_DOUBT;
-    else if (segment->phase == RP__PHASE_OFFERED)
-        segment->phase = RP__PHASE_IDLE;
-}
-
 bool rp__outgoing_resume(rp_channel *channel, uint32_t taken)
 {
     struct rp__rendezvous *segment = &channel->lending;
     const bool in_doubt = segment->phase == RP__PHASE_IN_DOUBT;
     segment->phase = RP__PHASE_IDLE;
+    /* The peer has dropped the old connection, so it would ignore a read that ended now. */
+    segment->exposed_by = NULL;
     if (in_doubt && taken == segment->finished + 1)
         count_segment(channel);
     return taken == segment->finished ||

@@ -1,5 +1,6 @@
 #include "msg/paths.h"
 
+#include <arpa/inet.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -26,10 +27,21 @@ static rp_status next_item(const char **list, const char *what, char *item, size
 int rp__device_names_find(const struct rp__device_names *devices, const char *name)
 {
     for (uint32_t i = 0; i < devices->count; i++) {
-        if (strcmp(devices->names[i], name) == 0)
+        if (strcmp(devices->devices[i], name) == 0)
             return (int)i;
     }
     return -1;
+}
+
+static rp_status parse_source(const char *host, char source[RP_ADDRESS_MAX])
+{
+    struct in6_addr ignored;
+    const bool is_ipv6 = inet_pton(AF_INET6, host, &ignored) == 1;
+    if (!is_ipv6 && inet_pton(AF_INET, host, &ignored) != 1)
+        return rp_fail(RP_ERR_BAD_ADDRESS,
+                       "a device's source is not a numeric IP address; write device@10.0.0.1");
+    snprintf(source, RP_ADDRESS_MAX, is_ipv6 ? "[%.46s]:0" : "%.46s:0", host);
+    return RP_OK;
 }
 
 rp_status rp__device_names_parse(const char *text, struct rp__device_names *devices)
@@ -38,11 +50,18 @@ rp_status rp__device_names_parse(const char *text, struct rp__device_names *devi
     while (text != NULL) {
         if (devices->count == RP_HUB_DEVICES_MAX)
             return rp_fail(RP_ERR_LIMIT, "a hub takes at most %d devices", RP_HUB_DEVICES_MAX);
-        char *name = devices->names[devices->count];
-        RP__TRY(next_item(&text, "device name", name, RP_NAME_MAX));
-        if (rp__device_names_find(devices, name) >= 0)
-            return rp_fail(RP_ERR_INVALID, "the device %s is named twice", name);
-        devices->count++;
+        char item[RP_NAME_MAX + RP_ADDRESS_MAX];
+        RP__TRY(next_item(&text, "device name", item, sizeof(item)));
+        const size_t length = strcspn(item, "@");
+        if (item[length] == '@')
+            RP__TRY(parse_source(item + length + 1, devices->sources[devices->count]));
+        item[length] = '\0';
+        if (length == 0 || length >= RP_NAME_MAX)
+            return rp_fail(RP_ERR_INVALID, "a device name is empty or over %d bytes",
+                           RP_NAME_MAX - 1);
+        if (rp__device_names_find(devices, item) >= 0)
+            return rp_fail(RP_ERR_INVALID, "the device %s is named twice", item);
+        memcpy(devices->devices[devices->count++], item, length);
     }
     return RP_OK;
 }

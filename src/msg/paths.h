@@ -6,7 +6,8 @@
 
 struct rp__device_names {
     uint32_t count;
-    char names[RP_HUB_DEVICES_MAX][RP_NAME_MAX];
+    char devices[RP_HUB_DEVICES_MAX][RP_NAME_MAX];
+    char sources[RP_HUB_DEVICES_MAX][RP_ADDRESS_MAX]; /* `host:0`, or empty to follow the route */
 };
 
 struct rp__path {
@@ -20,7 +21,8 @@ struct rp__paths {
     struct rp__path list[RP_HUB_PATHS_MAX];
 };
 
-/* A null list gives one empty name, which stands for the default device. */
+/* Items are `device` or `device@source-host`. A null list gives one empty name, which stands for
+ * the default device. */
 rp_status rp__device_names_parse(const char *text, struct rp__device_names *devices);
 /* The index of a name, or -1. */
 int rp__device_names_find(const struct rp__device_names *devices, const char *name);

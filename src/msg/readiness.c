@@ -2,9 +2,10 @@
 
 #include <errno.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
 #include "base/error.h"
+#include "base/fd.h"
+#include "base/sleep.h"
 
 /* A socket is writable while under a quarter of its buffer is used, and the least buffer is about
  * 4.5 KiB. */
@@ -15,18 +16,22 @@ rp_status rp__readiness_open(struct rp__readiness *readiness)
     int fds[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, fds) != 0)
         return rp__fail_errno(errno, "cannot create a channel's descriptor");
+    *readiness = (struct rp__readiness){
+        .open = true, .writable = true, .fd = rp__fd_adopt(fds[0]), .far_fd = rp__fd_adopt(fds[1])};
+    if (readiness->fd < 0 || readiness->far_fd < 0) {
+        rp__readiness_close(readiness);
+        return rp__fail_errno(EMFILE, "cannot create a channel's descriptor");
+    }
     const int least = 1;
-    setsockopt(fds[0], SOL_SOCKET, SO_SNDBUF, &least, sizeof(least));
-    *readiness =
-        (struct rp__readiness){.open = true, .writable = true, .fd = fds[0], .far_fd = fds[1]};
+    setsockopt(readiness->fd, SOL_SOCKET, SO_SNDBUF, &least, sizeof(least));
     return RP_OK;
 }
 
 void rp__readiness_close(struct rp__readiness *readiness)
 {
     if (readiness->open) {
-        close(readiness->fd);
-        close(readiness->far_fd);
+        rp__fd_close(&readiness->fd);
+        rp__fd_close(&readiness->far_fd);
     }
     readiness->open = false;
 }
@@ -36,7 +41,11 @@ static bool move_filler(bool fill, int from, int to, size_t size)
 {
     static const char filler[FILLER_SIZE];
     char drained[FILLER_SIZE];
-    return (fill ? send(from, filler, size, MSG_NOSIGNAL) : recv(to, drained, size, 0)) > 0;
+    rp__cancel_defer();
+    const ssize_t moved =
+        fill ? send(from, filler, size, MSG_NOSIGNAL) : recv(to, drained, size, 0);
+    rp__cancel_allow();
+    return moved > 0;
 }
 
 void rp__readiness_set(struct rp__readiness *readiness, bool readable, bool writable)

@@ -1,63 +1,104 @@
 /* The calls that receive, and how each gives its buffer back. */
-#include <stdlib.h>
-
 #include "msg/fast_path.h"
-
-/* Long copies are made without the lock; the request keeps other receivers away meanwhile. */
-static void copy_unlocked(struct rp__call *call, uint8_t *to, const uint8_t *from, uint32_t length)
-{
-    if (length == 0)
-        return;
-    rp__call_leave(call);
-    memcpy(to, from, length);
-    rp__call_relock(call);
-}
 
 /* Moves a message that has begun to arrive out of the caller's buffer. */
 static rp_status collect_in_copy(rp_channel *channel, struct rp__call *call)
 {
     struct rp__incoming *in = &channel->in;
-    const uint8_t *arrived = in->data;
-    in->copy = malloc(in->length);
-    if (in->copy != NULL) {
-        in->data = in->copy;
-        copy_unlocked(call, in->copy, arrived, in->offset);
-        return RP_OK;
-    }
-    if (in->offset == 0) {
+    const struct rp__incoming arrived = *in;
+    const uint32_t length = in->complete ? in->offset : in->length;
+    rp__call_leave(call);
+    struct rp__copy *copy = rp__copy_create(channel->hub, length);
+    if (copy != NULL && arrived.offset > 0)
+        memcpy(copy->bytes, arrived.data, arrived.offset);
+    rp__call_relock(call);
+    if (!in->active) {
+        /* The sender has taken the message back meanwhile. */
+        rp__copy_destroy(channel, copy, &channel->taking);
+    } else if (copy != NULL) {
+        in->copy = copy;
+        in->data = copy->bytes;
+        in->length = length;
+    } else if (in->offset == 0 && !in->complete) {
         rp__incoming_decline(channel);
-        return RP_OK;
+    } else {
+        rp__channel_fail(channel, RP_ERR_NO_MEMORY, "no memory to collect a message of %s",
+                         rp__size_text(length).text);
+        rp__incoming_reset(channel);
+        channel->rx.consumed = channel->rx.next;
+        return RP_ERR_NO_MEMORY;
     }
-    rp__channel_fail(channel, RP_ERR_NO_MEMORY, "no memory to collect a message of %s",
-                     rp__size_text(in->length).text);
-    rp__incoming_reset(channel);
-    channel->rx.consumed = channel->rx.next;
-    return RP_ERR_NO_MEMORY;
+    return RP_OK;
+}
+
+/* Hands over a complete message, and returns its length. A stream's copy, which a cancelled thread
+ * left, may be longer than the buffer. */
+static int deliver(rp_channel *channel, struct rp__call *call)
+{
+    struct rp__incoming *in = &channel->in;
+    const uint32_t length = RP__MIN(in->offset, channel->request.capacity);
+    if (in->copy != NULL && length > 0) {
+        rp__call_leave(call);
+        memcpy(channel->request.buffer, in->data, length);
+        rp__call_relock(call);
+        in->data += length;
+    }
+    in->offset -= length;
+    if (in->offset == 0)
+        rp__incoming_reset(channel);
+    return (int)length;
+}
+
+static void pause_request(rp_channel *channel, struct rp__call *call)
+{
+    struct rp__pin *pin = &channel->taking.pin;
+    channel->request.owner = RP__OWNER_CALL;
+    channel->request.paused = true;
+    if (channel->in.copy == NULL) {
+        rp__rendezvous_end(channel, call, &channel->taking);
+    } else {
+        /* A read into the channel's own copy can go on. */
+        pin->has_helper = false;
+        rp__pin_help(pin, call);
+    }
+}
+
+static void end_request(rp_channel *channel)
+{
+    rp__region_put(channel->request.region);
+    channel->request = (struct rp__request){.owner = RP__OWNER_NONE};
+    rp__channel_advance(channel);
 }
 
 int rp__receive_conclude(rp_channel *channel, struct rp__call *call, rp_status status)
 {
-    struct rp__incoming *in = &channel->in;
-    struct rp__request *request = &channel->request;
-    request->owner = RP__OWNER_CALL;
-    request->paused = true;
-    if (in->copy == NULL)
-        rp__rendezvous_end(channel, call, &channel->taking);
+    const struct rp__incoming *in = &channel->in;
+    pause_request(channel, call);
     int result = rp__incoming_result(channel);
-    if (result >= 0) {
-        if (in->copy != NULL)
-            copy_unlocked(call, request->buffer, in->copy, in->length);
-        rp__incoming_reset(channel);
-    } else if (in->active && channel->is_stream) {
+    if (result >= 0)
+        result = deliver(channel, call);
+    else if (in->active && channel->is_stream)
         rp__incoming_decline(channel);
-    } else if (in->copy == NULL && result != RP_ERR_AGAIN) {
+    else if (in->copy == NULL && result != RP_ERR_AGAIN)
         rp__incoming_reset(channel); /* the rest of it will never come */
-    } else if (in->active && in->copy == NULL && collect_in_copy(channel, call) != RP_OK) {
+    else if (in->active && in->copy == NULL && collect_in_copy(channel, call) != RP_OK)
         result = RP_ERR_NO_MEMORY;
-    }
-    *request = (struct rp__request){.owner = RP__OWNER_NONE};
-    rp__channel_advance(channel);
+    end_request(channel);
     return result == RP_ERR_AGAIN ? status : result;
+}
+
+/* A cancelled thread cannot return a message, so one that has just arrived is kept for the next. */
+static void conclude_on_cancel(struct rp__call *call, struct rp__wait_queue *queue)
+{
+    rp_channel *channel = RP__CONTAINER(queue, rp_channel, waiters);
+    pause_request(channel, call);
+    if (!channel->in.complete) {
+        rp__receive_conclude(channel, call, RP_ERR_CANCELED);
+        return;
+    }
+    if (channel->in.copy == NULL)
+        collect_in_copy(channel, call);
+    end_request(channel);
 }
 
 static void begin(rp_channel *channel, enum rp__owner owner, void *buffer, size_t capacity,
@@ -67,7 +108,9 @@ static void begin(rp_channel *channel, enum rp__owner owner, void *buffer, size_
         (struct rp__request){.owner = owner,
                              .frames_only = frames_only,
                              .buffer = buffer,
+                             .region = rp__region_get(channel->hub, buffer),
                              .capacity = (uint32_t)RP__MIN(capacity, RP_MESSAGE_MAX)};
+    channel->taking.pin.has_helper = owner == RP__OWNER_CALL;
     rp__channel_advance(channel);
 }
 
@@ -78,8 +121,11 @@ RP__NOINLINE static int receive_any(rp_channel *channel, struct rp__call *call, 
         RP__TRY(rp__channel_wait(channel, call, RP_RECEIVING, cancels));
     begin(channel, RP__OWNER_CALL, buffer, capacity, call->timeout_ms == 0);
     rp_status status = RP_OK;
-    while (status == RP_OK && rp__incoming_result(channel) == RP_ERR_AGAIN)
-        status = rp__channel_wait(channel, call, RP_RECEIVING, cancels);
+    call->undo = conclude_on_cancel;
+    while (status == RP_OK && rp__incoming_result(channel) == RP_ERR_AGAIN) {
+        if (!rp__pin_help(&channel->taking.pin, call))
+            status = rp__channel_wait(channel, call, RP_RECEIVING, cancels);
+    }
     return rp__receive_conclude(channel, call, status);
 }
 
@@ -108,7 +154,7 @@ RP__INLINE int receive(rp_channel *channel, struct rp__call *call, void *buffer,
         /* Buffers go back now, while there is nothing else to do. */
         if (channel->rx.released != channel->rx.consumed)
             rp__frames_release(channel);
-        /* A context that is busy is better polled in batches. */
+        /* A CQ that is busy is better polled in batches. */
         if (rp__fast_is_open(channel) &&
             (is_answer || (rp__call_is_spinning(call) && channel->conn->context->batch == 1))) {
             const uint32_t length = rp__fast_receive(channel, call, buffer, capacity, is_answer);

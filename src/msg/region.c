@@ -3,231 +3,390 @@
 #include <stdlib.h>
 
 #include "mem/range_tree.h"
-#include "msg/channel.h"
 
 #define LENDABLE (RP_ACCESS_LOCAL_WRITE | RP_ACCESS_REMOTE_READ)
 
-struct region {
+enum registration_state { REGISTERING, HELD, RELEASING };
+
+/* A memory region that is made and destroyed by a job. It is a user of its context. */
+struct rp__registration {
+    struct rp__job job;
+    struct rp__hub_context *context;
+    struct rp__pin *pin; /* to tell; null if nobody waits */
+    enum registration_state state;
+    bool running;
+    bool for_helper; /* the job waits for rp__pin_help(), and is in no queue */
+    void *start;
+    size_t length;
+    uint32_t access;
+    rp_mr *mr; /* null if registering failed */
+};
+
+struct rp__region {
     struct rp__range range;
     struct rp__list node;
+    uint32_t transfers;
+    bool changing; /* a call is registering or freeing it, with the lock released */
     /* What rp_hub_alloc() made. It owns the memory, so it outlives its context's retirement. */
-    rp_mr *home;
-    struct rp__hub_context *home_context;
-    rp_mr *registrations[RP_HUB_DEVICES_MAX]; /* on the other contexts, made when first needed */
+    struct rp__registration *home;
+    struct rp__registration *others[RP_HUB_DEVICES_MAX]; /* made when first needed */
 };
 
-struct stuck_pin {
-    struct rp__list node;
-    rp_mr *mr;
-    struct rp__hub_context *context;
-};
-
-static struct region *find_region(const rp_hub *hub, const void *data, size_t length)
+static void registration_free(struct rp__registration *registration)
 {
-    struct rp__range *range =
-        rp__range_find_spanning(hub->region_tree, (uintptr_t)data, (uintptr_t)data + length, false);
-    return range != NULL ? RP__CONTAINER(range, struct region, range) : NULL;
+    rp__context_put(registration->context);
+    free(registration);
 }
 
-bool rp__memory_is_large(const rp_hub *hub, const uint8_t *data, uint32_t length)
+static void run_registration(struct rp__job *job)
 {
-    return length >= hub->other_memory_threshold ||
-           (length >= hub->hub_memory_threshold && find_region(hub, data, length) != NULL);
-}
-
-bool rp__memory_suits_rdma(const struct rp__hub_context *context, const uint8_t *data,
-                           uint32_t length)
-{
-    if (!rp__memory_is_large(context->hub, data, length))
-        return false;
-    if (context->lends_registered)
-        return true;
-    const struct region *region = find_region(context->hub, data, length);
-    return region != NULL && region->home_context == context;
-}
-
-static rp_status region_on_context(struct region *region, struct rp__hub_context *context,
-                                   rp_mr **mr)
-{
-    rp_mr **kept =
-        region->home_context == context ? &region->home : &region->registrations[context->index];
-    if (*kept == NULL)
-        RP__TRY(rp_mr_register(context->pd, (void *)region->range.start,
-                               region->range.end - region->range.start,
-                               context->lends_registered ? LENDABLE : RP_ACCESS_LOCAL_WRITE, kept));
-    *mr = *kept;
-    return RP_OK;
-}
-
-rp_status rp__pin(struct rp__hub_context *context, const uint8_t *data, uint32_t length, bool lend,
-                  struct rp__pin *pin)
-{
-    struct region *region = find_region(context->hub, data, length);
-    rp_mr *mr = NULL;
-    if (region != NULL)
-        RP__TRY(region_on_context(region, context, &mr));
-    else
-        RP__TRY(rp_mr_register(context->pd, (void *)data, length,
-                               lend ? RP_ACCESS_REMOTE_READ : RP_ACCESS_LOCAL_WRITE, &mr));
-    *pin =
-        (struct rp__pin){.sge = rp_mr_sge(mr, (size_t)(data - (uint8_t *)rp_mr_data(mr)), length),
-                         .rkey = rp_mr_rkey(mr),
-                         .temporary = region == NULL ? mr : NULL,
-                         .context = context};
-    return RP_OK;
-}
-
-/* The keys are void even if a stopped peer delays the rest. */
-static void deregister(struct rp__hub_context *context, rp_mr *mr)
-{
-    if (rp_mr_destroy(mr) == RP_OK)
-        return;
-    struct stuck_pin *stuck = malloc(sizeof(*stuck));
-    if (stuck == NULL) {
-        RP_LOG(RP_LOG_WARN, "a region is left behind: %s", rp_last_error());
-        return;
+    struct rp__registration *registration = RP__CONTAINER(job, struct rp__registration, job);
+    struct rp__hub_context *context = registration->context;
+    registration->running = true;
+    registration->for_helper = false;
+    if (registration->state == REGISTERING) {
+        rp__hub_release(context->hub);
+        if (rp_mr_register(context->pd, registration->start, registration->length,
+                           registration->access, &registration->mr) != RP_OK)
+            RP_LOG(RP_LOG_MEM, "a segment goes in frames instead: %s", rp_last_error());
+        rp__hub_acquire(context->hub);
     }
-    *stuck = (struct stuck_pin){.mr = mr, .context = context};
+    rp_status status = RP_OK;
+    if (registration->state == RELEASING) {
+        rp__hub_release(context->hub);
+        status = rp_mr_destroy(registration->mr);
+        rp__hub_acquire(context->hub);
+    }
+    registration->running = false;
+    struct rp__pin *pin = registration->pin;
+    if (registration->state == REGISTERING) {
+        registration->state = HELD;
+    } else {
+        if (pin != NULL)
+            pin->registration = NULL;
+        registration->pin = NULL;
+        /* After a failure the keys are void already, and only the freeing has to wait. */
+        if (status == RP_OK) {
+            registration_free(registration);
+        } else {
+            rp__list_append(&context->owner->parked, &job->node);
+            rp__context_tidy(context);
+        }
+    }
+    if (pin != NULL)
+        pin->changed(pin->channel);
+}
+
+static struct rp__registration *registration_create(struct rp__hub_context *context,
+                                                    const void *start, size_t length,
+                                                    uint32_t access)
+{
+    struct rp__registration *registration = malloc(sizeof(*registration));
+    if (registration == NULL)
+        return NULL;
+    *registration = (struct rp__registration){.job.run = run_registration,
+                                              .context = context,
+                                              .start = (void *)start,
+                                              .length = length,
+                                              .access = access};
     context->users++;
-    rp__list_append(&context->hub->stuck_pins, &stuck->node);
+    return registration;
+}
+
+static void submit(struct rp__registration *registration)
+{
+    const struct rp__hub_context *context = registration->context;
+    if (registration->running)
+        return;
+    rp__list_remove(&registration->job.node);
+    registration->for_helper =
+        registration->pin != NULL && registration->pin->has_helper && !context->is_proxied;
+    if (!registration->for_helper)
+        rp__worker_submit_urgent(&context->owner->worker, &registration->job);
+}
+
+static void release(struct rp__registration *registration)
+{
+    registration->state = RELEASING;
+    submit(registration);
+}
+
+bool rp__pin_help(struct rp__pin *pin, struct rp__call *call)
+{
+    if (pin->registration == NULL || !pin->registration->for_helper)
+        return false;
+    struct rp__registration *registration = pin->registration;
+    registration->running = true;
+    registration->for_helper = false;
+    rp__call_drop_bias(call);
+    run_registration(&registration->job);
+    return true;
 }
 
 void rp__unpin(struct rp__pin *pin)
 {
-    if (pin->temporary != NULL)
-        deregister(pin->context, pin->temporary);
-    *pin = (struct rp__pin){.temporary = NULL};
+    if (pin->registration != NULL && pin->registration->state != RELEASING)
+        release(pin->registration);
 }
 
-bool rp__release_stuck_pins(rp_hub *hub)
+void rp__pin_abandon(struct rp__pin *pin, struct rp__list *later)
 {
-    RP__LIST_EACH (node, &hub->stuck_pins) {
-        struct stuck_pin *stuck = RP__CONTAINER(node, struct stuck_pin, node);
-        if (rp_mr_destroy(stuck->mr) != RP_OK)
-            continue;
-        stuck->context->users--;
-        rp__list_remove(node);
-        free(stuck);
-    }
-    return rp__list_empty(&hub->stuck_pins);
-}
-
-void rp__regions_leave_context(struct rp__hub_context *context)
-{
-    RP__LIST_EACH (node, &context->hub->regions) {
-        struct region *region = RP__CONTAINER(node, struct region, node);
-        deregister(context, region->registrations[context->index]);
-        region->registrations[context->index] = NULL;
+    struct rp__registration *registration = pin->registration;
+    if (registration == NULL)
+        return;
+    pin->registration = NULL;
+    registration->pin = NULL;
+    if (later != NULL && registration->state == HELD) {
+        registration->state = RELEASING;
+        rp__list_append(later, &registration->job.node);
+    } else {
+        release(registration);
     }
 }
 
-static void adopt(rp_hub *hub, struct region *region, void *memory, size_t length)
+static bool in_hub_memory(struct rp__bytes bytes)
 {
-    region->range.start = (uintptr_t)memory;
-    region->range.end = (uintptr_t)memory + length;
-    hub->region_tree = rp__range_insert(hub->region_tree, &region->range);
-    rp__list_append(&hub->regions, &region->node);
+    return bytes.region != NULL && (uintptr_t)bytes.data + bytes.length <= bytes.region->range.end;
 }
 
-static rp_status allocate(struct rp__call *call, struct region *region, size_t length)
+static bool is_home(const struct rp__region *region, const struct rp__hub_context *context)
 {
-    struct rp__hub_context *context = rp__hub_any_context(call->hub);
-    if (context == NULL)
-        return RP_ERR_DEVICE_LOST;
-    /* Zeroing and pinning a lot of memory must not hold up the channels. */
-    context->users++;
-    rp__call_leave(call);
-    const rp_status status = rp_mr_alloc(context->pd, length, LENDABLE, &region->home);
-    rp__call_relock(call);
+    return region->home != NULL && region->home->context == context;
+}
+
+bool rp__bytes_are_large(const rp_hub *hub, struct rp__bytes bytes)
+{
+    return bytes.length >= hub->memory.other_threshold ||
+           (bytes.length >= hub->memory.threshold && in_hub_memory(bytes));
+}
+
+bool rp__bytes_suit_rdma(const struct rp__hub_context *context, struct rp__bytes bytes)
+{
+    return rp__bytes_are_large(context->hub, bytes) &&
+           ((context->caps & RP_CAP_REMOTE_REGISTERED) != 0 ||
+            (in_hub_memory(bytes) && is_home(bytes.region, context)));
+}
+
+static uint32_t region_access(const struct rp__hub_context *context)
+{
+    return (context->caps & RP_CAP_REMOTE_REGISTERED) != 0 ? LENDABLE : RP_ACCESS_LOCAL_WRITE;
+}
+
+static rp_status address(struct rp__pin *pin, const struct rp__registration *registration,
+                         struct rp__bytes bytes)
+{
+    const size_t offset = (size_t)(bytes.data - (const uint8_t *)registration->start);
+    pin->sge = rp_mr_sge(registration->mr, offset, bytes.length);
+    pin->rkey = rp_mr_rkey(registration->mr);
+    return RP_OK;
+}
+
+rp_status rp__pin(struct rp__pin *pin, struct rp__hub_context *context, struct rp__bytes bytes,
+                  bool lend)
+{
+    /* Where a read's target needs remote write, only the segment itself is opened to that. */
+    const bool needs_remote_write = !lend && (context->caps & RP_CAP_READ_TO_LOCAL) == 0;
+    struct rp__region *region = in_hub_memory(bytes) && !needs_remote_write ? bytes.region : NULL;
+    struct rp__registration *registration = pin->registration;
+    if (registration != NULL) {
+        if (registration->state != HELD)
+            return RP_ERR_AGAIN;
+        if (registration->mr == NULL)
+            return RP_ERR_BAD_MEMORY;
+        if (region != NULL && region->others[context->index] == NULL) {
+            region->others[context->index] = registration;
+            registration->pin = NULL;
+            pin->registration = NULL;
+        }
+        return address(pin, registration, bytes);
+    }
+    if (region != NULL) {
+        registration = is_home(region, context) ? region->home : region->others[context->index];
+        if (registration != NULL)
+            return address(pin, registration, bytes);
+        registration =
+            registration_create(context, (void *)region->range.start,
+                                region->range.end - region->range.start, region_access(context));
+    } else {
+        const uint32_t landing =
+            RP_ACCESS_LOCAL_WRITE | (needs_remote_write ? RP_ACCESS_REMOTE_WRITE : 0);
+        registration = registration_create(context, bytes.data, bytes.length,
+                                           lend ? RP_ACCESS_REMOTE_READ : landing);
+    }
+    if (registration == NULL)
+        return RP_ERR_NO_MEMORY;
+    registration->pin = pin;
+    pin->registration = registration;
+    submit(registration);
+    return RP_ERR_AGAIN;
+}
+
+static struct rp__region *overlapping(const rp_hub *hub, uintptr_t start, size_t length)
+{
+    struct rp__range *range =
+        rp__range_find_spanning(hub->memory.tree, start + length - 1, start + 1, false);
+    return range != NULL ? RP__CONTAINER(range, struct rp__region, range) : NULL;
+}
+
+struct rp__region *rp__region_find(const rp_hub *hub, const void *data)
+{
+    struct rp__region *region = overlapping(hub, (uintptr_t)data, 1);
+    if (region == NULL || region->changing)
+        return NULL;
+    region->transfers++;
+    return region;
+}
+
+void rp__region_put(struct rp__region *region)
+{
+    if (region != NULL)
+        region->transfers--;
+}
+
+static void leave_retired_contexts(struct rp__region *region)
+{
+    for (uint32_t i = 0; i < RP_HUB_DEVICES_MAX && !region->changing; i++) {
+        if (region->others[i] != NULL && region->others[i]->context->retired) {
+            release(region->others[i]);
+            region->others[i] = NULL;
+        }
+    }
+}
+
+void rp__regions_leave(const struct rp__hub_context *context)
+{
+    RP__LIST_EACH (node, &context->hub->memory.regions)
+        leave_retired_contexts(RP__CONTAINER(node, struct rp__region, node));
+}
+
+static void insert(rp_hub *hub, struct rp__region *region, const void *memory, size_t length)
+{
+    region->range = (struct rp__range){.start = (uintptr_t)memory};
+    region->range.end = region->range.start + length;
+    hub->memory.tree = rp__range_insert(hub->memory.tree, &region->range);
+    rp__list_append(&hub->memory.regions, &region->node);
+    hub->memory.count++;
+}
+
+static void discard(rp_hub *hub, struct rp__region *region)
+{
+    if (rp__list_linked(&region->node)) {
+        hub->memory.tree = rp__range_remove(hub->memory.tree, &region->range);
+        rp__list_remove(&region->node);
+        hub->memory.count--;
+    }
+    free(region);
+}
+
+/* Releases the lock. It allocates if `*memory` is null. */
+static rp_status add_region(struct rp__hub_context *context, void **memory, size_t length)
+{
+    rp_hub *hub = context->hub;
+    const bool allocates = *memory == NULL;
+    if (!allocates && overlapping(hub, (uintptr_t)*memory, length) != NULL)
+        return rp_fail(RP_ERR_BUSY, "cannot register %zu bytes at %p: some are hub memory already",
+                       length, *memory);
+    struct rp__region *region = calloc(1, sizeof(*region));
+    struct rp__registration *first =
+        region != NULL ? registration_create(context, NULL, length, 0) : NULL;
+    if (first == NULL) {
+        free(region);
+        return rp_fail(RP_ERR_NO_MEMORY, "no memory to describe hub memory");
+    }
+    region->changing = true;
+    if (!allocates)
+        insert(hub, region, *memory, length);
+    rp__hub_release(hub);
+    const rp_status status = allocates ? rp_mr_alloc(context->pd, length, LENDABLE, &first->mr)
+                                       : rp_mr_register(context->pd, *memory, length,
+                                                        region_access(context), &first->mr);
+    rp__hub_acquire(hub);
     if (status != RP_OK) {
-        context->users--;
+        registration_free(first);
+        discard(hub, region);
         return status;
     }
-    region->home_context = context;
-    adopt(call->hub, region, rp_mr_data(region->home), length);
+    first->state = HELD;
+    *memory = first->start = rp_mr_data(first->mr);
+    *(allocates ? &region->home : &region->others[context->index]) = first;
+    if (allocates)
+        insert(hub, region, *memory, length);
+    region->changing = false;
+    leave_retired_contexts(region);
     return RP_OK;
 }
 
-static rp_status enlist(rp_hub *hub, struct region *region, void *memory, size_t length)
+static rp_status add_hub_memory(rp_hub *hub, void **memory, size_t length)
 {
-    const uintptr_t start = (uintptr_t)memory;
-    if (start + length <= start)
-        return rp_fail(RP_ERR_INVALID,
-                       "cannot register %zu bytes at %p: the range is empty or wraps", length,
-                       memory);
-    if (rp__range_find_spanning(hub->region_tree, start + length - 1, start + 1, false) != NULL)
-        return rp_fail(RP_ERR_BUSY, "cannot register %zu bytes at %p: some are hub memory already",
-                       length, memory);
-    struct rp__hub_context *context = rp__hub_any_context(hub);
-    if (context == NULL)
-        return RP_ERR_DEVICE_LOST;
-    rp_mr *mr = NULL;
-    region->range = (struct rp__range){.start = start, .end = start + length};
-    RP__TRY(region_on_context(region, context, &mr));
-    adopt(hub, region, memory, length);
-    return RP_OK;
-}
-
-/* Allocates if `*memory` is null. */
-static rp_status add_region(rp_hub *hub, void **memory, size_t length)
-{
-    RP__TRY(rp__hub_check_process(hub));
-    struct region *region = calloc(1, sizeof(*region));
-    if (region == NULL)
-        return rp_fail(RP_ERR_NO_MEMORY, "no memory to describe hub memory");
-    struct rp__call call = rp__call_enter(hub, 0);
+    struct rp__call call;
+    RP__TRY(rp__call_begin(&call, hub, 0));
+    struct rp__hub_context *context = rp__context_get_any(hub);
     const rp_status status =
-        *memory == NULL ? allocate(&call, region, length) : enlist(hub, region, *memory, length);
-    if (rp__list_linked(&region->node))
-        *memory = (void *)region->range.start;
-    else
-        free(region);
-    rp__call_leave(&call);
+        context != NULL ? add_region(context, memory, length) : RP_ERR_DEVICE_LOST;
+    if (context != NULL)
+        rp__context_put(context);
+    rp__call_end(&call);
     return status;
 }
 
 rp_status rp_hub_alloc(rp_hub *hub, size_t length, void **memory)
 {
-    RP__REQUIRE(hub);
     RP__REQUIRE(memory);
     void *allocated = NULL;
-    RP__TRY(RP__TRACED(add_region(hub, &allocated, length)));
+    RP__TRY(RP__TRACED(add_hub_memory(hub, &allocated, length)));
     *memory = allocated;
     return RP_OK;
 }
 
 rp_status rp_hub_register(rp_hub *hub, void *memory, size_t length)
 {
-    RP__REQUIRE(hub);
     RP__REQUIRE(memory);
-    return RP__TRACED(add_region(hub, &memory, length));
+    if ((uintptr_t)memory + length <= (uintptr_t)memory)
+        return rp_fail(RP_ERR_INVALID,
+                       "cannot register %zu bytes at %p: the range is empty or wraps", length,
+                       memory);
+    return RP__TRACED(add_hub_memory(hub, &memory, length));
 }
 
-static bool holds(const struct region *region, const uint8_t *data)
+/* Releases the lock. */
+static rp_status deregister_now(rp_hub *hub, struct rp__registration **registration)
 {
-    return (uintptr_t)data >= region->range.start && (uintptr_t)data < region->range.end;
+    if (*registration == NULL)
+        return RP_OK;
+    rp__hub_release(hub);
+    const rp_status status = rp_mr_destroy((*registration)->mr);
+    rp__hub_acquire(hub);
+    if (status == RP_OK) {
+        registration_free(*registration);
+        *registration = NULL;
+    }
+    return status;
 }
 
 static rp_status remove_region(rp_hub *hub, void *memory)
 {
-    struct region *region = find_region(hub, memory, 1);
-    if (region == NULL || region->range.start != (uintptr_t)memory)
+    struct rp__region *region = overlapping(hub, (uintptr_t)memory, 1);
+    if (region == NULL || region->changing || region->range.start != (uintptr_t)memory)
         return rp_fail(RP_ERR_NOT_FOUND, "cannot free %p: no hub memory starts there", memory);
-    RP__LIST_EACH (node, &hub->channels) {
-        const rp_channel *channel = RP__CONTAINER(node, rp_channel, hub_node);
-        if (holds(region, channel->out.data) || holds(region, channel->request.buffer))
-            return rp_fail(RP_ERR_BUSY, "cannot free %p: a transfer with %s uses it", memory,
-                           channel->peer_address);
+    if (region->transfers > 0)
+        return rp_fail(RP_ERR_BUSY, "cannot free %p: transfers (%u) use it", memory,
+                       region->transfers);
+    rp_status status = RP_OK;
+    region->changing = true;
+    for (uint32_t i = 0; i < RP_HUB_DEVICES_MAX && status == RP_OK; i++)
+        status = deregister_now(hub, &region->others[i]);
+    /* Out of the tree first, since another thread may be given the same addresses at once. */
+    hub->memory.tree = rp__range_remove(hub->memory.tree, &region->range);
+    if (status == RP_OK)
+        status = deregister_now(hub, &region->home);
+    if (status != RP_OK) {
+        hub->memory.tree = rp__range_insert(hub->memory.tree, &region->range);
+        region->changing = false;
+        leave_retired_contexts(region);
+        return status;
     }
-    for (uint32_t i = 0; i < RP_HUB_DEVICES_MAX; i++) {
-        RP__TRY(rp_mr_destroy(region->registrations[i]));
-        region->registrations[i] = NULL;
-    }
-    RP__TRY(rp_mr_destroy(region->home));
-    if (region->home_context != NULL)
-        region->home_context->users--;
-    hub->region_tree = rp__range_remove(hub->region_tree, &region->range);
     rp__list_remove(&region->node);
+    hub->memory.count--;
     free(region);
     return RP_OK;
 }
@@ -237,9 +396,9 @@ rp_status rp_hub_free(rp_hub *hub, void *memory)
     RP__REQUIRE(hub);
     if (memory == NULL)
         return RP_OK;
-    RP__TRY(rp__hub_check_process(hub));
-    struct rp__call call = rp__call_enter(hub, 0);
+    struct rp__call call;
+    RP__TRY(rp__call_begin(&call, hub, 0));
     const rp_status status = RP__TRACED(remove_region(hub, memory));
-    rp__call_leave(&call);
+    rp__call_end(&call);
     return status;
 }

@@ -1,23 +1,8 @@
 /* The calls that send, and how each gives its buffer back. */
-#include <stdlib.h>
-
 #include "msg/fast_path.h"
 
-/* A healthy segment takes far less, so a timeout seldom has to break a path. */
-#define SEGMENT_GRACE_MS 50
 /* A write must not depend on the peer reading, so it soon gives up on zero copy. */
-#define STREAM_PATIENCE_NS RP__NS_PER_MS
-
-void rp__rendezvous_end(rp_channel *channel, struct rp__call *call, struct rp__rendezvous *segment)
-{
-    if (segment->phase != RP__PHASE_MOVING)
-        return;
-    rp__call_restart(call, SEGMENT_GRACE_MS);
-    while (segment->phase == RP__PHASE_MOVING && rp__call_wait(call, &channel->waiters))
-        continue;
-    if (segment->phase == RP__PHASE_MOVING)
-        rp__channel_revoke(channel);
-}
+#define STREAM_OFFER_TIMEOUT_NS RP__NS_PER_MS
 
 /* Makes the channel the owner of the rest. The paused transfer can still learn, while the lock is
  * let go, that its last segment arrived or that the channel failed. */
@@ -28,12 +13,12 @@ static rp_status copy_the_rest(rp_channel *channel, struct rp__call *call)
     const uint32_t length = out->length - start;
     const uint8_t *rest = out->data + start;
     rp__call_leave(call);
-    uint8_t *copy = malloc(length);
+    struct rp__copy *copy = rp__copy_create(channel->hub, length);
     if (copy != NULL)
-        memcpy(copy, rest, length);
+        memcpy(copy->bytes, rest, length);
     rp__call_relock(call);
     if (!out->active) {
-        free(copy);
+        rp__copy_destroy(channel, copy, &channel->lending);
         return out->status;
     }
     if (copy == NULL) {
@@ -41,10 +26,11 @@ static rp_status copy_the_rest(rp_channel *channel, struct rp__call *call)
                          rp__size_text(length).text);
         return RP_ERR_NO_MEMORY;
     }
+    rp__region_put(out->region);
     *out = (struct rp__outgoing){.owner = RP__OWNER_CHANNEL,
                                  .active = true,
                                  .frames_only = channel->is_stream,
-                                 .data = copy,
+                                 .data = copy->bytes,
                                  .copy = copy,
                                  .length = length,
                                  .offset = out->offset - start};
@@ -71,7 +57,7 @@ int rp__send_conclude(rp_channel *channel, struct rp__call *call, rp_status stat
         written = status == RP_OK ? length : written;
     }
     if (out->owner != RP__OWNER_CHANNEL)
-        *out = (struct rp__outgoing){.owner = RP__OWNER_NONE};
+        rp__outgoing_reset(channel);
     rp__channel_advance(channel);
     return channel->is_stream && written > 0 ? (int)written : status;
 }
@@ -82,18 +68,37 @@ static rp_status begin(rp_channel *channel, enum rp__owner owner, const void *da
     if (channel->ends != 0)
         return RP_ERR_STATE;
     RP__TRY(rp__outgoing_refusal(channel));
-    if (channel->is_stream && channel->writes_until_offer > 0 &&
-        length >= channel->hub->hub_memory_threshold) {
-        channel->writes_until_offer--;
+    if (channel->is_stream && channel->lending.writes_until_offer > 0 &&
+        length >= channel->hub->memory.threshold) {
+        channel->lending.writes_until_offer--;
         frames_only = true;
     }
     channel->out = (struct rp__outgoing){.owner = owner,
                                          .active = true,
                                          .frames_only = frames_only,
                                          .data = data != NULL ? data : "",
+                                         .region = rp__region_get(channel->hub, data),
                                          .length = length};
+    channel->lending.pin.has_helper = owner == RP__OWNER_CALL;
     rp__channel_advance(channel);
     return RP_OK;
+}
+
+/* Does the slow work that the send waits for, which spares a hand-off to the worker. */
+static bool help(rp_channel *channel, struct rp__call *call)
+{
+    if (channel->buffer_need != RP__BUFFER_NEEDED || channel->conn->context->is_proxied)
+        return rp__pin_help(&channel->lending.pin, call);
+    rp__call_drop_bias(call);
+    if (channel->buffer_need == RP__BUFFER_NEEDED)
+        rp__frames_on_growth(channel, rp__frames_grow_pool(channel->conn->context));
+    rp__channel_advance(channel);
+    return true;
+}
+
+static void conclude_on_cancel(struct rp__call *call, struct rp__wait_queue *queue)
+{
+    rp__send_conclude(RP__CONTAINER(queue, rp_channel, waiters), call, RP_ERR_CANCELED);
 }
 
 static rp_status wait_until_sent(rp_channel *channel, struct rp__call *call, uint32_t cancels)
@@ -102,18 +107,22 @@ static rp_status wait_until_sent(rp_channel *channel, struct rp__call *call, uin
     const struct rp__rendezvous *segment = &channel->lending;
     uint32_t offset = UINT32_MAX;
     uint64_t give_up_ns = 0;
+    call->undo = conclude_on_cancel;
     while (out->active) {
-        const bool moving = segment->phase == RP__PHASE_MOVING;
-        const bool impatient = channel->is_stream && !out->frames_only && !moving;
-        if (impatient && offset != out->offset) {
+        if (help(channel, call))
+            continue;
+        const bool moving =
+            segment->phase == RP__PHASE_MOVING || segment->phase == RP__PHASE_PINNING;
+        const bool offer_expires = channel->is_stream && !out->frames_only && !moving;
+        if (offer_expires && offset != out->offset) {
             offset = out->offset;
-            give_up_ns = rp__now_ns() + STREAM_PATIENCE_NS;
-        } else if (impatient && call->now_ns >= give_up_ns) {
+            give_up_ns = rp__now_ns() + STREAM_OFFER_TIMEOUT_NS;
+        } else if (offer_expires && call->now_ns >= give_up_ns) {
             rp__outgoing_fall_back(channel);
             rp__channel_advance(channel);
             continue;
         }
-        call->wake_ns = impatient ? give_up_ns : 0;
+        call->wake_ns = offer_expires ? give_up_ns : 0;
         /* Sleeping through a read would add a wake-up to each segment. Allow 4 bytes a ns. */
         call->expect_ns = moving ? segment->length / 4 : 0;
         RP__TRY(rp__channel_wait(channel, call, RP_SENDING, cancels));
@@ -150,7 +159,7 @@ RP__INLINE int send_locking(rp_channel *channel, const void *data, uint32_t leng
         return rp__check_timeout(timeout_ms);
     rp__lock_hold hold = rp__hub_lock(channel->hub);
     if (RP__LIKELY(rp__fast_send(channel, data, length))) {
-        rp__unlock(&channel->hub->lock, hold);
+        rp__hub_unlock(channel->hub, hold);
         return channel->is_stream ? (int)length : RP_OK;
     }
     return send_and_unlock(channel, data, length, timeout_ms, hold);

@@ -1,5 +1,6 @@
 /* The stream calls that are a channel's under another name. */
 #include "msg/acceptor.h"
+#include "msg/progress.h"
 
 static rp_channel *channel_of(rp_stream *stream)
 {
@@ -55,13 +56,13 @@ rp_status rp_stream_shutdown(rp_stream *stream)
 {
     RP__REQUIRE(stream);
     rp_channel *channel = &stream->channel;
-    RP__TRY(rp__hub_check_process(channel->hub));
-    struct rp__call call = rp__call_enter(channel->hub, 0);
+    struct rp__call call;
+    RP__TRY(rp__call_begin(&call, channel->hub, 0));
     channel->ends |= RP__END_FIN;
     rp__channel_advance(channel);
     rp_status status = RP_OK;
     if (rp__channel_state(channel) == RP_CHANNEL_FAILED)
         status = (rp_status)rp__channel_explain(channel, "shut down", channel->problem);
-    rp__call_leave(&call);
+    rp__call_end(&call);
     return status;
 }

@@ -56,6 +56,7 @@ static struct rp__hello swap(struct rp__hello hello)
     hello.epoch = htole32(hello.epoch);
     hello.received = htole32(hello.received);
     hello.taken = htole32(hello.taken);
+    hello.flags = htole32(hello.flags);
     return hello;
 }
 
@@ -112,6 +113,8 @@ const char *rp__refusal_text(enum rp__refusal refusal)
         return "the peer no longer knows this channel";
     case RP__REFUSAL_STALE:
         return "a later attempt has overtaken this one";
+    case RP__REFUSAL_NO_RESOURCES:
+        return "the listener could not make a QP or get its buffers; try again later";
     default:
         return "the listener gave no known reason";
     }

@@ -70,7 +70,11 @@ enum rp__refusal {
     RP__REFUSAL_CLOSED,
     RP__REFUSAL_UNKNOWN, /* also a wrong proof, so that a stranger learns nothing */
     RP__REFUSAL_STALE,
+    RP__REFUSAL_NO_RESOURCES,
 };
+
+/* The speaker's QP is its own and not a daemon's, so if the QP's process dies, the speaker has. */
+#define RP__HELLO_OWNS_QP 0x1U
 
 /* The private data of a request, an acceptance or a rejection. */
 struct rp__hello {
@@ -85,7 +89,7 @@ struct rp__hello {
     uint32_t epoch;    /* rises with each attempt, so that a proof cannot be replayed */
     uint32_t received; /* data frames */
     uint32_t taken;    /* zero-copy segments */
-    uint32_t reserved;
+    uint32_t flags;    /* RP__HELLO_ bits */
     uint8_t proof[RP__SECRET_SIZE]; /* in an OPEN, the secret itself */
 };
 

@@ -6,7 +6,8 @@
 
 #include "base/address.h"
 #include "msg/acceptor.h"
-#include "msg/frames.h"
+#include "msg/progress.h"
+#include "msg/service.h"
 
 #define TIMEOUT_MS 30000
 #define BUFFER_SIZE 100
@@ -91,8 +92,7 @@ static void post_raw(rp_channel *peer, const uint8_t *frame, uint32_t length)
     const rp_sge sge = {.addr = (uintptr_t)frame, .length = length};
     struct rp__call call = rp__call_enter(peer->hub, 0);
     if (peer->can_post)
-        rp__connection_post(peer,
-                            &(rp_send_wr){.sges = &sge, .sge_count = 1, .flags = RP_SEND_INLINE});
+        rp__frames_post(peer, &(rp_send_wr){.sges = &sge, .sge_count = 1, .flags = RP_SEND_INLINE});
     rp__call_leave(&call);
 }
 

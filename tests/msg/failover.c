@@ -35,7 +35,7 @@ static int break_path(void *args)
         {.kind = RP_FAULT_FAIL_WORK, .nth = 3},
         {.kind = RP_FAULT_EVENT, .event = RP_EVENT_QP_FATAL},
         {.kind = RP_FAULT_EVENT, .event = RP_EVENT_CQ_ERR},
-        {.kind = RP_FAULT_EVENT, .event = RP_EVENT_SRQ_ERR},
+
         {.kind = RP_FAULT_REMOVE},
     };
     const uint32_t choice = *(uint32_t *)args % (COUNT_OF(faults) + 1);
@@ -113,9 +113,7 @@ static void a_faulty_request_costs_one_qp_for_a_while(const void *unused)
     ping(peer);
     await_resumes(&(uint64_t){1});
     rp_fault_clear(NULL);
-    const int64_t deadline = now_ms() + PATIENCE_MS;
-    for (; has_dropped_conns(); sleep_us(5000))
-        expect(now_ms() < deadline);
+    await_dump("QPs 1 of");
     ping(peer);
     part(peer);
 }
@@ -206,21 +204,24 @@ static void old_events_make_way(const void *unused)
     part(peer);
 }
 
+/* A software device knows when a process has died. Elsewhere that looks like a failed path. */
 static void dead_peer(const void *argument)
 {
+    const bool certain = death_is_certain();
     const int failover_ms = scaled_ms(400);
     struct side *peer = pair_up(&(struct setup){.accept_here = argument != NULL});
     struct parcel parcel = {.length = 50};
     SIDE_CALL(peer, send_parcel, &parcel);
     expect_equal(rp_channel_peek(me.channel, PATIENCE_MS), 50);
-    shorten_failover(failover_ms);
+    if (!certain)
+        shorten_failover(failover_ms);
     const int64_t start = now_ms();
     side_kill(peer);
     await_event(RP_HUB_CHANNEL_FAILED);
-    expect(now_ms() - start >= failover_ms);
+    expect(certain || now_ms() - start >= failover_ms);
     expect_parcel(&parcel);
     expect_status(rp_channel_recv(me.channel, NULL, 0, RP_FOREVER), RP_ERR_UNREACHABLE);
-    expect_mention("no path");
+    expect_mention(certain ? "ended without closing" : "no path");
     expect_status(rp_channel_send(me.channel, "x", 1, RP_FOREVER), RP_ERR_UNREACHABLE);
     expect_status(party_close_channel(NULL), RP_ERR_UNREACHABLE);
     party_leave(NULL);

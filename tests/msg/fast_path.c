@@ -1,7 +1,7 @@
 /* Messages that arrive while their receiver spins, which have a path of their own. */
 #include <string.h>
 
-#include "msg/frames.h"
+#include "msg/progress.h"
 #include "party.h"
 
 #define LONGEST 40
@@ -88,7 +88,7 @@ static int send_on_a_second_channel_first(void *args)
     return rp_channel_close(second, PATIENCE_MS);
 }
 
-/* The two channels' frames have the same header, and share the SRQ. */
+/* The two channels' frames have the same header, and share the CQ. */
 static void other_channels_message(const void *unused)
 {
     (void)unused;
@@ -121,8 +121,8 @@ static int lie_late(void *args)
     frame.header.consumed += error->consumed;
     frame.header = rp__header_swap(frame.header);
     const rp_sge sge = {.addr = (uintptr_t)&frame, .length = sizeof frame};
-    rp__connection_post(me.channel,
-                        &(rp_send_wr){.sges = &sge, .sge_count = 1, .flags = RP_SEND_INLINE});
+    rp__frames_post(me.channel,
+                    &(rp_send_wr){.sges = &sge, .sge_count = 1, .flags = RP_SEND_INLINE});
     rp__call_leave(&call);
     return RP_OK;
 }

@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "msg/channel.h"
+#include "msg/progress.h"
 #include "traffic.h"
 
 #define CROWD 24
@@ -125,7 +125,7 @@ static void crowd_shares_queues(const void *unused)
     for (uint32_t i = 0; i < CROWD; i++) {
         expect_ok(rp_channel_connect(me.hub, setup.address, &ends[i][0], PATIENCE_MS));
         expect_ok(rp_channel_accept(me.acceptor, &ends[i][1], PATIENCE_MS));
-        snprintf(words, sizeof words, "reserved %u of", (i + 1) * 2 * (2 + RP__CONTROL_SLOTS));
+        snprintf(words, sizeof words, "QPs %u of", (i + 1) * 2);
         await_dump(words);
     }
     expect_status(rp_channel_connect(me.hub, setup.address, &me.channel, 0), RP_ERR_LIMIT);
@@ -141,7 +141,7 @@ static void crowd_shares_queues(const void *unused)
     for (uint32_t i = 0; i < 2 * CROWD; i++)
         expect_ok(rp_channel_close(ends[i / 2][i % 2], PATIENCE_MS));
     me.channel = NULL;
-    await_dump("reserved 0 of");
+    await_dump("QPs 0 of");
     party_leave(NULL);
 }
 

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "msg/channel.h"
+#include "msg/progress.h"
 
 struct party me;
 
@@ -144,33 +144,36 @@ bool polls(int fd, short events, int timeout_ms)
 int cut_path(void *args)
 {
     (void)args;
-    struct rp__call call = rp__call_enter(me.hub, 0);
+    rp__hub_acquire(me.hub);
     if (my_channel()->conn != NULL)
-        rp_disconnect(my_channel()->conn->qp);
-    rp__call_leave(&call);
+        rp__channel_lose_path(my_channel(), "the test cut it");
+    rp__hub_release(me.hub);
     return RP_OK;
 }
 
-bool has_dropped_conns(void)
+static void restart_failover(rp_channel *channel, void *unused)
 {
-    struct rp__call call = rp__call_enter(me.hub, 0);
-    const bool has = !rp__list_empty(&me.hub->contexts[0]->dropped_conns);
-    rp__call_leave(&call);
-    return has;
+    (void)unused;
+    if (channel->state == RP_CHANNEL_CONNECTING || channel->state == RP_CHANNEL_RESUMING)
+        rp__channel_seek_path(channel);
 }
 
 void shorten_failover(int failover_ms)
 {
-    struct rp__call call = rp__call_enter(me.hub, 0);
+    rp__hub_acquire(me.hub);
     me.hub->attr.failover_ms = (uint32_t)failover_ms;
-    RP__LIST_EACH (node, &me.hub->channels)
-        rp__channel_set_timer(RP__CONTAINER(node, rp_channel, hub_node), 0);
-    rp__call_leave(&call);
+    rp__channels_visit(me.hub, restart_failover, NULL);
+    rp__hub_release(me.hub);
 }
 
 bool device_has(rp_cap cap)
 {
     return (side_here()->info.caps & cap) != 0;
+}
+
+bool death_is_certain(void)
+{
+    return strcmp(side_here()->info.backend, "shm") == 0;
 }
 
 void need_faults(void)

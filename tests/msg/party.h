@@ -51,11 +51,10 @@ void await_dump(const char *words);
 bool polls(int fd, short events, int timeout_ms);
 /* Breaks the connection under the channel, if it has one; it works on any device. */
 side_function cut_path;
-/* Whether the QP of a lost path has yet to be destroyed. */
-bool has_dropped_conns(void);
 /* Lowers the hub's failover_ms. Set at its opening, that would also hurry the first connection. */
 void shorten_failover(int failover_ms);
 bool device_has(rp_cap cap);
+bool death_is_certain(void);
 void need_faults(void);
 
 /* Bytes that depend on `tag` and on their place; `offset` is the place of the first. */

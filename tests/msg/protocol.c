@@ -2,7 +2,7 @@
  * inside one end of a real channel, or with a bare QP. */
 #include <string.h>
 
-#include "msg/frames.h"
+#include "msg/progress.h"
 #include "party.h"
 
 struct lie {
@@ -31,8 +31,7 @@ static void tell(rp_channel *liar, const struct lie *lie)
         frame.header.sequence += frame.header.kind == RP__FRAME_DATA ? i : 0;
         frame = rp__control_swap(frame);
         const rp_sge sge = {(uintptr_t)&frame, lie->length != 0 ? lie->length : sizeof frame, 0};
-        rp__connection_post(liar,
-                            &(rp_send_wr){.sges = &sge, .sge_count = 1, .flags = RP_SEND_INLINE});
+        rp__frames_post(liar, &(rp_send_wr){.sges = &sge, .sge_count = 1, .flags = RP_SEND_INLINE});
     }
     rp__call_leave(&call);
 }
@@ -108,7 +107,7 @@ static void resuming_needs_proof(const void *unused)
     uint8_t reflected[RP_CONNECT_DATA_MAX];
     uint8_t opening[RP_CONNECT_DATA_MAX];
     struct rp__call call = rp__call_enter(me.hub, 0);
-    rp__channel_write_hello(owner, RP__HELLO_RESUME, owner->dial_epoch + 1, genuine);
+    rp__channel_write_hello(owner, RP__HELLO_RESUME, owner->route.dial_epoch + 1, genuine);
     rp__channel_write_hello(me.channel, RP__HELLO_RESUME, 100, reflected);
     rp__channel_write_hello(owner, RP__HELLO_OPEN, 100, opening);
     rp__call_leave(&call);

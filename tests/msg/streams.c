@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "msg/acceptor.h"
+#include "msg/progress.h"
 #include "party.h"
 
 static void partial_reads(const void *unused)
@@ -266,7 +267,7 @@ static void failed_hand_over_loses_nothing(const void *unused)
 static bool knows_the_peers_port(void)
 {
     struct rp__call call = rp__call_enter(me.hub, 0);
-    const bool known = my_channel()->has_port;
+    const bool known = my_channel()->handover.has_port;
     rp__call_leave(&call);
     return known;
 }
@@ -295,7 +296,7 @@ static int listens_at_its_address(void *unused)
     char address[RP_ADDRESS_MAX];
     struct rp__call call = rp__call_enter(me.hub, 0);
     const char *listening = my_channel()->acceptor->paths.list[0].address;
-    rp__with_port(my_channel()->local_address, rp__port_of(listening), address);
+    rp__with_port(my_channel()->route.local_address, rp__port_of(listening), address);
     const bool same = strcmp(address, listening) == 0;
     rp__call_leave(&call);
     (void)unused;

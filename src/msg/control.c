@@ -1,0 +1,234 @@
+/* The calls that concern both directions of a channel: connecting, started transfers, closing. */
+#include <errno.h>
+#include <sys/random.h>
+
+#include "msg/acceptor.h"
+#include "msg/progress.h"
+
+static void destroy_on_cancel(struct rp__call *call, struct rp__wait_queue *queue)
+{
+    (void)call;
+    rp__channel_destroy(RP__CONTAINER(queue, rp_channel, waiters));
+}
+
+static rp_status await_connection(rp_channel *channel, struct rp__call *call)
+{
+    const struct rp__route *route = &channel->route;
+    rp_status status = RP_OK;
+    call->undo = destroy_on_cancel;
+    while (status == RP_OK && channel->state == RP_CHANNEL_CONNECTING)
+        status = rp__call_sleep(call, &channel->waiters);
+    if (status == RP_ERR_TIMEOUT)
+        return rp_fail(RP_ERR_TIMEOUT, "cannot connect to %s: no answer within %d ms",
+                       route->paths.list[route->next_path].address, call->timeout_ms);
+    /* A peer that came up and then failed may have sent something first. */
+    if (status == RP_OK && channel->state == RP_CHANNEL_FAILED && !rp__frames_waiting(channel))
+        return rp_fail(channel->problem, "%s", channel->problem_text);
+    return status;
+}
+
+rp_status rp__channel_connect(rp_hub *hub, const char *paths, bool is_stream, rp_channel **channel,
+                              int timeout_ms)
+{
+    RP__REQUIRE(hub);
+    RP__REQUIRE(paths);
+    struct rp__paths parsed;
+    RP__TRY(rp__paths_parse(paths, &hub->names, false, rp__resolve_once, &parsed));
+    struct {
+        uint64_t id;
+        uint8_t secret[RP__SECRET_SIZE];
+    } identity;
+    if (getrandom(&identity, sizeof(identity), 0) != sizeof(identity))
+        return rp__fail_errno(errno, "cannot draw a channel's secret");
+
+    struct rp__call call;
+    RP__TRY(rp__call_begin(&call, hub, timeout_ms));
+    rp_channel *created = NULL;
+    rp_status status = rp__channel_create(hub, is_stream, &created);
+    if (status == RP_OK) {
+        created->is_opener = true;
+        created->id = identity.id | 1;
+        memcpy(created->secret, identity.secret, RP__SECRET_SIZE);
+        created->route.paths = parsed;
+        status = rp__channel_join(created);
+    }
+    if (status == RP_OK) {
+        rp__channel_set_holder(created, RP__HELD_BY_CALLER);
+        rp__channel_seek_path(created);
+        status = timeout_ms != 0 ? await_connection(created, &call) : RP_OK;
+    }
+    if (status == RP_OK)
+        *channel = created;
+    else if (created != NULL)
+        rp__channel_destroy(created);
+    rp__call_end(&call);
+    return status;
+}
+
+rp_status rp_channel_connect(rp_hub *hub, const char *paths, rp_channel **channel, int timeout_ms)
+{
+    RP__REQUIRE(channel);
+    return RP__TRACED(rp__channel_connect(hub, paths, false, channel, timeout_ms));
+}
+
+static rp_status check_direction(const rp_channel *channel, rp_direction direction)
+{
+    RP__REQUIRE(channel);
+    if (direction != RP_SENDING && direction != RP_RECEIVING)
+        return rp_fail(RP_ERR_INVALID, "%d is not a direction", (int)direction);
+    return RP_OK;
+}
+
+static bool is_started(const rp_channel *channel, rp_direction direction)
+{
+    return (direction == RP_SENDING ? channel->out.owner : channel->request.owner) ==
+           RP__OWNER_STARTED;
+}
+
+static bool is_running(const rp_channel *channel, rp_direction direction)
+{
+    if (direction == RP_SENDING)
+        return channel->out.active;
+    return rp__incoming_result(channel) == RP_ERR_AGAIN;
+}
+
+static int conclude(rp_channel *channel, struct rp__call *call, rp_direction direction)
+{
+    const bool sending = direction == RP_SENDING;
+    const int result = sending ? rp__send_conclude(channel, call, RP_ERR_CANCELED)
+                               : rp__receive_conclude(channel, call, RP_ERR_CANCELED);
+    return result >= 0 ? result
+                       : rp__channel_explain(channel, sending ? "send" : "receive", result);
+}
+
+int rp_channel_finish(rp_channel *channel, rp_direction direction)
+{
+    RP__TRY(check_direction(channel, direction));
+    struct rp__call call = rp__call_enter(channel->hub, 0);
+    while (is_started(channel, direction) && is_running(channel, direction) &&
+           rp__call_wait(&call, &channel->waiters) == RP_OK)
+        continue;
+    int result = RP_OK;
+    if (!is_started(channel, direction))
+        result = rp_fail(RP_ERR_STATE, "cannot finish a transfer: none was started");
+    else if (is_running(channel, direction))
+        result = rp__fail_static(RP_ERR_AGAIN, "the transfer is still under way");
+    else
+        result = conclude(channel, &call, direction);
+    rp__call_leave(&call);
+    return result;
+}
+
+int rp_channel_cancel(rp_channel *channel, rp_direction direction)
+{
+    RP__TRY(check_direction(channel, direction));
+    struct rp__call call;
+    RP__TRY(rp__call_begin(&call, channel->hub, 0));
+    channel->cancels[direction]++;
+    rp__wake(channel->hub, &channel->waiters);
+    const int result = is_started(channel, direction) ? conclude(channel, &call, direction) : RP_OK;
+    rp__call_end(&call);
+    return result;
+}
+
+int rp_channel_fd(rp_channel *channel)
+{
+    RP__REQUIRE(channel);
+    struct rp__call call;
+    RP__TRY(rp__call_begin(&call, channel->hub, 0));
+    rp_status status = RP_OK;
+    if (!channel->readiness.open) {
+        status = rp__readiness_open(&channel->readiness);
+        channel->hub->descriptors += status == RP_OK;
+        rp__loop_wake(channel->hub->loop);
+    }
+    if (status == RP_OK)
+        rp__channel_advance(channel);
+    rp__call_end(&call);
+    return status == RP_OK ? channel->readiness.fd : status;
+}
+
+rp_status rp_channel_query(rp_channel *channel, rp_channel_info *info)
+{
+    RP__REQUIRE(channel);
+    RP__REQUIRE(info);
+    struct rp__call call;
+    RP__TRY(rp__call_begin(&call, channel->hub, 0));
+    const struct rp__route *route = &channel->route;
+    rp_channel_info now = {.state = rp__channel_state(channel),
+                           .id = channel->id,
+                           .window = channel->window,
+                           .credits = channel->window - (channel->tx.sent - channel->tx.acked),
+                           .resumes = route->resumes,
+                           .zero_copy_sent = channel->lending.bytes,
+                           .zero_copy_received = channel->taking.bytes};
+    memcpy(now.device_name, channel->hub->names.devices[route->device], RP_NAME_MAX);
+    memcpy(now.local_address, route->local_address, RP_ADDRESS_MAX);
+    memcpy(now.peer_address, route->peer_address, RP_ADDRESS_MAX);
+    rp__call_end(&call);
+    return RP__WRITE_INFO(rp_channel_info, info, &now);
+}
+
+/* The peer may take its buffer back as soon as it hears that this end is closing. */
+static void stop_receiving(rp_channel *channel, struct rp__call *call)
+{
+    channel->request.paused = true;
+    rp__rendezvous_end(channel, call, &channel->taking);
+    rp__region_put(channel->request.region);
+    channel->request = (struct rp__request){.paused = true};
+    if (channel->taking.phase != RP__PHASE_IDLE)
+        rp__incoming_decline(channel);
+    rp__incoming_reset(channel);
+}
+
+static void abandon_on_cancel(struct rp__call *call, struct rp__wait_queue *queue)
+{
+    (void)call;
+    rp__channel_abandon(RP__CONTAINER(queue, rp_channel, waiters));
+}
+
+static rp_status destroy_closed(rp_channel *channel, struct rp__call *call)
+{
+    const rp_acceptor *acceptor = channel->acceptor;
+    const bool frees_addresses = acceptor != NULL && acceptor->closed && acceptor->users == 1;
+    rp_status status = RP_OK;
+    if (rp__channel_state(channel) == RP_CHANNEL_FAILED && (channel->ends_acked & RP__END_FIN) == 0)
+        status = rp_fail(channel->problem, "the channel had failed: %s", channel->problem_text);
+    rp__channel_destroy(channel);
+    if (frees_addresses)
+        rp__workers_await_urgent(call);
+    return status;
+}
+
+static rp_status close_channel(rp_channel *channel, int timeout_ms)
+{
+    const bool is_timeout = rp__check_timeout(timeout_ms) == RP_OK;
+    struct rp__call call;
+    RP__TRY(rp__call_begin(&call, channel->hub, 0));
+    rp__channel_close_descriptor(channel);
+    stop_receiving(channel, &call);
+    if (is_started(channel, RP_SENDING))
+        rp__send_conclude(channel, &call, RP_ERR_CANCELED);
+    channel->ends = RP__END_BOTH;
+    rp__channel_advance(channel);
+    call = (struct rp__call){.hub = call.hub,
+                             .hold = call.hold,
+                             .undo = abandon_on_cancel,
+                             .timeout_ms = is_timeout ? timeout_ms : 0};
+    rp_status status = RP_OK;
+    while (status == RP_OK && !rp__channel_closed_down(channel))
+        status = rp__call_wait(&call, &channel->waiters);
+    if (rp__channel_closed_down(channel)) {
+        status = destroy_closed(channel, &call);
+    } else {
+        rp__channel_abandon(channel);
+        status = rp__call_explain(&call, status, "the peer has not confirmed the close");
+    }
+    rp__call_end(&call);
+    return is_timeout ? status : rp__check_timeout(timeout_ms);
+}
+
+rp_status rp_channel_close(rp_channel *channel, int timeout_ms)
+{
+    return channel != NULL ? RP__TRACED(close_channel(channel, timeout_ms)) : RP_OK;
+}
