@@ -177,15 +177,37 @@ static void drains_a_failed_qp_on_an_srq(void)
     drain_on_an_srq(true);
 }
 
-static void tells_a_rejection_from_a_refusal(void)
+/* Some drivers fail the QP along with the attempt. The state must say so, or else the QP must still
+ * be able to connect and to receive. */
+static void expect_usable_or_failed(struct pair *pair)
+{
+    if (end_query(&pair->requester).state == RP_QP_ERROR) {
+        expect_received(&pair->requester, 1, RP_WC_FLUSH_ERR);
+        return;
+    }
+    pair_connect(pair);
+    post_send(&pair->responder, work_create(2, RP_OP_SEND, buffer_sge(&pair->remote, 0, SMALL)));
+    expect_received(&pair->requester, 1, RP_WC_SUCCESS);
+}
+
+static void is_refused_where_nothing_listens(void)
+{
+    char address[RP_ADDRESS_MAX];
+    struct pair pair = pair_unconnected(MEMORY_ALLOCATED, (rp_qp_attr){0});
+    post_last_receives(&pair);
+    test_address(address, 9);
+    expect_status(end_connect(&pair.requester, address, (rp_conn_attr){0}), RP_ERR_REFUSED);
+    expect_usable_or_failed(&pair);
+}
+
+static void is_rejected_with_a_reason(void)
 {
     static const char reason[] = "not today";
     char address[RP_ADDRESS_MAX];
-    const struct pair pair = pair_unconnected(MEMORY_ALLOCATED, (rp_qp_attr){0});
+    struct pair pair = pair_unconnected(MEMORY_ALLOCATED, (rp_qp_attr){0});
     struct side *server = pair.responder.side;
-    test_address(address, 9);
-    expect_status(end_connect(&pair.requester, address, (rp_conn_attr){0}), RP_ERR_REFUSED);
     rp_listener *listener = side_listen(server, address);
+    post_last_receives(&pair);
     expect_ok(end_connect(&pair.requester, address, (rp_conn_attr){.flags = RP_CONN_NONBLOCK}));
     expect_ok(
         side_reject(server, side_take_request(server, listener, NULL), reason, sizeof reason));
@@ -193,6 +215,7 @@ static void tells_a_rejection_from_a_refusal(void)
     const rp_conn_info info = end_connection(&pair.requester);
     expect_equal(info.status, RP_ERR_REJECTED);
     expect(memcmp(info.private_data, reason, sizeof reason) == 0);
+    expect_usable_or_failed(&pair);
 }
 
 /* On iWARP, destroying the identifier waits for the answer, which comes only after the timeout has
@@ -377,7 +400,8 @@ const struct adapter_case life_cycle_cases[] = {
     CASE(carries_requests_without_sges),
     CASE(drains_a_working_qp_on_an_srq),
     CASE(drains_a_failed_qp_on_an_srq),
-    CASE(tells_a_rejection_from_a_refusal),
+    CASE(is_refused_where_nothing_listens),
+    CASE(is_rejected_with_a_reason),
     CASE(keeps_the_connect_timeout),
     CASE(a_busy_port_is_in_use),
     CASE(carries_datagrams),

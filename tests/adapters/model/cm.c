@@ -174,12 +174,20 @@ void stream_abort(struct rdma_cm_id *id)
     disconnect(identifier_of(id), false);
 }
 
+static void raise_rejection(struct identifier *id, int status, const struct rdma_conn_param *param)
+{
+    struct model_qp *qp = qp_find(id->own.qp_num);
+    if (qp != NULL && profile_of(id->cm.verbs)->rejection_fails_qp)
+        qp_fail(qp);
+    raise_with(id, RDMA_CM_EVENT_REJECTED, status, param, REJECT_DATA);
+}
+
 static void reject(struct identifier *id, const void *data, uint8_t length)
 {
     const struct rdma_conn_param param = {.private_data = data, .private_data_len = length};
     const int status =
         is_iwarp(id->cm.verbs) ? -profile_of(id->cm.verbs)->reject_error : REJECT_BY_APPLICATION;
-    raise_with(part(id), RDMA_CM_EVENT_REJECTED, status, &param, REJECT_DATA);
+    raise_rejection(part(id), status, &param);
 }
 
 static void identifier_destroy(struct identifier *id)
@@ -420,12 +428,14 @@ int rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *conn_param)
     if (ours->stage != IDLE || !offer_is_valid(id, conn_param, REQUEST_DATA))
         return minus_one_with(EINVAL);
     ours->stage = ENDED;
+    ours->own = *conn_param;
     if (target->profile->transport != profile_of(id->verbs)->transport ||
         target->profile->link_layer != profile_of(id->verbs)->link_layer)
         return raise_event(ours, RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);
-    if (listener == NULL)
-        return raise_event(ours, RDMA_CM_EVENT_REJECTED,
-                           is_iwarp(id->verbs) ? -ECONNRESET : REJECT_NO_LISTENER);
+    if (listener == NULL) {
+        raise_rejection(ours, is_iwarp(id->verbs) ? -ECONNRESET : REJECT_NO_LISTENER, NULL);
+        return 0;
+    }
     struct identifier *request =
         identifier_create(listener->cm.channel, listener->cm.context, id->ps);
     request->cm.route.addr.src_sin = ends->dst_sin;
@@ -434,7 +444,7 @@ int rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *conn_param)
     request->path = ours->path;
     attach(request, target);
     set_route(request, ours->path.mtu);
-    request->theirs = ours->own = *conn_param;
+    request->theirs = *conn_param;
     request->peer = ours;
     ours->peer = request;
     request->stage = REQUESTED;

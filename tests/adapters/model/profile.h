@@ -77,7 +77,8 @@ struct profile {
     bool poll_notices_failure; /* an error CQE sets `ibv_qp.state` */
     bool closes_to_idle;       /* a disconnected QP reads SQD and then INIT, never ERR */
     enum last_wqe_event last_wqe;
-    int reject_error; /* iWARP: the status of a rejection */
+    bool rejection_fails_qp; /* even when nothing listens */
+    int reject_error;        /* iWARP: the status of a rejection */
 };
 
 /* Null if there is none for this driver. */

@@ -188,6 +188,7 @@ static const struct profile erdma = {
     .negative_errors = true,
     .reads_into_first_sge = true,
     .reject_error = ECONNRESET, /* k:hw/erdma/erdma_cm.c, erdma_proc_mpareply */
+    .rejection_fails_qp = true, /* erdma_cm_work_handler */
 };
 
 /* Microsoft Azure Network Adapter. The provider of rdma-core 56 reports no error or flush at all,
