@@ -93,6 +93,26 @@ static void in_imported_memory(void)
     live_and_fail(MEMORY_IMPORTED);
 }
 
+/* With nothing posted, only an async event tells of the failure, and mana cannot be queried. */
+static void an_idle_responder_learns_of_its_failure(void)
+{
+    struct pair pair = pair_connected(MEMORY_ALLOCATED, (rp_qp_attr){0});
+    fail_with_a_wrong_rkey(&pair);
+    expect_state(&pair.responder, RP_QP_ERROR);
+}
+
+/* On iWARP, a send that overtook its receive on the way through the daemon would be fatal. */
+static void a_posted_receive_is_never_overtaken(void)
+{
+    const struct pair pair = pair_connected(MEMORY_ALLOCATED, (rp_qp_attr){0});
+    for (uint64_t id = 0; id < 50; id++) {
+        post_receive(&pair.responder, id, buffer_sge(&pair.remote, 0, SMALL));
+        post_send(&pair.requester, work_create(id, RP_OP_SEND, buffer_sge(&pair.local, 0, SMALL)));
+        expect_received(&pair.responder, id, RP_WC_SUCCESS);
+        expect_sent(&pair.requester, id, RP_WC_SUCCESS);
+    }
+}
+
 static void ends_with_a_disconnect(void)
 {
     struct pair pair = pair_connected(MEMORY_ALLOCATED, (rp_qp_attr){0});
@@ -395,6 +415,8 @@ const struct adapter_case life_cycle_cases[] = {
     CASE(in_allocated_memory),
     CASE(in_registered_memory),
     CASE(in_imported_memory),
+    CASE(an_idle_responder_learns_of_its_failure),
+    CASE(a_posted_receive_is_never_overtaken),
     CASE(ends_with_a_disconnect),
     CASE(gathers_and_scatters),
     CASE(carries_requests_without_sges),
