@@ -7,20 +7,25 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <unistd.h>
 
 #include "base/api.h"
-#include "log/mask.h"
+#include "base/fd.h"
+#include "config/log_mask.h"
 
-#define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
 #define PATH_SHOWN_MAX 200
-#define ALIAS_ROW(name, id, unit) {name, RP__SETTING_##id, unit},
+#define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
 
 static const struct alias {
     const char *name;
     enum rp__setting setting;
     const char *unit;
-} aliases[] = {RP__LIBRARY_ALIASES(ALIAS_ROW) RP__DAEMON_ALIASES(ALIAS_ROW)};
+} aliases[] = {
+#define SETTING(...)
+#define ALIAS(name, id, unit) {name, RP__SETTING_##id, unit},
+#include "config/settings.def"
+};
 
 /* The options of mpxyd.conf. Those that are neither settings nor aliases have no meaning here. */
 static const char mpxyd_options[] =
@@ -50,6 +55,11 @@ void rp__warn(struct rp__warnings *warnings, const char *format, ...)
     vsnprintf(raw, sizeof(raw), format, arguments);
     va_end(arguments);
     rp__copy_printable(warnings->texts[warnings->count - 1], RP_TEXT_MAX, raw);
+}
+
+const char *rp__path_shown(const char *path)
+{
+    return path + strlen(path) - RP__MIN(strlen(path), PATH_SHOWN_MAX);
 }
 
 static bool is_mpxyd_option(struct rp__span name)
@@ -183,8 +193,7 @@ rp_status rp__setting_file_parse(const char *path, struct rp__span text,
 {
     char ignored[RP_TEXT_MAX / 2];
     struct reader reader = {
-        /* A long path must not crowd the line and the cause out of a sentence. */
-        .path = path + strlen(path) - RP__MIN(strlen(path), PATH_SHOWN_MAX),
+        .path = rp__path_shown(path),
         .layer = layer,
         .warnings = warnings,
         .ignored = rp__writer_on(ignored, sizeof(ignored)),
@@ -207,7 +216,7 @@ rp_status rp__setting_file_parse(const char *path, struct rp__span text,
 /* Returns the length, or -1 with errno set. */
 static ssize_t read_whole(const char *path, char *buffer, size_t size)
 {
-    const int fd = open(path, O_RDONLY | O_CLOEXEC | O_NOCTTY);
+    int fd = rp__fd_adopt(open(path, O_RDONLY | O_CLOEXEC | O_NOCTTY));
     if (fd < 0)
         return -1;
     size_t length = 0;
@@ -216,9 +225,7 @@ static ssize_t read_whole(const char *path, char *buffer, size_t size)
         got = read(fd, buffer + length, size - length);
         length += (size_t)RP__MAX(got, 0);
     } while ((got > 0 && length < size) || (got < 0 && errno == EINTR));
-    const int error = errno;
-    close(fd);
-    errno = error;
+    rp__fd_close(&fd);
     return got < 0 ? -1 : (ssize_t)length;
 }
 

@@ -7,13 +7,16 @@
 #define RP__SETTING_FILE_MAX (1U << 20)
 #define RP__WARNINGS_KEPT 16
 
-/* Kept until no lock is held. */
+/* Warnings are collected, because they can be logged only once the settings are unlocked. */
 struct rp__warnings {
     uint32_t count; /* including those that were not kept */
     char texts[RP__WARNINGS_KEPT][RP_TEXT_MAX];
 };
 
 void rp__warn(struct rp__warnings *warnings, const char *format, ...) RP__PRINTF(2, 3);
+
+/* The end of a long path, so that it leaves room in a message for the line and the cause. */
+const char *rp__path_shown(const char *path);
 
 /* Both add to `layer`, and may have added part of the file when they fail. */
 rp_status rp__setting_file_parse(const char *path, struct rp__span text,

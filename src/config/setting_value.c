@@ -3,14 +3,17 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include <rdmaproxy/device.h>
+
 #include "base/quantity.h"
-#include "log/mask.h"
-#include "soft/fault/spec.h"
+#include "config/log_mask.h"
 
-#define DECLARATION(id, name, type, default_value, least, most, help) \
+static const struct rp__setting_declaration declarations[] = {
+#define SETTING(id, name, type, default_value, least, most, help) \
     {name, RP__TYPE_##type, default_value, least, most, help},
-
-static const struct rp__setting_declaration declarations[] = {RP__SETTINGS(DECLARATION)};
+#define ALIAS(...)
+#include "config/settings.def"
+};
 
 static const struct type {
     const char *word;
@@ -74,7 +77,7 @@ void rp__setting_write_allowed(struct rp__writer *writer, enum rp__setting setti
         rp__log_mask_write(writer, RP__LOG_ALL);
         break;
     case RP__TYPE_FAULTS:
-        rp__write(writer, "up to %d faults, separated by semicolons", RP__FAULT_SPECS_MAX);
+        rp__write(writer, "up to %d faults, separated by semicolons", (int)declared->most);
         break;
     default:
         rp__quantity_write(writer, types[declared->type].measure, declared->least);
@@ -162,9 +165,6 @@ rp_status rp__setting_parse(enum rp__setting setting, struct rp__span text,
                        declared->type == RP__TYPE_TIME ? ", with a unit (ns, us, ms, s, min, h)"
                                                        : "");
     }
-    struct rp__fault_specs specs;
-    if (declared->type == RP__TYPE_FAULTS && rp__fault_specs_parse(text, &specs) != RP_OK)
-        return rp_fail(RP_ERR_CONFIG, "%s: %s", declared->name, rp_last_error());
     *value = parsed;
     return RP_OK;
 }

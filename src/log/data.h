@@ -15,6 +15,4 @@ RP__INLINE bool rp__null_or_logged(const void *array)
     return (uintptr_t)array <= atomic_load_explicit(&rp__cold_ceiling, memory_order_relaxed);
 }
 
-void rp__log_data_follow(uint32_t log_mask);
-
 #endif

@@ -1,4 +1,5 @@
-/* Builds each line and hands it to one sink at a time. */
+/* The logger: builds each line and hands it to one sink at a time. It owns the callback and its
+ * static buffers, under `mutex`, and the two words that let callers skip it. */
 #include "log/log.h"
 
 #include <errno.h>
@@ -10,15 +11,20 @@
 #include <unistd.h>
 
 #include "base/api.h"
-#include "config/settings.h"
-#include "log/mask.h"
+#include "base/sleep.h"
+#include "base/thread.h"
+#include "config/log_mask.h"
+#include "config/store.h"
+#include "log/data.h"
 
 #define MESSAGE_MAX 2048
 #define FUNCTION_MAX 128
 #define CUT_MARK "..."
 
-/* Open until the settings are read: the first line to get through has them read. */
+/* Both let every call through to the logger until the first one has read the settings. */
 uint32_t rp_log_gate = UINT32_MAX;
+_Atomic uintptr_t rp__cold_ceiling = UINTPTR_MAX;
+static atomic_bool started;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static rp_log_callback callback;
@@ -33,29 +39,20 @@ static void recover_in_child(void)
         pthread_mutex_init(&mutex, NULL);
 }
 
-static void set_up(void)
+static void lock(void)
 {
-    pthread_atfork(NULL, NULL, recover_in_child);
-}
-
-/* Returns the cancellation state to restore: a sink's write must not end a thread that holds locks.
- */
-static int lock(void)
-{
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    int cancellation = 0;
-    pthread_once(&once, set_up);
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
+    static struct rp__fork_hook hook = {.in_child = recover_in_child};
+    rp__on_fork(&hook);
+    rp__cancel_defer();
     pthread_mutex_lock(&mutex);
     holds_mutex = true;
-    return cancellation;
 }
 
-static void unlock(int cancellation)
+static void unlock(void)
 {
     holds_mutex = false;
     pthread_mutex_unlock(&mutex);
-    pthread_setcancelstate(cancellation, NULL);
+    rp__cancel_allow();
 }
 
 static unsigned days_in_year(unsigned year)
@@ -96,7 +93,7 @@ static void emit(rp_log_category category, const char *function, const char *mes
     const rp_log_record record = {
         .category = category,
         .pid = getpid(),
-        .thread = gettid(),
+        .thread = rp__thread_id(),
         .time_ns = (uint64_t)now.tv_sec * RP__NS_PER_S + (uint64_t)now.tv_nsec,
         .function = clean_function,
         .message = clean_message,
@@ -121,21 +118,50 @@ static void follow_sink_setting(void)
     rp__setting_text(RP__SETTING_LOG_FILE, name, sizeof(name));
     const int error = rp__log_sink_tried(name) ? 0 : rp__log_sink_open(name);
     if (error != 0) {
-        char cause[128];
         snprintf(complaint, sizeof(complaint), "cannot open the log file %s: %s", name,
-                 strerror_r(error, cause, sizeof(cause)));
+                 rp__errno_text(error).text);
         emit(RP_LOG_ERROR, "rp_log_write", complaint);
     }
 }
 
-void rp__log_regardless(rp_log_category category, const char *function, const char *message)
+void rp__log_follow_settings(const struct rp__warnings *warnings)
 {
-    if (holds_mutex)
+    /* Repeated if another thread changed the mask meanwhile, so that the latest is what stays. */
+    uint32_t mask = 0;
+    do {
+        mask = (uint32_t)rp__setting(RP__SETTING_LOG);
+        __atomic_store_n(&rp_log_gate, mask, __ATOMIC_SEQ_CST);
+        rp__cold_ceiling = (mask & (RP_LOG_TRACE | RP_LOG_DATA)) != 0 ? UINTPTR_MAX : 0;
+    } while (mask != rp__setting(RP__SETTING_LOG));
+    started = true;
+
+    if (warnings == NULL || warnings->count == 0 || holds_mutex)
         return;
-    const int cancellation = lock();
+    /* With no mask chosen they are logged anyway: the misspelt name may be "log" itself. */
+    if ((mask & RP_LOG_WARN) == 0 && rp__setting_origin(RP__SETTING_LOG) != RP_ORIGIN_DEFAULT)
+        return;
+    lock();
     follow_sink_setting();
-    emit(category, function, message);
-    unlock(cancellation);
+    for (uint32_t i = 0; i < warnings->count; i++)
+        emit(RP_LOG_WARN, "rp_settings_load", warnings->texts[i]);
+    unlock();
+}
+
+RP__COLD static void read_settings(void)
+{
+    struct rp__warnings warnings;
+    const int saved_errno = errno;
+    rp__error_enter();
+    rp__settings_read((struct rp__settings_source){0}, &warnings);
+    rp__error_leave(true);
+    rp__log_follow_settings(&warnings);
+    errno = saved_errno;
+}
+
+void rp__log_start(void)
+{
+    if (!started)
+        read_settings();
 }
 
 RP__PRINTF(3, 0)
@@ -173,12 +199,12 @@ void rp_log_write(rp_log_category category, const char *function, const char *fo
     if (category != RP_LOG_ERROR && (mask & (uint32_t)category) == 0)
         return;
     const int saved_errno = errno;
-    const int cancellation = lock();
+    lock();
     va_list arguments;
     va_start(arguments, format);
     write_limited(category, function, format, arguments, saved_errno);
     va_end(arguments);
-    unlock(cancellation);
+    unlock();
     errno = saved_errno;
 }
 
@@ -195,6 +221,7 @@ void rp__trace_result(const char *function, int result)
 
 uint32_t rp_log_mask(void)
 {
+    rp__log_start();
     return (uint32_t)rp__setting(RP__SETTING_LOG);
 }
 
@@ -203,19 +230,24 @@ rp_status rp_log_set_mask(uint32_t mask)
     if ((mask & ~RP__LOG_ALL) != 0)
         return rp_fail(RP_ERR_INVALID, "the log mask %#" PRIx32 " has bits outside %#x", mask,
                        RP__LOG_ALL);
-    char text[16];
-    snprintf(text, sizeof(text), "%" PRIu32, mask);
-    return rp_setting_set("log", text);
+    struct rp__setting_value value = {.set = true, .number = mask};
+    struct rp__writer text = rp__writer_on(value.text, sizeof(value.text));
+    rp__log_mask_write(&text, mask);
+    rp__log_start();
+    rp__setting_store(RP__SETTING_LOG, &value);
+    rp__log_follow_settings(NULL);
+    return RP_OK;
 }
 
 void rp_log_set_callback(rp_log_callback new_callback, void *context)
 {
     const bool from_callback = holds_mutex;
-    const int cancellation = from_callback ? 0 : lock();
+    if (!from_callback)
+        lock();
     callback = new_callback;
     callback_context = context;
     if (!from_callback)
-        unlock(cancellation);
+        unlock();
 }
 
 static rp_status reopen(void)
@@ -224,9 +256,9 @@ static rp_status reopen(void)
         return rp_fail(RP_ERR_STATE, "cannot reopen the log from inside its callback");
     char name[RP_SETTING_VALUE_MAX];
     rp__setting_text(RP__SETTING_LOG_FILE, name, sizeof(name));
-    const int cancellation = lock();
+    lock();
     const int error = rp__log_sink_open(name);
-    unlock(cancellation);
+    unlock();
     return error == 0 ? RP_OK : rp__fail_errno(error, "cannot open the log file %s", name);
 }
 

@@ -4,8 +4,13 @@
 
 #include <rdmaproxy/log.h>
 
-/* Writes a line whatever the mask says. */
-void rp__log_regardless(rp_log_category category, const char *function, const char *message);
+struct rp__warnings;
+
+/* Reads the settings unless that has been done, and logs their warnings. It cannot fail: the next
+ * rp__settings_load() reports a bad value. */
+void rp__log_start(void);
+/* To be called after the settings change. It also logs the warnings, if they are not null. */
+void rp__log_follow_settings(const struct rp__warnings *warnings);
 
 /* The sinks that `log_file` can name. The logger serialises these calls. */
 

@@ -1,4 +1,5 @@
-/* Where lines go when no callback takes them. */
+/* Where lines go when no callback takes them. It owns the sink's descriptor, under the logger's
+ * mutex. */
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -12,8 +13,10 @@
 
 #include <rdmaproxy/settings.h>
 
+#include "base/fd.h"
+#include "base/text.h"
+#include "base/thread.h"
 #include "log/log.h"
-#include "log/mask.h"
 
 #define SYSLOG_FD (-1)
 
@@ -25,21 +28,6 @@ static bool sink_owned;
  */
 static pthread_mutex_t syslog_mutex = PTHREAD_MUTEX_INITIALIZER;
 
-static void lock_syslog(void)
-{
-    pthread_mutex_lock(&syslog_mutex);
-}
-
-static void unlock_syslog(void)
-{
-    pthread_mutex_unlock(&syslog_mutex);
-}
-
-static void guard_syslog_against_fork(void)
-{
-    pthread_atfork(lock_syslog, unlock_syslog, unlock_syslog);
-}
-
 bool rp__log_sink_tried(const char *name)
 {
     return strcmp(name, tried_name) == 0;
@@ -47,7 +35,7 @@ bool rp__log_sink_tried(const char *name)
 
 int rp__log_sink_open(const char *name)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    static struct rp__fork_hook syslog_hook = {.mutex = &syslog_mutex};
     const struct rp__span word = rp__span_of(name);
     snprintf(tried_name, sizeof(tried_name), "%s", name);
     int fd = SYSLOG_FD;
@@ -57,18 +45,17 @@ int rp__log_sink_open(const char *name)
     } else if (rp__span_is(word, "stdout")) {
         fd = STDOUT_FILENO;
     } else if (rp__span_is(word, "syslog")) {
-        pthread_once(&once, guard_syslog_against_fork);
+        rp__on_fork(&syslog_hook);
     } else {
-        fd = open(name, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOCTTY, 0644);
+        fd = rp__fd_adopt(open(name, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOCTTY, 0644));
         if (fd < 0)
             return errno;
         owned = true;
     }
-    const int retired = sink_owned ? sink_fd : -1;
+    if (sink_owned)
+        rp__fd_close(&sink_fd);
     sink_fd = fd;
     sink_owned = owned;
-    if (retired >= 0)
-        close(retired);
     return 0;
 }
 
@@ -130,7 +117,7 @@ void rp__log_sink_write(const rp_log_record *record)
         return;
     }
     /* syslog adds the time. The name and the facility are the program's to choose, by openlog(). */
-    lock_syslog();
+    pthread_mutex_lock(&syslog_mutex);
     syslog(syslog_priority(record->category), "%s", strchr(record->line, ' ') + 1);
-    unlock_syslog();
+    pthread_mutex_unlock(&syslog_mutex);
 }

@@ -1,7 +1,7 @@
 /* A log mask. Whatever is accepted has only known bits, and reads back the same from its names. */
 #include <stdlib.h>
 
-#include "log/mask.h"
+#include "config/log_mask.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 

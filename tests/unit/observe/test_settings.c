@@ -5,6 +5,7 @@
 
 #include "base/quantity.h"
 #include "config/setting_value.h"
+#include "core/settings.h"
 #include "scratch.h"
 
 static rp_setting_info query(const char *name)

@@ -1,7 +1,7 @@
-/* The layers of settings, and which one wins. */
-#include "config/settings.h"
+/* Owns the process's settings: a layer of values for each origin, under `mutex`, and a copy of each
+ * effective number, which is read without it. */
+#include "config/store.h"
 
-#include <errno.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <pthread.h>
@@ -12,15 +12,13 @@
 #include <unistd.h>
 
 #include "base/api.h"
-#include "config/setting_file.h"
-#include "log/data.h"
-#include "log/log.h"
-#include "soft/fault/fault.h"
+#include "base/sleep.h"
+#include "base/thread.h"
 
 #define PREFIX "RDMAPROXY_"
 #define VARIABLE_MAX 80
-/* An unknown variable this close to a setting is a slip; any other is someone else's. */
-#define SLIP_DISTANCE 2
+/* An unknown variable this close to a setting is misspelt; any other is not meant for us. */
+#define MISSPELLING_DISTANCE 2
 
 /* No other lock is taken under this one, so anything may read a setting, and fork may wait for it.
  */
@@ -34,14 +32,10 @@ static bool environment_checked;
 static atomic_bool loaded;
 static _Atomic uint64_t numbers[RP__SETTING_COUNT];
 
-static void lock_for_fork(void)
-{
-    pthread_mutex_lock(&mutex);
-}
-
 static void unlock(void)
 {
     pthread_mutex_unlock(&mutex);
+    rp__cancel_allow();
 }
 
 static void set_up(void)
@@ -49,13 +43,15 @@ static void set_up(void)
     for (enum rp__setting setting = 0; setting < RP__SETTING_COUNT; setting++)
         rp__setting_parse(setting, rp__span_of(rp__setting_declaration(setting)->default_value),
                           &layers[RP_ORIGIN_DEFAULT].values[setting]);
-    pthread_atfork(lock_for_fork, unlock, unlock);
+    static struct rp__fork_hook hook = {.mutex = &mutex};
+    rp__on_fork(&hook);
 }
 
 static void lock(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, set_up);
+    rp__cancel_defer();
     pthread_mutex_lock(&mutex);
 }
 
@@ -75,10 +71,7 @@ static const struct rp__setting_value *effective(enum rp__setting setting)
 static void publish(void)
 {
     for (enum rp__setting setting = 0; setting < RP__SETTING_COUNT; setting++)
-        atomic_store_explicit(&numbers[setting], effective(setting)->number, memory_order_relaxed);
-    const uint32_t log_mask = (uint32_t)effective(RP__SETTING_LOG)->number;
-    __atomic_store_n(&rp_log_gate, log_mask, __ATOMIC_RELAXED);
-    rp__log_data_follow(log_mask);
+        numbers[setting] = effective(setting)->number;
     atomic_store(&loaded, true);
 }
 
@@ -110,7 +103,7 @@ static rp_status read_environment(struct rp__setting_layer *layer)
     return RP_OK;
 }
 
-static void find_slips_in_environment(struct rp__warnings *warnings)
+static void find_misspelt_variables(struct rp__warnings *warnings)
 {
     for (char **entry = environ; entry != NULL && *entry != NULL; entry++) {
         if (strncmp(*entry, PREFIX, strlen(PREFIX)) != 0)
@@ -119,7 +112,7 @@ static void find_slips_in_environment(struct rp__warnings *warnings)
         const struct rp__span name = rp__span_cut(&rest, "=");
         struct rp__nearest nearest = rp__setting_nearest(name);
         rp__nearest_offer(&nearest, "config");
-        if (nearest.distance == 0 || nearest.distance > SLIP_DISTANCE)
+        if (nearest.distance == 0 || nearest.distance > MISSPELLING_DISTANCE)
             continue;
         char meant[VARIABLE_MAX];
         struct rp__writer writer = rp__writer_on(meant, sizeof(meant));
@@ -129,166 +122,127 @@ static void find_slips_in_environment(struct rp__warnings *warnings)
     }
 }
 
-/* A null path keeps the file that is loaded, and an empty one drops it. */
-static rp_status load_locked(const char *path, struct rp__warnings *warnings)
+static rp_status check_faults(rp_status (*check)(const char *text), const char *path,
+                              const struct rp__setting_layer *file,
+                              const struct rp__setting_layer *environment)
+{
+    const struct rp__setting_value *value = &environment->values[RP__SETTING_FAULTS];
+    if (value->set && check(value->text) != RP_OK)
+        return rp_fail(RP_ERR_CONFIG, PREFIX "FAULTS: faults: %s", rp_last_error());
+    value = &file->values[RP__SETTING_FAULTS];
+    if (value->set && check(value->text) != RP_OK)
+        return rp_fail(RP_ERR_CONFIG, "%s:%" PRIu32 ": faults: %s", rp__path_shown(path),
+                       value->line, rp_last_error());
+    return RP_OK;
+}
+
+static rp_status read_locked(struct rp__settings_source source, struct rp__warnings *warnings)
 {
     static struct rp__setting_layer file;
     static struct rp__setting_layer environment;
+    const char *path = source.path != NULL ? source.path : variable(PREFIX "CONFIG");
+    path = path != NULL ? path : "";
+    const bool keeps_file = !source.again && (file_named_by_api || strcmp(path, file_path) == 0);
+
     RP__TRY(read_environment(&environment));
-    if (path != NULL) {
+    if (!keeps_file) {
         memset(&file, 0, sizeof(file));
         if (path[0] != '\0')
             RP__TRY(rp__setting_file_read(path, &file, warnings));
+    }
+    if (source.check_faults != NULL)
+        RP__TRY(check_faults(source.check_faults, keeps_file ? file_path : path,
+                             keeps_file ? &layers[RP_ORIGIN_FILE] : &file, &environment));
+    if (!keeps_file) {
         layers[RP_ORIGIN_FILE] = file;
         snprintf(file_path, sizeof(file_path), "%s", path);
         rp__copy_printable(file_label, sizeof(file_label), path);
+        file_named_by_api = source.path != NULL;
     }
     layers[RP_ORIGIN_ENVIRONMENT] = environment;
-    if (!environment_checked)
-        find_slips_in_environment(warnings);
+    if (source.again || !environment_checked)
+        find_misspelt_variables(warnings);
     environment_checked = true;
     return RP_OK;
 }
 
-/* With `again`, the file is read even if it is loaded already. */
-static rp_status load(const char *named, bool again, rp_settings_warning warning, void *context)
+rp_status rp__settings_read(struct rp__settings_source source, struct rp__warnings *warnings)
 {
-    struct rp__warnings warnings;
-    warnings.count = 0;
-    const char *path = named != NULL ? named : variable(PREFIX "CONFIG");
-    path = path != NULL ? path : "";
-
+    warnings->count = 0;
     lock();
-    if (again)
-        environment_checked = false;
-    else if (file_named_by_api || strcmp(path, file_path) == 0)
-        path = NULL;
-    const rp_status status = load_locked(path, &warnings);
-    if (status == RP_OK && again)
-        file_named_by_api = named != NULL;
+    const rp_status status = read_locked(source, warnings);
     publish();
-    const bool mask_chosen = origin_of(RP__SETTING_LOG) != RP_ORIGIN_DEFAULT;
     unlock();
-    if (status != RP_OK)
-        return status;
-
-    if (warnings.count > RP__WARNINGS_KEPT)
-        snprintf(warnings.texts[RP__WARNINGS_KEPT - 1], RP_TEXT_MAX,
-                 "and %" PRIu32 " more warnings", warnings.count - RP__WARNINGS_KEPT + 1);
-    for (uint32_t i = 0; i < RP__MIN(warnings.count, RP__WARNINGS_KEPT); i++) {
-        if (warning != NULL)
-            warning(warnings.texts[i], context);
-        else if (!mask_chosen || RP_LOG_ENABLED(RP_LOG_WARN)) /* the slip may be in "log" itself */
-            rp__log_regardless(RP_LOG_WARN, "rp_settings_load", warnings.texts[i]);
-    }
-    return RP_OK;
+    if (warnings->count > RP__WARNINGS_KEPT)
+        snprintf(warnings->texts[RP__WARNINGS_KEPT - 1], RP_TEXT_MAX,
+                 "and %" PRIu32 " more warnings", warnings->count - RP__WARNINGS_KEPT + 1);
+    warnings->count = status == RP_OK ? RP__MIN(warnings->count, RP__WARNINGS_KEPT) : 0;
+    return status;
 }
 
-rp_status rp__settings_load(void)
+/* A public call has the log read the settings as it begins. This is for code reached otherwise. */
+RP__COLD static void read_quietly(void)
 {
-    return load(NULL, false, NULL, NULL);
-}
-
-void rp__settings_ensure(void)
-{
-    if (RP__LIKELY(atomic_load(&loaded)))
-        return;
-    const int saved_errno = errno;
-    const struct rp__saved_error sentence = rp__save_error();
-    if (rp__settings_load() != RP_OK)
-        rp_fail(RP_OK, "%s", sentence.text);
-    errno = saved_errno;
+    struct rp__warnings ignored;
+    rp__settings_read((struct rp__settings_source){0}, &ignored);
 }
 
 uint64_t rp__setting(enum rp__setting setting)
 {
-    rp__settings_ensure();
-    return atomic_load_explicit(&numbers[setting], memory_order_relaxed);
+    if (!loaded)
+        read_quietly();
+    return numbers[setting];
 }
 
 void rp__setting_text(enum rp__setting setting, char *buffer, size_t size)
 {
-    rp__settings_ensure();
+    if (!loaded)
+        read_quietly();
     struct rp__writer writer = rp__writer_on(buffer, size);
     lock();
     rp__write(&writer, "%s", effective(setting)->text);
     unlock();
 }
 
-rp_status rp_settings_load(const char *path, rp_settings_warning warning, void *context)
+rp_origin rp__setting_origin(enum rp__setting setting)
 {
-    /* Tracing the entry would load the settings first, and print their warnings twice. */
-    rp_status status = load(path, true, warning, context);
-    if (status == RP_OK)
-        status = rp__fault_follow_setting();
-    return RP__TRACED(status);
-}
-
-static rp_status find_setting(const char *name, enum rp__setting *setting)
-{
-    RP__REQUIRE(name);
-    const struct rp__span wanted = rp__span_of(name);
-    *setting = rp__setting_find(wanted);
-    if (*setting != RP__SETTING_COUNT)
-        return RP_OK;
-    rp_fail(RP_ERR_NOT_FOUND, "there is no setting \"%.*s\"; the nearest is %s",
-            RP__SPAN_SHOWN(wanted), rp__setting_nearest(wanted).word);
-    return RP_ERR_NOT_FOUND;
-}
-
-static rp_status set_setting(const char *name, const char *text)
-{
-    enum rp__setting setting = 0;
-    struct rp__setting_value value = {.set = false};
-    RP__TRY(find_setting(name, &setting));
-    if (text != NULL)
-        RP__TRY(rp__setting_parse(setting, rp__span_of(text), &value));
-    rp__settings_ensure();
     lock();
-    layers[RP_ORIGIN_API].values[setting] = value;
+    const rp_origin origin = origin_of(setting);
+    unlock();
+    return origin;
+}
+
+void rp__setting_store(enum rp__setting setting, const struct rp__setting_value *value)
+{
+    lock();
+    layers[RP_ORIGIN_API].values[setting] = *value;
     publish();
     unlock();
-    return setting == RP__SETTING_FAULTS ? rp__fault_follow_setting() : RP_OK;
 }
 
-rp_status rp_setting_set(const char *name, const char *value)
+void rp__setting_describe(enum rp__setting setting, rp_setting_info *info)
 {
-    return RP__TRACED(set_setting(name, value));
-}
-
-static rp_status query_setting(const char *name, rp_setting_info *info)
-{
-    RP__REQUIRE(info);
-    enum rp__setting setting = 0;
-    RP__TRY(find_setting(name, &setting));
     const struct rp__setting_declaration *declared = rp__setting_declaration(setting);
-    rp_setting_info found = {
+    *info = (rp_setting_info){
         .name = declared->name,
         .type = rp__setting_type_word(setting),
         .help = declared->help,
         .default_value = declared->default_value,
     };
-    struct rp__writer allowed = rp__writer_on(found.allowed, sizeof(found.allowed));
-    struct rp__writer source = rp__writer_on(found.source, sizeof(found.source));
+    struct rp__writer allowed = rp__writer_on(info->allowed, sizeof(info->allowed));
+    struct rp__writer source = rp__writer_on(info->source, sizeof(info->source));
     rp__setting_write_allowed(&allowed, setting);
 
-    rp__settings_ensure();
     lock();
     const struct rp__setting_value *value = effective(setting);
-    found.origin = origin_of(setting);
-    found.number = value->number;
-    memcpy(found.value, value->text, sizeof(found.value));
-    if (found.origin == RP_ORIGIN_FILE)
+    info->origin = origin_of(setting);
+    info->number = value->number;
+    memcpy(info->value, value->text, sizeof(info->value));
+    if (info->origin == RP_ORIGIN_FILE)
         rp__write(&source, "%s:%" PRIu32, file_label, value->line);
-    else if (found.origin == RP_ORIGIN_ENVIRONMENT)
+    else if (info->origin == RP_ORIGIN_ENVIRONMENT)
         write_variable(&source, declared->name);
     unlock();
-    return RP__WRITE_INFO(rp_setting_info, info, &found);
-}
-
-rp_status rp_setting_query(const char *name, rp_setting_info *info)
-{
-    return RP__TRACED(query_setting(name, info));
 }
 
 const char *rp_setting_name(uint32_t index)

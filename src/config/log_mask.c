@@ -1,4 +1,4 @@
-#include "log/mask.h"
+#include "config/log_mask.h"
 
 #include "base/quantity.h"
 

@@ -1,6 +1,6 @@
 /* The log mask as text. */
-#ifndef RP_LOG_MASK_H
-#define RP_LOG_MASK_H
+#ifndef RP_CONFIG_LOG_MASK_H
+#define RP_CONFIG_LOG_MASK_H
 
 #include <rdmaproxy/log.h>
 
