@@ -1,7 +1,7 @@
 /** @file
  * Fault injection on software devices (RP_CAP_FAULTS), to rehearse failures without hardware.
  *
- * A fault is aimed at a device by name, and holds for every handle that this process has or opens
+ * A fault names its device, and holds for every handle that this process has or opens
  * on it. Other processes, forked children included, see only its consequences. The `faults` setting
  * (`$RDMAPROXY_FAULTS`) takes the same faults as text.
  */
@@ -43,20 +43,20 @@ typedef enum rp_fault_kind { RP_FAULT_KIND_LIST(RP_ENUMERATOR) } rp_fault_kind;
 /**
  * A fault and its trigger. Only `kind` is required; fields that it does not use must be zero.
  *
- * The fault sleeps for `after_us`. With none of `nth`, `every` and `probability` it then strikes
- * once: at once, or at the next request or creation if it fails one. With one of them it counts
- * chances: creations for RP_FAULT_FAIL_CREATE, and send-queue requests for every other kind.
+ * The fault is inactive for `after_us`. With none of `nth`, `every` and `probability` it then
+ * triggers once: at once, or at the next request or creation if it fails one. With one of them it
+ * counts matches: creations for RP_FAULT_FAIL_CREATE, and send-queue requests for every other kind.
  */
 typedef struct rp_fault {
     uint32_t size;
     rp_fault_kind kind;
 
     uint64_t after_us;
-    uint64_t nth;       /**< Strike at this chance, counted from 1. */
-    uint64_t every;     /**< Strike at each multiple of this many chances. */
-    double probability; /**< Strike at each chance with this probability, up to 1. */
-    uint64_t seed;      /**< With `probability`: the same seed picks the same chances. */
-    uint64_t times;     /**< With `every` or `probability`: stop after this many strikes. */
+    uint64_t nth;       /**< Trigger at this match, counted from 1. */
+    uint64_t every;     /**< Trigger at each multiple of this many matches. */
+    double probability; /**< Trigger at each match with this probability, up to 1. */
+    uint64_t seed;      /**< With `probability`: the same seed picks the same matches. */
+    uint64_t times;     /**< With `every` or `probability`: stop after this many triggers. */
 
     uint64_t duration_us; /**< Undo a port failure, removal, silence or delay after this long. */
     uint64_t delay_us;    /**< For the two delays; 0 ends one. */
@@ -67,14 +67,14 @@ typedef struct rp_fault {
     uint32_t opcodes;         /**< Count only these requests: `1 << opcode` bits. Default: all. */
     uint32_t code;            /**< The number that RP_EVENT_UNKNOWN carries. */
 
-    /** Aims a QP's event at this QP, and counts only its requests. Default: every QP. */
+    /** Raises a QP's event on this QP, and counts only its requests. Default: every QP. */
     rp_qp *qp;
-    rp_cq *cq;   /**< Aims RP_EVENT_CQ_ERR. Default: every CQ. */
-    rp_srq *srq; /**< Aims an SRQ's event. Default: every SRQ. */
+    rp_cq *cq;   /**< Gets RP_EVENT_CQ_ERR. Default: every CQ. */
+    rp_srq *srq; /**< Gets an SRQ's event. Default: every SRQ. */
 } rp_fault;
 
 /**
- * Injects a fault into the device of this name, open or not. One with no trigger has struck, and
+ * Injects a fault into the device of this name, open or not. One with no trigger is in effect, and
  * its events are queued, when the call returns. The objects it names may be destroyed at any time.
  * Control call. Errors: RP_ERR_UNSUPPORTED unless it is a software device; RP_ERR_LIMIT if 256
  * faults are waiting.

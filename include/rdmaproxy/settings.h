@@ -39,7 +39,7 @@ typedef struct rp_setting_info {
     char source[RP_TEXT_MAX];         /**< `FILE:LINE` or the variable's name; else empty. */
 } rp_setting_info;
 
-/** Receives one sentence about something that was skipped, such as an unknown name. */
+/** Receives one message about something that was skipped, such as an unknown name. */
 typedef void (*rp_settings_warning)(const char *text, void *context);
 
 /**

@@ -1,5 +1,5 @@
 /** @file
- * Status codes, and the sentence that explains each failure.
+ * Status codes, and the error message that explains each failure.
  */
 #ifndef RDMAPROXY_STATUS_H
 #define RDMAPROXY_STATUS_H

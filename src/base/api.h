@@ -1,5 +1,6 @@
-/* What every public call does at its door: tracing, its caller's sentence, null checks and sized
- * structs. */
+/* What every public call does on entry and exit: tracing, keeping the caller's error message, null
+ * checks and sized structs. The tracing expands in the caller, so base itself never calls the log.
+ */
 #ifndef RP_BASE_API_H
 #define RP_BASE_API_H
 

@@ -11,7 +11,8 @@
 #define CURE_MAX 192
 
 _Thread_local struct rp__last_error rp__last_error;
-/* Two, so that failures within a call leave its caller's message whole. */
+/* Two buffers, so that a call that fails inside but succeeds in the end has not overwritten the
+ * message that its caller last saw. */
 static _Thread_local char formatted[2][RP_TEXT_MAX];
 
 const char *rp_last_error(void)

@@ -1,5 +1,5 @@
-/* Whether spinning before a sleep has been paying. It is a hint, so threads may overwrite each
- * other's history. */
+/* Decides whether to spin before sleeping, from how often recent spins found something. The history
+ * is a hint, so it has no lock and threads may overwrite each other's updates. */
 #ifndef RP_BASE_SPIN_H
 #define RP_BASE_SPIN_H
 
@@ -26,7 +26,7 @@ static inline bool rp__spin_is_due(struct rp__spin_history *history)
     return rest == 0;
 }
 
-/* After a spin that paid. */
+/* Call it after a spin that found something. It cancels up to `most` earlier misses. */
 static inline void rp__spin_forgive(struct rp__spin_history *history, uint32_t most)
 {
     const uint32_t misses = atomic_load_explicit(&history->misses, memory_order_relaxed);

@@ -1,5 +1,4 @@
-/* Taking apart text that people wrote, and putting sentences together. None of it uses the locale.
- */
+/* Taking apart text that people wrote, and building messages. None of it uses the locale. */
 #ifndef RP_BASE_TEXT_H
 #define RP_BASE_TEXT_H
 
@@ -11,7 +10,7 @@ struct rp__span {
     size_t length;
 };
 
-/* The arguments for "%.*s", cut so that the rest of a sentence still fits. */
+/* The arguments for "%.*s", cut so that the rest of a message still fits. */
 #define RP__SPAN_SHOWN(span) (int)RP__MIN((span).length, 80), (span).at
 
 struct rp__span rp__span_of(const char *text);

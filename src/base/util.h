@@ -63,8 +63,8 @@ RP__INLINE void rp__prefetch_for_write(const void *line)
 #endif
 }
 
-/* For a poll that found nothing. Or a spinning caller's next polls run ahead, and keep taking the
- * line from the peer that is about to write it. */
+/* Call it after a poll that found nothing. Otherwise the CPU runs a spinning caller's next polls
+ * ahead, and they keep taking the cache line from the peer that is about to write it. */
 RP__INLINE void rp__stop_speculating(void)
 {
 #if defined(__x86_64__)

@@ -1,4 +1,5 @@
-/* Limits each log statement by itself, so that one flood hides no other line. */
+/* Limits each log statement by itself, so that one flood hides no other line. The logger's mutex
+ * guards the table of statements. */
 #include "base/util.h"
 #include "log/log.h"
 
@@ -12,7 +13,8 @@ static struct site {
     uint64_t lines;
 } sites[SITE_COUNT];
 
-/* With no room left, the quietest neighbour makes way: it is the least likely to be a flood. */
+/* With no slot free, the statement with the fewest lines is replaced: it is the least likely to be
+ * flooding. */
 static struct site *find_site(uint64_t key)
 {
     const uint64_t home = key * UINT64_C(0x9e3779b97f4a7c15) >> (64 - SITE_BITS);

@@ -44,25 +44,25 @@ static rp_srq *srq_create(rp_pd *pd, void *context)
     return srq;
 }
 
-/* The CQ and the SRQ are unused, so whatever the event is aimed at, the bystander works on. */
+/* The CQ and the SRQ are unused, so whatever the event is raised on, the bystander works on. */
 static void says_what_it_is(const void *argument)
 {
     const struct expectation *wanted = argument;
     char contexts[OF_SRQ + 1];
-    const struct link aimed = link_create(NULL, (rp_qp_attr){.context = &contexts[OF_QP]});
+    const struct link chosen = link_create(NULL, (rp_qp_attr){.context = &contexts[OF_QP]});
     const struct link bystander = link_create(NULL, (rp_qp_attr){0});
-    rp_srq *srq = srq_create(aimed.local.pd, &contexts[OF_SRQ]);
+    rp_srq *srq = srq_create(chosen.local.pd, &contexts[OF_SRQ]);
     rp_cq *cq = NULL;
     const rp_cq_attr cq_attr = {.size = sizeof(cq_attr), .context = &contexts[OF_CQ]};
     expect_ok(rp_cq_create(side_here()->device, &cq_attr, &cq));
     keep(KEPT_CQ, cq);
-    post_receive(&aimed.local, 1, buffer_sge(&aimed.local_buffer, 0, 64));
+    post_receive(&chosen.local, 1, buffer_sge(&chosen.local_buffer, 0, 64));
 
     const rp_fault fault = {
         .kind = RP_FAULT_EVENT,
         .event = wanted->type,
         .code = wanted->type == RP_EVENT_UNKNOWN ? 4711 : 0,
-        .qp = wanted->subject == OF_QP ? aimed.local.qp : NULL,
+        .qp = wanted->subject == OF_QP ? chosen.local.qp : NULL,
         .cq = wanted->subject == OF_CQ ? cq : NULL,
         .srq = wanted->subject == OF_SRQ ? srq : NULL,
     };
@@ -78,16 +78,16 @@ static void says_what_it_is(const void *argument)
     expect(strstr(event.text, device_name()) != NULL);
 
     if (wanted->type == RP_EVENT_DEVICE_FATAL) {
-        expect_received(&aimed.local, 1, RP_WC_FLUSH_ERR);
+        expect_received(&chosen.local, 1, RP_WC_FLUSH_ERR);
         start_over();
     } else if (wanted->type == RP_EVENT_PORT_ERR) {
         expect_equal(port_state(side_here()->device), RP_PORT_DOWN);
     } else if (wanted->subject == OF_QP && wanted->fatal) {
-        expect_received(&aimed.local, 1, RP_WC_FLUSH_ERR);
-        expect_state(&aimed.local, RP_QP_ERROR);
+        expect_received(&chosen.local, 1, RP_WC_FLUSH_ERR);
+        expect_state(&chosen.local, RP_QP_ERROR);
         expect_link_works(&bystander);
     } else {
-        expect_link_works(&aimed);
+        expect_link_works(&chosen);
     }
 }
 
@@ -137,7 +137,7 @@ static void srq_limit_disarms(const void *unused)
     expect_equal(info.limit, 0);
 }
 
-static void unaimed_event_reaches_every_qp(const void *unused)
+static void unchosen_event_reaches_every_qp(const void *unused)
 {
     (void)unused;
     const struct end first = end_create(side_here(), NULL, (rp_qp_attr){0});
@@ -147,7 +147,7 @@ static void unaimed_event_reaches_every_qp(const void *unused)
     expect(next_event(RP_EVENT_QP_FATAL).qp == second.qp);
 }
 
-static void aim_may_be_destroyed_first(const void *unused)
+static void the_object_may_be_destroyed_first(const void *unused)
 {
     (void)unused;
     const struct end doomed = end_create(side_here(), NULL, (rp_qp_attr){0});
@@ -171,6 +171,6 @@ void add_event_cases(void)
     ADD_CASE("event", broken_srq_fails_its_qp);
     ADD_CASE("event", last_request_of_a_qp_on_an_srq_comes_once);
     ADD_CASE("event", srq_limit_disarms);
-    ADD_CASE("event", unaimed_event_reaches_every_qp);
-    ADD_CASE("event", aim_may_be_destroyed_first);
+    ADD_CASE("event", unchosen_event_reaches_every_qp);
+    ADD_CASE("event", the_object_may_be_destroyed_first);
 }

@@ -1,4 +1,4 @@
-/* What the cases share. Faults strike this process's device; the peer only sees what follows. */
+/* What the cases share. Faults apply to this process's device; the peer only sees what follows. */
 #ifndef RP_TESTS_FAULTS_H
 #define RP_TESTS_FAULTS_H
 

@@ -1,4 +1,4 @@
-/* When faults strike: by count, by time and by seeded chance, from the API and from the setting. */
+/* When faults trigger: by count, by time and at random, from the API and from the setting. */
 #include <pthread.h>
 #include <stdatomic.h>
 
@@ -32,15 +32,15 @@ static void nth_request_fails_and_the_rest_flush(const void *unused)
 static void only_the_chosen_requests_count(const void *unused)
 {
     (void)unused;
-    const struct link aimed = link_create(NULL, (rp_qp_attr){0});
+    const struct link chosen = link_create(NULL, (rp_qp_attr){0});
     const struct link other = link_create(NULL, (rp_qp_attr){0});
     inject(
-        (rp_fault){.kind = RP_FAULT_FAIL_WORK, .opcodes = 1U << RP_OP_READ, .qp = aimed.local.qp});
+        (rp_fault){.kind = RP_FAULT_FAIL_WORK, .opcodes = 1U << RP_OP_READ, .qp = chosen.local.qp});
     link_post(&other, &other.local, 1, RP_OP_READ);
     expect_sent(&other.local, 1, RP_WC_SUCCESS);
-    expect_link_works(&aimed);
-    link_post(&aimed, &aimed.local, 2, RP_OP_READ);
-    expect_sent(&aimed.local, 2, RP_WC_RETRY_EXC_ERR);
+    expect_link_works(&chosen);
+    link_post(&chosen, &chosen.local, 2, RP_OP_READ);
+    expect_sent(&chosen.local, 2, RP_WC_RETRY_EXC_ERR);
 }
 
 static void a_count_takes_the_port_down(const void *unused)
@@ -55,7 +55,7 @@ static void a_count_takes_the_port_down(const void *unused)
     next_event(RP_EVENT_PORT_ERR);
 }
 
-static void timed_faults_strike_in_order(const void *unused)
+static void timed_faults_trigger_in_order(const void *unused)
 {
     (void)unused;
     const int64_t start = now_ms();
@@ -81,7 +81,7 @@ static uint64_t failed_creations(rp_fault fault)
     return failed;
 }
 
-static void counts_pick_their_chances(const void *unused)
+static void counts_pick_their_matches(const void *unused)
 {
     (void)unused;
     expect_equal(failed_creations((rp_fault){0}), 0x1);
@@ -92,18 +92,18 @@ static void counts_pick_their_chances(const void *unused)
     expect_equal(failed_creations((rp_fault){.every = 1, .objects = RP_FAULT_ON_QP}), 0);
 }
 
-static void a_seed_picks_the_same_chances(const void *unused)
+static void a_seed_picks_the_same_matches(const void *unused)
 {
     (void)unused;
     const uint64_t picked = failed_creations((rp_fault){.probability = 0.25, .seed = 1});
     expect_equal(failed_creations((rp_fault){.probability = 0.25, .seed = 1}), picked);
     expect(failed_creations((rp_fault){.probability = 0.25, .seed = 2}) != picked);
     expect_equal(failed_creations((rp_fault){.probability = 1}), UINT64_MAX);
-    int strikes = 0;
+    int triggers = 0;
     for (uint64_t seed = 0; seed < 50; seed++)
-        strikes +=
+        triggers +=
             __builtin_popcountll(failed_creations((rp_fault){.probability = 0.25, .seed = seed}));
-    expect(strikes > 700 && strikes < 900);
+    expect(triggers > 700 && triggers < 900);
 }
 
 static void each_kind_of_creation_can_fail(const void *unused)
@@ -136,7 +136,7 @@ static void each_kind_of_creation_can_fail(const void *unused)
     cq_create(side_here(), 1);
 }
 
-static void setting_strikes_once_for_each_name(const void *unused)
+static void setting_triggers_once_for_each_name(const void *unused)
 {
     (void)unused;
     rp_device *device = NULL;
@@ -193,10 +193,10 @@ void add_trigger_cases(void)
     ADD_CASE("trigger", nth_request_fails_and_the_rest_flush);
     ADD_CASE("trigger", only_the_chosen_requests_count);
     ADD_CASE("trigger", a_count_takes_the_port_down);
-    ADD_CASE("trigger", timed_faults_strike_in_order);
-    ADD_CASE("trigger", counts_pick_their_chances);
-    ADD_CASE("trigger", a_seed_picks_the_same_chances);
+    ADD_CASE("trigger", timed_faults_trigger_in_order);
+    ADD_CASE("trigger", counts_pick_their_matches);
+    ADD_CASE("trigger", a_seed_picks_the_same_matches);
     ADD_CASE("trigger", each_kind_of_creation_can_fail);
-    ADD_CASE("trigger", setting_strikes_once_for_each_name);
+    ADD_CASE("trigger", setting_triggers_once_for_each_name);
     ADD_CASE("trigger", faults_race_with_opening_and_closing);
 }

@@ -104,14 +104,14 @@ static const char *effect_problem(const rp_fault *fault)
     return fault->objects > ALL_OBJECTS ? "it names an unknown kind of object" : NULL;
 }
 
-static const char *aim_problem(const rp_fault *fault)
+static const char *object_problem(const rp_fault *fault)
 {
     const enum rp__kind subject =
         fault->kind == RP_FAULT_EVENT ? rp__fault_event_subject(fault->event) : RP__KIND_COUNT;
     if ((fault->cq != NULL && subject != RP__KIND_CQ) ||
         (fault->srq != NULL && subject != RP__KIND_SRQ) ||
         (fault->qp != NULL && subject != RP__KIND_QP && !rp__fault_counts_work(fault)))
-        return "it cannot be aimed at that kind of object";
+        return "it cannot apply to that kind of object";
     return NULL;
 }
 
@@ -128,11 +128,12 @@ rp_status rp__fault_check(const rp_fault *fault)
         return rp_fail(RP_ERR_INVALID, "%d is not a kind of fault", (int)fault->kind);
     const char *problem = trigger_problem(fault);
     problem = problem != NULL ? problem : effect_problem(fault);
-    problem = problem != NULL ? problem : aim_problem(fault);
+    problem = problem != NULL ? problem : object_problem(fault);
     return problem == NULL ? RP_OK : rp_fail(RP_ERR_INVALID, "the fault is not valid: %s", problem);
 }
 
-/* This runs while settings are being read, so it must not have an adapter's backend look around. */
+/* This runs under the settings' lock, so it asks only software backends, which read no setting to
+ * claim a name. */
 rp_status rp__fault_check_device(const char *name)
 {
     for (const struct rp__backend *const *backend = rp__backends; *backend != NULL; backend++) {

@@ -1,10 +1,13 @@
-/* Injects faults, and runs a thread for them while any is waiting for its trigger or its end.
- * Locks nest as this file's mutex, a device's mutex, its backend's locks, the rules' mutex. */
+/* Injects faults, and runs a thread for them while any is waiting for its trigger or its end. It
+ * owns the targets and the parsed `faults` setting, under `mutex`. Locks are taken in this order:
+ * `mutex`, a device's mutex, its backend's locks, the rules' mutex. */
 #include "soft/fault/fault.h"
 
 #include <string.h>
 
 #include "base/api.h"
+#include "base/sleep.h"
+#include "base/thread.h"
 #include "config/settings.h"
 #include "soft/fault/rule.h"
 #include "soft/fault/spec.h"
@@ -40,34 +43,42 @@ static void reset_in_child(void)
 
 static void set_up(void)
 {
+    static struct rp__fork_hook hook = {.in_child = reset_in_child};
     rp__fault_rules_reset();
-    pthread_atfork(NULL, NULL, reset_in_child);
+    rp__on_fork(&hook);
 }
 
 static void lock(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, set_up);
+    rp__cancel_defer();
     pthread_mutex_lock(&mutex);
 }
 
-/* Deals the strikes that are due, frees what is idle, and tells what remains to be done. */
-static struct rp__fault_outlook settle(void)
+static void unlock(void)
+{
+    pthread_mutex_unlock(&mutex);
+    rp__cancel_allow();
+}
+
+/* Applies the faults that are due and frees idle targets. Returns what is still pending. */
+static struct rp__fault_pending apply_due(void)
 {
     const uint64_t now_ns = rp__now_ns();
     struct rp__fault_rule due;
     while (rp__fault_rules_take_due(now_ns, &due))
-        rp__fault_strike(due.target, &due.fault, due.aim);
+        rp__fault_apply(due.target, &due.fault, due.selector);
 
-    struct rp__fault_outlook overall = {.next_ns = RP__NEVER};
+    struct rp__fault_pending overall = {.next_ns = RP__NEVER};
     RP__LIST_EACH (node, &targets) {
         struct rp__fault_target *target = target_at(node);
         const uint64_t expiry_ns = rp__fault_target_expire(target, now_ns);
-        const struct rp__fault_outlook outlook = rp__fault_rules_outlook(target);
-        rp__fault_target_screen_work(target, outlook.counts_work);
-        overall.waiting |= outlook.waiting || expiry_ns != RP__NEVER;
-        overall.next_ns = RP__MIN(overall.next_ns, RP__MIN(outlook.next_ns, expiry_ns));
-        if (!outlook.waiting && expiry_ns == RP__NEVER && rp__fault_target_idle(target))
+        const struct rp__fault_pending pending = rp__fault_rules_pending(target);
+        rp__fault_target_screen_work(target, pending.counts_work);
+        overall.waiting |= pending.waiting || expiry_ns != RP__NEVER;
+        overall.next_ns = RP__MIN(overall.next_ns, RP__MIN(pending.next_ns, expiry_ns));
+        if (!pending.waiting && expiry_ns == RP__NEVER && rp__fault_target_idle(target))
             rp__fault_target_destroy(target);
     }
     return overall;
@@ -78,30 +89,31 @@ static void *work(void *unused)
     lock();
     while (worker_runs && pthread_equal(worker, pthread_self())) {
         const uint64_t seen = rp__fault_rules_changes();
-        const struct rp__fault_outlook outlook = settle();
-        if (!outlook.waiting) {
+        const struct rp__fault_pending pending = apply_due();
+        if (!pending.waiting) {
             worker_runs = false;
             pthread_detach(worker);
             break;
         }
-        pthread_mutex_unlock(&mutex);
-        rp__fault_rules_sleep(seen, outlook.next_ns);
+        unlock();
+        rp__fault_rules_sleep(seen, pending.next_ns);
         lock();
     }
-    pthread_mutex_unlock(&mutex);
+    unlock();
     return unused;
 }
 
-/* Ends every call from outside. The thread is gone on return if nothing is left for it. */
-static void settle_and_unlock(void)
+/* Ends each call that changes the faults. If none is pending, it also joins the worker. */
+static void apply_due_and_unlock(void)
 {
-    const bool stop = !settle().waiting && worker_runs;
+    const bool stop = !apply_due().waiting && worker_runs;
     const pthread_t stopped = worker;
     worker_runs &= !stop;
     rp__fault_rules_wake();
     pthread_mutex_unlock(&mutex);
     if (stop)
         pthread_join(stopped, NULL);
+    rp__cancel_allow();
 }
 
 static struct rp__fault_target *find_target(const char *name)
@@ -132,7 +144,7 @@ static rp_status arm(const struct rp__fault_rule *rule)
     }
     if (waits)
         return rp__fault_rules_add(rule);
-    rp__fault_strike(rule->target, fault, rule->aim);
+    rp__fault_apply(rule->target, fault, rule->selector);
     return RP_OK;
 }
 
@@ -146,7 +158,8 @@ static void clear(const char *name)
     }
 }
 
-/* Once for each name, so that opening a device again does not bring its faults back. */
+/* Arms the setting's faults once for each device name, so that opening the device again does not
+ * bring them back. */
 static rp_status arm_setting(struct rp__fault_target *target)
 {
     if (target->has_setting || setting.count == 0 || rp__list_empty(&target->handles))
@@ -187,7 +200,7 @@ rp_status rp__fault_follow_setting(void)
 {
     lock();
     const rp_status status = follow_setting();
-    settle_and_unlock();
+    apply_due_and_unlock();
     return status;
 }
 
@@ -217,7 +230,7 @@ rp_status rp__fault_attach(rp_device *device)
 {
     lock();
     const rp_status status = attach(device);
-    settle_and_unlock();
+    apply_due_and_unlock();
     return status;
 }
 
@@ -229,7 +242,7 @@ void rp__fault_detach(rp_device *device)
         rp__fault_rules_drop(target, device);
         rp__fault_target_forget(target, device);
     }
-    settle_and_unlock();
+    apply_due_and_unlock();
 }
 
 bool rp__fault_amend_entry(rp_device_entry *entry)
@@ -239,17 +252,17 @@ bool rp__fault_amend_entry(rp_device_entry *entry)
     const bool present = target == NULL || !target->removed;
     if (target != NULL && target->impairment.port_down)
         entry->active_ports = 0;
-    pthread_mutex_unlock(&mutex);
+    unlock();
     return present;
 }
 
-static rp_status take_aim(const char *name, const struct rp__object *object,
-                          struct rp__fault_aim *aim)
+static rp_status select_object(const char *name, const struct rp__object *object,
+                               struct rp__fault_selector *selector)
 {
     if (strcmp(object->device->info.name, name) != 0)
         return rp_fail(RP_ERR_INVALID, "the fault is for %s, but names an object of %s", name,
                        object->device->info.name);
-    *aim = (struct rp__fault_aim){object->device, object->id};
+    *selector = (struct rp__fault_selector){object->device, object->id};
     return RP_OK;
 }
 
@@ -262,18 +275,18 @@ static rp_status inject(const char *device_name, const rp_fault *fault)
     RP__TRY(rp__fault_check(&rule.fault));
     RP__TRY(rp__fault_check_device(device_name));
     if (rule.fault.qp != NULL)
-        RP__TRY(take_aim(device_name, &rule.fault.qp->object, &rule.requests));
+        RP__TRY(select_object(device_name, &rule.fault.qp->object, &rule.requests));
     if (rule.fault.cq != NULL)
-        RP__TRY(take_aim(device_name, &rule.fault.cq->object, &rule.aim));
+        RP__TRY(select_object(device_name, &rule.fault.cq->object, &rule.selector));
     if (rule.fault.srq != NULL)
-        RP__TRY(take_aim(device_name, &rule.fault.srq->object, &rule.aim));
+        RP__TRY(select_object(device_name, &rule.fault.srq->object, &rule.selector));
     if (rp__fault_event_subject(rule.fault.event) == RP__KIND_QP)
-        rule.aim = rule.requests;
+        rule.selector = rule.requests;
 
     lock();
     rule.target = find_or_create_target(device_name);
     const rp_status status = rule.target != NULL ? arm(&rule) : RP_ERR_NO_MEMORY;
-    settle_and_unlock();
+    apply_due_and_unlock();
     return status;
 }
 
@@ -287,6 +300,6 @@ void rp_fault_clear(const char *device_name)
     rp__trace_entry(__func__);
     lock();
     clear(device_name);
-    settle_and_unlock();
+    apply_due_and_unlock();
     rp__trace_exit(__func__, RP_OK);
 }

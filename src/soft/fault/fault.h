@@ -1,4 +1,5 @@
-/* Where injected faults meet the rest of core. Each is harmless on a device without faults. */
+/* What core asks of fault injection, through `rp__faults`. Each call is harmless on a device
+ * without faults. */
 #ifndef RP_SOFT_FAULT_FAULT_H
 #define RP_SOFT_FAULT_FAULT_H
 
@@ -17,7 +18,7 @@ rp_status rp__fault_screen_create(rp_device *device, enum rp__kind kind);
 
 /* Whether this is a valid value for the `faults` setting. Takes no lock. */
 rp_status rp__fault_check_setting(const char *text);
-/* Brings the faults in line with the `faults` setting. Needs no lock held. */
+/* Brings the faults in line with the `faults` setting. Call it with no lock held. */
 rp_status rp__fault_follow_setting(void);
 
 #endif

@@ -1,3 +1,4 @@
+/* Owns the pending rules, under `mutex`. `count` is also read without it, to skip the lock. */
 #include "soft/fault/rule.h"
 
 #include <string.h>
@@ -15,11 +16,11 @@ _Static_assert(RP_FAULT_ON_PD == 1U << RP__KIND_PD && RP_FAULT_ON_MR == 1U << RP
 
 struct armed {
     struct rp__fault_rule rule;
-    uint64_t wakes_ns;
-    uint64_t chances;
-    uint64_t strikes_left; /* UINT64_MAX never runs out in practice */
+    uint64_t starts_ns;
+    uint64_t matches;
+    uint64_t triggers_left; /* UINT64_MAX never runs out in practice */
     uint64_t random;
-    uint64_t due_ns; /* when a strike fell due that needs the device's mutex; else RP__NEVER */
+    uint64_t due_ns; /* when the worker is to apply the fault; else RP__NEVER */
 };
 
 static pthread_mutex_t mutex;
@@ -49,16 +50,16 @@ rp_status rp__fault_rules_add(const struct rp__fault_rule *rule)
                        RP__FAULT_RULES_MAX);
     struct armed armed = {
         .rule = *rule,
-        .wakes_ns = rp__now_ns() + fault->after_us * RP__NS_PER_US,
-        .strikes_left = 1,
+        .starts_ns = rp__now_ns() + fault->after_us * RP__NS_PER_US,
+        .triggers_left = 1,
         .random = fault->seed,
         .due_ns = RP__NEVER,
     };
     if (fault->every != 0 || fault->probability > 0)
-        armed.strikes_left = fault->times != 0 ? fault->times : UINT64_MAX;
+        armed.triggers_left = fault->times != 0 ? fault->times : UINT64_MAX;
     if (!rp__fault_counts_work(fault) && fault->kind != RP_FAULT_FAIL_CREATE) {
-        armed.strikes_left = 0;
-        armed.due_ns = armed.wakes_ns;
+        armed.triggers_left = 0;
+        armed.due_ns = armed.starts_ns;
     }
     pthread_mutex_lock(&mutex);
     rules[count++] = armed;
@@ -71,7 +72,7 @@ static void remove_spent(void)
 {
     uint32_t kept = 0;
     for (uint32_t i = 0; i < count; i++) {
-        if (rules[i].strikes_left != 0 || rules[i].due_ns != RP__NEVER)
+        if (rules[i].triggers_left != 0 || rules[i].due_ns != RP__NEVER)
             rules[kept++] = rules[i];
     }
     count = kept;
@@ -82,9 +83,9 @@ void rp__fault_rules_drop(const struct rp__fault_target *target, const rp_device
     pthread_mutex_lock(&mutex);
     for (struct armed *armed = rules; armed < rules + count; armed++) {
         const struct rp__fault_rule *rule = &armed->rule;
-        if (rule->target == target &&
-            (device == NULL || rule->aim.device == device || rule->requests.device == device)) {
-            armed->strikes_left = 0;
+        if (rule->target == target && (device == NULL || rule->selector.device == device ||
+                                       rule->requests.device == device)) {
+            armed->triggers_left = 0;
             armed->due_ns = RP__NEVER;
         }
     }
@@ -110,20 +111,20 @@ bool rp__fault_rules_take_due(uint64_t now_ns, struct rp__fault_rule *due)
     return found;
 }
 
-struct rp__fault_outlook rp__fault_rules_outlook(const struct rp__fault_target *target)
+struct rp__fault_pending rp__fault_rules_pending(const struct rp__fault_target *target)
 {
-    struct rp__fault_outlook outlook = {.next_ns = RP__NEVER};
+    struct rp__fault_pending pending = {.next_ns = RP__NEVER};
     pthread_mutex_lock(&mutex);
     for (const struct armed *armed = rules; armed < rules + count; armed++) {
         if (armed->rule.target != target)
             continue;
-        outlook.waiting = true;
-        outlook.counts_work |=
-            armed->strikes_left != 0 && rp__fault_counts_work(&armed->rule.fault);
-        outlook.next_ns = RP__MIN(outlook.next_ns, armed->due_ns);
+        pending.waiting = true;
+        pending.counts_work |=
+            armed->triggers_left != 0 && rp__fault_counts_work(&armed->rule.fault);
+        pending.next_ns = RP__MIN(pending.next_ns, armed->due_ns);
     }
     pthread_mutex_unlock(&mutex);
-    return outlook;
+    return pending;
 }
 
 uint64_t rp__fault_rules_changes(void)
@@ -154,7 +155,7 @@ static bool covers(uint32_t bits, unsigned which)
     return bits == 0 || (bits >> which & 1U) != 0;
 }
 
-/* SplitMix64. A seed must go on picking the same chances in later releases. */
+/* SplitMix64. A seed must go on picking the same matches in later releases. */
 static double next_fraction(uint64_t *state)
 {
     uint64_t bits = *state += UINT64_C(0x9e3779b97f4a7c15);
@@ -163,28 +164,28 @@ static double next_fraction(uint64_t *state)
     return (double)((bits ^ bits >> 31) >> 11) * 0x1p-53;
 }
 
-/* Counts one chance on a device, and tells whether the fault strikes at it. */
-static bool take_chance(struct armed *armed, const rp_device *device)
+/* Counts one matching request or creation on a device. True if it triggers the fault. */
+static bool count_match(struct armed *armed, const rp_device *device)
 {
     const rp_fault *fault = &armed->rule.fault;
-    if (armed->strikes_left == 0 || strcmp(armed->rule.target->name, device->info.name) != 0 ||
-        (fault->after_us != 0 && rp__now_ns() < armed->wakes_ns))
+    if (armed->triggers_left == 0 || strcmp(armed->rule.target->name, device->info.name) != 0 ||
+        (fault->after_us != 0 && rp__now_ns() < armed->starts_ns))
         return false;
-    armed->chances++;
-    bool strikes = armed->chances >= fault->nth;
+    armed->matches++;
+    bool triggered = armed->matches >= fault->nth;
     if (fault->every != 0)
-        strikes = armed->chances % fault->every == 0;
+        triggered = armed->matches % fault->every == 0;
     else if (fault->probability > 0)
-        strikes = next_fraction(&armed->random) < fault->probability;
-    if (strikes && --armed->strikes_left == 0)
+        triggered = next_fraction(&armed->random) < fault->probability;
+    if (triggered && --armed->triggers_left == 0)
         note_change();
-    return strikes;
+    return triggered;
 }
 
-/* A fault that needs the device's mutex strikes a moment after the request that triggers it. So
- * that a short program cannot outrun the fault, that request already meets the fate it would bring.
- */
-static rp_wc_status fate_of_request(const rp_fault *fault)
+/* The worker applies most faults a moment after the request that triggers them, because that needs
+ * the device's mutex. The request itself gets the status that the fault would cause, so that a
+ * short program cannot finish before the fault shows. */
+static rp_wc_status status_of_trigger(const rp_fault *fault)
 {
     const bool event = fault->kind == RP_FAULT_EVENT;
     if (fault->kind == RP_FAULT_FAIL_WORK)
@@ -205,11 +206,11 @@ rp_wc_status rp__fault_screen_work(rp_qp *qp, rp_opcode opcode)
     for (struct armed *armed = rules; armed < rules + count; armed++) {
         const rp_fault *fault = &armed->rule.fault;
         if (!rp__fault_counts_work(fault) || !covers(fault->opcodes, opcode) ||
-            !rp__fault_aims_at(armed->rule.requests, &qp->object) ||
-            !take_chance(armed, qp->object.device))
+            !rp__fault_selects(armed->rule.requests, &qp->object) ||
+            !count_match(armed, qp->object.device))
             continue;
         if (status == RP_WC_SUCCESS)
-            status = fate_of_request(fault);
+            status = status_of_trigger(fault);
         if (fault->kind != RP_FAULT_FAIL_WORK && armed->due_ns == RP__NEVER) {
             armed->due_ns = rp__now_ns();
             note_change();
@@ -231,7 +232,7 @@ rp_status rp__fault_screen_create(rp_device *device, enum rp__kind kind)
     for (struct armed *armed = rules; armed < rules + count; armed++) {
         const rp_fault *fault = &armed->rule.fault;
         if (fault->kind == RP_FAULT_FAIL_CREATE && covers(fault->objects, kind) &&
-            take_chance(armed, device) && status == RP_OK)
+            count_match(armed, device) && status == RP_OK)
             status = fault->create_status != RP_OK ? fault->create_status : RP_ERR_NO_MEMORY;
     }
     pthread_mutex_unlock(&mutex);

@@ -25,7 +25,7 @@ rp_status rp__fault_specs_parse(struct rp__span text, struct rp__fault_specs *sp
 rp_status rp__fault_check(const rp_fault *fault);
 rp_status rp__fault_check_device(const char *name);
 
-/* Whether send-queue requests are its chances. */
+/* Whether the fault's trigger counts send-queue requests. */
 bool rp__fault_counts_work(const rp_fault *fault);
 /* The kind of object that an event is about; RP__KIND_COUNT for a port or the device. */
 enum rp__kind rp__fault_event_subject(rp_event_type type);

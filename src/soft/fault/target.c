@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "base/wait.h"
 #include "core/hotplug.h"
 #include "core/qp.h"
 #include "soft/fault/spec.h"
@@ -15,12 +16,12 @@ struct handle {
 };
 
 /* What is done to each open handle, with its mutex held. */
-struct blow {
-    const struct rp__impairment *impairment; /* null: as it is */
+struct action {
+    const struct rp__impairment *impairment; /* null for no change */
     bool raises;
     rp_event_type event;
     uint32_t code;
-    struct rp__fault_aim aim;
+    struct rp__fault_selector selector;
 };
 
 struct rp__fault_target *rp__fault_target_create(const char *name)
@@ -43,7 +44,7 @@ void rp__fault_target_destroy(struct rp__fault_target *target)
     free(target);
 }
 
-static void strike_qp(rp_qp *qp, rp_event_type type)
+static void raise_on_qp(rp_qp *qp, rp_event_type type)
 {
     const bool running = atomic_load(&qp->state) != RP_QP_ERROR;
     /* A QP on an SRQ reaches its last request by failing, and the device then says so itself. */
@@ -57,11 +58,11 @@ static void strike_qp(rp_qp *qp, rp_event_type type)
         rp__qp_fail(qp);
 }
 
-static void strike_object(struct rp__object *object, rp_event_type type)
+static void raise_on_object(struct rp__object *object, rp_event_type type)
 {
     const struct rp__device_ops *ops = object->device->ops;
     if (object->kind == RP__KIND_QP) {
-        strike_qp(RP__CONTAINER(object, rp_qp, object), type);
+        raise_on_qp(RP__CONTAINER(object, rp_qp, object), type);
         return;
     }
     rp__raise_object_event(object, type);
@@ -74,9 +75,9 @@ static void strike_object(struct rp__object *object, rp_event_type type)
 }
 
 /* Returns how many devices or objects got the event. */
-static uint32_t raise_event(rp_device *device, const struct blow *blow)
+static uint32_t raise_event(rp_device *device, const struct action *action)
 {
-    const rp_event_type type = blow->event;
+    const rp_event_type type = action->event;
     const enum rp__kind subject = rp__fault_event_subject(type);
     if (type == RP_EVENT_DEVICE_FATAL || type == RP_EVENT_DEVICE_REMOVED) {
         device->ops->unplug(device);
@@ -85,38 +86,38 @@ static uint32_t raise_event(rp_device *device, const struct blow *blow)
     }
     if (subject == RP__KIND_COUNT) {
         const bool of_port = type != RP_EVENT_WQ_FATAL && type != RP_EVENT_UNKNOWN;
-        rp__raise_device_event(device, type, of_port ? device->info.default_port : 0, blow->code);
+        rp__raise_device_event(device, type, of_port ? device->info.default_port : 0, action->code);
         return 1;
     }
     uint32_t hits = 0;
     RP__LIST_EACH (node, &device->objects[subject]) {
         struct rp__object *object = RP__CONTAINER(node, struct rp__object, node);
-        if (rp__fault_aims_at(blow->aim, object)) {
-            strike_object(object, type);
+        if (rp__fault_selects(action->selector, object)) {
+            raise_on_object(object, type);
             hits++;
         }
     }
     return hits;
 }
 
-static uint32_t deal_to_device(rp_device *device, const struct blow *blow)
+static uint32_t apply_to_device(rp_device *device, const struct action *action)
 {
     uint32_t hits = 0;
-    pthread_mutex_lock(&device->mutex);
+    rp__mutex_lock(&device->mutex);
     if (!atomic_load(&device->lost)) {
-        if (blow->impairment != NULL)
-            device->ops->impair(device, blow->impairment);
-        hits = blow->raises ? raise_event(device, blow) : 0;
+        if (action->impairment != NULL)
+            device->ops->impair(device, action->impairment);
+        hits = action->raises ? raise_event(device, action) : 0;
     }
-    pthread_mutex_unlock(&device->mutex);
+    rp__mutex_unlock(&device->mutex);
     return hits;
 }
 
-static uint32_t deal(struct rp__fault_target *target, struct blow blow)
+static uint32_t apply_to_all(struct rp__fault_target *target, struct action action)
 {
     uint32_t hits = 0;
     RP__LIST_EACH (node, &target->handles)
-        hits += deal_to_device(RP__CONTAINER(node, struct handle, node)->device, &blow);
+        hits += apply_to_device(RP__CONTAINER(node, struct handle, node)->device, &action);
     return hits;
 }
 
@@ -134,7 +135,7 @@ rp_status rp__fault_target_add(struct rp__fault_target *target, rp_device *devic
     handle->device = device;
     rp__list_append(&target->handles, &handle->node);
     if (impaired(&target->impairment))
-        deal_to_device(device, &(struct blow){.impairment = &target->impairment});
+        apply_to_device(device, &(struct action){.impairment = &target->impairment});
     return RP_OK;
 }
 
@@ -155,9 +156,10 @@ static void set_port(struct rp__fault_target *target, bool down, bool always_rai
     target->impairment.port_down = down;
     target->due_ns[RP_FAULT_PORT_UP] = 0;
     if (changes || always_raise)
-        deal(target, (struct blow){.impairment = &target->impairment,
-                                   .raises = true,
-                                   .event = down ? RP_EVENT_PORT_ERR : RP_EVENT_PORT_ACTIVE});
+        apply_to_all(target,
+                     (struct action){.impairment = &target->impairment,
+                                     .raises = true,
+                                     .event = down ? RP_EVENT_PORT_ERR : RP_EVENT_PORT_ACTIVE});
 }
 
 static void set_removed(struct rp__fault_target *target, bool removed)
@@ -166,32 +168,32 @@ static void set_removed(struct rp__fault_target *target, bool removed)
         return;
     target->removed = removed;
     if (removed)
-        deal(target, (struct blow){.raises = true, .event = RP_EVENT_DEVICE_REMOVED});
+        apply_to_all(target, (struct action){.raises = true, .event = RP_EVENT_DEVICE_REMOVED});
     rp__raise_presence_event(removed ? RP_EVENT_DEVICE_REMOVED : RP_EVENT_DEVICE_ADDED,
                              target->name);
 }
 
-static void strike_event(struct rp__fault_target *target, const rp_fault *fault,
-                         struct rp__fault_aim aim)
+static void apply_event(struct rp__fault_target *target, const rp_fault *fault,
+                        struct rp__fault_selector selector)
 {
-    const struct blow blow = {
-        .raises = true, .event = fault->event, .code = fault->code, .aim = aim};
+    const struct action action = {
+        .raises = true, .event = fault->event, .code = fault->code, .selector = selector};
     if (fault->event == RP_EVENT_PORT_ERR || fault->event == RP_EVENT_PORT_ACTIVE)
         set_port(target, fault->event == RP_EVENT_PORT_ERR, true);
-    else if (deal(target, blow) == 0)
+    else if (apply_to_all(target, action) == 0)
         RP_LOG(RP_LOG_WARN, "%s: nothing was there to get the injected %s", target->name,
                rp_event_type_name(fault->event));
 }
 
-void rp__fault_strike(struct rp__fault_target *target, const rp_fault *fault,
-                      struct rp__fault_aim aim)
+void rp__fault_apply(struct rp__fault_target *target, const rp_fault *fault,
+                     struct rp__fault_selector selector)
 {
     const rp_fault_kind kind = fault->kind;
     const rp_fault_kind undoing = rp__fault_undoing(kind);
     RP_LOG(RP_LOG_WARN, "%s: injecting %s", target->name,
            kind == RP_FAULT_EVENT ? rp_event_type_name(fault->event) : rp_fault_kind_name(kind));
     if (kind == RP_FAULT_EVENT) {
-        strike_event(target, fault, aim);
+        apply_event(target, fault, selector);
     } else if (kind == RP_FAULT_PORT_DOWN || kind == RP_FAULT_PORT_UP) {
         set_port(target, kind == RP_FAULT_PORT_DOWN, false);
     } else if (kind == RP_FAULT_REMOVE || kind == RP_FAULT_RESTORE) {
@@ -203,9 +205,9 @@ void rp__fault_strike(struct rp__fault_target *target, const rp_fault *fault,
             target->impairment.read_delay_ns = fault->delay_us * RP__NS_PER_US;
         else
             target->impairment.silent = kind == RP_FAULT_SILENCE;
-        deal(target, (struct blow){.impairment = &target->impairment});
+        apply_to_all(target, (struct action){.impairment = &target->impairment});
     }
-    /* The latest word on a matter replaces any earlier fault's duration. */
+    /* This fault replaces the duration of any earlier one that it repeats or undoes. */
     target->due_ns[undoing != 0 ? undoing : kind] =
         fault->duration_us != 0 ? rp__now_ns() + fault->duration_us * RP__NS_PER_US : 0;
 }
@@ -218,8 +220,8 @@ uint64_t rp__fault_target_expire(struct rp__fault_target *target, uint64_t now_n
         if (due > now_ns)
             next = RP__MIN(next, due);
         else if (due != 0)
-            rp__fault_strike(target, &(rp_fault){.kind = (rp_fault_kind)kind},
-                             (struct rp__fault_aim){0});
+            rp__fault_apply(target, &(rp_fault){.kind = (rp_fault_kind)kind},
+                            (struct rp__fault_selector){0});
     }
     return next;
 }
@@ -232,9 +234,9 @@ void rp__fault_target_heal(struct rp__fault_target *target)
     for (int kind = 0; kind < RP__FAULT_KIND_COUNT; kind++)
         target->due_ns[kind] = 0;
     if (was_impaired)
-        deal(target, (struct blow){.impairment = &target->impairment,
-                                   .raises = was_down,
-                                   .event = RP_EVENT_PORT_ACTIVE});
+        apply_to_all(target, (struct action){.impairment = &target->impairment,
+                                             .raises = was_down,
+                                             .event = RP_EVENT_PORT_ACTIVE});
     set_removed(target, false);
 }
 
@@ -243,7 +245,7 @@ void rp__fault_target_screen_work(struct rp__fault_target *target, bool screen)
     if (target->impairment.screen_work == screen)
         return;
     target->impairment.screen_work = screen;
-    deal(target, (struct blow){.impairment = &target->impairment});
+    apply_to_all(target, (struct action){.impairment = &target->impairment});
 }
 
 bool rp__fault_target_idle(const struct rp__fault_target *target)

@@ -15,19 +15,23 @@ struct rp__fault_target {
     struct rp__list handles;
     struct rp__impairment impairment;
     bool removed;
-    bool has_setting;                      /* the faults of the setting were armed here */
-    uint64_t due_ns[RP__FAULT_KIND_COUNT]; /* when each kind strikes to undo another; 0 for never */
+    bool has_setting; /* the faults of the setting were armed here */
+    uint64_t
+        due_ns[RP__FAULT_KIND_COUNT]; /* when each kind is applied to undo another; 0 for never */
 };
 
-/* An object that may be destroyed at any time: it is only ever compared. Zero means any. */
-struct rp__fault_aim {
+/* Picks one object, or all if it is zero. The object may be destroyed at any time, so these fields
+ * are only compared. */
+struct rp__fault_selector {
     const rp_device *device;
     uint32_t id;
 };
 
-static inline bool rp__fault_aims_at(struct rp__fault_aim aim, const struct rp__object *object)
+static inline bool rp__fault_selects(struct rp__fault_selector selector,
+                                     const struct rp__object *object)
 {
-    return aim.device == NULL || (aim.device == object->device && aim.id == object->id);
+    return selector.device == NULL ||
+           (selector.device == object->device && selector.id == object->id);
 }
 
 struct rp__fault_target *rp__fault_target_create(const char *name);
@@ -36,8 +40,8 @@ void rp__fault_target_destroy(struct rp__fault_target *target);
 rp_status rp__fault_target_add(struct rp__fault_target *target, rp_device *device);
 void rp__fault_target_forget(struct rp__fault_target *target, const rp_device *device);
 
-void rp__fault_strike(struct rp__fault_target *target, const rp_fault *fault,
-                      struct rp__fault_aim aim);
+void rp__fault_apply(struct rp__fault_target *target, const rp_fault *fault,
+                     struct rp__fault_selector selector);
 /* Undoes the faults whose time is up, and returns when the next one's is. */
 uint64_t rp__fault_target_expire(struct rp__fault_target *target, uint64_t now_ns);
 void rp__fault_target_heal(struct rp__fault_target *target);

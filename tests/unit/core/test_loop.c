@@ -1,4 +1,4 @@
-/* The service thread. */
+/* An event loop with a thread of its own. */
 #include "fake.h"
 
 #include <signal.h>
@@ -141,7 +141,6 @@ static void note_thread(struct rp__watch *watch, uint32_t events)
     (void)watch;
     (void)events;
     rp__flag_set(&flags[0], false);
-    rp_fail(RP_ERR_SYSTEM, "the callback's sentence");
     called_on = pthread_self();
     calls++;
 }
@@ -172,21 +171,20 @@ static bool was_called(const void *subject)
     return calls != 0;
 }
 
-static void a_stand_in_runs_the_callback_once_and_keeps_its_sentence(void **state)
+static void a_spinner_runs_the_callback_once(void **state)
 {
     (void)state;
-    rp_fail(RP_ERR_INVALID, "the caller's sentence");
     pthread_mutex_lock(&mutex);
     rp__flag_set(&flags[0], true);
     sleep_us(2000); /* the thread has seen it too, and waits for the mutex */
-    rp__loop_stand_in(loop, was_called, NULL);
+    rp__loop_spin_until(loop, was_called, NULL);
     pthread_mutex_unlock(&mutex);
     expect(pthread_equal(called_on, pthread_self()));
     sleep_us(2000);
     expect_equal(calls, 1);
 }
 
-/* The first look comes before the stand-in begins, and the second after its first turn. */
+/* The first look comes before the spin begins, and the second after its first turn. */
 static bool raise_and_leave(const void *subject)
 {
     (void)subject;
@@ -197,12 +195,12 @@ static bool raise_and_leave(const void *subject)
     return true;
 }
 
-static void what_a_stand_in_leaves_wakes_the_thread(void **state)
+static void what_a_spinner_leaves_wakes_the_thread(void **state)
 {
     (void)state;
     for (unsigned round = 1; round <= 20; round++) {
         pthread_mutex_lock(&mutex);
-        rp__loop_stand_in(loop, raise_and_leave, NULL);
+        rp__loop_spin_until(loop, raise_and_leave, NULL);
         pthread_mutex_unlock(&mutex);
         await(calls == round);
     }
@@ -215,14 +213,14 @@ static bool count_look(const void *subject)
     return false;
 }
 
-static void standing_in_stops_while_it_does_not_pay(void **state)
+static void spinning_stops_while_it_does_not_pay(void **state)
 {
     (void)state;
     unsigned attempts = 0;
     pthread_mutex_lock(&mutex);
     for (unsigned wait = 0; wait < 1000; wait++) {
         calls = 0;
-        rp__loop_stand_in(loop, count_look, NULL);
+        rp__loop_spin_until(loop, count_look, NULL);
         attempts += calls > 1;
     }
     pthread_mutex_unlock(&mutex);
@@ -236,11 +234,11 @@ int main(void)
                                         stop_loop),
         cmocka_unit_test_setup_teardown(a_removed_watch_is_never_called, start_loop, stop_loop),
         cmocka_unit_test_setup_teardown(a_busy_timer_starves_nothing, start_loop, stop_loop),
-        cmocka_unit_test_setup_teardown(a_stand_in_runs_the_callback_once_and_keeps_its_sentence,
-                                        start_noting_loop, stop_noting_loop),
-        cmocka_unit_test_setup_teardown(what_a_stand_in_leaves_wakes_the_thread, start_noting_loop,
+        cmocka_unit_test_setup_teardown(a_spinner_runs_the_callback_once, start_noting_loop,
                                         stop_noting_loop),
-        cmocka_unit_test_setup_teardown(standing_in_stops_while_it_does_not_pay, start_loop,
+        cmocka_unit_test_setup_teardown(what_a_spinner_leaves_wakes_the_thread, start_noting_loop,
+                                        stop_noting_loop),
+        cmocka_unit_test_setup_teardown(spinning_stops_while_it_does_not_pay, start_loop,
                                         stop_loop),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

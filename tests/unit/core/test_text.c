@@ -1,4 +1,4 @@
-/* Statuses, sentences, names, sized structs, addresses and endpoints. */
+/* Statuses, messages, names, sized structs, addresses and endpoints. */
 #include "fake.h"
 
 #include <errno.h>
@@ -51,7 +51,7 @@ static void *fail_elsewhere(void *was_empty)
     return NULL;
 }
 
-static void sentences_are_per_thread_and_stay_text(void **state)
+static void messages_are_per_thread_and_stay_text(void **state)
 {
     (void)state;
     errno = EDOM;
@@ -75,7 +75,7 @@ static rp_status stumble_and_give(rp_status result)
     return result;
 }
 
-static void only_a_call_that_fails_changes_the_sentence(void **state)
+static void only_a_call_that_fails_changes_the_message(void **state)
 {
     (void)state;
     rp_fail(RP_ERR_BUSY, "the caller's");
@@ -221,8 +221,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(names_are_safe_for_any_value),
-        cmocka_unit_test(sentences_are_per_thread_and_stay_text),
-        cmocka_unit_test(only_a_call_that_fails_changes_the_sentence),
+        cmocka_unit_test(messages_are_per_thread_and_stay_text),
+        cmocka_unit_test(only_a_call_that_fails_changes_the_message),
         cmocka_unit_test(errno_values_map_in_either_sign),
         cmocka_unit_test(system_failures_name_the_cure),
         RIG_TEST(structs_of_other_releases_work),

@@ -55,10 +55,11 @@ static void sizes_and_numbers(void **state)
 {
     (void)state;
     static const char *const bad[] = {"",     "-1", " 1", "1x",        "1Kx",
-                                      "1.5K", "0",  "5G", "16777216T", "18446744073709551616"};
+                                      "1.1K", "0",  "5G", "16777216T", "18446744073709551616"};
     uint64_t value = 0;
     assert_true(cli_size("-s", "64k", 1, UINT32_MAX, &value) && value == 65536);
     assert_true(cli_size("-s", "3MiB", 1, UINT32_MAX, &value) && value == 3 << 20);
+    assert_true(cli_size("-s", "1.5K", 1, UINT32_MAX, &value) && value == 1536);
     assert_true(cli_size("-s", "7B", 7, 7, &value) && value == 7);
     assert_true(cli_number("-n", "010", 1, 10, &value) && value == 10);
     size_t taken = 0;
