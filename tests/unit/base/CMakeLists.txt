@@ -1,0 +1,3 @@
+foreach(part process timers)
+  rp_add_test(test_base_${part} test_${part}.c LIBRARIES test_support)
+endforeach()
