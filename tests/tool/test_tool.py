@@ -152,7 +152,7 @@ class Config(ToolTest):
         page = settings_page.PAGE.read_text()
         self.assertTrue(page == settings_page.refreshed_page(BUILD / "bin/rdmaproxy"),
                         "docs/settings.md is stale: run python3 tests/tool/settings_page.py")
-        lists = "".join(path.read_text() for path in ROOT.glob("src/config/*setting_list.h"))
-        aliases = re.findall(r'X\("(\w+)", (\w+),', lists)
+        lists = "".join(path.read_text() for path in ROOT.glob("src/**/settings.def"))
+        aliases = re.findall(r'ALIAS\("(\w+)", (\w+),', lists)
         self.assertEqual(re.findall(r"(?m)^\| `(\w+)` \| `(\w+)`[^|]*\|$", page),
                          sorted((alias, name.lower()) for alias, name in aliases))
