@@ -5,7 +5,6 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "base/error.h"
@@ -15,41 +14,47 @@
 #define MADV_COLLAPSE 25
 #endif
 
-/* Maps at `at`, or anywhere if that is null. mlockall(MCL_FUTURE) locks what mmap() makes, but not
- * what mremap() adds to an unlocked mapping, so this maps a single page and then grows it. */
-static uint8_t *map_unlocked(uint8_t *at, size_t size, int fd)
+/* Maps the file, or reserves address space if `fd` is -1. It goes at `at` unless that is null. */
+static uint8_t *map_unlocked(uint8_t *at, size_t size, int fd, bool would_lock)
 {
+    const int protection = fd < 0 ? PROT_NONE : PROT_READ | PROT_WRITE;
+    const int flags = fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
+    if (!would_lock)
+        return mmap(at, size, protection, flags | (at != NULL ? MAP_FIXED : 0), fd, 0);
+    /* mlockall(MCL_FUTURE) locks what mmap() makes, but not what mremap() adds to an unlocked
+     * mapping. */
     const size_t page = rp__whole_pages(1);
-    void *seed = fd < 0 ? mmap(NULL, page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
-                        : mmap(NULL, page, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    void *seed = mmap(NULL, page, protection, flags, fd, 0);
     if (seed == MAP_FAILED)
-        return NULL;
-    syscall(SYS_munlock, seed, page); /* sanitizers make munlock() do nothing */
-    madvise(seed, page, MADV_DONTDUMP);
+        return seed;
+    munlock(seed, page);
     void *grown = mremap(seed, page, size, MREMAP_MAYMOVE | (at != NULL ? MREMAP_FIXED : 0), at);
-    if (grown != MAP_FAILED)
-        return grown;
-    munmap(seed, page);
-    return NULL;
+    if (grown == MAP_FAILED)
+        munmap(seed, page);
+    return grown;
 }
 
 /* Aligned to a huge page, because only then can the kernel map one with a single entry. */
 static rp_status map_shared(int fd, size_t size, uint8_t **base)
 {
+    const bool would_lock = rp__locks_all_memory();
     const size_t slack = size >= RP__HUGE_PAGE ? RP__HUGE_PAGE : 0;
-    uint8_t *room = slack == 0 ? NULL : map_unlocked(NULL, size + slack, -1);
+    uint8_t *room = slack == 0 ? NULL : map_unlocked(NULL, size + slack, -1, would_lock);
+    if (room == MAP_FAILED)
+        return rp__fail_errno(errno, "cannot map %s of shared memory", rp__size_text(size).text);
     const size_t lead = rp__align_up((uintptr_t)room, RP__HUGE_PAGE) - (uintptr_t)room;
-    uint8_t *mapped = map_unlocked(room != NULL ? room + lead : NULL, size, fd);
-    const int error = errno;
-    if (room != NULL && mapped == NULL) {
-        munmap(room, size + slack);
-    } else if (room != NULL) {
-        if (lead != 0)
-            munmap(room, lead);
-        munmap(mapped + size, slack - lead);
-    }
-    if (mapped == NULL)
+    uint8_t *mapped = map_unlocked(room != NULL ? room + lead : NULL, size, fd, would_lock);
+    if (mapped == MAP_FAILED) {
+        const int error = errno;
+        if (room != NULL)
+            munmap(room, size + slack);
         return rp__fail_errno(error, "cannot map %s of shared memory", rp__size_text(size).text);
+    }
+    if (lead != 0)
+        munmap(room, lead);
+    if (slack != 0)
+        munmap(mapped + size, slack - lead);
+    madvise(mapped, size, MADV_DONTDUMP);
     *base = mapped;
     return RP_OK;
 }
