@@ -1,96 +1,101 @@
-/* A connection to another software device, shared by all the QPs between the two. Two devices that
- * dial each other at once have two, which is harmless. A QP or an AH may use its peer under its
- * domain's lock: a peer is freed only after every domain has let go of it. */
+/* A connection to another software device, shared by all the QPs between the two: dialling, the
+ * greeting, sending and dispatching control messages, and its loss. Two devices that dial each
+ * other at once have two connections, which is harmless.
+ *
+ * The device's mutex guards a peer. A QP or an AH may also send to its peer under its group's lock,
+ * because a peer is freed only after each of them has let go of it under that lock. */
 #ifndef RP_SOFT_PEER_H
 #define RP_SOFT_PEER_H
 
-#include <string.h>
-
-#include "link/wire.h"
 #include "soft/device.h"
 
 enum soft_peer_state {
     SOFT_PEER_DIALING,
     SOFT_PEER_GREETING, /* waiting for its hello */
-    SOFT_PEER_GREETED,  /* waiting for its board */
+    SOFT_PEER_GREETED,  /* waiting for the transport's handshake */
     SOFT_PEER_READY,
 };
 
-#define SOFT_PEER_PORTS 8
+#define SOFT_PEER_ROUTES 8
+
+/* An address where a peer has been found listening, so that the next connection need not dial. */
+struct soft_route {
+    struct rp__list node; /* linked while it is in use */
+    struct soft_peer *peer;
+    struct rp__link_address address;
+};
 
 struct soft_peer {
     struct soft_device *device;
     struct rp__link_socket *socket;
-    struct soft_board *board;
-    _Atomic(struct soft_window *) *windows; /* by segment index */
-    _Atomic bool we_reach_process;
-    _Atomic bool reaches_our_process;
-    _Atomic bool broken;         /* a message that mattered was lost */
-    _Atomic bool segment_wanted; /* set after a QP's `wanted_segment`, and cleared before */
-    uint32_t key_mask;
-    uint64_t lane_tag;
-
-    struct rp__list node;
+    _Atomic bool broken; /* a message that mattered was lost */
     enum soft_peer_state state;
     rp_gid gid;
     uint32_t serial; /* from when it was made, and then from when it became ready */
-    bool dialled_by_port;
-    uint32_t node_dialled;
-    uint16_t ports[SOFT_PEER_PORTS]; /* where it has been found listening */
-    uint32_t window_high_water;
-    struct rp__list shares;
-    struct rp__list retired_mailboxes;
+    bool dialled_by_address;
+    uint32_t routes_added;
+    struct soft_route routes[SOFT_PEER_ROUTES];
+    struct rp__list node;
+    struct rp__list gid_node; /* linked once its GID is known */
+
+    /* What depends on it. */
+    struct rp__list cm_qps;
+    struct rp__list conn_requests;
+    struct rp__list ahs;
+
     struct rp__watch stream;
-    /* A pidfd, since a forked child can keep the stream open after the peer has died. */
-    struct rp__watch process;
-    struct rp__timer redial;
-    struct rp__wire wire;
+    struct rp__timer retry;
+    struct rp__wire *wire; /* after the transport's part, so that its buffer need not be zeroed */
 };
 
-static inline bool soft_gid_equal(const rp_gid *a, const rp_gid *b)
-{
-    return memcmp(a, b, sizeof *a) == 0;
-}
-
 /* Copies out a message's body, if it has exactly that size. */
-static inline bool soft_decode(const struct rp__wire_message *message, void *note, size_t size)
+static inline bool soft_decode(const struct rp__wire_message *message, void *body, size_t size)
 {
     if (message->length == size)
-        memcpy(note, message->body, size);
+        memcpy(body, message->body, size);
     return message->length == size;
 }
 
-/* Safe on the data path. A failure shows later, as the peer's loss. */
-void rp__soft_peer_send(struct soft_peer *peer, enum soft_message_type type, const void *body,
-                        size_t length, int fd);
+/* The peers that may have this GID, linked by `gid_node`. */
+static inline struct rp__list *soft_peer_bucket(struct soft_device *device, const rp_gid *gid)
+{
+    return &device->peers_by_gid[gid->bytes[7] % SOFT_PEER_BUCKETS]; /* a byte of the nonce */
+}
+
+/* Safe on the data path. A failure shows later, as the peer's loss. `fd` is -1 for none. */
+void rp__soft_peer_send(struct soft_peer *peer, uint32_t type, const void *body, size_t length,
+                        int fd);
 /* For what may be dropped while the peer is far behind. */
-void rp__soft_peer_send_lossy(struct soft_peer *peer, enum soft_message_type type, const void *body,
+void rp__soft_peer_send_lossy(struct soft_peer *peer, uint32_t type, const void *body,
                               size_t length);
 
-/* The rest need the device's mutex. */
+/* The rest need the device's mutex, and no group's lock. */
+
+/* Starts to accept peers, which gives the device its GID. */
+rp_status rp__soft_peers_open(struct soft_device *device);
+/* Stops accepting, and drops every peer. Harmless if it is repeated, or nothing was opened. */
+void rp__soft_peers_close(struct soft_device *device, const char *cause);
+/* Writes the port bound into `address`. */
+rp_status rp__soft_acceptor_open(struct soft_device *device, struct rp__link_address *address,
+                                 struct soft_acceptor *acceptor);
+/* A GID names the link address where its device accepts peers. */
+struct rp__link_address rp__soft_gid_address(const struct soft_device *device, const rp_gid *gid);
 
 /* Finds a connection or starts one, and fails only if it cannot even start. */
-rp_status rp__soft_peer_by_port(struct soft_device *device, uint32_t node, uint16_t port,
-                                struct soft_peer **found);
+rp_status rp__soft_peer_by_address(struct soft_device *device,
+                                   const struct rp__link_address *address, struct soft_peer **peer);
 /* The same, but gives RP_OK and null if no device has the GID. As on an adapter, naming one that is
  * not there affects only what is sent to it. */
 rp_status rp__soft_peer_by_gid(struct soft_device *device, const rp_gid *gid,
                                struct soft_peer **peer);
-void rp__soft_peer_forget_port(struct soft_peer *peer, uint16_t port);
-/* Takes the socket, also on failure. */
-rp_status rp__soft_peer_adopt(struct soft_device *device, struct rp__link_socket *socket);
-bool rp__soft_peer_has_exited(const struct soft_peer *peer);
-/* Fails whatever depends on the peer, and frees it. */
-void rp__soft_peer_drop(struct soft_peer *peer, rp_status status, const char *cause);
+void rp__soft_forget_route(struct soft_peer *peer, const struct rp__link_address *address);
 
-/* greeting.c */
-rp_status rp__soft_greet(struct soft_peer *peer);
-rp_status rp__soft_on_hello(struct soft_peer *peer, const struct rp__wire_message *message);
-bool rp__soft_user_welcome(const struct soft_device *device, const struct rp__link_socket *socket);
-
-/* acceptor.c */
-rp_status rp__soft_acceptor_open(struct soft_device *device, struct rp__link_address *address,
-                                 struct soft_acceptor *acceptor);
-void rp__soft_acceptor_close(struct soft_acceptor *acceptor);
+/* Ends the transport's handshake. A failure means that the connection only led to a device that was
+ * a peer already; the transport returns it, and so has this connection dropped. */
+rp_status rp__soft_peer_ready(struct soft_peer *peer);
+/* The failure for a message that no peer of this version would send. */
+rp_status rp__soft_malformed(const struct rp__wire_message *message);
+/* Looks at the socket, so it knows before the service thread does. */
+bool rp__soft_peer_has_hung_up(const struct soft_peer *peer);
 
 #endif

@@ -1,69 +1,155 @@
-/* Starting the requests that wait in the send queue, in order. */
-#include "core/post.h"
-#include "soft/progress.h"
-#include "soft/ring.h"
+#include "soft/requester.h"
+
+/* A peer that is polling starts on a message sooner than this. */
+#define FIRST_WAKE_NS (40 * RP__NS_PER_US)
+#define WAKE_GAP_MAX_NS (100 * RP__NS_PER_MS)
 
 static void begin(struct soft_qp *qp, const rp_send_wr *wr)
 {
-    struct soft_send_queue *sq = &qp->sq;
-    sq->begun = true;
-    sq->offset = 0;
-    sq->counted_stall = false;
-    /* A write with an immediate needs the peer anyway, and so need not wait for earlier sends. */
-    sq->by_ring = soft_needs_receive(wr->opcode);
-    sq->doom = qp->screened ? rp__fault_screen_work(&qp->base, wr->opcode) : RP_WC_SUCCESS;
-    sq->not_before_ns =
+    struct soft_requester *tx = &qp->tx;
+    tx->begun = true;
+    tx->offset = 0;
+    tx->phase = 0;
+    tx->error = qp->screened ? rp__fault_screen_work(&qp->base, wr->opcode) : RP_WC_SUCCESS;
+    tx->not_before_ns =
         wr->opcode == RP_OP_READ && qp->read_delay_ns != 0 ? rp__now_ns() + qp->read_delay_ns : 0;
 }
 
 static enum soft_step step(struct soft_qp *qp, const rp_send_wr *wr, uint32_t length)
 {
-    struct soft_send_queue *sq = &qp->sq;
-    if (!sq->begun)
+    const struct soft_requester *tx = &qp->tx;
+    if (!tx->begun)
         begin(qp, wr);
-    if (sq->doom != RP_WC_SUCCESS)
+    if (tx->error != RP_WC_SUCCESS)
         return SOFT_STEP_FAILED;
-    if (qp->tx.mailbox == NULL || qp->paused) {
-        struct soft_spans source;
-        const bool valid = rp__opcode_fetches(wr->opcode) ||
-                           rp__soft_spans_of_source(qp->device, qp->pd, wr, &source);
-        return valid ? SOFT_STEP_BLOCKED : soft_step_fail(qp, RP_WC_LOC_PROT_ERR);
+    if (!tx->attached || qp->paused) {
+        /* An adapter reads a request's source even if nobody will answer. */
+        struct rp__iov source;
+        return rp__opcode_fetches(wr->opcode) || soft_check_buffers(qp, wr, &source)
+                   ? SOFT_STEP_BLOCKED
+                   : soft_step_fail(qp, RP_WC_LOC_PROT_ERR);
     }
-    if ((sq->not_before_ns != 0 && rp__now_ns() < sq->not_before_ns) ||
-        ((wr->flags & RP_SEND_FENCE) != 0 && qp->tx.fetches != 0 && sq->offset == 0))
+    if ((tx->not_before_ns != 0 && rp__now_ns() < tx->not_before_ns) ||
+        ((wr->flags & RP_SEND_FENCE) != 0 && tx->fetches != 0 && tx->offset == 0))
         return SOFT_STEP_BLOCKED;
-    if (!sq->by_ring) {
-        /* It must not land before an earlier message, which may yet fail. Behind fetches that the
-         * peer is answering, though, this one will most likely need the peer too. */
-        if (sq->completed != sq->sent && !(qp->tx.fetches != 0 && rp__opcode_fetches(wr->opcode)))
-            return SOFT_STEP_BLOCKED;
-        const enum soft_step direct =
-            sq->completed == sq->sent ? rp__soft_do_directly(qp, wr, length) : SOFT_STEP_BY_RING;
-        if (direct != SOFT_STEP_BY_RING)
-            return direct;
-        sq->by_ring = true;
-    }
-    return rp__soft_transmit(qp, wr, length);
+    return qp->device->transport->transmit(qp, wr, length);
 }
 
 void rp__soft_start_requests(struct soft_qp *qp)
 {
-    struct soft_send_queue *sq = &qp->sq;
+    struct rp__sq *sq = &qp->sq;
     const uint32_t position = qp->tx.position;
-    while (sq->sent != sq->tail) {
-        struct soft_record *record = &sq->records[sq->sent & sq->mask];
-        const struct soft_deferred *deferred = soft_deferred_at(sq, sq->sent);
+    while (sq->started != sq->tail) {
+        const struct rp__deferred *deferred = rp__sq_deferred(sq, sq->started);
         const enum soft_step result = step(qp, &deferred->wr, deferred->length);
-        if (result == SOFT_STEP_FAILED && sq->completed == sq->sent)
-            rp__soft_qp_fail(qp, sq->doom, RP_WC_SUCCESS);
+        /* A failure waits its turn, so that the requests before it complete normally. */
+        if (result == SOFT_STEP_FAILED && sq->completed == sq->started)
+            rp__soft_qp_fail(qp, qp->tx.error);
         if (result == SOFT_STEP_FAILED || result == SOFT_STEP_BLOCKED)
             break;
-        record->ring_end = qp->tx.position;
-        sq->begun = false;
-        sq->sent++;
+        rp__sq_entry(sq, sq->started++)->end = qp->tx.position;
+        qp->tx.begun = false;
         if (result == SOFT_STEP_DONE)
-            rp__soft_retire(qp);
+            rp__soft_complete_acked(qp, sq->started);
     }
     if (qp->tx.position != position)
-        soft_notify(qp, SOFT_NEWS_MESSAGE);
+        qp->device->transport->doorbell(qp);
+}
+
+void rp__soft_finish_post(struct soft_qp *qp)
+{
+    if (soft_qp_state(qp) == RP_QP_ERROR)
+        rp__sq_flush(&qp->sq, &qp->base, RP_WC_FLUSH_ERR);
+    if (qp->sq.started != qp->sq.tail)
+        rp__soft_start_requests(qp);
+    if (qp->sq.started != qp->sq.tail) {
+        qp->device->transport->fetch_acks(qp);
+        rp__soft_start_requests(qp);
+    }
+    if (!soft_has_outstanding(qp) || soft_is_being_polled(qp))
+        return;
+    struct soft_group *group = soft_group_of(&qp->member);
+    rp__soft_activate(qp);
+    if (group->poll_state != SOFT_POLLING && soft_needs_acks(qp))
+        qp->device->transport->arm_qp(qp);
+    if (soft_has_outstanding(qp))
+        soft_keep_timed(group);
+}
+
+void rp__soft_complete_acked(struct soft_qp *qp, uint32_t limit)
+{
+    struct rp__sq *sq = &qp->sq;
+    /* Copies, since the compiler must assume that pushing a completion changes the originals. */
+    const struct rp__sqe *entries = sq->entries;
+    const uint32_t mask = sq->mask;
+    const uint32_t acked = qp->tx.acked;
+    uint32_t at = sq->completed;
+    for (; at != limit && soft_position_reached(acked, entries[at & mask].end); at++) {
+        const struct rp__sqe *sqe = &entries[at & mask];
+        if (RP__LIKELY(!sqe->signaled))
+            continue;
+        /* Only reads and atomics report a length, and those that get here were deferred. */
+        const uint32_t length =
+            rp__opcode_fetches(sqe->opcode) ? rp__sq_deferred(sq, at)->length : 0;
+        sq->completed = at + 1;
+        rp__sq_complete(sq, &qp->base, sqe->id, sqe->opcode, length, RP_WC_SUCCESS);
+    }
+    sq->completed = at;
+    /* Or `signaled_tail` would seem to be ahead again after 2^31 unsignalled requests. */
+    if (sq->completed == sq->tail)
+        sq->signaled_tail = sq->tail;
+}
+
+static uint64_t timeout_ns(const struct soft_qp *qp, enum soft_stall stall, uint32_t rnr_delay_us)
+{
+    const rp_qp_tuning *tuning = &qp->tuning;
+    const uint64_t tries_ns = (uint64_t)tuning->ack_timeout_us * RP__NS_PER_US *
+                              (uint64_t)(RP__MAX(tuning->retries, 0) + 1);
+    if (stall == SOFT_STALL_NO_ANSWER)
+        return tries_ns;
+    /* An adapter would have gone on working for a process that does not run. */
+    if (stall == SOFT_STALL_SLOW)
+        return RP__MAX(tries_ns, qp->device->stall_timeout_ns);
+    if (stall == SOFT_STALL_LOCAL || tuning->rnr_retries == RP_RETRY_FOREVER)
+        return RP__NEVER;
+    return rnr_delay_us * RP__NS_PER_US * (uint64_t)RP__MAX(tuning->rnr_retries, 0);
+}
+
+bool rp__soft_check_timeout(struct soft_qp *qp)
+{
+    const struct soft_transport *transport = qp->device->transport;
+    struct soft_requester *tx = &qp->tx;
+    const uint64_t now_ns = rp__now_ns();
+    transport->fetch_acks(qp);
+    rp__soft_start_requests(qp);
+    if (tx->peer_gone && soft_has_outstanding(qp))
+        rp__soft_qp_fail(qp, RP_WC_RETRY_EXC_ERR);
+    if (!soft_has_outstanding(qp))
+        return false;
+
+    uint32_t rnr_delay_us = 0;
+    enum soft_stall stall =
+        qp->paused ? SOFT_STALL_NO_ANSWER : transport->stall_reason(qp, &rnr_delay_us);
+    if (stall == SOFT_STALL_SLOW && tx->attached && tx->position == tx->acked &&
+        tx->not_before_ns != 0)
+        stall = SOFT_STALL_LOCAL;
+    const uint32_t progress = tx->acked + qp->sq.completed;
+    if (tx->stalled_since_ns == 0 || progress != tx->stalled_at || stall != tx->stall) {
+        tx->stalled_at = progress;
+        tx->stalled_since_ns = now_ns;
+        tx->stall = stall;
+        tx->next_wake_ns = now_ns + FIRST_WAKE_NS + tx->peer_work_ns;
+    }
+    const uint64_t stalled_ns = now_ns - RP__MIN(now_ns, tx->stalled_since_ns);
+    const uint64_t limit_ns = timeout_ns(qp, stall, rnr_delay_us);
+    if (stalled_ns >= limit_ns) {
+        rp__soft_qp_fail(qp,
+                         stall == SOFT_STALL_RNR ? RP_WC_RNR_RETRY_EXC_ERR : RP_WC_RETRY_EXC_ERR);
+        return false;
+    }
+    if (stall == SOFT_STALL_SLOW && tx->attached && now_ns >= tx->next_wake_ns) {
+        tx->next_wake_ns = now_ns + RP__MIN(8 * stalled_ns, WAKE_GAP_MAX_NS);
+        transport->wake_peer(qp);
+    }
+    return stall == SOFT_STALL_LOCAL || stalled_ns == 0 || limit_ns - stalled_ns < WAKE_GAP_MAX_NS;
 }

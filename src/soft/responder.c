@@ -1,186 +1,242 @@
-/* Reading a QP's ring. What deliver.c leaves is copied out, checked and handed to execute.c. */
 #include "soft/responder.h"
 
-#include "core/post.h"
-#include "soft/deliver.h"
+#include <errno.h>
+#include <stdlib.h>
 
-#define DELIVERY_BURST 16U
+#include "base/error.h"
+
+/* ---- The claimed receive ---- */
 
 bool rp__soft_claim_receive(struct soft_qp *qp)
 {
-    struct soft_recv_queue *queue = qp->rx.queue;
+    struct rp__rq *queue = qp->rx.queue;
     if (qp->rx.has_claim)
         return true;
-    if (queue->head == queue->tail)
+    if (rp__rq_count(queue) == 0)
         return false;
-    const struct soft_recv *recv = soft_recv_at(queue, queue->head);
-    *qp->rx.claimed = *recv;
-    for (uint32_t i = 0; i < recv->sge_count; i++)
-        qp->rx.claimed->sges[i] = recv->sges[i];
+    const struct rp__rqe *rqe = rp__rq_entry(queue, queue->head);
+    *qp->rx.claimed = *rqe;
+    for (uint32_t i = 0; i < rqe->sge_count; i++)
+        qp->rx.claimed->sges[i] = rqe->sges[i];
     qp->rx.has_claim = true;
-    soft_recv_pop(queue, 1);
+    rp__rq_consume(queue, 1);
     return true;
 }
 
-rp_wc_status rp__soft_check_claimed(const struct soft_qp *qp, uint64_t length,
-                                    struct soft_spans *spans)
-{
-    const struct soft_recv *recv = qp->rx.claimed;
-    if (length > rp__sge_bytes(recv->sges, recv->sge_count))
-        return RP_WC_LOC_LEN_ERR;
-    /* An empty message touches no buffer, so it checks none. */
-    return rp__soft_spans_check(qp->device, qp->rx.queue->pd, recv->sges,
-                                length == 0 ? 0 : recv->sge_count, RP_ACCESS_LOCAL_WRITE, spans)
-               ? RP_WC_SUCCESS
-               : RP_WC_LOC_PROT_ERR;
-}
-
-void rp__soft_finish_claimed(struct soft_qp *qp, const rp_wc *wc, bool solicited)
+void rp__soft_complete_claimed(struct soft_qp *qp, const rp_wc *wc, bool solicited)
 {
     qp->rx.has_claim = false;
-    if (wc->status == RP_WC_SUCCESS)
-        rp__count_traffic(&qp->base.counters.received, wc->length);
-    else
-        rp__count(&qp->base.counters.errors[wc->status], 1);
-    soft_cq_push((struct soft_cq *)qp->base.attr.recv_cq, wc, solicited, qp->rx.released,
-                 qp->rx.queue->head);
+    rp__rq_complete(qp->rx.queue, &qp->base, wc, solicited);
 }
 
-void rp__soft_fail_claimed(struct soft_qp *qp, rp_wc_status status)
+static void fail_claimed(struct soft_qp *qp, rp_wc_status status)
 {
     const rp_wc wc = {.id = qp->rx.claimed->id, .status = status, .qp_num = qp->base.local.qp_num};
-    rp__soft_finish_claimed(qp, &wc, true);
+    rp__soft_complete_claimed(qp, &wc, true);
+}
+
+rp_wc_status rp__soft_check_claimed(struct soft_qp *qp, uint64_t length, struct rp__iov *iov)
+{
+    const rp_wc_status status =
+        rp__rqe_check(qp->rx.claimed, &qp->device->regions, qp->rx.queue->pd, length, iov);
+    if (status != RP_WC_SUCCESS)
+        fail_claimed(qp, status);
+    return status;
+}
+
+static void set_rnr(struct soft_qp *qp, bool rnr)
+{
+    struct soft_srq *srq = (struct soft_srq *)qp->base.attr.srq;
+    if (!rnr)
+        rp__list_remove(&qp->rx.rnr_node);
+    else if (srq != NULL && !rp__list_linked(&qp->rx.rnr_node))
+        rp__list_append(&srq->rnr_qps, &qp->rx.rnr_node);
+    if (rnr && !qp->rx.rnr)
+        rp__count(&qp->base.counters.stalls[RP__STALL_NO_RECEIVE], 1);
+    qp->rx.rnr = rnr;
 }
 
 void rp__soft_flush_receives(struct soft_qp *qp)
 {
-    while (qp->rx.has_claim || (qp->base.attr.srq == NULL && rp__soft_claim_receive(qp)))
-        rp__soft_fail_claimed(qp, RP_WC_FLUSH_ERR);
+    set_rnr(qp, false);
+    if (qp->rx.has_claim)
+        fail_claimed(qp, RP_WC_FLUSH_ERR);
+    rp__rq_flush(qp->rx.queue, &qp->base);
 }
 
-static void copy_body(const struct soft_qp *qp, uint8_t *body, uint32_t length)
+/* ---- Arriving requests ---- */
+
+/* Without an event, for when a failed receive has told the application. */
+static bool refuse(struct soft_qp *qp, rp_wc_status nak)
 {
-    soft_copy_body(qp->rx.ring, qp->rx.position, body, length);
-    atomic_signal_fence(memory_order_seq_cst);
+    qp->rx.nak = nak;
+    rp__soft_qp_fail(qp, RP_WC_FLUSH_ERR);
+    return false;
 }
 
-static bool piece_is_sound(const struct soft_message *message)
+void rp__soft_refuse_invalid(struct soft_qp *qp)
 {
-    const struct soft_piece *piece = &message->body.piece;
-    return soft_range_within(piece->offset, piece->length, message->body.length) &&
-           soft_range_within(piece->staged_at, piece->length, SOFT_STAGING_SIZE) &&
-           (!rp__opcode_is_atomic(message->header.opcode) ||
-            (piece->length == sizeof(uint64_t) && message->body.length == sizeof(uint64_t)));
+    rp__raise_object_event(&qp->base.object, RP_EVENT_QP_REQ_ERR);
+    refuse(qp, RP_WC_REM_INV_REQ_ERR);
 }
 
-static bool read_message(const struct soft_qp *qp, struct soft_header header,
-                         struct soft_message *message)
+/* The one place where a remote key is judged. A transport that checks keys at the requester sends
+ * every request that fails there on to here. */
+static bool admit_one_sided(struct soft_qp *qp, const struct soft_request *request,
+                            struct rp__iov *target)
 {
-    struct soft_body *body = &message->body;
-    message->header = header;
-    message->carriage = (enum soft_carriage)(header.form & SOFT_FORM_CARRIAGE);
-    if (header.opcode <= RP_OP_SEND_IMM && message->carriage == SOFT_INLINE) {
-        body->length = header.body_length;
-        if (body->length <= sizeof body->data)
-            copy_body(qp, body->data, body->length);
-        return body->length <= sizeof body->data;
+    const uint32_t right = soft_right_needed(request->opcode);
+    const bool denied = (qp->tuning.deny_access & right) != 0;
+    const rp_sge range = {request->remote_addr, request->length, request->rkey};
+    if (!denied && !rp__iov_check(target, &qp->device->regions, qp->pd, &range, 1, right)) {
+        if (request->opcode == RP_OP_WRITE_IMM)
+            fail_claimed(qp, RP_WC_LOC_ACCESS_ERR);
+        else
+            rp__raise_object_event(&qp->base.object, RP_EVENT_QP_ACCESS_ERR);
+        return refuse(qp, RP_WC_REM_ACCESS_ERR);
     }
-    if (header.opcode >= RP__OPCODE_COUNT || header.body_length < SOFT_BODY_PREFIX ||
-        header.body_length > sizeof *body)
-        return false;
-    copy_body(qp, (uint8_t *)body, header.body_length);
-    const uint32_t rest = header.body_length - (uint32_t)SOFT_BODY_PREFIX;
-    if (message->carriage == SOFT_STAGED)
-        return rest == sizeof body->piece && piece_is_sound(message);
-    if (rp__opcode_fetches(header.opcode))
-        return false;
-    if (message->carriage == SOFT_INLINE)
-        return rest == body->length;
-    return message->carriage == SOFT_REFERENCE && rest % sizeof(rp_sge) == 0 &&
-           rest <= sizeof body->sges &&
-           rp__sge_bytes(body->sges, rest / sizeof(rp_sge)) == body->length;
+    const bool invalid = denied || (rp__opcode_is_atomic(request->opcode) &&
+                                    (uintptr_t)target->spans[0].data % sizeof(uint64_t) != 0);
+    if (invalid)
+        rp__soft_refuse_invalid(qp);
+    return !invalid;
 }
 
-static void set_starved(struct soft_qp *qp, bool starved)
+bool rp__soft_admit(struct soft_qp *qp, const struct soft_request *request, struct rp__iov *target)
 {
-    struct soft_srq *srq = (struct soft_srq *)qp->base.attr.srq;
-    if (starved && srq != NULL && !rp__list_linked(&qp->rx.starved_node))
-        rp__list_append(&srq->starved, &qp->rx.starved_node);
-    if (starved == qp->rx.starved)
-        return;
-    qp->rx.starved = starved;
-    qp->rx.was_stalled |= starved;
-    if (starved)
-        rp__count(&qp->base.counters.stalls[RP__STALL_NO_RECEIVE], 1);
-    else
-        rp__list_remove(&qp->rx.starved_node);
-    atomic_store_explicit(&qp->mailbox->starved, starved, memory_order_release);
-}
-
-static enum soft_verdict consider(struct soft_qp *qp, struct soft_header header)
-{
-    struct soft_message message;
-    if (!read_message(qp, header, &message)) {
-        RP_LOG(RP_LOG_WARN, "QP %#x: the peer's ring holds a malformed message",
-               qp->base.local.qp_num);
-        rp__raise_object_event(&qp->base.object, RP_EVENT_QP_REQ_ERR);
-        rp__soft_qp_fail(qp, RP_WC_FLUSH_ERR, RP_WC_REM_INV_REQ_ERR);
-        return SOFT_STOPPED;
-    }
-    /* An adapter keeps no message that it could not take: the sender would have to send it again.
-     */
-    if (qp->rx.was_stalled && atomic_load(&qp->tx.mailbox->condition) == SOFT_CLOSED)
-        return SOFT_STOPPED;
-    if (!qp->rx.met && soft_qp_state(qp) == RP_QP_RTR)
+    if (!qp->rx.established && soft_qp_state(qp) == RP_QP_RTR)
         rp__raise_object_event(&qp->base.object, RP_EVENT_COMM_EST);
-    qp->rx.met = true;
-    set_starved(qp, soft_needs_receive(header.opcode) && !rp__soft_claim_receive(qp));
-    if (qp->rx.starved)
-        return SOFT_WAITS;
-    qp->rx.was_stalled = false;
-    return rp__soft_execute(qp, &message);
+    qp->rx.established = true;
+    set_rnr(qp, soft_needs_receive(request->opcode) && !rp__soft_claim_receive(qp));
+    if (qp->rx.rnr)
+        return false;
+    if (request->opcode > RP_OP_SEND_IMM)
+        return admit_one_sided(qp, request, target);
+    const rp_wc_status status = rp__soft_check_claimed(qp, request->length, target);
+    return status == RP_WC_SUCCESS ||
+           refuse(qp, status == RP_WC_LOC_LEN_ERR ? RP_WC_REM_INV_REQ_ERR : RP_WC_REM_OP_ERR);
 }
 
-static bool take_one(struct soft_qp *qp)
+void rp__soft_complete_request(struct soft_qp *qp, const struct soft_request *request)
 {
-    const struct soft_slot *slot = soft_slot_at(qp->rx.ring, qp->rx.position);
-    const struct soft_header header =
-        soft_header_unpack(atomic_load_explicit(&slot->first.header, memory_order_relaxed));
-    /* First, since the message may fail this QP, and what the peer has taken must not flush. */
-    soft_take_ack(qp, atomic_load_explicit(&slot->ack, memory_order_relaxed));
-    if (soft_qp_state(qp) == RP_QP_ERROR)
-        return false;
-    const enum soft_verdict verdict = consider(qp, header);
-    qp->rx.quick = verdict == SOFT_TAKEN && !qp->rx.has_claim;
-    if (verdict != SOFT_TAKEN)
-        return false;
-    qp->rx.position = soft_message_end(qp->rx.position, header);
-
-    soft_acknowledge(qp);
-    return true;
+    rp_wc wc;
+    soft_write_receive_wc(&wc, qp, qp->rx.claimed->id, request->opcode, request->length,
+                          request->imm);
+    rp__soft_complete_claimed(qp, &wc, request->solicited);
 }
 
-/* The fast path, for a CQ that nobody is polling at this moment. */
-static bool deliver_to_cq(struct soft_qp *qp)
+/* ---- Posting receives ---- */
+
+static RP__NOINLINE rp_status post_recv_general(struct soft_qp *qp, const rp_recv_wr *wrs,
+                                                uint32_t count, uint32_t *posted)
 {
-    struct soft_cq *cq = (struct soft_cq *)qp->base.attr.recv_cq;
-    rp_wc wcs[DELIVERY_BURST];
-    uint32_t head = qp->rx.queue->head;
-    if (!qp->rx.quick || cq->alerts != 0)
-        return false;
-    rp__soft_dma_begin();
-    const uint32_t count = rp__soft_deliver(qp, wcs, DELIVERY_BURST);
-    rp__soft_dma_end();
-    for (uint32_t i = 0; i < count; i++)
-        soft_cq_push(cq, &wcs[i], false, qp->rx.released, ++head);
-    return count != 0;
+    uint32_t unwanted;
+    const struct soft_hold held = soft_lock(&qp->member);
+    const rp_status status =
+        rp__rq_post(&qp->rq, &qp->base, wrs, count, posted != NULL ? posted : &unwanted);
+    if (RP__UNLIKELY(soft_qp_state(qp) == RP_QP_ERROR))
+        rp__soft_flush_receives(qp);
+    else if (RP__UNLIKELY(qp->rx.rnr))
+        qp->device->transport->receive(qp);
+    soft_unlock(held);
+    return status;
 }
 
-void rp__soft_receive(struct soft_qp *qp)
+rp_status rp__soft_post_recv(rp_qp *base, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted)
 {
-    /* One ring's worth, so that a fast sender cannot keep this thread for ever. */
-    const uint32_t start = qp->rx.position;
-    while (qp->rx.position - start < SOFT_RING_LENGTH && soft_has_mail(qp))
-        if (!deliver_to_cq(qp) && !take_one(qp))
-            return;
+    struct soft_qp *qp = (struct soft_qp *)base;
+    rp__lock_hold hold = soft_try_biased(&qp->member);
+    if (RP__UNLIKELY(hold == NULL))
+        return post_recv_general(qp, wrs, count, posted);
+    if (RP__UNLIKELY(soft_qp_state(qp) == RP_QP_ERROR) || RP__UNLIKELY(qp->rx.rnr) ||
+        RP__UNLIKELY(!atomic_load_explicit(&base->takes_receives, memory_order_relaxed)) ||
+        RP__UNLIKELY(!rp__rq_append_plain(&qp->rq, qp->rq.released, wrs, count))) {
+        rp__unlock_biased(hold);
+        return post_recv_general(qp, wrs, count, posted);
+    }
+    rp__count(&base->counters.receives_posted, count);
+    rp__unlock_biased(hold);
+    if (posted != NULL)
+        *posted = count;
+    return RP_OK;
+}
+
+/* ---- SRQs ---- */
+
+static rp_status post_srq_recv(rp_srq *base, const rp_recv_wr *wrs, uint32_t count,
+                               uint32_t *posted)
+{
+    struct soft_srq *srq = (struct soft_srq *)base;
+    const struct soft_hold held = soft_lock(&srq->member);
+    *posted = 0;
+    const rp_status status =
+        RP__UNLIKELY(srq->broken) && count != 0
+            ? rp_fail(RP_ERR_STATE, "cannot post to SRQ %u: it has failed; destroy it",
+                      base->object.id)
+            : rp__rq_post_shared(&srq->queue, wrs, count, posted);
+    /* A QP that still lacks a receive afterwards has emptied the queue, and is last in line again.
+     */
+    while (!rp__list_empty(&srq->rnr_qps) && rp__rq_count(&srq->queue) != 0) {
+        struct soft_qp *qp = RP__CONTAINER(srq->rnr_qps.next, struct soft_qp, rx.rnr_node);
+        rp__list_remove(&qp->rx.rnr_node);
+        qp->device->transport->receive(qp);
+    }
+    soft_unlock(held);
+    return status;
+}
+
+rp_status rp__soft_srq_create(rp_srq *base)
+{
+    struct soft_srq *srq = (struct soft_srq *)base;
+    uint8_t *memory = malloc(rp__rq_size(base->depth, base->max_sge));
+    if (memory == NULL)
+        return rp__fail_errno(ENOMEM, "cannot create a queue of %u receives", base->depth);
+    base->post_recv = post_srq_recv;
+    rp__list_init(&srq->rnr_qps);
+    rp__rq_init(&srq->queue, base->pd, base->depth, base->max_sge, memory);
+    srq->queue.srq = base;
+    const rp_status status =
+        rp__soft_group_create(soft_device_of(&base->object), &srq->member, SOFT_MEMBER_SRQ, false);
+    if (status != RP_OK)
+        free(memory);
+    return status;
+}
+
+void rp__soft_srq_destroy(rp_srq *base)
+{
+    struct soft_srq *srq = (struct soft_srq *)base;
+    rp__soft_group_leave(&srq->member);
+    free(srq->queue.entries);
+}
+
+rp_status rp__soft_srq_arm(rp_srq *base, uint32_t limit)
+{
+    struct soft_srq *srq = (struct soft_srq *)base;
+    const struct soft_hold held = soft_visit(srq->member.group);
+    srq->queue.limit = limit;
+    soft_unlock(held);
+    return RP_OK;
+}
+
+rp_status rp__soft_srq_limit(rp_srq *base, uint32_t *limit)
+{
+    struct soft_srq *srq = (struct soft_srq *)base;
+    const struct soft_hold held = soft_visit(srq->member.group);
+    *limit = srq->queue.limit;
+    soft_unlock(held);
+    return RP_OK;
+}
+
+void rp__soft_srq_break(rp_srq *base)
+{
+    struct soft_srq *srq = (struct soft_srq *)base;
+    const struct soft_hold held = soft_visit(srq->member.group);
+    srq->broken = true;
+    srq->queue.head = srq->queue.tail;
+    RP__LIST_EACH (node, &held.group->members[SOFT_MEMBER_QP]) {
+        struct soft_qp *qp = RP__CONTAINER(node, struct soft_qp, member.node);
+        if (qp->base.attr.srq == base)
+            rp__soft_qp_fail_fatally(qp);
+    }
+    soft_unlock(held);
 }

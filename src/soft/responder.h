@@ -1,58 +1,91 @@
-/* What the two halves of the responder, and datagrams, share. Needs the domain's lock. */
+/* The responder: posting receives, SRQs, and the checks and failures that an arriving request meets
+ * on an adapter. It owns a QP's `rq` and `rx`, under the group's lock. It never copies a payload:
+ * it tells the transport where the payload belongs. */
 #ifndef RP_SOFT_RESPONDER_H
 #define RP_SOFT_RESPONDER_H
 
-#include "soft/ring.h"
+#include "soft/qp.h"
 
-/* A private copy of one message. */
-struct soft_message {
-    struct soft_header header;
-    enum soft_carriage carriage;
-    struct soft_body body;
+struct soft_srq {
+    rp_srq base;
+    struct soft_member member;
+    struct rp__rq queue;
+    struct rp__list rnr_qps; /* those whose next message waits for a receive */
+    bool broken;
 };
 
-enum soft_verdict {
-    SOFT_TAKEN,
-    SOFT_WAITS,   /* for a receive or a segment; it stays in the ring */
-    SOFT_STOPPED, /* the QP has failed, or its peer has */
+/* A peer's request, whose opcode is valid. An atomic's length is 8. */
+struct soft_request {
+    rp_opcode opcode;
+    uint32_t length;
+    uint32_t imm;
+    bool solicited;
+    uint32_t rkey;
+    uint64_t remote_addr;
 };
 
-RP__INLINE void soft_copy_body(const struct soft_slot *ring, uint32_t position, uint8_t *body,
-                               uint32_t length)
+/* Checks a request, claims a receive if it needs one, and gives the buffers that it may touch. A
+ * request in fragments is admitted again for each. If it returns false, the QP has failed with
+ * `rx.nak` set, or else `rx.rnr` is set and the transport's `receive` is called after a post. */
+bool rp__soft_admit(struct soft_qp *qp, const struct soft_request *request, struct rp__iov *target);
+/* Follows the last byte of a request that needs a receive. */
+void rp__soft_complete_request(struct soft_qp *qp, const struct soft_request *request);
+/* Fails the QP because of a request that no adapter would have sent. */
+void rp__soft_refuse_invalid(struct soft_qp *qp);
+
+/* Moves the next receive to `rx.claimed`, unless one is there. False if there is none. */
+bool rp__soft_claim_receive(struct soft_qp *qp);
+/* Why the claimed receive cannot take `length` bytes, in which case it has been completed with that
+ * status, or RP_WC_SUCCESS and its buffers. */
+rp_wc_status rp__soft_check_claimed(struct soft_qp *qp, uint64_t length, struct rp__iov *iov);
+void rp__soft_complete_claimed(struct soft_qp *qp, const rp_wc *wc, bool solicited);
+/* For a QP in the error state. */
+void rp__soft_flush_receives(struct soft_qp *qp);
+
+RP__INLINE bool soft_needs_receive(rp_opcode opcode)
 {
-    const uint32_t first_body = soft_first_body(position);
-    soft_copy_small(body, soft_slot_at(ring, position)->first.body, RP__MIN(length, first_body));
-    for (uint32_t at = first_body; at < length; at += SOFT_SLOT_OVERFLOW) {
-        position = soft_next_slot(position);
-        soft_copy_small(body + at, soft_slot_at(ring, position)->overflow,
-                        RP__MIN(length - at, SOFT_SLOT_OVERFLOW));
+    return opcode <= RP_OP_SEND_IMM || opcode == RP_OP_WRITE_IMM;
+}
+
+/* For a write, a read or an atomic. */
+RP__INLINE uint32_t soft_right_needed(rp_opcode opcode)
+{
+    return opcode < RP_OP_READ    ? RP_ACCESS_REMOTE_WRITE
+           : opcode == RP_OP_READ ? RP_ACCESS_REMOTE_READ
+                                  : RP_ACCESS_REMOTE_ATOMIC;
+}
+
+/* Returns the old value. `word` is aligned. */
+RP__INLINE uint64_t soft_apply_atomic(uint8_t *word, rp_opcode opcode, uint64_t operand,
+                                      uint64_t compare)
+{
+    _Atomic uint64_t *target = (_Atomic uint64_t *)(void *)word;
+    if (opcode == RP_OP_FETCH_ADD)
+        return atomic_fetch_add(target, operand);
+    atomic_compare_exchange_strong(target, &compare, operand);
+    return compare;
+}
+
+/* Writes the completion of the receive `id`, which a request has consumed. */
+RP__INLINE void soft_write_receive_wc(rp_wc *wc, const struct soft_qp *qp, uint64_t id,
+                                      rp_opcode opcode, uint32_t length, uint32_t imm)
+{
+    *wc = (rp_wc){.id = id,
+                  .opcode = opcode == RP_OP_WRITE_IMM ? RP_WC_RECV_WRITE_IMM : RP_WC_RECV,
+                  .length = length,
+                  .qp_num = qp->base.local.qp_num};
+    if (opcode != RP_OP_SEND) {
+        wc->imm = imm;
+        wc->flags = RP_WC_HAS_IMM;
     }
 }
 
-/* Carries out a message whose shape has been checked. */
-enum soft_verdict rp__soft_execute(struct soft_qp *qp, const struct soft_message *message);
-
-RP__INLINE rp_wc soft_receive_completion(const struct soft_qp *qp, uint64_t id,
-                                         struct soft_header header, uint32_t length)
-{
-    const bool has_imm = header.opcode != RP_OP_SEND;
-    return (rp_wc){
-        .id = id,
-        .opcode = header.opcode == RP_OP_WRITE_IMM ? RP_WC_RECV_WRITE_IMM : RP_WC_RECV,
-        .length = length,
-        .imm = has_imm ? header.imm : 0,
-        .qp_num = qp->base.local.qp_num,
-        .flags = has_imm ? RP_WC_HAS_IMM : 0,
-    };
-}
-
-/* Completes the claimed receive. */
-void rp__soft_finish_claimed(struct soft_qp *qp, const rp_wc *wc, bool solicited);
-/* Moves the next receive to `rx.claimed`, unless one is there. False if there is none. */
-bool rp__soft_claim_receive(struct soft_qp *qp);
-void rp__soft_fail_claimed(struct soft_qp *qp, rp_wc_status status);
-/* Why the claimed receive cannot take `length` bytes, or RP_WC_SUCCESS and its buffers. */
-rp_wc_status rp__soft_check_claimed(const struct soft_qp *qp, uint64_t length,
-                                    struct soft_spans *spans);
+/* These take the locks that they need. */
+rp_status rp__soft_post_recv(rp_qp *base, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted);
+rp_status rp__soft_srq_create(rp_srq *base);
+void rp__soft_srq_destroy(rp_srq *base);
+rp_status rp__soft_srq_arm(rp_srq *base, uint32_t limit);
+rp_status rp__soft_srq_limit(rp_srq *base, uint32_t *limit);
+void rp__soft_srq_break(rp_srq *base);
 
 #endif

@@ -21,7 +21,7 @@ static void speak(struct stranger *stranger, const uint8_t *data, size_t size, u
     for (size_t at = 0; at + 2 <= size;) {
         uint8_t body[UINT8_MAX] = {0};
         const uint8_t type = data[at] & 0x7f;
-        const int fd = (data[at] & 0x80) != 0 ? stranger->board.fd : -1;
+        const int fd = (data[at] & 0x80) != 0 ? stranger->control.fd : -1;
         const size_t length = data[at + 1];
         at += 2;
         memcpy(body, data + at, RP__MIN(length, size - at));
@@ -49,10 +49,10 @@ static void face_stranger(struct loopback *loop)
 static void await_greeting(struct soft_device *device)
 {
     for (bool ready = false; !ready; usleep(ready ? 0 : 10)) {
-        pthread_mutex_lock(&device->base.mutex);
+        rp__mutex_lock(&device->base.mutex);
         RP__LIST_EACH (node, &device->peers)
             ready |= RP__CONTAINER(node, struct soft_peer, node)->state == SOFT_PEER_READY;
-        pthread_mutex_unlock(&device->base.mutex);
+        rp__mutex_unlock(&device->base.mutex);
     }
 }
 

@@ -1,12 +1,10 @@
 /* What a peer can write to shared memory. The input is a list of steps, each a byte and its
- * arguments, that post work, poll, forge messages, and scribble on mailboxes and key entries. */
-#include "soft/progress.h"
-#include "soft/ring.h"
+ * arguments, that post work, poll, forge messages, and scribble on rings and key entries. */
 #include "unit/soft/loopback.h"
 
 #define STEPS_MAX 64
 
-enum step { POST, POST_RECV, POLL, FORGE, SCRIBBLE_MAILBOX, SCRIBBLE_KEY, STEP_KINDS };
+enum step { POST, POST_RECV, POLL, FORGE, SCRIBBLE_RING, SCRIBBLE_KEY, STEP_KINDS };
 
 struct input {
     const uint8_t *data;
@@ -32,25 +30,25 @@ static uint32_t take_word(struct input *input)
 }
 
 /* Addresses and keys are relative to the region's, so that zeros make a valid message. */
-static void forge(const struct loopback *loop, struct soft_qp *qp, struct input *input)
+static void forge(const struct loopback *loop, struct mapped_qp *qp, struct input *input)
 {
-    struct soft_header header;
-    struct soft_body body = {0};
+    struct mapped_header header;
+    struct mapped_body body = {0};
     take(input, &header, sizeof header);
-    take(input, &body, SOFT_SLOT_BODY);
+    take(input, &body, MAPPED_SLOT_BODY);
     body.remote_addr += rp_mr_addr(loop->mr);
     body.rkey ^= rp_mr_rkey(loop->mr);
-    if (header.form == SOFT_REFERENCE) {
+    if (header.form == MAPPED_RENDEZVOUS) {
         body.sges[0].addr += rp_mr_addr(loop->mr);
         body.sges[0].lkey ^= rp_mr_lkey(loop->mr);
     }
-    const struct soft_hold held = soft_lock(&qp->member);
-    struct soft_slot *slot = soft_slot_at(qp->mailbox->ring, qp->rx.position);
-    memcpy(slot->first.body, &body, SOFT_SLOT_BODY);
-    slot->first.header = soft_header_pack(header);
-    slot->ack = SOFT_FIRST_POSITION + header.imm;
-    slot->marker = soft_marker(qp->rx.position);
-    rp__soft_activate(qp);
+    const struct soft_hold held = soft_lock(&qp->soft.member);
+    struct mapped_slot *slot = mapped_slot_at(qp->ring->slots, qp->in.position);
+    memcpy(slot->first.body, &body, MAPPED_SLOT_BODY);
+    slot->first.header = mapped_header_pack(header);
+    slot->ack = RP__FIRST_POSITION + header.imm;
+    slot->marker = mapped_marker(qp->in.position);
+    rp__soft_activate(&qp->soft);
     soft_unlock(held);
 }
 
@@ -65,7 +63,7 @@ static void run_step(const struct loopback *loop, rp_mr *heap, struct input *inp
     uint8_t code;
     take(input, &code, sizeof code);
     const int side = code % 2;
-    struct soft_qp *qp = loopback_qp(loop, side);
+    struct mapped_qp *qp = loopback_qp(loop, side);
     rp_wc wcs[8];
     switch ((enum step)(code / 2 % STEP_KINDS)) {
     case POST: {
@@ -83,13 +81,15 @@ static void run_step(const struct loopback *loop, rp_mr *heap, struct input *inp
     case FORGE:
         forge(loop, qp, input);
         break;
-    case SCRIBBLE_MAILBOX:
-        scribble(&qp->mailbox->consumed,
-                 offsetof(struct soft_mailbox, ring) + 4 * sizeof(struct soft_slot), input);
+    case SCRIBBLE_RING:
+        scribble(&qp->ring->consumed,
+                 offsetof(struct mapped_ring, slots) + 4 * sizeof(struct mapped_slot), input);
         break;
     default:
-        scribble(&qp->device->board->keys[soft_key_index(rp_mr_rkey(loop->mr))].key,
-                 sizeof(struct soft_key_entry), input);
+        scribble(&mapped_device_of(qp->soft.device)
+                      ->control->keys[rp__key_index(rp_mr_rkey(loop->mr))]
+                      .key,
+                 sizeof(struct mapped_key), input);
     }
 }
 

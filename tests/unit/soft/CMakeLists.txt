@@ -1,3 +1,3 @@
-foreach(name IN ITEMS lock soft_binding soft_heap soft_peer soft_ring soft_short)
+foreach(name IN ITEMS lock soft_attach soft_fast_path soft_peer soft_ring soft_segment)
   rp_add_test(test_${name} test_${name}.c LABELS unit)
 endforeach()

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "soft/qp.h"
+#include "soft/mapped/qp.h"
 
 #define LOOPBACK_BYTES (1U << 20)
 #define LOOPBACK_PATIENCE_MS 20000
@@ -45,18 +45,17 @@ static inline void loopback_close(struct loopback *loop)
     must(rp_device_close(loop->device));
 }
 
-static inline struct soft_qp *loopback_qp(const struct loopback *loop, int side)
+static inline struct mapped_qp *loopback_qp(const struct loopback *loop, int side)
 {
-    return (struct soft_qp *)loop->qps[side];
+    return (struct mapped_qp *)loop->qps[side];
 }
 
-static inline bool loopback_bound(const struct loopback *loop)
+static inline bool loopback_attached(const struct loopback *loop)
 {
-    pthread_mutex_lock(&loop->device->mutex);
-    const bool bound =
-        loopback_qp(loop, 0)->binding.peer != NULL && loopback_qp(loop, 1)->binding.peer != NULL;
-    pthread_mutex_unlock(&loop->device->mutex);
-    return bound;
+    rp__mutex_lock(&loop->device->mutex);
+    const bool attached = loopback_qp(loop, 0)->peer != NULL && loopback_qp(loop, 1)->peer != NULL;
+    rp__mutex_unlock(&loop->device->mutex);
+    return attached;
 }
 
 static inline void loopback_connect(struct loopback *loop)
@@ -75,8 +74,9 @@ static inline void loopback_connect(struct loopback *loop)
     for (int side = 0; side < 2; side++)
         must(rp_connect_endpoint(loop->qps[side], &info[1 - side].local));
     const uint64_t deadline_ns = rp__deadline(LOOPBACK_PATIENCE_MS);
-    while (!loopback_bound(loop)) {
-        must(rp__now_ns() < deadline_ns ? RP_OK : rp_fail(RP_ERR_TIMEOUT, "the QPs never bound"));
+    while (!loopback_attached(loop)) {
+        must(rp__now_ns() < deadline_ns ? RP_OK
+                                        : rp_fail(RP_ERR_TIMEOUT, "the QPs never attached"));
         usleep(10);
     }
 }

@@ -9,7 +9,7 @@
 
 struct stranger {
     struct rp__wire wire;
-    struct rp__segment board;
+    struct rp__segment control;
 };
 
 static const rp_gid stranger_gid = {{0xfe, 0x80, 1}};
@@ -17,7 +17,8 @@ static const rp_gid stranger_gid = {{0xfe, 0x80, 1}};
 static inline void stranger_open(struct stranger *stranger, struct rp__link_socket *socket)
 {
     rp__wire_init(&stranger->wire, socket, 0);
-    must(rp__segment_create("stranger", soft_board_size(&rp__shm_link), &stranger->board));
+    must(rp__segment_create("stranger", mapped_control_size(rp__shm_link.memory),
+                            &stranger->control));
 }
 
 static inline void stranger_dial(struct stranger *stranger, const rp_device *base)
@@ -33,9 +34,10 @@ static inline void stranger_dial(struct stranger *stranger, const rp_device *bas
 static inline void stranger_greet(struct stranger *stranger, uint32_t version)
 {
     const struct soft_hello hello = {.magic = SOFT_MAGIC, .version = version, .gid = stranger_gid};
-    const struct soft_segment_note board = {.size = stranger->board.size, .id = 1, .has_fd = 1};
+    const struct mapped_segment_message control = {
+        .size = stranger->control.size, .id = 1, .has_fd = 1};
     rp__wire_send(&stranger->wire, SOFT_HELLO, &hello, sizeof hello, -1);
-    rp__wire_send(&stranger->wire, SOFT_SEGMENT, &board, sizeof board, stranger->board.fd);
+    rp__wire_send(&stranger->wire, MAPPED_SEGMENT, &control, sizeof control, stranger->control.fd);
 }
 
 /* Reads until the device hangs up, which it must, and then closes. */
@@ -55,7 +57,7 @@ static inline void stranger_await_hang_up(struct stranger *stranger)
     }
     rp__wire_destroy(&stranger->wire);
     rp__shm_link.close(socket);
-    rp__segment_destroy(&stranger->board);
+    rp__segment_destroy(&stranger->control);
 }
 
 #endif

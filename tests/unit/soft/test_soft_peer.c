@@ -5,12 +5,15 @@
 /* Has the QP dial a port where the stranger listens, and takes the call. */
 static void stranger_answer(struct stranger *stranger, rp_qp *qp)
 {
-    struct rp__link_address address = {.fabric = "shm"};
+    struct rp__address any_port;
+    assert_ok(rp__address_parse("127.0.0.1:0", true, &any_port));
+    assert_ok(rp__shm_link.look_up("shm", &any_port));
+    struct rp__link_address address = rp__link_address_of("shm", &any_port);
     struct rp__link_socket *listener = NULL;
     struct rp__link_socket *socket = NULL;
     assert_ok(rp__shm_link.listen(&address, &listener));
     char text[RP_ADDRESS_MAX];
-    rp__shm_link.format(0, (uint16_t)address.port, text);
+    rp__link_format(&address, text);
     const rp_conn_attr attr = {.size = sizeof attr, .flags = RP_CONN_NONBLOCK};
     assert_ok(rp_connect(qp, text, &attr));
     assert_ok(rp__shm_link.accept(listener, &socket));
@@ -49,7 +52,7 @@ static void a_bad_greeting_fails_the_connection_and_says_why(void **state)
 {
     (void)state;
     connect_to_impostor(SOFT_HELLO, SOFT_VERSION + 1, RP_ERR_PROTOCOL, "same release");
-    connect_to_impostor(SOFT_KICK, SOFT_VERSION, RP_ERR_PROTOCOL, "not a software device");
+    connect_to_impostor(MAPPED_WAKE_UP, SOFT_VERSION, RP_ERR_PROTOCOL, "not a software device");
     connect_to_impostor(SOFT_UNWELCOME, SOFT_VERSION, RP_ERR_PERMISSION, "shm_any_user");
 }
 
@@ -59,7 +62,7 @@ static void a_malformed_message_costs_only_its_sender(void **state)
     struct loopback loop;
     loopback_open(&loop);
     loopback_connect(&loop);
-    for (uint32_t type = SOFT_SEGMENT; type <= SOFT_DATAGRAM + 1; type++) {
+    for (uint32_t type = 0; type <= MAPPED_CAN_READ + 1; type++) {
         struct stranger stranger;
         stranger_dial(&stranger, loop.device);
         stranger_greet(&stranger, SOFT_VERSION);
@@ -74,7 +77,7 @@ static void a_malformed_message_costs_only_its_sender(void **state)
     loopback_close(&loop);
 }
 
-static void a_peer_cannot_take_back_its_board(void **state)
+static void a_peer_cannot_take_back_its_control_block(void **state)
 {
     (void)state;
     struct loopback loop;
@@ -82,8 +85,8 @@ static void a_peer_cannot_take_back_its_board(void **state)
     loopback_open(&loop);
     stranger_dial(&stranger, loop.device);
     stranger_greet(&stranger, SOFT_VERSION);
-    const struct soft_segment_note board = {.id = 1};
-    assert_ok(rp__wire_send(&stranger.wire, SOFT_DROP_SEGMENT, &board, sizeof board, -1));
+    const struct mapped_segment_message control = {.id = 1};
+    assert_ok(rp__wire_send(&stranger.wire, MAPPED_DROP_SEGMENT, &control, sizeof control, -1));
     stranger_await_hang_up(&stranger);
     loopback_close(&loop);
 }
@@ -112,7 +115,7 @@ static void a_datagram_may_come_before_the_greeting(void **state)
     stranger_await_hang_up(&stranger);
 }
 
-static void expect_message(struct stranger *stranger, enum soft_message_type type)
+static void expect_message(struct stranger *stranger, uint32_t type)
 {
     struct pollfd readable = {.fd = stranger->wire.socket->fd, .events = POLLIN};
     for (struct rp__wire_message message = {0}; message.type != type;) {
@@ -129,9 +132,9 @@ static void dial_until_ready(struct stranger *stranger, const rp_device *device)
 {
     stranger_dial(stranger, device);
     stranger_greet(stranger, SOFT_VERSION);
-    const struct soft_mailbox_note note = {0};
-    assert_ok(rp__wire_send(&stranger->wire, SOFT_WITHDRAW, &note, sizeof note, -1));
-    expect_message(stranger, SOFT_RELEASED);
+    const struct mapped_ring_message note = {0};
+    assert_ok(rp__wire_send(&stranger->wire, MAPPED_RING_WITHDRAW, &note, sizeof note, -1));
+    expect_message(stranger, MAPPED_RING_RELEASED);
 }
 
 /* Each side may see the other's call succeed first. If both then gave up their own, none would be
@@ -176,7 +179,7 @@ int main(void)
         cmocka_unit_test(a_bad_greeting_fails_the_connection_and_says_why),
         cmocka_unit_test(a_malformed_message_costs_only_its_sender),
         cmocka_unit_test(a_datagram_may_come_before_the_greeting),
-        cmocka_unit_test(a_peer_cannot_take_back_its_board),
+        cmocka_unit_test(a_peer_cannot_take_back_its_control_block),
         cmocka_unit_test(calls_that_cross_both_stay),
         cmocka_unit_test(a_call_to_a_known_peer_gives_way_to_the_older_one),
     };

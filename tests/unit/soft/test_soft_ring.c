@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 
 #include "fixture.h"
-#include "soft/ring.h"
 
 static int set_up(void **state)
 {
@@ -31,25 +30,23 @@ static void send_and_check(rp_sge source, const uint8_t *data)
 static void every_index_passes_its_wrap(void **state)
 {
     (void)state;
-    struct soft_qp *sender = loopback_qp(&loop, 0);
-    struct soft_qp *receiver = loopback_qp(&loop, 1);
+    struct mapped_qp *sender = loopback_qp(&loop, 0);
+    struct mapped_qp *receiver = loopback_qp(&loop, 1);
     const uint32_t *indices[] = {
-        &sender->tx.position,
-        &sender->tx.acked,
-        &sender->sq.released,
-        &receiver->rx.position,
-        &receiver->own_receives.released,
-        &((struct soft_cq *)loop.cqs[0])->head,
+        &sender->soft.tx.position,   &sender->soft.tx.acked,
+        &sender->soft.sq.released,   &receiver->in.position,
+        &receiver->soft.rq.released, &((struct rp__swcq *)loop.cqs[0])->head,
     };
     for (size_t i = 0; i < RP__COUNT(indices); i++)
-        assert_true(*indices[i] > UINT32_MAX - 8 * SOFT_RING_SLOTS);
+        assert_true(*indices[i] > UINT32_MAX - 8 * MAPPED_RING_SLOTS);
     uint8_t *data = rp_mr_data(loop.mr);
-    for (uint32_t i = 0; i < 2 * SOFT_RING_LENGTH; i++) {
+    for (uint32_t i = 0; i < 2 * MAPPED_RING_LENGTH; i++) {
         for (uint32_t at = 0; at < SOFT_MAX_INLINE + 20; at++)
             data[at] = (uint8_t)(i + at);
         send_and_check(rp_mr_sge(loop.mr, 0, i % (SOFT_MAX_INLINE + 20)), data);
     }
-    const struct soft_hold held[] = {soft_lock(&sender->member), soft_lock(&receiver->member)};
+    const struct soft_hold held[] = {soft_lock(&sender->soft.member),
+                                     soft_lock(&receiver->soft.member)};
     uint32_t highest = 0;
     for (size_t i = 0; i < RP__COUNT(indices); i++)
         highest = RP__MAX(highest, *indices[i]);
@@ -58,18 +55,19 @@ static void every_index_passes_its_wrap(void **state)
     assert_in_range(highest, 1, UINT32_MAX / 2);
 }
 
-static void expect_refusal_of(struct soft_header header)
+static void expect_refusal_of(struct mapped_header header)
 {
-    struct soft_qp *qp = loopback_qp(&loop, 1);
+    struct mapped_qp *qp = loopback_qp(&loop, 1);
     assert_ok(loopback_post_recv(&loop, 1, 0, 8));
     rp_wc wc;
-    struct soft_slot *slot = soft_slot_at(qp->mailbox->ring, SOFT_FIRST_POSITION);
-    slot->first.header = soft_header_pack(header);
-    slot->marker = soft_marker(SOFT_FIRST_POSITION);
+    struct mapped_slot *slot = mapped_slot_at(qp->ring->slots, RP__FIRST_POSITION);
+    slot->first.header = mapped_header_pack(header);
+    slot->marker = mapped_marker(RP__FIRST_POSITION);
+    struct mapped_control *control = ((struct mapped_device *)loop.device)->control;
     const uint32_t index = SOFT_QP_INDEX(rp_qp_num(loop.qps[1]));
-    qp->device->board->qp_bells[index] = 1;
-    qp->device->board->group_bells[index / SOFT_BELL_GROUP] = 1;
-    qp->device->board->bell = 1;
+    control->qp_doorbells[index] = 1;
+    control->row_doorbells[index / MAPPED_DOORBELLS_PER_ROW] = 1;
+    control->doorbell = 1;
     next_completion(1, RP_WC_FLUSH_ERR);
     assert_int_equal(rp_cq_poll(loop.cqs[1], &wc, 1), 0);
     rp_event event;
@@ -80,21 +78,21 @@ static void expect_refusal_of(struct soft_header header)
 static void a_body_longer_than_any_fails_the_qp(void **state)
 {
     (void)state;
-    expect_refusal_of((struct soft_header){.body_length = UINT16_MAX});
+    expect_refusal_of((struct mapped_header){.body_length = UINT16_MAX});
 }
 
-static void too_many_entries_fail_the_qp(void **state)
+static void too_many_sges_fail_the_qp(void **state)
 {
     (void)state;
-    expect_refusal_of(
-        (struct soft_header){.body_length = SOFT_BODY_PREFIX + (RP_MAX_SGE + 1) * sizeof(rp_sge),
-                             .form = SOFT_REFERENCE});
+    expect_refusal_of((struct mapped_header){.body_length = MAPPED_BODY_PREFIX +
+                                                            (RP_MAX_SGE + 1) * sizeof(rp_sge),
+                                             .form = MAPPED_RENDEZVOUS});
 }
 
 static void registered_memory_arrives_at_every_length_around_its_threshold(void **state)
 {
     (void)state;
-    static uint8_t heap[SOFT_MAX_CARRIED + 20];
+    static uint8_t heap[MAPPED_MAX_INLINE + 20];
     rp_mr *mr = NULL;
     assert_ok(rp_mr_register(loop.pd, heap, sizeof heap, 0, &mr));
     for (uint32_t length = 0; length <= sizeof heap; length++) {
@@ -105,24 +103,25 @@ static void registered_memory_arrives_at_every_length_around_its_threshold(void 
     assert_ok(rp_mr_destroy(mr));
 }
 
-/* The sender publishes without seeing the request for a bell, as it can when it is not fencing. */
-static void a_missed_bell_is_made_up_for(void **state)
+/* The sender publishes without seeing the request for a doorbell, as it can when it is not fencing.
+ */
+static void a_missed_doorbell_is_made_up_for(void **state)
 {
     (void)state;
     const int fd = rp_cq_fd(loop.cqs[1]);
     assert_ok(loopback_post_recv(&loop, 1, 0, 8));
     assert_ok(rp_cq_arm(loop.cqs[1], RP_ARM_ANY));
-    loopback_qp(&loop, 0)->mailbox->wake = SOFT_WAKE_NEVER;
+    loopback_qp(&loop, 0)->ring->wake = MAPPED_WAKE_NEVER;
     assert_ok(loopback_post(&loop, 0, RP_OP_SEND, rp_mr_sge(loop.mr, 64, 8)));
     struct pollfd readable = {.fd = fd, .events = POLLIN};
     assert_int_equal(poll(&readable, 1, LOOPBACK_PATIENCE_MS), 1);
     next_completion(1, RP_WC_SUCCESS);
 }
 
-static bool staging_is_resident(void)
+static bool bounce_is_resident(void)
 {
     unsigned char resident = 0;
-    uint8_t *last = (uint8_t *)loopback_qp(&loop, 1)->mailbox + SOFT_MAILBOX_SIZE / 2;
+    uint8_t *last = (uint8_t *)loopback_qp(&loop, 1)->ring + MAPPED_RING_BYTES / 2;
     assert_int_equal(mincore(last, 1, &resident), 0);
     return (resident & 1) != 0;
 }
@@ -137,7 +136,7 @@ static bool pages_can_be_removed(void)
     return removed;
 }
 
-static void an_idle_qp_gives_back_its_staging_pages(void **state)
+static void an_idle_qp_gives_back_its_bounce_pages(void **state)
 {
     (void)state;
     if (!pages_can_be_removed()) {
@@ -148,13 +147,13 @@ static void an_idle_qp_gives_back_its_staging_pages(void **state)
     rp_mr *mr = NULL;
     memset(heap, 0x5a, sizeof heap);
     assert_ok(rp_mr_register(loop.pd, heap, sizeof heap, 0, &mr));
-    assert_false(staging_is_resident());
+    assert_false(bounce_is_resident());
     assert_ok(loopback_post(&loop, 0, RP_OP_SEND, rp_mr_sge(mr, 0, sizeof heap)));
-    assert_true(staging_is_resident());
+    assert_true(bounce_is_resident());
     assert_ok(loopback_post_recv(&loop, 1, 0, sizeof heap));
     next_completion(1, RP_WC_SUCCESS);
     next_completion(0, RP_WC_SUCCESS);
-    for (int waited = 0; staging_is_resident(); waited += 10) {
+    for (int waited = 0; bounce_is_resident(); waited += 10) {
         assert_true(waited < LOOPBACK_PATIENCE_MS);
         usleep(10000);
     }
@@ -162,16 +161,16 @@ static void an_idle_qp_gives_back_its_staging_pages(void **state)
     assert_ok(rp_mr_destroy(mr));
 }
 
-static void an_idle_device_stops_its_tick(void **state)
+static void an_idle_device_stops_its_progress_timer(void **state)
 {
     (void)state;
     struct soft_device *device = (struct soft_device *)loop.device;
     send_and_check(rp_mr_sge(loop.mr, 0, 8), rp_mr_data(loop.mr));
     for (int waited = 0;; waited++) {
-        pthread_mutex_lock(&device->base.mutex);
-        const bool ticking = device->tick_period_ns != 0;
-        pthread_mutex_unlock(&device->base.mutex);
-        if (!ticking)
+        rp__mutex_lock(&device->base.mutex);
+        const bool running = device->timer_period_ns != 0;
+        rp__mutex_unlock(&device->base.mutex);
+        if (!running)
             return;
         assert_true(waited < LOOPBACK_PATIENCE_MS);
         usleep(1000);
@@ -185,15 +184,15 @@ static void a_copy_in_progress_holds_up_deregistration(void **state)
     static uint8_t heap[64];
     rp_mr *mr = NULL;
     assert_ok(rp_mr_register(loop.pd, heap, sizeof heap, LOOPBACK_RIGHTS, &mr));
-    pthread_mutex_lock(&device->base.mutex);
+    rp__mutex_lock(&device->base.mutex);
     device->stall_timeout_ns = RP__NS_PER_MS;
-    pthread_mutex_unlock(&device->base.mutex);
-    _Atomic uint64_t *lane = &soft_domain_of(&loopback_qp(&loop, 0)->member)->slot->lane;
-    *lane = soft_lane(soft_lane_tag(&device->gid), rp_qp_num(loop.qps[1]), rp_mr_rkey(mr));
+    rp__mutex_unlock(&device->base.mutex);
+    _Atomic uint32_t *hazard = &loopback_qp(&loop, 1)->ring->hazard;
+    *hazard = rp_mr_rkey(mr);
     assert_int_equal(rp_mr_destroy(mr), RP_ERR_BUSY);
     assert_mentions("stopped in the middle of a copy");
     assert_int_equal(rp_qp_drain(loop.qps[1], 1), RP_ERR_TIMEOUT);
-    *lane = 0;
+    *hazard = 0;
     assert_ok(rp_mr_destroy(mr));
     assert_ok(rp_qp_drain(loop.qps[1], 0));
 }
@@ -240,16 +239,16 @@ static void a_message_that_was_given_up_is_never_delivered(void **state)
     assert_int_equal(rp_cq_wait(loop.cqs[1], &wc, 1, 20), 0);
 }
 
-static uint32_t bells_asked_for(void)
+static uint32_t doorbells_asked_for(void)
 {
-    struct soft_qp *qp = loopback_qp(&loop, 0);
-    const struct soft_hold held = soft_lock(&qp->member);
-    const uint32_t count = qp->wake_epoch / SOFT_WAKE_EPOCH;
+    struct mapped_qp *qp = loopback_qp(&loop, 0);
+    const struct soft_hold held = soft_lock(&qp->soft.member);
+    const uint32_t count = qp->waking.epoch / MAPPED_WAKE_EPOCH;
     soft_unlock(held);
     return count;
 }
 
-/* Only the tick may look at them, and it comes at most once a millisecond. */
+/* Only the progress timer may look at them, and it comes at most once a millisecond. */
 static void qps_that_wait_for_each_other_do_not_keep_ringing(void **state)
 {
     (void)state;
@@ -257,7 +256,7 @@ static void qps_that_wait_for_each_other_do_not_keep_ringing(void **state)
     for (int side = 0; side < 2; side++)
         assert_ok(loopback_post(&loop, side, RP_OP_SEND, rp_mr_sge(loop.mr, 0, 8)));
     usleep(100000);
-    const uint32_t count = bells_asked_for();
+    const uint32_t count = doorbells_asked_for();
     assert_in_range(count, 1, 20 + 2 * (rp__now_ns() - start_ns) / RP__NS_PER_MS);
 }
 
@@ -266,7 +265,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup_teardown(every_index_passes_its_wrap, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_body_longer_than_any_fails_the_qp, set_up, tear_down),
-        cmocka_unit_test_setup_teardown(too_many_entries_fail_the_qp, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(too_many_sges_fail_the_qp, set_up, tear_down),
         cmocka_unit_test_setup_teardown(
             registered_memory_arrives_at_every_length_around_its_threshold, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_bad_reply_does_not_flush_the_send_that_it_answers, set_up,
@@ -276,9 +275,9 @@ int main(void)
                                         tear_down),
         cmocka_unit_test_setup_teardown(qps_that_wait_for_each_other_do_not_keep_ringing, set_up,
                                         tear_down),
-        cmocka_unit_test_setup_teardown(a_missed_bell_is_made_up_for, set_up, tear_down),
-        cmocka_unit_test_setup_teardown(an_idle_qp_gives_back_its_staging_pages, set_up, tear_down),
-        cmocka_unit_test_setup_teardown(an_idle_device_stops_its_tick, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_missed_doorbell_is_made_up_for, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(an_idle_qp_gives_back_its_bounce_pages, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(an_idle_device_stops_its_progress_timer, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_copy_in_progress_holds_up_deregistration, set_up,
                                         tear_down),
     };

@@ -1,0 +1,54 @@
+#include "soft/mapped/remote.h"
+
+enum mapped_lookup rp__mapped_enter(struct mapped_qp *qp, rp_sge range, uint32_t access,
+                                    struct mapped_place *place)
+{
+    atomic_store_explicit(&qp->remote->hazard, range.lkey, memory_order_relaxed);
+    mapped_memory_of(qp)->flush();
+    mapped_full_fence();
+    const enum mapped_lookup result = mapped_look_up(qp, range, access, place);
+    if (RP__LIKELY(result != MAPPED_PENDING))
+        return result;
+    if (atomic_exchange(&qp->wanted_segment, place->segment) != place->segment) {
+        const struct mapped_segment_message message = {.id = place->segment};
+        qp->peer->segment_wanted = true;
+        rp__soft_peer_send(&qp->peer->soft, MAPPED_WANT_SEGMENT, &message, sizeof message, -1);
+    }
+    /* The segment may have come just before the service thread could see that this QP waits. */
+    return mapped_look_up(qp, range, access, place);
+}
+
+static rp_status copy_span(struct mapped_qp *qp, struct mapped_place place,
+                           struct rp__iov_span span, enum mapped_direction direction)
+{
+    const struct mapped_device *device = mapped_device_of(qp->soft.device);
+    if (place.range != NULL)
+        return direction == MAPPED_TO_PEER
+                   ? device->memory->write(place.range, place.offset, span.data, span.length)
+                   : device->memory->read(place.range, place.offset, span.data, span.length);
+    struct rp__link_socket *socket = qp->peer->soft.socket;
+    const rp_status status =
+        direction == MAPPED_TO_PEER
+            ? device->process->write(socket, place.offset, span.data, span.length)
+            : device->process->read(socket, place.offset, span.data, span.length);
+    if (status != RP_OK && status != RP_ERR_BAD_MEMORY) {
+        RP_LOG(RP_LOG_PERF, "%s; staging from now on", rp_last_error());
+        qp->peer->we_reach_process = false;
+    }
+    return status;
+}
+
+rp_status rp__mapped_copy(struct mapped_qp *qp, struct mapped_place place, struct rp__iov *local,
+                          size_t length, enum mapped_direction direction)
+{
+    rp_status status = RP_OK;
+    rp__dma_begin();
+    while (length != 0 && status == RP_OK) {
+        const struct rp__iov_span span = rp__iov_take(local, length);
+        status = copy_span(qp, place, span, direction);
+        place.offset += span.length;
+        length -= span.length;
+    }
+    rp__dma_end();
+    return status;
+}
