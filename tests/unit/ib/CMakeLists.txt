@@ -26,10 +26,9 @@ add_library(ib_fixture OBJECT fixture.c)
 target_link_libraries(ib_fixture PUBLIC fake_verbs test_support)
 target_include_directories(ib_fixture PRIVATE ${PROJECT_SOURCE_DIR}/src)
 
-add_dependencies(ib_fixture fake_rdmacm)
-
 foreach(topic cm data device drain events failures keys process qp)
   rp_add_test(ib_${topic} test_${topic}.c LIBRARIES ib_fixture fake_verbs)
+  add_dependencies(ib_${topic} fake_rdmacm)
 endforeach()
 
 # It neither links the fake nor finds it, and wraps dlopen() to hide the real libraries.

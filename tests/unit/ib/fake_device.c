@@ -16,7 +16,7 @@ struct ibv_device fake_adapters[FAKE_ADAPTERS] = {{.name = "fake0", .dev_name = 
 
 static struct ibv_async_event events[EVENTS_MAX];
 static int event_count;
-static int unacknowledged;
+static const void *unacknowledged; /* the subject of the event that is being handled */
 
 void fake_add_gid(uint32_t index, const char *address, enum ibv_gid_type type)
 {
@@ -333,7 +333,7 @@ static void remove_event(int index)
 
 void fake_forget_events(const void *element)
 {
-    if (unacknowledged != 0)
+    if (unacknowledged == element)
         fake_complain("a destroy could hang: an async event is unacknowledged");
     for (int i = event_count - 1; i >= 0; i--)
         if ((const void *)events[i].element.qp == element && fake_take(fake.context->async_fd))
@@ -348,7 +348,7 @@ int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *eve
     else if (fake_take(context->async_fd)) {
         *event = events[0];
         remove_event(0);
-        unacknowledged++;
+        unacknowledged = event->element.qp;
         return 0;
     }
     return -1;
@@ -358,5 +358,5 @@ void ibv_ack_async_event(struct ibv_async_event *event)
 {
     (void)event;
     FAKE_LOCKED;
-    unacknowledged--;
+    unacknowledged = NULL;
 }
