@@ -630,12 +630,16 @@ static rp_status rejected(struct ib_conn *conn, const struct ib_cm_event *event)
     const uint32_t mtu = mtu_asked_for(conn, event);
     if (mtu != 0)
         return restart_with_mtu(conn, rp__ib_mtu_code(mtu));
-    /* iWARP drivers disagree on which errno means what, so these are given the others' terms. */
-    int reason = event->status;
-    if ((conn->device->quirks & IB_REJECTS_WITH_RESET) != 0 &&
-        (reason == -ECONNRESET || reason == -ECONNREFUSED))
-        reason = reason == -ECONNRESET ? REJECT_BY_APPLICATION : REJECT_NO_LISTENER;
-    switch (reason) {
+    /* A driver that connects within rdma_connect() has reported a missing listener there. With
+     * another, only private data tells a rejection from that. */
+    const uint32_t quirks = conn->device->quirks;
+    if (event->status == -ECONNRESET && (quirks & IB_REJECTS_WITH_RESET) != 0)
+        return (quirks & IB_CONNECT_BLOCKS) != 0 || event->param.private_data_len != 0
+                   ? rp_fail(RP_ERR_REJECTED, "the peer rejected the request")
+                   : rp_fail(
+                         RP_ERR_REFUSED,
+                         "nothing listens there, or it rejected the request without private data");
+    switch (event->status) {
     case REJECT_STALE: /* the peer forgets that connection on seeing this request */
         return restart(conn, "the peer still has a connection to this QP number");
     case REJECT_NO_LISTENER:
@@ -684,7 +688,7 @@ static void dial_event(struct ib_conn *conn, const struct ib_cm_event *event, bo
     const rp_status status = advance(conn, event);
     if (status == RP_OK)
         return;
-    if (answered && status != RP_ERR_REFUSED && (conn->device->quirks & IB_REJECTS_WITH_RESET) != 0)
+    if (answered && (conn->device->quirks & IB_REJECTS_WITH_RESET) != 0)
         fail_qp(conn->qp);
     conn_fail(conn, status,
               status == RP_ERR_REJECTED ? data_of(event, RP_REJECT_DATA_MAX) : no_data);

@@ -94,14 +94,16 @@ static void note_failure(struct ib_cq *cq, rp_wc *wc)
         rp__ib_qp_failed(qp);
 }
 
-/* Removes the request that `wc` completes, and the unsignalled sends before it. */
-static bool retire(struct ib_member *member, enum ib_side side, const rp_wc *wc)
+/* Removes the request that `wc` completes, and the unsignalled sends before it. False if there
+ * is none. */
+static bool retire(struct ib_member *member, enum ib_side side, const rp_wc *wc, bool *hidden)
 {
     struct ib_pending *pending = &member->pending;
     const uint32_t head = atomic_load_explicit(&pending->head, memory_order_acquire);
     for (uint32_t next = pending->tail; next != head;) {
         const struct ib_pending_wr *wr = &pending->wrs[next++ & pending->mask];
         if (wr->id == wc->id && (wr->signaled || wc->status != RP_WC_SUCCESS)) {
+            *hidden = wr->hidden;
             atomic_store_explicit(&pending->tail, next, memory_order_release);
             return true;
         }
@@ -111,8 +113,9 @@ static bool retire(struct ib_member *member, enum ib_side side, const rp_wc *wc)
     return false;
 }
 
-/* Keeps the pending requests up to date. True if we have reported this one as flushed already. */
-static bool is_duplicate(struct ib_cq *cq, const rp_wc *wc)
+/* Keeps the pending requests up to date. True if the caller must not see this completion: it
+ * was not asked for, or we have reported its request as flushed already. */
+static bool is_unwanted(struct ib_cq *cq, const rp_wc *wc)
 {
     /* A failure's opcode need not be valid, so its request may be on either queue. */
     const bool failed = wc->status != RP_WC_SUCCESS;
@@ -124,22 +127,23 @@ static bool is_duplicate(struct ib_cq *cq, const rp_wc *wc)
         struct ib_qp *qp = find_qp(&cq->members[side], side, wc->qp_num);
         if (qp == NULL)
             continue;
-        if (retire(&qp->members[side], side, wc))
-            return false;
+        bool hidden = false;
+        if (retire(&qp->members[side], side, wc, &hidden))
+            return hidden && !failed;
         flushed = qp->flushed;
         tracked &= qp->members[side].pending.wrs != NULL;
     }
     return flushed && tracked;
 }
 
-/* Deals with failures, markers and duplicates among `count` completions, and returns how many are
- * left for the caller. */
+/* Deals with failures, markers and unwanted ones among `count` completions, and returns how many
+ * are left for the caller. */
 static int sift(struct ib_cq *cq, rp_wc *wcs, int count)
 {
     const bool tracking = (atomic_load(&cq->flags) & IB_CQ_TRACKING) != 0;
     int kept = 0;
     for (int i = 0; i < count; i++) {
-        if (tracking && is_duplicate(cq, &wcs[i]))
+        if (tracking && is_unwanted(cq, &wcs[i]))
             continue;
         if (wcs[i].status != RP_WC_SUCCESS)
             note_failure(cq, &wcs[i]);
@@ -370,8 +374,13 @@ static rp_status create_verbs_cq(struct ib_cq *cq)
     if (cq->verbs != NULL)
         return RP_OK;
     const rp_status status =
-        rp__ib_fail_locking((uint64_t)depth * sizeof(rp_wc), "cannot create a CQ of depth %u on %s",
-                            depth, device->info.name);
+        errno == EOPNOTSUPP
+            ? rp_fail(RP_ERR_UNSUPPORTED,
+                      "cannot create a CQ on %s: it has no completion events, which waiting needs; "
+                      "on EFA, use a newer instance type and driver",
+                      device->info.name)
+            : rp__ib_fail_locking((uint64_t)depth * sizeof(rp_wc),
+                                  "cannot create a CQ of depth %u on %s", depth, device->info.name);
     rp__rdma.ibv_destroy_comp_channel(cq->channel);
     return status;
 }

@@ -64,10 +64,13 @@ static void cq_overrun(struct ib_cq *cq)
 
 static void qp_event(struct ib_qp *qp, enum ibv_event_type type)
 {
-    /* The event may be older than a reset, so ask for the state rather than assume it. */
+    /* The event may be older than a reset, so ask for the state where the provider can tell. */
     if (type == IBV_EVENT_QP_FATAL || type == IBV_EVENT_QP_REQ_ERR ||
-        type == IBV_EVENT_QP_ACCESS_ERR || type == IBV_EVENT_QP_LAST_WQE_REACHED)
+        type == IBV_EVENT_QP_ACCESS_ERR || type == IBV_EVENT_QP_LAST_WQE_REACHED) {
+        if (ib_has_quirk(&qp->handle.object, IB_NO_QP_QUERY) && qp->handle.state > RP_QP_INIT)
+            rp__ib_qp_failed(qp);
         rp__ib_qp_refresh(&qp->handle);
+    }
     /* An event from before a reset is passed on, but changes nothing. */
     const bool failed = atomic_load(&qp->handle.state) == RP_QP_ERROR;
     const bool said_already = type == IBV_EVENT_QP_LAST_WQE_REACHED &&

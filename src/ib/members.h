@@ -10,6 +10,7 @@
 struct ib_pending_wr {
     uint64_t id;
     bool signaled;
+    bool hidden; /* the provider signals it, though the caller did not ask */
 };
 
 /* The requests that have not completed, kept only for providers that lose those posted to a failed

@@ -119,9 +119,12 @@ static rp_status register_with_provider(struct ib_mr *mr, int fd)
     }
     const uint64_t here = (uintptr_t)handle->data;
     const bool peers_use_iova = handle->addr != here && (access & REMOTE_RIGHTS) != 0;
+    uint32_t only_at_iova = peers_use_iova ? REMOTE_RIGHTS : 0;
+    /* On iWARP the answer to a read is a remote write under the local key. */
+    if ((handle->object.device->info.caps & RP_CAP_READ_TO_LOCAL) == 0)
+        only_at_iova &= ~(uint32_t)RP_ACCESS_REMOTE_WRITE;
     mr->verbs =
-        rp__rdma.ibv_reg_mr_iova2(pd, handle->data, handle->length, here,
-                                  peers_use_iova ? access & ~(uint32_t)REMOTE_RIGHTS : access);
+        rp__rdma.ibv_reg_mr_iova2(pd, handle->data, handle->length, here, access & ~only_at_iova);
     if (mr->verbs != NULL && peers_use_iova)
         mr->at_iova =
             rp__rdma.ibv_reg_mr_iova2(pd, handle->data, handle->length, handle->addr, access);

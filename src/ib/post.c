@@ -6,6 +6,7 @@
  * thread that holds the lock's bias. */
 #include <endian.h>
 #include <errno.h>
+#include <inttypes.h>
 #include <stdlib.h>
 
 #include "base/sleep.h"
@@ -48,10 +49,15 @@ static int translate_sges(const struct ib_queue *queue, uint32_t access, const r
         if (sge.length == 0 ||
             ib_translate_sge(queue->keys, queue->pd_id, access, sge, &out[used++]))
             continue;
-        /* Such a provider would copy the data to our stand-in SGE, and report success. */
-        if (access != 0 && ib_has_quirk(pd, IB_COPIES_IN_POLL))
+        /* One kind of provider would copy the data to a stand-in SGE and report success, and
+         * another would refuse it with no explanation. */
+        if ((access != 0 && ib_has_quirk(pd, IB_COPIES_IN_POLL)) ||
+            (queue->sends != NULL && ib_has_quirk(pd, IB_CHECKS_SENDS_AT_POST)))
             return rp_fail(RP_ERR_INVALID,
-                           "cannot post: the key, range, PD or rights of SGE %u are wrong", i);
+                           "cannot post: SGE %u, %u bytes at 0x%" PRIx64
+                           " with lkey 0x%x, is not within a region of this PD%s",
+                           i, sge.length, sge.addr, sge.lkey,
+                           access != 0 ? " that allows local writes" : "");
         rp__cancel_defer();
         const rp_status status = rp__ib_faulting_sge(queue->pd, sge.length, &out[used - 1]);
         rp__cancel_allow();
@@ -104,12 +110,12 @@ static uint32_t room_for(const struct ib_qp *qp, enum ib_side side, uint32_t cou
     return RP__MIN(count, qp->queues[side].depth - (pending->head - pending->tail));
 }
 
-static void add_pending(struct ib_pending *pending, uint64_t id, bool signaled)
+static void add_pending(struct ib_pending *pending, struct ib_pending_wr wr)
 {
     if (pending->wrs == NULL)
         return;
     const uint32_t head = atomic_load_explicit(&pending->head, memory_order_relaxed);
-    pending->wrs[head & pending->mask] = (struct ib_pending_wr){id, signaled};
+    pending->wrs[head & pending->mask] = wr;
     atomic_store_explicit(&pending->head, head + 1, memory_order_release);
 }
 
@@ -218,9 +224,13 @@ static rp_status chain_send(struct ib_qp *qp, const rp_send_wr *wr, struct ibv_s
             return (rp_status)out->num_sge;
         *sges += RP__MAX(out->num_sge, 1);
     }
-    add_pending(&qp->members[IB_SEND].pending, wr->id,
-                (wr->flags & RP_SEND_SIGNALED) != 0 ||
-                    (qp->handle.attr.flags & RP_QP_SIGNAL_ALL) != 0);
+    const bool asked =
+        (wr->flags & RP_SEND_SIGNALED) != 0 || (qp->handle.attr.flags & RP_QP_SIGNAL_ALL) != 0;
+    const bool forced = ib_has_quirk(&qp->handle.object, IB_SIGNALED_ONLY);
+    if (forced)
+        out->send_flags = (wr->flags & RP_SEND_INLINE) | IBV_SEND_SIGNALED;
+    add_pending(&qp->members[IB_SEND].pending,
+                (struct ib_pending_wr){wr->id, asked || forced, forced && !asked});
     return RP_OK;
 }
 
@@ -326,7 +336,8 @@ static rp_status chain_receive(struct ib_qp *qp, struct ib_srq *srq, const rp_re
     *out = (struct ibv_recv_wr){wr->id, out + 1, *sges, used};
     *sges += RP__MAX(used, 1);
     if (qp != NULL)
-        add_pending(&qp->members[IB_RECV].pending, wr->id, true);
+        add_pending(&qp->members[IB_RECV].pending,
+                    (struct ib_pending_wr){wr->id, .signaled = true});
     return RP_OK;
 }
 

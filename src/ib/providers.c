@@ -17,9 +17,10 @@ static const struct ib_provider providers[] = {
 
     /* Refuses posts unless in RTS, and never looks at IBV_SEND_INLINE: rc:mana/wr.c.
      * RC and raw QPs only: rc:mana/qp.c. No solicited arming: rc:mana/cq.c.
+     * No query: rc:mana/mana.c. A QP's rights never reach the firmware: k:hw/mana/qp.c.
      * Linux 6.12 reports neither a vendor nor a message size: k:hw/mana/main.c. */
-    [MANA] = {"mana", 0x1414, LOSES_LATE_WORK | IB_IGNORES_INLINE,
-              .lacks = RP_CAP_UD | RP_CAP_MULTICAST | RP_CAP_ARM_SOLICITED,
+    [MANA] = {"mana", 0x1414, LOSES_LATE_WORK | IB_IGNORES_INLINE | IB_NO_QP_QUERY,
+              .lacks = RP_CAP_UD | RP_CAP_MULTICAST | RP_CAP_ARM_SOLICITED | RP_CAP_DENY_ACCESS,
               .max_message_size = 16U << 20},
 
     /* Sends: rc:rxe/rxe.c post_send_db(). The rest was seen on Linux 6.1. */
@@ -52,15 +53,16 @@ static const struct ib_provider providers[] = {
     {"cxgb4", 0x1425, .quirks = LOSES_LATE_WORK | IB_NO_LAST_WQE_EVENT},
 
     /* A send is a system call. A receive is only written to a shared ring, which is flushed once:
-     * rc:hfi1verbs/verbs.c, k:sw/rdmavt/qp.c rvt_error_qp(). */
-    {"hfi1", 0x1175, .quirks = IB_LOSES_LATE_RECEIVES | IB_SENDS_BY_SYSCALL},
+     * rc:hfi1verbs/verbs.c, k:sw/rdmavt/qp.c rvt_error_qp(). Bad SGEs: rvt_post_one_wr() there. */
+    {"hfi1", 0x1175,
+     .quirks = IB_LOSES_LATE_RECEIVES | IB_SENDS_BY_SYSCALL | IB_CHECKS_SENDS_AT_POST},
 
     /* Refuses posts in the error state, and a read takes the first SGE unseen:
      * rc:erdma/erdma_verbs.c. Rejections: k:hw/erdma/erdma_cm.c. */
     {"erdma", 0x1ded, .quirks = LOSES_LATE_WORK | IB_NEEDS_AN_SGE | IB_REJECTS_WITH_RESET},
 
-    /* Refuses posts in the error state, and solicited arming: rc:efa/verbs.c. */
-    {"efa", 0x1d0f, LOSES_LATE_WORK, .lacks = RP_CAP_ARM_SOLICITED},
+    /* Refuses posts in the error state, most send flags, and solicited arming: rc:efa/verbs.c. */
+    {"efa", 0x1d0f, LOSES_LATE_WORK | IB_SIGNALED_ONLY, .lacks = RP_CAP_ARM_SOLICITED},
 
     /* Inline receives: rc:hns/hns_roce_u_hw_v2.c handle_recv_inl_data(). */
     {"hns", 0x19e5, .quirks = IB_COPIES_IN_POLL},

@@ -25,10 +25,18 @@ enum ib_quirk {
     IB_REMOVAL_WAITS = 0x100,
     /* rdma_connect() makes its TCP connection before it returns. */
     IB_CONNECT_BLOCKS = 0x200,
-    /* A rejection arrives as ECONNRESET, and leaves the QP flushed. */
+    /* A rejection arrives as ECONNRESET, and any failed attempt that had an answer flushes the QP.
+     */
     IB_REJECTS_WITH_RESET = 0x400,
     /* ibv_post_send() calls write(2), where a thread could be cancelled with its locks held. */
     IB_SENDS_BY_SYSCALL = 0x800,
+    /* ibv_post_send() refuses a bad SGE, which should fail in its completion. */
+    IB_CHECKS_SENDS_AT_POST = 0x1000,
+    /* Every send must be signaled, and none may be solicited or fenced. Needs IB_LOSES_LATE_SENDS.
+     */
+    IB_SIGNALED_ONLY = 0x2000,
+    /* It has no ibv_query_qp(). */
+    IB_NO_QP_QUERY = 0x4000,
 };
 
 struct ib_provider {

@@ -69,11 +69,12 @@ rp_status rp__ib_qp_read_state(struct ib_qp *qp)
 {
     struct ibv_qp_attr attr = {0};
     struct ibv_qp_init_attr init;
+    if (ib_has_quirk(&qp->handle.object, IB_NO_QP_QUERY))
+        return RP_OK;
     rp__cancel_defer();
     const int error = rp__ib_errno(rp__rdma.ibv_query_qp(qp->verbs, &attr, IBV_QP_STATE, &init));
     rp__cancel_allow();
-    /* mana cannot be asked. Its failures show in completions and events. */
-    if (error != 0 && error != EOPNOTSUPP)
+    if (error != 0)
         return rp__fail_errno(error, "cannot query QP %u", qp->verbs->qp_num);
     /* An iWARP QP whose connection ends goes through SQD or SQE to INIT. RESET means only that the
      * driver does not report the state. */

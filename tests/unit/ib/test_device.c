@@ -275,6 +275,10 @@ static void knows_mana_by_what_it_leaves_out(void **state)
     const rp_qp_info qp = query_qp();
     assert_int_equal(qp.state, RP_QP_RTS);
     assert_int_equal(qp.max_inline, 0);
+    fake_raise(
+        (struct ibv_async_event){.element.qp = &fake.qp->verbs, .event_type = IBV_EVENT_QP_FATAL});
+    next_event(RP_EVENT_QP_FATAL);
+    assert_int_equal(query_qp().state, RP_QP_ERROR);
 }
 
 static void offers_only_datagrams_on_efa(void **state)
@@ -289,6 +293,21 @@ static void offers_only_datagrams_on_efa(void **state)
     assert_int_equal(query_device().caps & (RP_CAP_RC | RP_CAP_UD), RP_CAP_UD);
     make_ah(); /* with no LID */
     assert_true(fake.ah.is_global);
+
+    rp_wc wcs[2];
+    const rp_send_wr sends[] = {{.id = 1, .ah = rig.ah, .flags = RP_SEND_SOLICITED},
+                                {.id = 2, .ah = rig.ah, .flags = RP_SEND_SIGNALED}};
+    make_qp((rp_qp_attr){.type = RP_QP_UD});
+    assert_ok(rp_post_send(rig.qp, sends, 2, NULL));
+    assert_int_equal(fake.sends[0].send_flags, IBV_SEND_SIGNALED);
+    for (uint64_t id = 1; id <= 2; id++)
+        fake_complete(fake.cq, (struct ibv_wc){.wr_id = id, .qp_num = rp_qp_num(rig.qp)});
+    assert_int_equal(rp_cq_poll(rig.cq, wcs, 2), 1);
+    assert_int_equal(wcs[0].id, 2);
+
+    rp_cq *cq = NULL;
+    fake_fail("ibv_create_cq", EOPNOTSUPP);
+    assert_refused(rp_cq_create(rig.device, NULL, &cq), RP_ERR_UNSUPPORTED, "no completion events");
 }
 
 static void pages_on_demand_and_relaxes_ordering(void **state)

@@ -170,6 +170,16 @@ static void offers_less_where_the_provider_always_copies(void **state)
     assert_int_equal(fake.post_calls, 0);
 }
 
+static void names_a_bad_sge_that_hfi1_would_refuse(void **state)
+{
+    (void)state;
+    fake.device.vendor_id = FAKE_HFI1;
+    make_queues();
+    assert_refused(post(SEND, (rp_sge){IOVA, 8, 5}), RP_ERR_INVALID,
+                   "8 bytes at 0x70000000 with lkey 0x5");
+    assert_faults(RECEIVE, (rp_sge){IOVA, 8, 5});
+}
+
 static void refuses_an_iova_on_siw_and_fills_its_empty_receives(void **state)
 {
     (void)state;
@@ -244,6 +254,7 @@ int main(void)
         TEST(refuses_a_bad_sge_that_it_cannot_replace),
         TEST(turns_scatter_to_cqe_off_on_mlx5),
         TEST(offers_less_where_the_provider_always_copies),
+        TEST(names_a_bad_sge_that_hfi1_would_refuse),
         TEST(refuses_an_iova_on_siw_and_fills_its_empty_receives),
         TEST(registers_memory_that_only_the_device_can_reach),
         TEST(keeps_translating_while_other_regions_come_and_go),
