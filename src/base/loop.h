@@ -22,10 +22,7 @@ struct rp__timer {
     uint64_t deadline_ns;
     struct rp__countdown countdown;
     /* Its place in the loop's pairing heap. `link` is the pointer that points here, if any. */
-    union {
-        struct rp__timer **link;
-        struct rp__list node;
-    };
+    struct rp__timer **link;
     struct rp__timer *child;
     struct rp__timer *sibling;
 };
@@ -60,7 +57,6 @@ void rp__loop_unwatch(struct rp__loop *loop, struct rp__watch *watch);
  * be false afterwards. */
 void rp__loop_spin_until(struct rp__loop *loop, bool (*done)(const void *subject),
                          const void *subject);
-#define rp__loop_stand_in rp__loop_spin_until
 
 /* One shot, rounded up to a millisecond; starting a pending timer moves it. These cannot fail, and
  * take amortised logarithmic time. */
