@@ -208,6 +208,7 @@ static const struct profile mana = {
     .no_ud = true,                              /* k:hw/mana/qp.c, mana_ib_create_qp */
     .refused_access = IBV_ACCESS_REMOTE_ATOMIC, /* k:hw/mana/mr.c, VALID_MR_FLAGS */
     .refused_access_error = EINVAL,
+    .ignores_qp_access = true,   /* k:hw/mana/qp.c, mana_ib_gd_modify_qp, does not pass them on */
     .cq_resize = RESIZE_MISSING, /* p:mana/mana.c, mana_ctx_ops */
     .query = QUERY_MISSING,
     .no_solicited_arming = true, /* p:mana/cq.c, mana_arm_cq */

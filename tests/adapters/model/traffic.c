@@ -139,6 +139,13 @@ static enum ibv_wc_status receive(struct model_qp *qp, const struct message *mes
     return wc.status;
 }
 
+static unsigned int remote_right(enum ibv_wr_opcode opcode)
+{
+    if (is_atomic(opcode))
+        return IBV_ACCESS_REMOTE_ATOMIC;
+    return opcode == IBV_WR_RDMA_READ ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE;
+}
+
 /* The responder's part in a write, a read or an atomic. */
 static bool access_memory(const struct model_qp *qp, const struct message *message)
 {
@@ -146,12 +153,7 @@ static bool access_memory(const struct model_qp *qp, const struct message *messa
     const bool atomic = is_atomic(wr->opcode);
     const struct ibv_sge range = {atomic ? wr->wr.atomic.remote_addr : wr->wr.rdma.remote_addr,
                                   message->length, atomic ? wr->wr.atomic.rkey : wr->wr.rdma.rkey};
-    unsigned int right = fetches(wr->opcode) ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE;
-    right = atomic ? IBV_ACCESS_REMOTE_ATOMIC : right;
-    if (!profile_of(qp->verbs.context)->ignores_qp_access &&
-        (qp->attr.qp_access_flags & right) == 0)
-        return false;
-    uint8_t *memory = memory_remote(qp->verbs.pd, &range, right);
+    uint8_t *memory = memory_remote(qp->verbs.pd, &range, remote_right(wr->opcode));
     if (memory == NULL)
         return message->length == 0;
     if (fetches(wr->opcode))
@@ -183,8 +185,16 @@ static enum ibv_wc_status respond(struct model_qp *qp, const struct message *mes
         async_raise(qp->verbs.context, IBV_EVENT_QP_FATAL, qp); /* iWARP has no RNR NAK */
         return IBV_WC_REM_OP_ERR;
     }
+    if (!is_send(opcode) && !profile_of(qp->verbs.context)->ignores_qp_access &&
+        (qp->attr.qp_access_flags & remote_right(opcode)) == 0) {
+        async_raise(qp->verbs.context, IBV_EVENT_QP_REQ_ERR, qp);
+        return IBV_WC_REM_INV_REQ_ERR;
+    }
     if (!is_send(opcode) && !access_memory(qp, message)) {
-        async_raise(qp->verbs.context, IBV_EVENT_QP_ACCESS_ERR, qp);
+        if (takes_receive(opcode))
+            receive(qp, message, (struct ibv_wc){.status = IBV_WC_LOC_ACCESS_ERR});
+        else
+            async_raise(qp->verbs.context, IBV_EVENT_QP_ACCESS_ERR, qp);
         return IBV_WC_REM_ACCESS_ERR;
     }
     const enum ibv_wc_status status =
