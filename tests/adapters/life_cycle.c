@@ -145,6 +145,26 @@ static void gathers_and_scatters(void)
         expect_copied(&pair.remote, i * SMALL, &pair.local, i * KIB, 2);
 }
 
+/* The daemon asks for more completions than its client does, and most of these adapters cannot
+ * enlarge a CQ to hold them. */
+static void a_small_cq_serves_a_deep_queue(void)
+{
+    enum { DEPTH = 2048 };
+    skip_without(RP_CAP_RC);
+    const rp_qp_attr attr = {.send_cq = cq_create(side_here(), 4), .send_depth = DEPTH};
+    struct pair pair = pair_unconnected(MEMORY_HEAP, (rp_qp_attr){0});
+    pair.requester = end_create(side_here(), pair.requester.pd, attr);
+    pair.opcode = RP_OP_WRITE;
+    pair_connect(&pair);
+    for (size_t i = 0; i < DEPTH; i++) {
+        struct work write = pair_work(&pair, i, i * 8, 8);
+        write.wr.flags = i == DEPTH - 1 ? RP_SEND_SIGNALED : 0;
+        post_send(&pair.requester, write);
+    }
+    expect_sent(&pair.requester, DEPTH - 1, RP_WC_SUCCESS);
+    expect_copied(&pair.remote, 0, &pair.local, 0, (size_t)DEPTH * 8);
+}
+
 /* Two providers follow the SGE list of such requests without looking at its length. */
 static void carries_requests_without_sges(void)
 {
@@ -419,6 +439,7 @@ const struct adapter_case life_cycle_cases[] = {
     CASE(a_posted_receive_is_never_overtaken),
     CASE(ends_with_a_disconnect),
     CASE(gathers_and_scatters),
+    CASE(a_small_cq_serves_a_deep_queue),
     CASE(carries_requests_without_sges),
     CASE(drains_a_working_qp_on_an_srq),
     CASE(drains_a_failed_qp_on_an_srq),
