@@ -9,7 +9,6 @@
 #define RP_LINK_LINK_H
 
 #include <sys/types.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
 #include <rdmaproxy/device.h>
@@ -47,8 +46,6 @@ struct rp__link_mapping {
     uint64_t token;
 };
 
-#define rp__link_window rp__link_mapping
-
 struct rp__link {
     const char *name;
     rp_link_layer layer;
@@ -61,6 +58,7 @@ struct rp__link {
     rp_status (*probe)(uint32_t *node);
     /* Sets `address->ip` or `address->node`. May block while a name is looked up. */
     rp_status (*look_up)(const char *fabric, struct rp__address *address);
+    void (*format)(uint32_t node, uint16_t port, char text[RP_ADDRESS_MAX]);
 
     /* Port 0 picks a 16-bit one. The port bound is written back. */
     rp_status (*listen)(struct rp__link_address *address, struct rp__link_socket **listener);
@@ -77,28 +75,6 @@ struct rp__link {
      * gets RP__FD_LOST. */
     int (*send)(struct rp__link_socket *socket, const uint8_t *bytes, size_t length, int fd);
     int (*recv)(struct rp__link_socket *socket, uint8_t *bytes, size_t length, int *fd);
-
-    /* OLD: these go once their users have moved to the tables above. */
-    rp_status (*resolve)(struct rp__address *address);
-    bool coherent;
-    size_t arena_size;
-    void (*format)(uint32_t node, uint16_t port, char text[RP_ADDRESS_MAX]);
-    rp_status (*share)(struct rp__link_socket *socket, const struct rp__segment *segment,
-                       struct rp__link_ticket *ticket);
-    void (*unshare)(struct rp__link_socket *socket, uint64_t token, size_t size);
-    rp_status (*attach)(struct rp__link_socket *socket, const struct rp__link_ticket *ticket,
-                        size_t size, struct rp__link_window *window);
-    void (*detach)(struct rp__link_window *window);
-    rp_status (*write)(const struct rp__link_window *window, size_t offset, const uint8_t *source,
-                       size_t length);
-    rp_status (*read)(const struct rp__link_window *window, size_t offset, uint8_t *destination,
-                      size_t length);
-    void (*flush)(void);
-    rp_status (*write_process)(struct rp__link_socket *socket, uint64_t address,
-                               const uint8_t *source, size_t length);
-    rp_status (*read_process)(struct rp__link_socket *socket, uint64_t address,
-                              uint8_t *destination, size_t length);
-    /* END OLD */
 };
 
 /* Segments that one side shares and the other maps. */

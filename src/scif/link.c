@@ -70,30 +70,9 @@ static rp_status look_up(const char *fabric, struct rp__address *address)
     return RP_OK;
 }
 
-static rp_status resolve(struct rp__address *address)
-{
-    return look_up(NULL, address);
-}
-
 static void format(uint32_t node, uint16_t port, char text[RP_ADDRESS_MAX])
 {
     snprintf(text, RP_ADDRESS_MAX, "%u:%u", node, port);
-}
-
-static rp_status write_process(struct rp__link_socket *socket, uint64_t address,
-                               const uint8_t *source, size_t length)
-{
-    (void)socket;
-    (void)address;
-    (void)source;
-    (void)length;
-    return rp__fail_static(RP_ERR_UNSUPPORTED, "SCIF reaches a peer's windows only");
-}
-
-static rp_status read_process(struct rp__link_socket *socket, uint64_t address,
-                              uint8_t *destination, size_t length)
-{
-    return write_process(socket, address, destination, length);
 }
 
 static const struct rp__link_memory memory = {
@@ -112,11 +91,8 @@ const struct rp__link rp__scif_link = {
     .name = "scif",
     .layer = RP_LINK_SCIF,
     .memory = &memory,
-    .coherent = false,
-    .arena_size = (size_t)4 << 20,
     .probe = probe,
     .look_up = look_up,
-    .resolve = resolve,
     .format = format,
     .listen = rp__scif_listen,
     .accept = rp__scif_accept,
@@ -125,13 +101,4 @@ const struct rp__link rp__scif_link = {
     .close = rp__scif_close,
     .send = rp__scif_send,
     .recv = rp__scif_recv,
-    .share = rp__scif_share,
-    .unshare = rp__scif_unshare,
-    .attach = rp__scif_map,
-    .detach = rp__scif_unmap,
-    .write = rp__scif_write,
-    .read = rp__scif_read,
-    .flush = rp__scif_flush,
-    .write_process = write_process,
-    .read_process = read_process,
 };

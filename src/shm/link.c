@@ -1,29 +1,15 @@
 /* The link's table, and the mapping of a peer's segments. Nothing here has state. */
 #include "shm/shm.h"
 
-#include <errno.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 
-#include "base/error.h"
-
 static rp_status probe(uint32_t *node)
 {
     *node = 0;
     return RP_OK;
-}
-
-static rp_status resolve(struct rp__address *address)
-{
-    return rp__shm_look_up("", address);
-}
-
-static void format(uint32_t node, uint16_t port, char text[RP_ADDRESS_MAX])
-{
-    (void)node;
-    snprintf(text, RP_ADDRESS_MAX, "127.0.0.1:%u", port);
 }
 
 static rp_status share(struct rp__link_socket *socket, const struct rp__segment *segment,
@@ -81,36 +67,10 @@ static void flush(void)
     atomic_signal_fence(memory_order_release);
 }
 
-typedef ssize_t process_copy(pid_t, const struct iovec *, unsigned long, const struct iovec *,
-                             unsigned long, unsigned long);
-
-static rp_status copy_process(process_copy *copy, pid_t pid, uintptr_t local, uint64_t remote,
-                              size_t length)
+static void format(uint32_t node, uint16_t port, char text[RP_ADDRESS_MAX])
 {
-    if (pid == 0)
-        return rp__fail_static(RP_ERR_UNSUPPORTED, "the peer is in another PID namespace");
-    /* One call moves a little under 2 GiB at most. */
-    for (size_t done = 0; done < length;) {
-        const struct iovec here = {(void *)(local + done), length - done};
-        const struct iovec there = {(void *)(uintptr_t)(remote + done), length - done};
-        const ssize_t moved = copy(pid, &here, 1, &there, 1, 0);
-        if (moved <= 0)
-            return rp__fail_errno(moved < 0 ? errno : EFAULT, "cannot copy with process %d", pid);
-        done += (size_t)moved;
-    }
-    return RP_OK;
-}
-
-static rp_status write_process(struct rp__link_socket *socket, uint64_t address,
-                               const uint8_t *source, size_t length)
-{
-    return copy_process(process_vm_writev, socket->pid, (uintptr_t)source, address, length);
-}
-
-static rp_status read_process(struct rp__link_socket *socket, uint64_t address,
-                              uint8_t *destination, size_t length)
-{
-    return copy_process(process_vm_readv, socket->pid, (uintptr_t)destination, address, length);
+    (void)node;
+    snprintf(text, RP_ADDRESS_MAX, "127.0.0.1:%u", port);
 }
 
 static const struct rp__link_memory memory = {
@@ -130,11 +90,9 @@ const struct rp__link rp__shm_link = {
     .layer = RP_LINK_SHM,
     .memory = &memory,
     .process = &rp__shm_process,
-    .coherent = true,
-    .arena_size = (size_t)64 << 20,
+    .groups = &rp__shm_groups,
     .probe = probe,
     .look_up = rp__shm_look_up,
-    .resolve = resolve,
     .format = format,
     .listen = rp__shm_listen,
     .accept = rp__shm_accept,
@@ -143,14 +101,4 @@ const struct rp__link rp__shm_link = {
     .close = rp__shm_close,
     .send = rp__shm_send,
     .recv = rp__shm_recv,
-    .share = share,
-    .unshare = unshare_nothing,
-    .attach = map,
-    .detach = unmap,
-    .write = write_mapping,
-    .read = read_mapping,
-    .flush = flush,
-    .write_process = write_process,
-    .read_process = read_process,
-    .groups = &rp__shm_groups,
 };

@@ -8,6 +8,7 @@
 #include <errno.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
+#include <sys/uio.h>
 
 #include "base/error.h"
 #include "base/random.h"
