@@ -16,20 +16,23 @@ ALLOWED: dict[str, tuple[str, ...]] = {
     "include/": (),
     "src/base/": (),
     "src/log/": RUNTIME,
-    "src/config/": (*BACKEND, "src/soft/fault/"),
-    "src/core/": (*RUNTIME, "src/soft/fault/"),
+    "src/config/": BASE,
+    "src/core/": RUNTIME,
     "src/core/backends.c": (*BACKEND, "src/ib/backend.h", "src/soft/backend.h",
-                            "src/proxy/client/backend.h"),
+                            "src/soft/fault/fault.h", "src/proxy/client/backend.h"),
     "src/queue/": BACKEND,
     "src/ib/": BACKEND,
-    "src/link/": BACKEND,
-    "src/shm/": (*LINK, "src/core/"),
-    "src/scif/": (*LINK, "src/core/"),
+    "src/link/": RUNTIME,
+    "src/shm/": LINK,
+    "src/scif/": LINK,
     "src/soft/": (*BACKEND, *LINK, "src/queue/"),
     "src/proxy/": (*BACKEND, *LINK, "src/queue/"),
     "src/mem/": BASE,
     "src/msg/": (*BASE, "src/mem/"),
+    "compat/": BASE,
     "tools/": (),
+    "tools/common/": ("src/base/quantity.h",),
+    "tools/rdmaproxy/config.c": ("tools/", "src/proxy/server/config.h"),
     "tools/rdmaproxyd/": ("tools/common/", "src/proxy/server/"),
     "examples/": (),
     "bench/": ("tools/common/",),
@@ -39,7 +42,7 @@ ALLOWED: dict[str, tuple[str, ...]] = {
 # The server reaches devices as any program does, so it may not look inside their objects.
 DEVICE_INTERNALS = ("src/core/object.h", "src/core/backend.h", "src/core/post.h")
 VERBS_HEADERS = ("infiniband/", "rdma/")
-VERBS_USERS = ("src/ib/", "tests/", "bench/")
+VERBS_USERS = ("src/ib/", "compat/", "tests/", "bench/")
 
 
 def resolve(file: Path, name: str) -> str | None:
@@ -54,6 +57,9 @@ def permitted(source: str, name: str, target: str | None) -> bool:
         return not name.startswith(VERBS_HEADERS) or source.startswith(VERBS_USERS)
     if source.startswith("src/proxy/server/") and target in DEVICE_INTERNALS:
         return False
+    # Each folder declares its settings as rows of data, which src/config gathers into one table.
+    if source.startswith("src/config/") and target.endswith("/settings.def"):
+        return True
     place = max((place for place in ALLOWED if source.startswith(place)), key=len, default=None)
     return place is not None and target.startswith((place, "include/", *ALLOWED[place]))
 
