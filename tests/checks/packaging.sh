@@ -63,7 +63,7 @@ run_tools() {
 # The working tree as a repository of its own, uncommitted changes included.
 source=$scratch/source
 mkdir "$source"
-cp -r CMakeLists.txt LICENSE bench cmake dist examples include man src tools "$source"
+cp -r CMakeLists.txt LICENSE bench cmake compat dist examples include man src tools "$source"
 git -C "$source" init -q -b main
 git -C "$source" add -A
 git -C "$source" -c user.name=test -c user.email=test@localhost -c commit.gpgsign=false commit -qm all

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-CODE_FOLDERS = ("include", "src", "tools", "examples", "bench", "tests")
+CODE_FOLDERS = ("include", "src", "compat", "tools", "examples", "bench", "tests")
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Werror", f"-I{ROOT}/include"]
 
 

@@ -5,6 +5,7 @@
 int config_main(int argc, char **argv);
 int info_main(int argc, char **argv);
 int perf_main(int argc, char **argv);
+int run_main(int argc, char **argv);
 int stat_main(int argc, char **argv);
 int watch_main(int argc, char **argv);
 

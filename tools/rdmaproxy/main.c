@@ -12,6 +12,7 @@ static const struct command {
     int (*run)(int argc, char **argv);
     const char *summary;
 } commands[] = {
+    {"run", run_main, "run an unmodified verbs program on a device"},
     {"info", info_main, "list devices, ports and limits"},
     {"perf", perf_main, "measure latency and bandwidth"},
     {"watch", watch_main, "print device and port events as they come"},

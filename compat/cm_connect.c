@@ -1,0 +1,536 @@
+/* From binding an identifier to destroying it, on the library's listeners and managed connections.
+ *
+ * In the UDP port space nothing stays connected: the active side only asks for the passive side's
+ * QP number. It asks with a QP made for the purpose, and the answer is a rejection that carries a
+ * `struct lookup_answer`. */
+#include <endian.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/thread.h"
+#include "cm_endpoint.h"
+#include "query.h"
+
+/* InfiniBand's reasons for a rejection, which programs find in an event's status. */
+#define REJECT_NO_LISTENER 8
+#define REJECT_BY_PROGRAM 28
+#define LOOKUP_REJECTED 2
+#define RETRIES_MAX 7
+#define LOOKUP_MAGIC 0x72705544U
+
+/* In network byte order. */
+struct lookup_answer {
+    uint32_t magic;
+    uint32_t qp_num;
+    uint32_t qkey;
+    uint32_t lid;
+    rp_gid gid;
+    uint8_t private_data[RP_REJECT_DATA_MAX - 32];
+};
+
+static struct sockaddr *source_of(struct layer_id *id)
+{
+    return &id->cm.route.addr.src_addr;
+}
+
+static void describe_route(struct layer_id *id)
+{
+    const struct rdma_ib_addr *ib = &id->cm.route.addr.addr.ibaddr;
+    struct ibv_port_attr port = {0};
+    layer_query_port(id->cm.verbs, LAYER_PORT, &port, sizeof(port));
+    id->path = (struct ibv_sa_path_rec){.sgid = ib->sgid,
+                                        .slid = htobe16(port.lid),
+                                        .traffic_class = id->traffic_class,
+                                        .reversible = 1,
+                                        .numb_path = 1,
+                                        .pkey = ib->pkey,
+                                        .mtu = (uint8_t)port.active_mtu};
+    id->cm.route.path_rec = &id->path;
+    id->cm.route.num_paths = 1;
+}
+
+static int raise_and_complete(struct layer_id *id, enum rdma_cm_event_type type)
+{
+    struct layer_cm_event *event = layer_event_new(id, type, 0);
+    layer_lock();
+    layer_event_raise(event);
+    layer_unlock();
+    return event != NULL ? layer_id_complete(id) : -1;
+}
+
+int rdma_bind_addr(struct rdma_cm_id *handle, struct sockaddr *address)
+{
+    struct layer_id *id = layer_id_find(address != NULL ? handle : NULL);
+    char text[RP_ADDRESS_MAX];
+    if (id == NULL || !layer_id_advance(id, LAYER_ID_IDLE, LAYER_ID_IDLE))
+        return -1;
+    if (layer_address_size(address) == 0)
+        return layer_minus_one(EAFNOSUPPORT);
+    layer_address_format(address, text);
+    const rp_status status = rp_listen(id->context->device->rp, text, NULL, &id->listener);
+    if (status == RP_ERR_UNREACHABLE)
+        return layer_minus_one(layer_refuse(EADDRNOTAVAIL, "%s", rp_last_error()));
+    if (status != RP_OK)
+        return layer_minus_one(layer_failed(status));
+    memmove(source_of(id), address, layer_address_size(address));
+    layer_address_set_port(source_of(id), htons(rp_listener_port(id->listener)));
+    id->source_is_given = !layer_address_is_wildcard(address);
+    if (id->source_is_given)
+        layer_id_attach(id);
+    return layer_id_advance(id, LAYER_ID_IDLE, LAYER_ID_BOUND) ? 0 : -1;
+}
+
+int rdma_resolve_addr(struct rdma_cm_id *handle, struct sockaddr *source,
+                      struct sockaddr *destination, int timeout_ms)
+{
+    struct layer_id *id = layer_id_find(destination != NULL ? handle : NULL);
+    (void)timeout_ms; /* the library resolves when it connects */
+    if (id == NULL)
+        return -1;
+    if (layer_address_size(destination) == 0)
+        return layer_minus_one(EAFNOSUPPORT);
+    if (id->state == LAYER_ID_IDLE && layer_address_size(source) != 0 &&
+        rdma_bind_addr(handle, source) != 0)
+        return -1;
+    if (!layer_id_advance(id, id->listener != NULL ? LAYER_ID_BOUND : LAYER_ID_IDLE,
+                          LAYER_ID_ADDRESS_RESOLVED))
+        return -1;
+    /* An active identifier gives up its listener, so that it can connect from that port. */
+    rp_listener_destroy(id->listener);
+    id->listener = NULL;
+    memmove(&handle->route.addr.dst_storage, destination, layer_address_size(destination));
+    if (!id->source_is_given)
+        layer_address_route(destination, &handle->route.addr.src_storage);
+    layer_id_attach(id);
+    return raise_and_complete(id, RDMA_CM_EVENT_ADDR_RESOLVED);
+}
+
+int rdma_resolve_route(struct rdma_cm_id *handle, int timeout_ms)
+{
+    struct layer_id *id = layer_id_find(handle);
+    (void)timeout_ms;
+    if (id == NULL || !layer_id_advance(id, LAYER_ID_ADDRESS_RESOLVED, LAYER_ID_ROUTE_RESOLVED))
+        return -1;
+    describe_route(id);
+    return raise_and_complete(id, RDMA_CM_EVENT_ROUTE_RESOLVED);
+}
+
+/* A request does not carry the peer's own limits, so the program is offered the device's. */
+static void offer_limits(const struct layer_id *id, struct rdma_conn_param *param)
+{
+    const uint8_t reads =
+        (uint8_t)RP__MIN(id->context->device->info.max_reads_in_flight, UINT8_MAX - 1);
+    param->responder_resources = param->initiator_depth = reads;
+    param->retry_count = param->rnr_retry_count = RETRIES_MAX;
+}
+
+static void announce_request(struct layer_id *listener, rp_request *request)
+{
+    rp_conn_info info = {.size = sizeof(info)};
+    struct rdma_cm_id *handle = NULL;
+    struct layer_cm_event *event = layer_event_new(listener, RDMA_CM_EVENT_CONNECT_REQUEST, 0);
+    if (event == NULL || rp_request_query(request, &info) != RP_OK ||
+        rdma_create_id(listener->cm.channel, &handle, listener->cm.context, listener->cm.ps) != 0) {
+        rp_reject(request, NULL, 0);
+        free(event);
+        return;
+    }
+    struct layer_id *id = RP__CONTAINER(handle, struct layer_id, cm);
+    id->state = LAYER_ID_REQUESTED;
+    id->request = request;
+    id->accepts = true;
+    id->traffic_class = listener->traffic_class;
+    handle->qp_type = listener->cm.qp_type;
+    layer_address_parse(info.local_address, &handle->route.addr.src_storage);
+    layer_address_parse(info.peer_address, &handle->route.addr.dst_storage);
+    layer_id_attach(id);
+    describe_route(id);
+    event->cm.id = handle;
+    event->cm.listen_id = &listener->cm;
+    layer_event_attach(event, info.private_data, RP_CONNECT_DATA_MAX);
+    if (handle->qp_type != IBV_QPT_UD)
+        offer_limits(id, &event->cm.param.conn);
+    layer_lock();
+    layer_event_raise(event);
+    layer_unlock();
+}
+
+/* Destroying the identifier cancels this thread, which allows that only while it is idle. */
+static void *take_requests(void *argument)
+{
+    struct layer_id *id = argument;
+    for (;;) {
+        rp_request *request;
+        poll(&(struct pollfd){rp_listener_fd(id->listener), POLLIN, 0}, 1, -1);
+        pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, NULL);
+        const rp_status status = rp_listener_wait(id->listener, &request, 0);
+        if (status == RP_OK) {
+            announce_request(id, request);
+        } else if (status == RP_ERR_DEVICE_LOST) {
+            layer_lock();
+            layer_event_raise(layer_event_new(id, RDMA_CM_EVENT_DEVICE_REMOVAL, 0));
+            layer_unlock();
+            return NULL;
+        }
+        pthread_setcancelstate(PTHREAD_CANCEL_ENABLE, NULL);
+    }
+}
+
+int rdma_listen(struct rdma_cm_id *handle, int backlog)
+{
+    struct layer_id *id = layer_id_find(handle);
+    struct sockaddr_in anywhere = {.sin_family = AF_INET};
+    (void)backlog; /* requests are taken at once, and wait as events */
+    if (id == NULL ||
+        (id->state == LAYER_ID_IDLE && rdma_bind_addr(handle, (struct sockaddr *)&anywhere) != 0))
+        return -1;
+    if (id->state == LAYER_ID_LISTENING)
+        return 0;
+    if (!layer_id_advance(id, LAYER_ID_BOUND, LAYER_ID_LISTENING))
+        return -1;
+    const rp_status status = rp__thread_start(&id->listener_thread, "rp-listen", take_requests, id);
+    if (status != RP_OK)
+        layer_id_advance(id, LAYER_ID_LISTENING, LAYER_ID_BOUND);
+    return layer_minus_one(layer_result(status));
+}
+
+static struct layer_cm_event *lookup_event(struct layer_id *id, const rp_conn_info *info)
+{
+    struct lookup_answer answer;
+    memcpy(&answer, info->private_data, sizeof(answer));
+    if (be32toh(answer.magic) != LOOKUP_MAGIC)
+        return layer_event_new(id, RDMA_CM_EVENT_UNREACHABLE, LOOKUP_REJECTED);
+    struct layer_cm_event *event = layer_event_new(id, RDMA_CM_EVENT_ESTABLISHED, 0);
+    if (event == NULL)
+        return NULL;
+    struct rdma_ud_param *param = &event->cm.param.ud;
+    layer_event_attach(event, answer.private_data, sizeof(answer.private_data));
+    layer_ah_attr_from(&(rp_ah_attr){.gid = answer.gid, .lid = be32toh(answer.lid)},
+                       &param->ah_attr);
+    param->qp_num = be32toh(answer.qp_num);
+    param->qkey = be32toh(answer.qkey);
+    return event;
+}
+
+static struct layer_cm_event *failure_event(struct layer_id *id, const rp_conn_info *info)
+{
+    const bool rejected = info->status == RP_ERR_REJECTED;
+    if (id->cm.qp_type == IBV_QPT_UD && (rejected || info->status == RP_ERR_REFUSED))
+        return lookup_event(id, info);
+    if (!rejected && info->status != RP_ERR_REFUSED && info->status != RP_ERR_DISCONNECTED)
+        return layer_event_new(id, RDMA_CM_EVENT_UNREACHABLE, -rp_status_to_errno(info->status));
+    struct layer_cm_event *event =
+        layer_event_new(id, RDMA_CM_EVENT_REJECTED,
+                        info->status == RP_ERR_REFUSED ? REJECT_NO_LISTENER : REJECT_BY_PROGRAM);
+    layer_event_attach(event, info->private_data, RP_REJECT_DATA_MAX);
+    return event;
+}
+
+static struct layer_cm_event *established_event(struct layer_id *id, const rp_conn_info *info)
+{
+    struct layer_cm_event *event = layer_event_new(id, RDMA_CM_EVENT_ESTABLISHED, 0);
+    layer_address_parse(info->local_address, &id->cm.route.addr.src_storage);
+    id->carrier->verbs.state = IBV_QPS_RTS;
+    if (event != NULL && !id->accepts) {
+        layer_event_attach(event, info->private_data, RP_ACCEPT_DATA_MAX);
+        offer_limits(id, &event->cm.param.conn);
+    }
+    return event;
+}
+
+/* The end of a connection is told once, whether its event or the QP's destruction comes first. */
+static void on_connection(struct layer_event_target *target, const rp_event *event,
+                          const rp_conn_info *info)
+{
+    struct layer_qp *qp = (struct layer_qp *)target->object;
+    struct layer_id *id = qp->id;
+    const bool ends = event == NULL || event->type == RP_EVENT_DISCONNECTED;
+    if (ends && id->state == LAYER_ID_CONNECTED) {
+        id->state = LAYER_ID_ENDED;
+        qp->verbs.state = IBV_QPS_ERR;
+        layer_event_raise(layer_event_new(id, RDMA_CM_EVENT_DISCONNECTED, 0));
+    } else if (!ends && id->state == LAYER_ID_CONNECTING) {
+        const bool stands = event->type == RP_EVENT_CONNECTED;
+        id->state = stands ? LAYER_ID_CONNECTED : LAYER_ID_ENDED;
+        layer_event_raise(stands ? established_event(id, info) : failure_event(id, info));
+    }
+    if (event == NULL)
+        id->carrier = NULL;
+}
+
+static void set_carrier(struct layer_id *id, struct layer_qp *qp)
+{
+    layer_lock();
+    if (id->carrier != NULL)
+        id->carrier->target.on_connection = NULL;
+    id->carrier = qp;
+    if (qp != NULL) {
+        qp->id = id;
+        qp->target.on_connection = on_connection;
+    }
+    layer_unlock();
+}
+
+/* Gives the identifier's QP the program's parameters, and makes it the one to connect. On
+ * InfiniBand each side chooses the other's RNR retries, and a request here does not carry them, so
+ * neither side gives up. */
+static int prepare_carrier(struct layer_id *id, struct ibv_qp *handle,
+                           const struct rdma_conn_param *param)
+{
+    if (handle == NULL)
+        return layer_refuse(EOPNOTSUPP, "the identifier needs a QP from rdma_create_qp()");
+    struct layer_qp *qp = LAYER_FIND(layer_qp, handle, LAYER_QP);
+    if (qp == NULL)
+        return EINVAL;
+    const uint8_t retries = id->accepts ? RETRIES_MAX : RP__MIN(param->retry_count, RETRIES_MAX);
+    const rp_qp_change change = {
+        .size = sizeof(change),
+        .tuning = {.ack_timeout_us = layer_ack_timeout_us(id->ack_timeout),
+                   .retries = layer_retries(retries),
+                   .rnr_retries = layer_rnr_retries(id->context->device, RETRIES_MAX),
+                   .traffic_class = id->traffic_class}};
+    set_carrier(id, qp);
+    return layer_result(rp_qp_modify(qp->rp, RP_QP_INIT, &change));
+}
+
+static const struct rdma_conn_param default_param = {.retry_count = RETRIES_MAX,
+                                                     .rnr_retry_count = RETRIES_MAX};
+
+static rp_conn_attr conn_attr(const struct rdma_conn_param *param)
+{
+    return (rp_conn_attr){.size = sizeof(rp_conn_attr),
+                          .flags = RP_CONN_NONBLOCK,
+                          .private_data = param->private_data,
+                          .private_data_length = param->private_data ? param->private_data_len : 0};
+}
+
+static rp_status start_connecting(struct layer_id *id, const rp_conn_attr *attr)
+{
+    const bool from_source =
+        id->source_is_given && (id->context->device->info.caps & RP_CAP_SOURCE_ADDRESS) != 0;
+    char source[RP_ADDRESS_MAX];
+    char destination[RP_ADDRESS_MAX];
+    layer_address_format(source_of(id), source);
+    layer_address_format(&id->cm.route.addr.dst_addr, destination);
+    return rp_connect_from(id->carrier->rp, from_source ? source : NULL, destination, attr);
+}
+
+int rdma_connect(struct rdma_cm_id *handle, struct rdma_conn_param *given)
+{
+    struct layer_id *id = layer_id_find(handle);
+    const struct rdma_conn_param *param = given != NULL ? given : &default_param;
+    const rp_conn_attr attr = conn_attr(param);
+    if (id == NULL || !layer_id_advance(id, LAYER_ID_ROUTE_RESOLVED, LAYER_ID_CONNECTING))
+        return -1;
+    int error = prepare_carrier(
+        id, handle->qp_type == IBV_QPT_UD ? layer_lookup_qp(id) : handle->qp, param);
+    const rp_status status = error == 0 ? start_connecting(id, &attr) : RP_OK;
+    if (status == RP_ERR_REFUSED || status == RP_ERR_UNREACHABLE) {
+        /* The library knows this at once, and rdma_cm tells it as an event. */
+        layer_failed(status);
+        layer_lock();
+        on_connection(&id->carrier->target, &(rp_event){.type = RP_EVENT_CONNECT_FAILED},
+                      &(rp_conn_info){.status = status});
+        layer_unlock();
+    } else if (status != RP_OK) {
+        error = layer_failed(status);
+    }
+    if (error == 0)
+        return layer_id_complete(id);
+    layer_id_advance(id, LAYER_ID_CONNECTING, LAYER_ID_ROUTE_RESOLVED);
+    return layer_minus_one(error);
+}
+
+static rp_request *take_request(struct layer_id *id, enum layer_id_state next)
+{
+    rp_request *request = layer_id_advance(id, LAYER_ID_REQUESTED, next) ? id->request : NULL;
+    id->request = NULL;
+    return request;
+}
+
+static int answer_lookup(struct layer_id *id, const struct rdma_conn_param *param)
+{
+    struct lookup_answer answer = {.magic = htobe32(LOOKUP_MAGIC),
+                                   .qp_num = htobe32(id->cm.qp ? id->cm.qp->qp_num : param->qp_num),
+                                   .qkey = htobe32(RDMA_UDP_QKEY),
+                                   .lid = htobe32(be16toh(id->path.slid))};
+    const rp_conn_attr attr = conn_attr(param);
+    if (attr.private_data_length > sizeof(answer.private_data))
+        return layer_refuse(EINVAL, "an answer in the UDP port space carries at most %zu bytes",
+                            sizeof(answer.private_data));
+    if (attr.private_data_length != 0)
+        memcpy(answer.private_data, attr.private_data, attr.private_data_length);
+    layer_own_gid(id, &answer.gid);
+    rp_request *request = take_request(id, LAYER_ID_ENDED);
+    return request != NULL ? layer_result(rp_reject(request, &answer, sizeof(answer))) : EINVAL;
+}
+
+int rdma_accept(struct rdma_cm_id *handle, struct rdma_conn_param *given)
+{
+    struct layer_id *id = layer_id_find(handle);
+    const struct rdma_conn_param *param = given != NULL ? given : &default_param;
+    const rp_conn_attr attr = conn_attr(param);
+    if (id == NULL || !layer_id_advance(id, LAYER_ID_REQUESTED, LAYER_ID_REQUESTED))
+        return -1;
+    if (handle->qp_type == IBV_QPT_UD)
+        return layer_minus_one(answer_lookup(id, param));
+    int error = prepare_carrier(id, handle->qp, param);
+    if (error == 0)
+        error =
+            layer_result(rp_accept(take_request(id, LAYER_ID_CONNECTING), id->carrier->rp, &attr));
+    return error == 0 ? layer_id_complete(id) : layer_minus_one(error);
+}
+
+int rdma_reject(struct rdma_cm_id *handle, const void *data, uint8_t length)
+{
+    struct layer_id *id = layer_id_find(handle);
+    rp_request *request = id != NULL ? take_request(id, LAYER_ID_ENDED) : NULL;
+    if (request == NULL)
+        return -1;
+    return layer_minus_one(layer_result(rp_reject(request, data, data != NULL ? length : 0)));
+}
+
+int rdma_reject_ece(struct rdma_cm_id *id, const void *data, uint8_t length)
+{
+    return rdma_reject(id, data, length);
+}
+
+/* A connection stands without the program's help. */
+int rdma_notify(struct rdma_cm_id *handle, enum ibv_event_type event)
+{
+    return layer_minus_one(layer_id_find(handle) != NULL && event == IBV_EVENT_COMM_EST ? 0
+                                                                                        : EINVAL);
+}
+
+int rdma_disconnect(struct rdma_cm_id *handle)
+{
+    struct layer_id *id = layer_id_find(handle);
+    if (id == NULL)
+        return -1;
+    layer_lock();
+    const enum layer_id_state state = id->state;
+    rp_qp *qp = id->carrier != NULL ? id->carrier->rp : NULL;
+    layer_unlock();
+    if (state < LAYER_ID_CONNECTING || handle->qp_type == IBV_QPT_UD)
+        return layer_minus_one(layer_refuse(EINVAL, "the identifier has no connection to end"));
+    if (qp != NULL && state != LAYER_ID_ENDED && layer_result(rp_disconnect(qp)) != 0)
+        return -1;
+    return state == LAYER_ID_CONNECTED ? layer_id_complete(id) : 0;
+}
+
+int rdma_init_qp_attr(struct rdma_cm_id *handle, struct ibv_qp_attr *attr, int *mask)
+{
+    struct layer_id *id = layer_id_find(attr != NULL && mask != NULL ? handle : NULL);
+    return id != NULL ? layer_minus_one(layer_id_qp_attr(id, attr, mask)) : -1;
+}
+
+int rdma_establish(struct rdma_cm_id *handle)
+{
+    (void)handle;
+    return layer_minus_one(layer_refuse(EINVAL, "the identifier has had no connect response"));
+}
+
+int rdma_destroy_id(struct rdma_cm_id *handle)
+{
+    struct layer_id *id = layer_id_find(handle);
+    if (id == NULL)
+        return -1;
+    if (id->state == LAYER_ID_LISTENING) {
+        pthread_cancel(id->listener_thread);
+        pthread_join(id->listener_thread, NULL);
+    }
+    rp_listener_destroy(id->listener);
+    if (id->request != NULL)
+        rp_reject(id->request, NULL, 0);
+    layer_lock();
+    rp_qp *qp = id->carrier != NULL ? id->carrier->rp : NULL;
+    layer_unlock();
+    set_carrier(id, NULL);
+    if (qp != NULL)
+        rp_disconnect(qp);
+    layer_id_release(id);
+    layer_id_free(id, rdma_destroy_id);
+    return 0;
+}
+
+void rdma_destroy_ep(struct rdma_cm_id *handle)
+{
+    if (layer_id_find(handle) == NULL)
+        return;
+    rdma_destroy_qp(handle);
+    rdma_destroy_srq(handle);
+    rdma_destroy_id(handle);
+}
+
+static int prepare_passive(struct layer_id *id, struct rdma_addrinfo *info, struct ibv_pd *pd,
+                           const struct ibv_qp_init_attr *attr)
+{
+    if (rdma_bind_addr(&id->cm, info->ai_src_addr) != 0)
+        return -1;
+    if (pd != NULL)
+        id->cm.pd = pd;
+    if (attr == NULL)
+        return 0;
+    id->endpoint_attr = malloc(sizeof(*attr));
+    if (id->endpoint_attr != NULL)
+        *id->endpoint_attr = *attr;
+    return id->endpoint_attr != NULL ? 0 : -1;
+}
+
+static int prepare_active(struct layer_id *id, struct rdma_addrinfo *info, struct ibv_pd *pd,
+                          struct ibv_qp_init_attr *attr)
+{
+    if (rdma_resolve_addr(&id->cm, info->ai_src_addr, info->ai_dst_addr, 0) != 0 ||
+        rdma_resolve_route(&id->cm, 0) != 0)
+        return -1;
+    return attr != NULL ? rdma_create_qp(&id->cm, pd, attr) : 0;
+}
+
+int rdma_create_ep(struct rdma_cm_id **result, struct rdma_addrinfo *info, struct ibv_pd *pd,
+                   struct ibv_qp_init_attr *attr)
+{
+    struct rdma_cm_id *handle = NULL;
+    if (result == NULL || info == NULL)
+        return layer_minus_one(EINVAL);
+    if (rdma_create_id(NULL, &handle, NULL, (enum rdma_port_space)info->ai_port_space) != 0)
+        return -1;
+    struct layer_id *id = RP__CONTAINER(handle, struct layer_id, cm);
+    if (info->ai_qp_type != 0)
+        handle->qp_type = (enum ibv_qp_type)info->ai_qp_type;
+    if (attr != NULL)
+        attr->qp_type = handle->qp_type;
+    if (((info->ai_flags & RAI_PASSIVE) != 0 ? prepare_passive(id, info, pd, attr)
+                                             : prepare_active(id, info, pd, attr)) != 0) {
+        const int error = errno;
+        rdma_destroy_ep(handle);
+        return layer_minus_one(error);
+    }
+    *result = handle;
+    return 0;
+}
+
+int rdma_get_request(struct rdma_cm_id *handle, struct rdma_cm_id **result)
+{
+    struct layer_id *listener = layer_id_find(result != NULL ? handle : NULL);
+    if (listener == NULL || !listener->stock.synchronous)
+        return layer_minus_one(EINVAL);
+    if (layer_id_complete(listener) != 0)
+        return -1;
+    struct rdma_cm_event *event = handle->event;
+    if (event->event != RDMA_CM_EVENT_CONNECT_REQUEST)
+        return layer_minus_one(ENODEV);
+    /* The event stays with the new identifier, where the program looks for the private data. */
+    event->id->event = event;
+    handle->event = NULL;
+    if (listener->endpoint_attr != NULL) {
+        struct ibv_qp_init_attr attr = *listener->endpoint_attr;
+        if (rdma_create_qp(event->id, handle->pd, &attr) != 0) {
+            const int error = errno;
+            rdma_destroy_id(event->id);
+            return layer_minus_one(error);
+        }
+    }
+    *result = event->id;
+    return 0;
+}

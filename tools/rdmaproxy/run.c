@@ -1,0 +1,202 @@
+/* `rdmaproxy run`: starts an unmodified verbs program with librdmaproxy-verbs.so preloaded. The
+ * program replaces this process, so its exit status and signals need no passing on. */
+#include <elf.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <getopt.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <rdmaproxy/rdmaproxy.h>
+
+#include "commands.h"
+#include "common/cli.h"
+
+#define LAYER_FILE "librdmaproxy-verbs.so"
+#define DEFAULT_PATH "/usr/local/bin:/usr/bin:/bin"
+
+/* As env(1) has them, so that they differ from the program's own. */
+enum { CANNOT_SET_UP = 125, CANNOT_RUN = 126, NOT_FOUND = 127 };
+
+static void print_help(void)
+{
+    fputs("Usage: rdmaproxy run [OPTION]... [--] PROGRAM [ARG]...\n"
+          "Runs a program written for libibverbs and librdmacm on one of rdmaproxy's devices.\n"
+          "The program and its children see one verbs device, rp0.\n\n"
+          "  -d, --device NAME   default: $RDMAPROXY_DEVICE, else shm\n"
+          "      --faults SPEC   inject faults, such as 'port_down,after=2s'\n"
+          "  -h, --help          print this text\n\n"
+          "Exit status: the program's own; 125 if the device or the library cannot be used,\n"
+          "126 if the program cannot run on it, 127 if the program is not found.\n",
+          stdout);
+}
+
+/* The library lies where the installation put it, relative to this program. */
+static bool find_layer(char layer[PATH_MAX])
+{
+    char path[2 * PATH_MAX];
+
+    if (realpath("/proc/self/exe", layer) == NULL) {
+        cli_fail("cannot tell where this program is installed: %s", strerror(errno));
+        return false;
+    }
+    *strrchr(layer, '/') = '\0';
+    snprintf(path, sizeof(path), "%s/%s/" LAYER_FILE, layer, RP_BIN_TO_LIB);
+    if (realpath(path, layer) == NULL)
+        cli_fail("cannot use %s: %s; it is built when rdma-core's headers are installed", path,
+                 strerror(errno));
+    else if (strpbrk(layer, " :") != NULL)
+        cli_fail("cannot preload %s: LD_PRELOAD takes no path with a space or a colon", layer);
+    else
+        return true;
+    return false;
+}
+
+/* Reports a wrong name, setting or fault once, here, and not from inside each process. */
+static bool device_is_usable(const char *name)
+{
+    rp_device_info info = {.size = sizeof(info)};
+    rp_device *device;
+
+    if (rp_device_open(name, NULL, &device) != RP_OK) {
+        cli_fail("%s", rp_last_error());
+        return false;
+    }
+    rp_device_query(device, &info);
+    rp_device_close(device);
+    if (strcmp(info.backend, "ib") != 0)
+        return true;
+    cli_fail("%s is an adapter, which the program can use without `run`; -d proxy:%s reaches it "
+             "through the daemon",
+             name, name);
+    return false;
+}
+
+static bool find_program(const char *name, char path[PATH_MAX])
+{
+    const char *folders = getenv("PATH") != NULL ? getenv("PATH") : DEFAULT_PATH;
+    struct stat status;
+
+    if (strchr(name, '/') != NULL)
+        return snprintf(path, PATH_MAX, "%s", name) < PATH_MAX;
+    for (size_t length;; folders += length + 1) {
+        length = strcspn(folders, ":");
+        snprintf(path, PATH_MAX, "%.*s%s%s", (int)length, folders, length != 0 ? "/" : "./", name);
+        if (access(path, X_OK) == 0 && stat(path, &status) == 0 && S_ISREG(status.st_mode))
+            return true;
+        if (folders[length] == '\0')
+            return false;
+    }
+}
+
+/* Why the loader would ignore LD_PRELOAD for this file, or null. A script is left to its
+ * interpreter. */
+static const char *preload_obstacle(int fd)
+{
+    struct stat status;
+    Elf64_Ehdr header;
+    Elf64_Phdr segment;
+
+    if (fstat(fd, &status) != 0 || pread(fd, &header, sizeof(header), 0) != sizeof(header) ||
+        memcmp(header.e_ident, ELFMAG, SELFMAG) != 0)
+        return NULL;
+    if (((status.st_mode & S_ISUID) != 0 && status.st_uid != getuid()) ||
+        ((status.st_mode & S_ISGID) != 0 && status.st_gid != getgid()))
+        return "it is set-user-ID or set-group-ID";
+    if (header.e_ident[EI_CLASS] != ELFCLASS64)
+        return "it is a 32-bit program";
+    for (size_t i = 0; i < header.e_phnum; i++) {
+        const off_t offset = (off_t)(header.e_phoff + i * sizeof(segment));
+
+        if (pread(fd, &segment, sizeof(segment), offset) == sizeof(segment) &&
+            segment.p_type == PT_INTERP)
+            return NULL;
+    }
+    return "it is linked statically; link it to libibverbs.so";
+}
+
+static bool can_preload(const char *path)
+{
+    const int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    const char *obstacle = fd >= 0 ? preload_obstacle(fd) : NULL;
+
+    if (fd >= 0)
+        close(fd);
+    if (obstacle != NULL)
+        cli_fail("cannot preload " LAYER_FILE " into %s, because %s", path, obstacle);
+    return obstacle == NULL;
+}
+
+/* Ours comes last, since a sanitizer's runtime insists on being first. */
+static bool preload(const char *layer)
+{
+    const char *others = getenv("LD_PRELOAD");
+    char *list;
+
+    if (asprintf(&list, "%s%s%s", others != NULL ? others : "", others != NULL ? ":" : "", layer) <
+        0)
+        return false;
+
+    const bool set = setenv("LD_PRELOAD", list, 1) == 0;
+
+    free(list);
+    return set;
+}
+
+static int start(const char *device, const char *faults, char **command)
+{
+    char layer[PATH_MAX];
+    char program[PATH_MAX];
+
+    if (!find_layer(layer))
+        return CANNOT_SET_UP;
+    if (setenv("RDMAPROXY_DEVICE", device, 1) != 0 || !preload(layer) ||
+        (faults != NULL && setenv("RDMAPROXY_FAULTS", faults, 1) != 0)) {
+        cli_fail("cannot set the environment: %s", strerror(errno));
+        return CANNOT_SET_UP;
+    }
+    if (!device_is_usable(device))
+        return CANNOT_SET_UP;
+    errno = ENOENT;
+    if (find_program(command[0], program)) {
+        if (!can_preload(program))
+            return CANNOT_RUN;
+        execvp(program, command);
+    }
+
+    const int error = errno;
+
+    cli_fail("cannot run %s: %s", command[0], strerror(error));
+    return error == ENOENT ? NOT_FOUND : CANNOT_RUN;
+}
+
+int run_main(int argc, char **argv)
+{
+    enum { FAULTS = 256 };
+    static const struct option options[] = {{"device", required_argument, NULL, 'd'},
+                                            {"faults", required_argument, NULL, FAULTS},
+                                            {"help", no_argument, NULL, 'h'},
+                                            {0}};
+    const char *device = getenv("RDMAPROXY_DEVICE");
+    const char *faults = NULL;
+
+    for (int option; (option = getopt_long(argc, argv, "+:d:h", options, NULL)) != -1;) {
+        if (option == 'd') {
+            device = optarg;
+        } else if (option == FAULTS) {
+            faults = optarg;
+        } else if (option == 'h') {
+            print_help();
+            return CLI_DONE;
+        } else {
+            return cli_bad_option(option, argv);
+        }
+    }
+    if (optind == argc)
+        return cli_usage("name a program to run");
+    return start(device != NULL && device[0] != '\0' ? device : "shm", faults, argv + optind);
+}
