@@ -32,7 +32,7 @@ struct rp__server {
     struct rp__link_listener scif_listener;
     uint32_t own_node;
     int locks[2];
-    struct rp__worker *workers;
+    struct rp__server_worker *workers;
     uint32_t worker_count;
     struct rp__list sessions; /* by rising id */
     struct rp__list finished; /* their threads wait to be joined */
@@ -197,7 +197,7 @@ void rp__server_enrol(struct rp__session *session, const char *device_name)
 {
     struct rp__server *server = session->server;
     pthread_mutex_lock(&server->mutex);
-    struct rp__worker *idlest = server->workers;
+    struct rp__server_worker *idlest = server->workers;
     for (uint32_t i = 1; i < server->worker_count; i++) {
         if (server->workers[i].sessions < idlest->sessions)
             idlest = &server->workers[i];
@@ -282,8 +282,8 @@ static rp_status start_workers(struct rp__server *server)
     if (server->workers == NULL)
         return rp__fail_errno(ENOMEM, "cannot start the workers");
     for (; server->worker_count < server->config.workers; server->worker_count++)
-        RP__TRY(rp__worker_start(&server->workers[server->worker_count], server->worker_count,
-                                 &server->config.cpus));
+        RP__TRY(rp__server_worker_start(&server->workers[server->worker_count],
+                                        server->worker_count, &server->config.cpus));
     return RP_OK;
 }
 
@@ -366,7 +366,7 @@ void rp__server_stop(struct rp__server *server)
     if (server->loop != NULL)
         rp__loop_stop(server->loop);
     for (uint32_t i = 0; i < server->worker_count; i++)
-        rp__worker_stop(&server->workers[i]);
+        rp__server_worker_stop(&server->workers[i]);
     rp__flag_close(&server->reap);
     pthread_cond_destroy(&server->emptied);
     pthread_mutex_destroy(&server->mutex);

@@ -42,7 +42,7 @@ struct rp__session {
     uint32_t solicited_cqs;
 
     /* Lending, guarded by the worker's mutex. */
-    struct rp__worker *worker;
+    struct rp__server_worker *worker;
     struct rp__list worker_node;
     pthread_cond_t returned;
     bool lent;

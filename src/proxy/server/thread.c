@@ -114,7 +114,7 @@ static void serve(struct rp__session *session)
     rp__timer_start_countdown(session->loop, &session->timeout, session->config->client_timeout_ns);
     for (int timeout_ms = 0;;) {
         rp__loop_sleep(session->loop, timeout_ms);
-        const bool was_lent = rp__worker_recall(session);
+        const bool was_lent = rp__server_worker_recall(session);
         if (session->device != NULL)
             rp__mark_awake(session);
         rp__loop_dispatch(session->loop);
@@ -130,7 +130,7 @@ static void serve(struct rp__session *session)
                             refusing ? REFUSAL_RETRY_NS : SOLICITED_POLL_NS);
         timeout_ms = rp__loop_timeout(session->loop);
         if (session->device != NULL && (was_lent || session->active || !rp__prepare_sleep(session)))
-            rp__worker_lend(session);
+            rp__server_worker_lend(session);
     }
 }
 

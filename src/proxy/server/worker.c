@@ -7,7 +7,7 @@
 #define PASSES_PER_CLOCK_READ 32
 #define IDLE_SCAN_NS (10 * RP__NS_PER_MS)
 
-static void give_back(struct rp__worker *worker, struct rp__session *session)
+static void give_back(struct rp__server_worker *worker, struct rp__session *session)
 {
     rp__list_remove(&session->worker_node);
     pthread_mutex_lock(&worker->mutex);
@@ -39,7 +39,7 @@ static bool review(struct rp__session *session, uint64_t now)
 }
 
 /* Sleeps while there is nothing to poll. False when it is time to stop. */
-static bool take_arrivals(struct rp__worker *worker, struct rp__list *sessions)
+static bool take_arrivals(struct rp__server_worker *worker, struct rp__list *sessions)
 {
     pthread_mutex_lock(&worker->mutex);
     while (rp__list_empty(sessions) && rp__list_empty(&worker->arrivals) && !worker->stopping)
@@ -56,7 +56,7 @@ static bool take_arrivals(struct rp__worker *worker, struct rp__list *sessions)
 
 static void *run(void *argument)
 {
-    struct rp__worker *worker = argument;
+    struct rp__server_worker *worker = argument;
     struct rp__list sessions;
     rp__list_init(&sessions);
     RP_LOG(RP_LOG_THREAD, "worker %u started", worker->index);
@@ -77,9 +77,9 @@ static void *run(void *argument)
     }
 }
 
-void rp__worker_lend(struct rp__session *session)
+void rp__server_worker_lend(struct rp__session *session)
 {
-    struct rp__worker *worker = session->worker;
+    struct rp__server_worker *worker = session->worker;
     session->active = true;
     pthread_mutex_lock(&worker->mutex);
     session->lent = true;
@@ -89,9 +89,9 @@ void rp__worker_lend(struct rp__session *session)
     pthread_cond_signal(&worker->work);
 }
 
-bool rp__worker_recall(struct rp__session *session)
+bool rp__server_worker_recall(struct rp__session *session)
 {
-    struct rp__worker *worker = session->worker;
+    struct rp__server_worker *worker = session->worker;
     if (worker == NULL)
         return false;
     pthread_mutex_lock(&worker->mutex);
@@ -104,7 +104,7 @@ bool rp__worker_recall(struct rp__session *session)
     return was_lent;
 }
 
-static rp_status pin(struct rp__worker *worker, const cpu_set_t *cpus)
+static rp_status pin(struct rp__server_worker *worker, const cpu_set_t *cpus)
 {
     if (CPU_COUNT(cpus) == 0)
         return RP_OK;
@@ -120,9 +120,10 @@ static rp_status pin(struct rp__worker *worker, const cpu_set_t *cpus)
                       : rp__fail_errno(error, "cannot pin worker %u to CPU %u", worker->index, cpu);
 }
 
-rp_status rp__worker_start(struct rp__worker *worker, uint32_t index, const cpu_set_t *cpus)
+rp_status rp__server_worker_start(struct rp__server_worker *worker, uint32_t index,
+                                  const cpu_set_t *cpus)
 {
-    *worker = (struct rp__worker){
+    *worker = (struct rp__server_worker){
         .mutex = PTHREAD_MUTEX_INITIALIZER, .work = PTHREAD_COND_INITIALIZER, .index = index};
     rp__list_init(&worker->arrivals);
     rp_status status = rp__thread_start(&worker->thread, "rp-worker", run, worker);
@@ -130,11 +131,11 @@ rp_status rp__worker_start(struct rp__worker *worker, uint32_t index, const cpu_
         return status;
     status = pin(worker, cpus);
     if (status != RP_OK)
-        rp__worker_stop(worker);
+        rp__server_worker_stop(worker);
     return status;
 }
 
-void rp__worker_stop(struct rp__worker *worker)
+void rp__server_worker_stop(struct rp__server_worker *worker)
 {
     pthread_mutex_lock(&worker->mutex);
     worker->stopping = true;

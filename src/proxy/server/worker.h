@@ -4,7 +4,7 @@
 
 #include "proxy/server/session.h"
 
-struct rp__worker {
+struct rp__server_worker {
     pthread_t thread;
     pthread_mutex_t mutex; /* guards `arrivals`, `stopping` and the lending of its sessions */
     pthread_cond_t work;
@@ -15,10 +15,11 @@ struct rp__worker {
     uint32_t sessions; /* guarded by the server's mutex */
 };
 
-rp_status rp__worker_start(struct rp__worker *worker, uint32_t index, const cpu_set_t *cpus);
-void rp__worker_stop(struct rp__worker *worker);
-void rp__worker_lend(struct rp__session *session);
+rp_status rp__server_worker_start(struct rp__server_worker *worker, uint32_t index,
+                                  const cpu_set_t *cpus);
+void rp__server_worker_stop(struct rp__server_worker *worker);
+void rp__server_worker_lend(struct rp__session *session);
 /* Makes the calling thread the session's owner; true if a worker had it. */
-bool rp__worker_recall(struct rp__session *session);
+bool rp__server_worker_recall(struct rp__session *session);
 
 #endif
