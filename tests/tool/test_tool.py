@@ -148,6 +148,18 @@ class Config(ToolTest):
         file.write_text("\ngid_index 300\n")
         self.fails(self.tool("config", file), 'a.conf:2: gid_index cannot be "300": it takes 0 to 255')
 
+    def test_refuses_what_the_daemon_refuses(self) -> None:
+        for name, value in (("SOCKET_MODE", "0999"), ("WORKER_CPUS", "3-1"), ("ALLOW_NODES", "x"),
+                            ("ALLOW_USERS", "no-such-user"), ("SOCKET_GROUP", "no-such-group")):
+            self.fails(self.tool("config", **{name: value}), name.lower())
+        self.succeeds(self.tool("config", PROXY="scif:0:68"))
+
+    def test_a_bad_fault_names_its_origin(self) -> None:
+        file = self.folder / "a.conf"
+        file.write_text("\nfaults port_dwon\n")
+        self.fails(self.tool("info", CONFIG=str(file)), 'a.conf:2: faults: in "port_dwon"')
+        self.fails(self.tool("config", FAULTS="port_dwon"), "RDMAPROXY_FAULTS: faults: ")
+
     def test_docs_match_the_declarations(self) -> None:
         page = settings_page.PAGE.read_text()
         self.assertTrue(page == settings_page.refreshed_page(BUILD / "bin/rdmaproxy"),

@@ -8,6 +8,7 @@
 #include "commands.h"
 #include "common/cli.h"
 #include "common/json.h"
+#include "proxy/server/config.h"
 
 #define WARNINGS_MAX 32
 
@@ -121,7 +122,9 @@ int config_main(int argc, char **argv)
         return cli_usage("the file's name is empty");
 
     static struct warnings warnings;
-    if (rp_settings_load(optind < argc ? argv[optind] : NULL, note_warning, &warnings) != RP_OK)
+    static struct rp__server_config daemon_config;
+    if (rp_settings_load(optind < argc ? argv[optind] : NULL, note_warning, &warnings) != RP_OK ||
+        rp__server_config_load(&daemon_config) != RP_OK)
         return cli_fail("%s", rp_last_error());
     if (as_json)
         print_json(&warnings);
