@@ -82,7 +82,7 @@ static inline uint32_t rig_answer(struct rig *rig)
         if (fd >= 0)
             close(fd);
         if (message.type != RP__PROXY_NOTICE && message.type != RP__PROXY_WAKEUP &&
-            message.type != RP__PROXY_DISMISSAL)
+            message.type != RP__PROXY_HANGUP)
             return message.type;
     }
 }

@@ -250,7 +250,7 @@ static void the_daemon_refuses_another_version(void)
     } answer;
     expect_equal(recv(fd, &answer, sizeof answer, MSG_WAITALL), sizeof answer);
     close(fd);
-    expect_equal(answer.header.type, RP__PROXY_DISMISSAL);
+    expect_equal(answer.header.type, RP__PROXY_HANGUP);
     expect_equal(answer.failure.status, RP_ERR_PROTOCOL);
     expect(strstr(answer.failure.text, "version 2") && strstr(answer.failure.text, "version 1"));
 }

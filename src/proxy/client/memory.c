@@ -9,7 +9,7 @@
 #include "proxy/client/rings.h"
 
 #define REMOTE_ACCESS (RP_ACCESS_REMOTE_WRITE | RP_ACCESS_REMOTE_READ | RP_ACCESS_REMOTE_ATOMIC)
-/* Each takes a descriptor in the daemon, and an adapter pins the pool again for it. */
+/* Each key takes a descriptor in the daemon, and an adapter pins the pool again for it. */
 #define RECEIVE_KEYS_MAX 32
 
 rp_status rp__proxy_pd_create(rp_pd *base)
@@ -124,7 +124,8 @@ static const struct proxy_mr *find_host(struct proxy_device *device, const rp_mr
     return (const struct proxy_mr *)*found;
 }
 
-/* With a key of its own, a receive fails at the sender too once its region is destroyed. */
+/* Gives a staged region a key of its own to the receive pool. Destroying the region revokes that
+ * key, so a receive still posted fails on the device, and its sender hears of it. */
 static void take_receive_key(struct proxy_mr *mr, struct proxy_pd *pd)
 {
     const struct rp__proxy_call call = rp__pool_bind_call(&pd->receives, pd->receives.home);

@@ -97,7 +97,7 @@ void rp__proxy_apply_errors(struct proxy_device *device)
     rp__unlock(&device->lock, NULL);
 }
 
-/* A view may be older than a failed completion, and only a reset leads out of the error state. */
+/* The daemon's report may be older than a failed completion, so it never ends the error state. */
 static void follow_state(struct proxy_device *device, struct proxy_qp *qp, rp_qp_state state)
 {
     if (qp->base.state == RP_QP_ERROR)

@@ -170,7 +170,8 @@ static void issue_invalid(struct proxy_qp *qp, const struct rp__deferred *reques
     finish_issuing(&qp->sends);
 }
 
-/* An early completion also speaks for the requests before it, so they must be copies too. */
+/* A completion implies that all earlier requests are done with their buffers. So a request may
+ * complete as soon as it is copied only if those before it were copied too. */
 static uint32_t eager_flag(const struct proxy_qp *qp, const rp_send_wr *wr)
 {
     const bool eager = device_of(&qp->base.object)->staging.eager_completion &&
@@ -241,7 +242,8 @@ static bool take_bounce(struct proxy_device *device, struct proxy_qp *qp,
                            bounce);
 }
 
-/* Only a completion frees room, so the segment before a stall must have one. */
+/* Only a completion frees bounce buffers, so a segment is signalled if the next might have to wait.
+ */
 static bool needs_signal(struct proxy_device *device, struct proxy_qp *qp,
                          const struct rp__deferred *request)
 {

@@ -96,7 +96,7 @@ rp_status rp__control_fail_lost(const struct rp__control *control)
                    control->ending.text);
 }
 
-/* A hang-up is left for the reader to find, after any dismissal that explains it. */
+/* A hang-up is left for the reader to find, after any RP__PROXY_HANGUP that explains it. */
 rp_status rp__control_send(struct rp__control *control, const struct rp__proxy_call *call, int fd)
 {
     if (control->ending.status != RP_OK)
@@ -112,7 +112,7 @@ bool rp__control_receive(struct rp__control *control, struct rp__wire_message *m
     rp_status status = rp__wire_receive(&control->wire, message);
     if (status == RP_ERR_DISCONNECTED)
         status = rp_fail(RP_ERR_DEVICE_LOST, "the daemon died or closed the connection");
-    else if (status == RP_OK && message->type == RP__PROXY_DISMISSAL)
+    else if (status == RP_OK && message->type == RP__PROXY_HANGUP)
         status = read_failure(message);
     if (status != RP_OK && status != RP_ERR_AGAIN)
         rp__control_end(control, status);

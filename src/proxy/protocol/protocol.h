@@ -24,13 +24,12 @@
 #define RP__PROXY_PREFIX "proxy:"
 #define RP__PROXY_SCIF_PREFIX "scif:"
 
-/* The id of a request on the real device is its queue's handle, then a tag that the client picks.
- */
+/* A request's id on the real device is its queue's handle, then a tag that the client picks. */
 #define RP__PROXY_TAG_BITS 32
 
 enum rp__proxy_message {
     RP__PROXY_GREETING = 1, /* struct rp__proxy_greeting, each way */
-    RP__PROXY_DISMISSAL,    /* struct rp__proxy_failure: the daemon refuses or drops the client */
+    RP__PROXY_HANGUP,       /* struct rp__proxy_failure: the daemon refuses or drops the client */
     RP__PROXY_CALL,         /* struct rp__proxy_call */
     RP__PROXY_REPLY,        /* struct rp__proxy_reply */
     RP__PROXY_FAILURE,      /* struct rp__proxy_failure, in place of a reply */
@@ -95,7 +94,8 @@ struct rp__proxy_greeting {
     uint32_t version;
 };
 
-/* In a dismissal to a client with a device, RP_ERR_NO_DEVICE means that the device was removed. */
+/* In RP__PROXY_HANGUP to a client with a device, RP_ERR_NO_DEVICE means that the device was
+ * removed. */
 struct rp__proxy_failure {
     int32_t status;
     char text[RP_TEXT_MAX];

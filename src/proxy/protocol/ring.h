@@ -1,9 +1,9 @@
 /* The memory that a client shares with the daemon: one ring of posts, one of completions, and the
  * words by which each wakes the other.
  *
- * It all lives in the daemon, which so never maps a card's memory. Apart from `wakes`, every word
- * has one writer. An entry takes one or more cells; its first cell's header is stored last, so a
- * small entry crosses in one cache line. Readers work on a private copy.
+ * It lives in the daemon, so that the daemon never maps a card's memory. Apart from `wakes`, every
+ * word has one writer. An entry takes one or more cells; its first cell's header is stored last, so
+ * a small entry crosses in one cache line. Readers work on a private copy.
  *
  * Sleeping is Dekker's handshake: one side stores that it waits, the other stores its news, and
  * each makes a full fence before it loads what the other stored. At least one sees the other. */
@@ -50,7 +50,7 @@ struct rp__proxy_shared {
     alignas(2 * RP__CACHE_LINE) _Atomic uint32_t sleep_sequence;
     _Atomic uint32_t daemon_needs_room;
     _Atomic uint32_t daemon_cpu; /* from rp__cpu_mark(), as is `client_cpu`; both are hints */
-    /* The client writes these. At most one nudge is on its way. */
+    /* The client writes these. The daemon sends no wake-up until the last has been seen. */
     alignas(2 * RP__CACHE_LINE) _Atomic uint32_t wakeups_seen;
     _Atomic uint32_t client_needs_room;
     _Atomic uint32_t client_cpu;
@@ -67,7 +67,7 @@ enum rp__entry_type {
     RP__ENTRY_COMPLETION,
 };
 
-/* Its length tells how many entries or inline bytes there are. */
+/* The entry's length tells how many SGEs or inline bytes there are. */
 struct rp__proxy_post {
     uint32_t queue;
     uint32_t tag;
@@ -166,7 +166,8 @@ RP__INLINE bool rp__ring_has_room(struct rp__ring_writer *writer, uint32_t cells
     return writer->room >= cells;
 }
 
-/* When an entry is likely to follow: taking its line from the reader overlaps with making it. */
+/* Call this when an entry is likely to follow, so that fetching its cache line from the reader's
+ * core overlaps with building the entry. */
 RP__INLINE void rp__ring_prepare(const struct rp__ring_writer *writer)
 {
     if (writer->flush == NULL)
@@ -239,7 +240,8 @@ RP__INLINE void rp__ring_release(const struct rp__ring_reader *reader)
                           memory_order_release);
 }
 
-/* Spinning on the core that the other side needs only delays it. 0 is for no CPU. */
+/* This thread's CPU plus 1, or 0 if unknown. Each side publishes its own, so that the other does
+ * not spin on the core that it needs. */
 static inline uint32_t rp__cpu_mark(void)
 {
     return (uint32_t)(sched_getcpu() + 1);

@@ -14,7 +14,7 @@
 
 static uint64_t queue_bytes(uint64_t depth, uint64_t sges, uint64_t inline_bytes)
 {
-    /* Devices refuse more entries or inline bytes than these, and the product cannot overflow. */
+    /* Devices refuse more SGEs or inline bytes than these, and the product cannot overflow. */
     return depth * (SLOT_BYTES + RP__MIN(sges, RP_MAX_SGE) * sizeof(rp_sge) +
                     RP__MIN(inline_bytes, RP__PROXY_INLINE_MAX));
 }

@@ -69,12 +69,12 @@ static rp_status check_room(const struct rp__server *server, const struct rp__li
 
 static void refuse(struct rp__server *server, struct rp__link_socket *peer, rp_status status)
 {
-    const struct rp__proxy_failure dismissal = rp__failure_of(status);
-    RP_LOG(RP_LOG_WARN, "refused a client: %s", dismissal.text);
+    const struct rp__proxy_failure hangup = rp__failure_of(status);
+    RP_LOG(RP_LOG_WARN, "refused a client: %s", hangup.text);
     server->refused++;
     struct rp__wire wire;
     rp__wire_init(&wire, peer, 0);
-    rp__wire_send(&wire, RP__PROXY_DISMISSAL, &dismissal, sizeof(dismissal), -1);
+    rp__wire_send(&wire, RP__PROXY_HANGUP, &hangup, sizeof(hangup), -1);
     rp__wire_destroy(&wire);
     rp__socket_discard(peer);
 }

@@ -12,8 +12,8 @@ struct rp__server;
 rp_status rp__server_start(struct rp__server **started);
 /* Where it listens, in words. */
 const char *rp__server_describe(const struct rp__server *server);
-/* Tells every client, releases what they held and frees the server. It gives up on
- * clients that are stuck after 30 s, so the process should end next. */
+/* Tells every client that it is stopping, releases what they held and frees the server. It gives up
+ * on clients that are stuck after 30 s, so the process should end next. */
 void rp__server_stop(struct rp__server *server);
 
 #endif

@@ -34,7 +34,7 @@ void rp__session_end(struct rp__session *session, rp_status status)
 {
     if (session->ended)
         return;
-    session->dismissal = rp__failure_of(status);
+    session->hangup = rp__failure_of(status);
     session->ended = true;
     rp__session_wake(session);
 }

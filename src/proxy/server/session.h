@@ -65,7 +65,7 @@ struct rp__session {
     bool congested; /* messages wait for the client to read */
     bool ended;
     bool at_fault;
-    struct rp__proxy_failure dismissal; /* status 0: say nothing */
+    struct rp__proxy_failure hangup; /* status 0: say nothing */
     int reply_fd;
 
     /* The device. */

@@ -152,7 +152,7 @@ static void log_departure(const struct rp__session *session)
 /* A client that is about to lose its device would otherwise take finished work for flushed. */
 static void forward_last_completions(struct rp__session *session)
 {
-    const rp_status reason = (rp_status)session->dismissal.status;
+    const rp_status reason = (rp_status)session->hangup.status;
     const uint64_t deadline = rp__now_ns() + LAST_COMPLETIONS_NS;
     while ((reason == RP_ERR_DEVICE_LOST || reason == RP_ERR_NO_DEVICE) &&
            !rp__collect(session, 0) && rp__now_ns() < deadline) {
@@ -175,9 +175,9 @@ static void *run(void *argument)
     }
     /* Only now, because a client that is told reuses its buffers at once. */
     rp__wire_flush(&session->wire);
-    if (session->dismissal.status != RP_OK)
-        rp__wire_send(&session->wire, RP__PROXY_DISMISSAL, &session->dismissal,
-                      sizeof(session->dismissal), -1);
+    if (session->hangup.status != RP_OK)
+        rp__wire_send(&session->wire, RP__PROXY_HANGUP, &session->hangup, sizeof(session->hangup),
+                      -1);
     rp__memory_free(session, &session->rings);
     /* Closing what a client sent may block, so it is not left to the thread that reaps. */
     rp__wire_destroy(&session->wire);
