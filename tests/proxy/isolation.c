@@ -199,6 +199,24 @@ static void messages_are_limited(void)
     expect_dropped("not a request");
 }
 
+/* shm has one P_Key, so an index that the daemon lets through fails at the device. */
+static void other_partitions_need_the_operators_consent(void)
+{
+    daemon_start("allow_users 65534\nallow_pkey_indexes 2\n");
+    expect(geteuid() != 0 || over_scif() || seteuid(65534) == 0);
+    rogue_enter();
+    expect(seteuid(getuid()) == 0);
+    rogue_prepare(RP__PROXY_QP_CREATE, rogue.pd)->qp.tuning.pkey_index = 1;
+    rogue.call.qp.send_cq = rogue.call.qp.recv_cq = rogue.cq;
+    expect_status(rogue_call(), RP_ERR_PERMISSION);
+    expect_mention("allow_pkey_indexes");
+    rogue.call.qp.tuning.pkey_index = 2;
+    expect_status(rogue_call(), RP_ERR_LIMIT);
+    rogue_prepare(RP__PROXY_QP_MODIFY, rogue.qp)->change.tuning.pkey_index = 1;
+    expect_status(rogue_call(), RP_ERR_PERMISSION);
+    rogue_leave();
+}
+
 const struct proxy_case isolation_cases[] = {
     CASE(calls_reach_only_the_clients_own_objects),
     CASE(regions_stay_inside_their_memory),
@@ -208,5 +226,6 @@ const struct proxy_case isolation_cases[] = {
     CASE(what_grows_behind_the_scenes_is_charged),
     CASE(destroyed_memory_is_freed_whoever_keeps_it),
     CASE(messages_are_limited),
+    CASE(other_partitions_need_the_operators_consent),
     {0},
 };

@@ -199,7 +199,14 @@ rp_status rp__proxy_mr_destroy(rp_mr *base)
     rp__unlock(&device->lock, NULL);
     if (base->origin != RP__MR_REGISTERED)
         tdelete(base, &device->shared_regions, compare_ranges);
-    if (mr->memory != NULL)
-        rp__proxy_memory_drop(mr->memory);
+    if (mr->memory == NULL)
+        return RP_OK;
+    if (mr->memory->users == 1 && mr->memory->mapping.base != NULL) {
+        rp__device_unlock(&device->base); /* unmapping takes time in proportion to the size */
+        device->link->unmap(&mr->memory->mapping);
+        rp__device_relock(&device->base);
+        mr->memory->mapping.base = NULL;
+    }
+    rp__proxy_memory_drop(mr->memory);
     return RP_OK;
 }

@@ -20,6 +20,7 @@ static struct proxy_qp **bucket_of(struct proxy_device *device, uint32_t number)
     return &device->qps_by_number[number % QP_BUCKETS];
 }
 
+/* Only QPs on an SRQ are in the table: other completions name their QP by its handle. */
 struct proxy_qp *rp__proxy_qp_by_number(const struct proxy_device *device, uint32_t number)
 {
     struct proxy_qp *qp = device->qps_by_number[number % QP_BUCKETS];
@@ -134,8 +135,8 @@ static rp_status check_path(const struct proxy_device *device, const rp_qp_tunin
         return RP_OK;
     return rp_fail(RP_ERR_UNSUPPORTED,
                    "cannot set a QP's traffic class, service level, flow label or P_Key index on "
-                   "%s: its daemon is too old; upgrade rdmaproxyd to release %s",
-                   device->base.info.name, rp_version());
+                   "%s: its daemon is too old; upgrade rdmaproxyd",
+                   device->base.info.name);
 }
 
 static void describe_qp(const struct proxy_device *device, const rp_qp_attr *attr,
@@ -197,6 +198,8 @@ rp_status rp__proxy_qp_create(rp_qp *base)
         free_queues(qp);
         return status;
     }
+    if (attr->srq == NULL)
+        return RP_OK;
     rp__lock_visit(&device->lock);
     qp->next_by_number = *bucket_of(device, qp->number);
     *bucket_of(device, qp->number) = qp;
@@ -254,10 +257,12 @@ void rp__proxy_qp_destroy(rp_qp *base)
         rp__proxy_await(device);
     rp__lock_visit(&device->lock);
     drop_work(device, qp);
-    struct proxy_qp **link = bucket_of(device, qp->number);
-    while (*link != qp)
-        link = &(*link)->next_by_number;
-    *link = qp->next_by_number;
+    if (base->attr.srq != NULL) {
+        struct proxy_qp **link = bucket_of(device, qp->number);
+        while (*link != qp)
+            link = &(*link)->next_by_number;
+        *link = qp->next_by_number;
+    }
     rp__unlock(&device->lock, NULL);
     free_queues(qp);
 }
@@ -350,12 +355,12 @@ static rp_status on_drain_answer(void *subject, rp_status status,
     return status;
 }
 
-/* How much of the QP's work has yet to complete, or to be passed over as unsignalled. */
+/* The steps left for the QP's work: a request that waits must be issued, and then complete. */
 static uint32_t unfinished(const struct proxy_qp *qp)
 {
     const struct send_queue *sends = &qp->sends;
-    return (sends->sq.tail - sends->sq.started) + (sends->next_fragment - sends->oldest_fragment) +
-           rp__recv_queue_count(&qp->receives);
+    const uint32_t waiting = sends->sq.tail - sends->sq.started + rp__rq_count(&qp->receives.rq);
+    return 2 * waiting + (sends->next_fragment - sends->oldest_fragment) + qp->receives.issued;
 }
 
 /* RP_OK if the QP is drained. If not, it asks the daemon to drain it, unless that call is out

@@ -3,7 +3,8 @@
 
 #include "base/api.h"
 #include "base/sleep.h"
-#include "config/settings.h"
+#include "core/settings.h"
+#include "log/log.h"
 #include "proxy/protocol/control.h"
 
 #define COUNTER_NAME(id, name) name,
@@ -101,7 +102,7 @@ static int stat_daemon(rp_proxy_entry *entries, int max)
 
 int rp_proxy_stat(rp_proxy_entry *entries, int max)
 {
-    rp__settings_ensure();
+    rp__log_start();
     rp__cancel_defer();
     const int count = RP__TRACED(stat_daemon(entries, max));
     rp__cancel_allow();

@@ -13,6 +13,7 @@
 
 #include "base/error.h"
 #include "config/settings.h"
+#include "core/settings.h"
 
 #define SEPARATORS ", \t"
 #define NAME_BUFFER 16384
@@ -57,7 +58,7 @@ static bool parse_group(const char *word, uint32_t *id)
     return found != NULL;
 }
 
-static bool parse_node(const char *word, uint32_t *id)
+static bool parse_16_bits(const char *word, uint32_t *id)
 {
     return parse_number(word, 10, UINT16_MAX, id);
 }
@@ -222,13 +223,17 @@ rp_status rp__server_config_load(struct rp__server_config *config)
     if (status == RP_OK)
         status = load_ids(RP__SETTING_ALLOW_GROUPS, parse_group, "a known group", &config->groups);
     if (status == RP_OK)
-        status = load_ids(RP__SETTING_ALLOW_NODES, parse_node, "a node's number", &config->nodes);
+        status =
+            load_ids(RP__SETTING_ALLOW_NODES, parse_16_bits, "a node's number", &config->nodes);
+    if (status == RP_OK)
+        status = load_ids(RP__SETTING_ALLOW_PKEY_INDEXES, parse_16_bits, "an index",
+                          &config->pkey_indexes);
     if (status == RP_OK)
         status = load_socket(config);
     return status == RP_OK ? load_cpus(config) : status;
 }
 
-static bool listed(const struct rp__id_list *list, uint32_t id)
+bool rp__id_listed(const struct rp__id_list *list, uint32_t id)
 {
     for (uint32_t i = 0; i < list->count; i++) {
         if (list->ids[i] == id)
@@ -240,7 +245,7 @@ static bool listed(const struct rp__id_list *list, uint32_t id)
 /* The kernel's record of the peer's groups, because looking them up by name could block. */
 static bool in_listed_group(const struct rp__id_list *list, const struct rp__link_socket *peer)
 {
-    if (list->count == 0 || listed(list, peer->gid))
+    if (list->count == 0 || rp__id_listed(list, peer->gid))
         return list->count != 0;
     socklen_t size = 0;
     if (getsockopt(peer->fd, SOL_SOCKET, SO_PEERGROUPS, NULL, &size) == 0 || errno != ERANGE)
@@ -249,7 +254,7 @@ static bool in_listed_group(const struct rp__id_list *list, const struct rp__lin
     bool found = false;
     if (groups != NULL && getsockopt(peer->fd, SOL_SOCKET, SO_PEERGROUPS, groups, &size) == 0) {
         for (size_t i = 0; i < size / sizeof(*groups) && !found; i++)
-            found = listed(list, groups[i]);
+            found = rp__id_listed(list, groups[i]);
     }
     free(groups);
     return found;
@@ -260,13 +265,14 @@ rp_status rp__server_config_admit(const struct rp__server_config *config,
 {
     if (!peer->has_credentials) {
         /* Any user of this host could come in through the loopback, around the allow-list. */
-        if (config->nodes.count == 0 ? peer->node != own_node : listed(&config->nodes, peer->node))
+        if (config->nodes.count == 0 ? peer->node != own_node
+                                     : rp__id_listed(&config->nodes, peer->node))
             return RP_OK;
         return rp_fail(RP_ERR_PERMISSION,
                        "SCIF node %u is not admitted; add it to the daemon's allow_nodes",
                        peer->node);
     }
-    if (peer->uid == geteuid() || listed(&config->users, peer->uid) ||
+    if (peer->uid == geteuid() || rp__id_listed(&config->users, peer->uid) ||
         in_listed_group(&config->groups, peer))
         return RP_OK;
     return rp_fail(RP_ERR_PERMISSION,

@@ -26,6 +26,7 @@ struct rp__server_config {
     struct rp__id_list users;
     struct rp__id_list groups;
     struct rp__id_list nodes;
+    struct rp__id_list pkey_indexes;
 
     uint32_t workers;
     uint64_t spin_ns;
@@ -48,6 +49,7 @@ rp_status rp__server_config_load(struct rp__server_config *config);
 /* Fails with the error message that the peer is to be told. */
 rp_status rp__server_config_admit(const struct rp__server_config *config,
                                   const struct rp__link_socket *peer, uint32_t own_node);
+bool rp__id_listed(const struct rp__id_list *list, uint32_t id);
 bool rp__server_config_serves(const struct rp__server_config *config, const char *device);
 
 #endif

@@ -106,10 +106,11 @@ static rp_status import(const struct rp__session *session, rp_pd *pd, int fd,
     const bool remote = (call->mr.access & REMOTE_ACCESS) != 0;
     const bool has_iova = (session->caps & RP_CAP_IOVA) != 0;
     if (remote && !has_iova && session->revision == 0)
-        return rp_fail(RP_ERR_UNSUPPORTED,
-                       "cannot give a region remote rights: %s ignores the iova, which needs a "
-                       "client linked with release %s or later",
-                       session->device_name, rp_version());
+        return rp_fail(
+            RP_ERR_UNSUPPORTED,
+            "cannot give a region remote rights: %s ignores the iova, and this "
+            "program's library is too old to work without one; link it with the daemon's release",
+            session->device_name);
     const rp_status status =
         rp_mr_import(pd, fd, call->mr.offset, call->mr.length,
                      remote && has_iova ? call->mr.iova : 0, call->mr.access, &mr->real);

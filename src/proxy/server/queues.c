@@ -181,10 +181,13 @@ rp_status rp__qp_view(struct rp__session *session, struct served_object *object,
     return status;
 }
 
-static rp_status check_qkey(const struct rp__session *session, uint32_t qkey)
+static rp_status check_keys(const struct rp__session *session, uint32_t qkey, int32_t pkey_index)
 {
-    return (qkey & CONTROLLED_QKEY) != 0 ? rp__require_root(session, "Q_Keys with the top bit set")
-                                         : RP_OK;
+    if ((qkey & CONTROLLED_QKEY) != 0)
+        return rp__require_root(session, "Q_Keys with the top bit set");
+    if (pkey_index > 0 && !rp__id_listed(&session->config->pkey_indexes, (uint32_t)pkey_index))
+        return rp__require_root(session, "P_Key indexes that are not in allow_pkey_indexes");
+    return RP_OK;
 }
 
 /* A client of revision 0 cannot know that the device has no RNR retries, and asks for some. */
@@ -238,7 +241,7 @@ rp_status rp__serve_qp_create(struct rp__session *session, struct served_object 
         QP_BYTES + queue_bytes(call->qp.send_depth, call->qp.max_send_sge, call->qp.max_inline) +
         queue_bytes(call->qp.recv_depth, call->qp.max_recv_sge, 0);
     struct served_object *object = NULL;
-    RP__TRY(check_qkey(session, call->qp.qkey));
+    RP__TRY(check_keys(session, call->qp.qkey, call->qp.tuning.pkey_index));
     RP__TRY(rp__object_add(session, RP__PROXY_QP, bytes, &reply->handle, &object));
     rp__list_init(&object->qp.groups);
     RP__TRY(create_qp(session, pd->pd, call, object));
@@ -270,7 +273,7 @@ rp_status rp__serve_qp_modify(struct rp__session *session, struct served_object 
         .tuning = tuning_for_device(session, call->change.tuning),
     };
     rp__forward_completions(session, object->qp.recv_cq);
-    rp_status status = check_qkey(session, change.qkey);
+    rp_status status = check_keys(session, change.qkey, change.tuning.pkey_index);
     const uint64_t connections = object->cost[RP__PROXY_CONNECTIONS];
     if (status == RP_OK && change.peer != NULL)
         status = rp__recharge(session, object, RP__PROXY_CONNECTIONS, 1);
