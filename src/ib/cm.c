@@ -210,6 +210,10 @@ static void peer_closed(struct ib_conn *conn)
 {
     rp_qp *qp = &conn->qp->handle;
     rp__rdma.rdma_disconnect(conn->id); /* answers the peer */
+    /* Core flushes only a QP that has not failed yet, and a driver's own flush may skip requests.
+     */
+    if (atomic_load(&qp->state) == RP_QP_ERROR)
+        rp__ib_qp_flush_pending(conn->qp);
     conn_destroy(conn);
     rp__conn_closed(qp, "the peer disconnected, or its process ended");
 }

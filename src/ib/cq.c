@@ -94,21 +94,27 @@ static void note_failure(struct ib_cq *cq, rp_wc *wc)
         rp__ib_qp_failed(qp);
 }
 
-/* Removes the request that `wc` completes, and the unsignalled sends before it. False if there
- * is none. */
-static bool retire(struct ib_member *member, enum ib_side side, const rp_wc *wc, bool *hidden)
+/* Removes the request that `wc` completes, and the unsignalled sends before it. False if there is
+ * none. A failing siw QP skips or reorders completions, so a request that is owed one stays. */
+static bool retire(struct ib_pending *pending, enum ib_side side, const rp_wc *wc, bool *hidden)
 {
-    struct ib_pending *pending = &member->pending;
     const uint32_t head = atomic_load_explicit(&pending->head, memory_order_acquire);
+    bool in_order = true;
     for (uint32_t next = pending->tail; next != head;) {
-        const struct ib_pending_wr *wr = &pending->wrs[next++ & pending->mask];
-        if (wr->id == wc->id && (wr->signaled || wc->status != RP_WC_SUCCESS)) {
+        struct ib_pending_wr *wr = &pending->wrs[next++ & pending->mask];
+        if (!wr->done && wr->id == wc->id && (wr->signaled || wc->status != RP_WC_SUCCESS)) {
+            wr->done = true;
+            pending->failed |= wc->status != RP_WC_SUCCESS;
             *hidden = wr->hidden;
-            atomic_store_explicit(&pending->tail, next, memory_order_release);
+            while (next != head && pending->wrs[next & pending->mask].done)
+                next++;
+            if (in_order)
+                atomic_store_explicit(&pending->tail, next, memory_order_release);
             return true;
         }
         if (side == IB_RECV)
             break;
+        in_order &= wr->done || !(wr->signaled || pending->failed);
     }
     return false;
 }
@@ -128,7 +134,7 @@ static bool is_unwanted(struct ib_cq *cq, const rp_wc *wc)
         if (qp == NULL)
             continue;
         bool hidden = false;
-        if (retire(&qp->members[side], side, wc, &hidden))
+        if (retire(&qp->members[side].pending, side, wc, &hidden))
             return hidden && !failed;
         flushed = qp->flushed;
         tracked &= qp->members[side].pending.wrs != NULL;
@@ -268,12 +274,13 @@ rp_status rp__ib_cq_collect(struct ib_cq *cq)
 static rp_status hold_as_flushed(struct ib_cq *cq, struct ib_qp *qp, struct ib_pending *pending)
 {
     for (; pending->tail != pending->head; pending->tail++) {
+        const struct ib_pending_wr *wr = &pending->wrs[pending->tail & pending->mask];
+        if (wr->done)
+            continue;
         if (!make_room(&cq->held))
             return rp__fail_errno(ENOMEM, "cannot set aside %u completions", cq->held.count);
         cq->held.wcs[cq->held.count++] =
-            (rp_wc){.id = pending->wrs[pending->tail & pending->mask].id,
-                    .status = RP_WC_FLUSH_ERR,
-                    .qp_num = qp->handle.local.qp_num};
+            (rp_wc){.id = wr->id, .status = RP_WC_FLUSH_ERR, .qp_num = qp->handle.local.qp_num};
         atomic_fetch_add(&qp->handle.counters.errors[RP_WC_FLUSH_ERR], 1);
         atomic_fetch_or(&cq->flags, IB_CQ_HOLDING);
         if (atomic_exchange(&cq->armed, false))
@@ -344,9 +351,10 @@ static int poll_fast(rp_cq *handle, rp_wc *wcs, int max)
         return poll_general(cq, wcs, max);
     }
     int count = ibv_poll_cq(cq->verbs, max, (struct ibv_wc *)wcs);
-    if (RP__UNLIKELY(count < 0 || !widen_all(cq, wcs, count)))
+    /* With a constant count, widening compiles to straight-line code. */
+    if (RP__UNLIKELY(count == 1 ? !widen_all(cq, wcs, 1) : count < 0 || !widen_all(cq, wcs, count)))
         count = finish_failed_poll(cq, wcs, count);
-    rp__unlock_biased(hold);
+    rp__unlock_biased(rp__lock_biased_hold(&cq->lock));
     return count;
 }
 
@@ -499,6 +507,16 @@ void rp__ib_cq_join(struct ib_qp *qp, enum ib_side side)
     qp->members[side].qp_num = qp->verbs->qp_num;
     rp__lock_visit(&cq->lock);
     rp__ib_members_add(&cq->members[side], &qp->members[side]);
+    rp__unlock(&cq->lock, NULL);
+}
+
+void rp__ib_cq_drop_pending(struct ib_qp *qp, enum ib_side side)
+{
+    struct ib_cq *cq = ib_cq_of(qp, side);
+    struct ib_pending *pending = &qp->members[side].pending;
+    rp__lock_visit(&cq->lock);
+    pending->tail = pending->head;
+    pending->failed = false;
     rp__unlock(&cq->lock, NULL);
 }
 

@@ -179,7 +179,7 @@ void rp__ib_forget_drain(struct ib_qp *qp)
         rp__ib_cq_collect(cq);
         qp->members[side].marker_pending = false;
         qp->members[side].marker_place = 0;
-        qp->members[side].pending.tail = qp->members[side].pending.head;
         rp__unlock(&cq->lock, NULL);
+        rp__ib_cq_drop_pending(qp, side);
     }
 }

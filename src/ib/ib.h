@@ -283,6 +283,8 @@ rp_status rp__ib_cq_resize(rp_cq *handle, uint32_t depth);
 int rp__ib_cq_open_fd(rp_cq *handle);
 rp_status rp__ib_cq_arm(rp_cq *handle, rp_arm arm);
 void rp__ib_cq_join(struct ib_qp *qp, enum ib_side side);
+/* Forgets the pending requests. If the QP is flushed, their CQEs are then dropped. */
+void rp__ib_cq_drop_pending(struct ib_qp *qp, enum ib_side side);
 void rp__ib_cq_leave(struct ib_qp *qp, enum ib_side side);
 
 /* Needs the CQ's lock. Moves all that the adapter has completed to `held`. */

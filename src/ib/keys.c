@@ -37,14 +37,6 @@ void rp__ib_keys_destroy(struct ib_keys *keys)
     rp__handles_destroy(&keys->handles);
 }
 
-/* The complement of a key belongs to another slot, so no lookup that comes here can match it. */
-static struct ib_key *void_slot(struct ib_keys *keys, uint32_t lkey)
-{
-    struct ib_key *key = &keys->table->keys[rp__handle_index(lkey)];
-    key->lkey = ~lkey;
-    return key;
-}
-
 rp_status rp__ib_keys_add(struct ib_keys *keys, rp_mr *mr, uint32_t verbs_lkey,
                           uint64_t verbs_start)
 {
@@ -55,14 +47,13 @@ rp_status rp__ib_keys_add(struct ib_keys *keys, rp_mr *mr, uint32_t verbs_lkey,
         rp__handles_remove(&keys->handles, mr->lkey);
         return status;
     }
-    struct ib_key *key = void_slot(keys, mr->lkey);
-    key->pd_id = mr->pd->object.id;
-    key->verbs_lkey = verbs_lkey;
-    key->access = mr->access;
+    struct ib_key *key = &keys->table->keys[rp__handle_index(mr->lkey)];
     key->start = mr->addr;
-    key->length = mr->length;
+    key->length[false] = mr->length;
+    key->length[true] = (mr->access & RP_ACCESS_LOCAL_WRITE) != 0 ? mr->length : 0;
     key->verbs_start = verbs_start;
-    key->lkey = mr->lkey;
+    key->verbs_lkey = verbs_lkey;
+    key->tag = ib_key_tag(mr->pd->object.id, mr->lkey);
     return RP_OK;
 }
 
@@ -70,6 +61,6 @@ void rp__ib_keys_remove(struct ib_keys *keys, const rp_mr *mr)
 {
     if (rp__handles_find(&keys->handles, mr->lkey) != mr)
         return;
-    void_slot(keys, mr->lkey);
+    keys->table->keys[rp__handle_index(mr->lkey)].tag = 0;
     rp__handles_remove(&keys->handles, mr->lkey);
 }

@@ -10,16 +10,14 @@
 #include "core/object.h"
 #include "ib/loader.h"
 
-/* `lkey` is voided before the other fields change, and set after them. A reader that finds its key
+/* `tag` is cleared before the other fields change, and set after them. A reader that finds its tag
  * there both before and after has therefore read a whole record. */
 struct ib_key {
-    _Atomic uint32_t lkey;
-    _Atomic uint32_t pd_id;
-    _Atomic uint32_t verbs_lkey;
-    _Atomic uint32_t access;
-    _Atomic uint64_t start; /* as callers address it */
-    _Atomic uint64_t length;
+    _Atomic uint64_t tag;         /* from ib_key_tag(); never 0 while in use, as no PD's id is */
+    _Atomic uint64_t start;       /* as callers address it */
+    _Atomic uint64_t length[2];   /* for reading, and for writing, which is 0 without the right */
     _Atomic uint64_t verbs_start; /* as the provider addresses it */
+    _Atomic uint32_t verbs_lkey;
 };
 
 struct ib_key_table {
@@ -44,21 +42,29 @@ void rp__ib_keys_remove(struct ib_keys *keys, const rp_mr *mr);
 
 #define IB_ACQUIRE(field) atomic_load_explicit(&(field), memory_order_acquire)
 
-/* False unless the SGE lies within a region of the PD that has the rights in `access`. */
-RP__INLINE bool ib_translate_sge(const struct ib_keys *keys, uint32_t pd_id, uint32_t access,
+RP__INLINE uint64_t ib_key_tag(uint32_t pd_id, uint32_t lkey)
+{
+    return (uint64_t)pd_id << 32 | lkey;
+}
+
+/* False unless the SGE lies within a region of the PD, which allows local writes if `writes`. */
+RP__INLINE bool ib_translate_sge(const struct ib_keys *keys, uint32_t pd_id, bool writes,
                                  rp_sge sge, struct ibv_sge *out)
 {
     const struct ib_key_table *table = IB_ACQUIRE(keys->table);
     const struct ib_key *key = &table->keys[rp__handle_index(sge.lkey) & table->mask];
-    if (RP__UNLIKELY(IB_ACQUIRE(key->lkey) != sge.lkey || IB_ACQUIRE(key->pd_id) != pd_id ||
-                     (IB_ACQUIRE(key->access) & access) != access))
+    const uint64_t tag = ib_key_tag(pd_id, sge.lkey);
+    if (RP__UNLIKELY(IB_ACQUIRE(key->tag) != tag))
         return false;
     const uint64_t offset = sge.addr - IB_ACQUIRE(key->start);
-    const uint64_t length = IB_ACQUIRE(key->length);
-    *out = (struct ibv_sge){IB_ACQUIRE(key->verbs_start) + offset, sge.length,
-                            IB_ACQUIRE(key->verbs_lkey)};
-    return RP__LIKELY(offset <= length && sge.length <= length - offset &&
-                      IB_ACQUIRE(key->lkey) == sge.lkey);
+    uint64_t end = 0;
+    if (RP__UNLIKELY(__builtin_add_overflow(offset, sge.length, &end) ||
+                     end > IB_ACQUIRE(key->length[writes])))
+        return false;
+    out->addr = IB_ACQUIRE(key->verbs_start) + offset;
+    out->length = sge.length;
+    out->lkey = IB_ACQUIRE(key->verbs_lkey);
+    return RP__LIKELY(IB_ACQUIRE(key->tag) == tag);
 }
 
 #endif

@@ -11,6 +11,7 @@ struct ib_pending_wr {
     uint64_t id;
     bool signaled;
     bool hidden; /* the provider signals it, though the caller did not ask */
+    bool done;   /* it has completed ahead of an earlier one */
 };
 
 /* The requests that have not completed, kept only for providers that lose those posted to a failed
@@ -20,6 +21,7 @@ struct ib_pending {
     uint32_t mask;
     _Atomic uint32_t head;
     _Atomic uint32_t tail;
+    bool failed; /* one has failed, so even the unsignalled ones behind it are owed a completion */
 };
 
 /* One of a QP's two queues, as its CQ sees it. */

@@ -38,7 +38,7 @@ static RP__COLD rp_status fail_post(const struct rp__object *queue, int error, u
 
 /* Checks and translates a request's SGEs into `out`, leaving out the empty ones. Returns how many
  * that leaves, or a status. `out[0]` is always set, since some providers read it regardless. */
-static int translate_sges(const struct ib_queue *queue, uint32_t access, const rp_sge *sges,
+static int translate_sges(const struct ib_queue *queue, bool writes, const rp_sge *sges,
                           uint32_t count, struct ibv_sge *out)
 {
     const struct rp__object *pd = &queue->pd->handle.object;
@@ -47,17 +47,17 @@ static int translate_sges(const struct ib_queue *queue, uint32_t access, const r
     for (uint32_t i = 0; i < count; i++) {
         const rp_sge sge = sges[i];
         if (sge.length == 0 ||
-            ib_translate_sge(queue->keys, queue->pd_id, access, sge, &out[used++]))
+            ib_translate_sge(queue->keys, queue->pd_id, writes, sge, &out[used++]))
             continue;
         /* One kind of provider would copy the data to a stand-in SGE and report success, and
          * another would refuse it with no explanation. */
-        if ((access != 0 && ib_has_quirk(pd, IB_COPIES_IN_POLL)) ||
+        if ((writes && ib_has_quirk(pd, IB_COPIES_IN_POLL)) ||
             (queue->sends != NULL && ib_has_quirk(pd, IB_CHECKS_SENDS_AT_POST)))
             return rp_fail(RP_ERR_INVALID,
                            "cannot post: SGE %u, %u bytes at 0x%" PRIx64
                            " with lkey 0x%x, is not within a region of this PD%s",
                            i, sge.length, sge.addr, sge.lkey,
-                           access != 0 ? " that allows local writes" : "");
+                           writes ? " that allows local writes" : "");
         rp__cancel_defer();
         const rp_status status = rp__ib_faulting_sge(queue->pd, sge.length, &out[used - 1]);
         rp__cancel_allow();
@@ -157,11 +157,6 @@ RP__INLINE bool send_is_valid(const rp_qp *qp, const rp_send_wr *wr)
            (qp->attr.type != RP_QP_UD || rp__datagram_wr_valid(qp, wr));
 }
 
-RP__INLINE uint32_t access_for(rp_opcode opcode)
-{
-    return rp__opcode_fetches(opcode) ? RP_ACCESS_LOCAL_WRITE : 0;
-}
-
 /* Converts all but the SGEs, and links the request to the next in the chain. */
 RP__INLINE void convert_send(const rp_qp *qp, const rp_send_wr *restrict wr,
                              struct ibv_send_wr *restrict out)
@@ -195,7 +190,7 @@ RP__INLINE void convert_send(const rp_qp *qp, const rp_send_wr *restrict wr,
     }
 }
 
-RP__INLINE void count_sends(rp_qp *qp, const rp_send_wr *wrs, uint32_t count)
+static void count_sends(rp_qp *qp, const rp_send_wr *wrs, uint32_t count)
 {
     for (const rp_send_wr *wr = wrs; wr != wrs + count; wr++)
         rp__count_traffic(&qp->counters.posted[wr->opcode], rp__sge_bytes(wr->sges, wr->sge_count));
@@ -218,8 +213,8 @@ static rp_status chain_send(struct ib_qp *qp, const rp_send_wr *wr, struct ibv_s
         out->num_sge = (int)wr->sge_count;
     } else {
         out->sg_list = *sges;
-        out->num_sge = translate_sges(&qp->queues[IB_SEND], access_for(wr->opcode), wr->sges,
-                                      wr->sge_count, *sges);
+        out->num_sge = translate_sges(&qp->queues[IB_SEND], rp__opcode_fetches(wr->opcode),
+                                      wr->sges, wr->sge_count, *sges);
         if (out->num_sge < 0)
             return (rp_status)out->num_sge;
         *sges += RP__MAX(out->num_sge, 1);
@@ -229,8 +224,9 @@ static rp_status chain_send(struct ib_qp *qp, const rp_send_wr *wr, struct ibv_s
     const bool forced = ib_has_quirk(&qp->handle.object, IB_SIGNALED_ONLY);
     if (forced)
         out->send_flags = (wr->flags & RP_SEND_INLINE) | IBV_SEND_SIGNALED;
-    add_pending(&qp->members[IB_SEND].pending,
-                (struct ib_pending_wr){wr->id, asked || forced, forced && !asked});
+    add_pending(&qp->members[IB_SEND].pending, (struct ib_pending_wr){.id = wr->id,
+                                                                      .signaled = asked || forced,
+                                                                      .hidden = forced && !asked});
     return RP_OK;
 }
 
@@ -275,34 +271,70 @@ static RP__NOINLINE rp_status post_send_general(rp_qp *handle, const rp_send_wr 
     return status;
 }
 
-static rp_status post_send_fast(rp_qp *handle, const rp_send_wr *wrs, uint32_t count,
-                                uint32_t *posted)
+/* Ends a fast path in which the provider took only `taken` requests. */
+static RP__COLD rp_status fail_fast_send(rp_qp *qp, const rp_send_wr *wrs, uint32_t taken,
+                                         int error, uint32_t *posted)
+{
+    count_sends(qp, wrs, taken);
+    const rp_status status = fail_send(qp, error, taken);
+    rp__unlock_biased(rp__lock_biased_hold(&ib_qp(qp)->queues[IB_SEND].lock));
+    report_posted(posted, taken);
+    return status;
+}
+
+/* `count` is from 1 to the queue's depth. */
+RP__INLINE rp_status post_send_fast(rp_qp *handle, const rp_send_wr *wrs, uint32_t count,
+                                    uint32_t *posted)
 {
     struct ib_queue *queue = &ib_qp(handle)->queues[IB_SEND];
-    rp__lock_hold hold = count - 1 < queue->depth ? rp__lock_try_biased(&queue->lock) : NULL;
-    if (RP__UNLIKELY(hold == NULL))
+    if (RP__UNLIKELY(rp__lock_try_biased(&queue->lock) == NULL))
         return post_send_general(handle, wrs, count, posted);
     struct ibv_send_wr *out = queue->sends;
     struct ibv_sge *sge = queue->sges;
-    for (const rp_send_wr *wr = wrs; wr != wrs + count; wr++, out++, sge++) {
-        const bool is_inline = (wr->flags & RP_SEND_INLINE) != 0;
-        if (RP__UNLIKELY(
-                wr->sge_count != 1 || !send_is_valid(handle, wr) ||
-                (!is_inline && !ib_translate_sge(queue->keys, queue->pd_id, access_for(wr->opcode),
-                                                 *wr->sges, sge)))) {
-            rp__unlock_biased(hold);
-            return post_send_general(handle, wrs, count, posted);
-        }
+    const rp_send_wr *wr = wrs;
+    do {
+        /* A copy stays in registers across the atomic loads, so the checks shrink to one SGE's. */
+        const rp_send_wr one = *wr;
+        if (RP__UNLIKELY(one.sge_count != 1 || !send_is_valid(handle, &one)))
+            break;
+        if ((one.flags & RP_SEND_INLINE) != 0)
+            *sge = (struct ibv_sge){one.sges->addr, one.sges->length, 0};
+        else if (!ib_translate_sge(queue->keys, queue->pd_id, rp__opcode_fetches(one.opcode),
+                                   *one.sges, sge))
+            break;
         convert_send(handle, wr, out);
-        out->sg_list = is_inline ? (struct ibv_sge *)wr->sges : sge;
-        out->num_sge = 1;
+        out->sg_list = sge++;
+        out++->num_sge = 1;
+    } while (++wr != wrs + count);
+    if (RP__UNLIKELY(wr != wrs + count)) {
+        rp__unlock_biased(rp__lock_biased_hold(&queue->lock));
+        return post_send_general(handle, wrs, count, posted);
     }
-    const int error = submit_sends(ib_qp(handle), &count);
-    count_sends(handle, wrs, count);
-    const rp_status status = RP__LIKELY(error == 0) ? RP_OK : fail_send(handle, error, count);
-    rp__unlock_biased(hold);
+    uint32_t taken = count;
+    const int error = submit_sends(ib_qp(handle), &taken);
+    if (RP__UNLIKELY(error != 0))
+        return fail_fast_send(handle, wrs, taken, error, posted);
+    wr = wrs;
+    do
+        rp__count_traffic(&handle->counters.posted[wr->opcode], wr->sges->length);
+    while (++wr != wrs + count);
+    rp__unlock_biased(rp__lock_biased_hold(&queue->lock));
     report_posted(posted, count);
-    return status;
+    return RP_OK;
+}
+
+static RP__NOINLINE rp_status post_send_batch(rp_qp *qp, const rp_send_wr *wrs, uint32_t count,
+                                              uint32_t *posted)
+{
+    return count - 1 < ib_qp(qp)->queues[IB_SEND].depth ? post_send_fast(qp, wrs, count, posted)
+                                                        : post_send_general(qp, wrs, count, posted);
+}
+
+/* With a constant count, the fast path compiles to straight-line code. */
+static rp_status post_send(rp_qp *qp, const rp_send_wr *wrs, uint32_t count, uint32_t *posted)
+{
+    return RP__LIKELY(count == 1) ? post_send_fast(qp, wrs, 1, posted)
+                                  : post_send_batch(qp, wrs, count, posted);
 }
 
 /* Receives. */
@@ -329,15 +361,14 @@ static rp_status chain_receive(struct ib_qp *qp, struct ib_srq *srq, const rp_re
     if (!receive_is_valid(qp, srq, wr))
         return qp != NULL ? rp__refuse_recv(&qp->handle, wr)
                           : rp__refuse_srq_recv(&srq->handle, wr);
-    const int used = translate_sges(receive_queue(qp, srq), RP_ACCESS_LOCAL_WRITE, wr->sges,
-                                    wr->sge_count, *sges);
+    const int used = translate_sges(receive_queue(qp, srq), true, wr->sges, wr->sge_count, *sges);
     if (used < 0)
         return (rp_status)used;
     *out = (struct ibv_recv_wr){wr->id, out + 1, *sges, used};
     *sges += RP__MAX(used, 1);
     if (qp != NULL)
         add_pending(&qp->members[IB_RECV].pending,
-                    (struct ib_pending_wr){wr->id, .signaled = true});
+                    (struct ib_pending_wr){.id = wr->id, .signaled = true});
     return RP_OK;
 }
 
@@ -379,37 +410,64 @@ static RP__NOINLINE rp_status post_recv_general(struct ib_qp *qp, struct ib_srq 
     return status;
 }
 
+/* As fail_fast_send(). */
+static RP__COLD rp_status fail_fast_receive(struct ib_qp *qp, struct ib_srq *srq, uint32_t taken,
+                                            int error, uint32_t *posted)
+{
+    if (qp != NULL)
+        rp__count(&qp->handle.counters.receives_posted, taken);
+    const rp_status status = fail_receive(qp, srq, error, taken);
+    rp__unlock_biased(rp__lock_biased_hold(&receive_queue(qp, srq)->lock));
+    report_posted(posted, taken);
+    return status;
+}
+
+/* `count` is from 1 to the queue's depth. Every queue allows one SGE. */
 RP__INLINE rp_status post_recv_fast(struct ib_qp *qp, struct ib_srq *srq, const rp_recv_wr *wrs,
                                     uint32_t count, uint32_t *posted)
 {
     struct ib_queue *queue = receive_queue(qp, srq);
-    rp__lock_hold hold = count - 1 < queue->depth ? rp__lock_try_biased(&queue->lock) : NULL;
-    if (RP__UNLIKELY(hold == NULL))
+    if (RP__UNLIKELY((qp != NULL &&
+                      !atomic_load_explicit(&qp->handle.takes_receives, memory_order_relaxed)) ||
+                     rp__lock_try_biased(&queue->lock) == NULL))
         return post_recv_general(qp, srq, wrs, count, posted);
     struct ibv_recv_wr *out = queue->receives;
     struct ibv_sge *sge = queue->sges;
-    for (const rp_recv_wr *wr = wrs; wr != wrs + count; wr++, out++, sge++) {
-        if (RP__UNLIKELY(wr->sge_count != 1 || !receive_is_valid(qp, srq, wr) ||
-                         !ib_translate_sge(queue->keys, queue->pd_id, RP_ACCESS_LOCAL_WRITE,
-                                           *wr->sges, sge))) {
-            rp__unlock_biased(hold);
+    const rp_recv_wr *wr = wrs;
+    do {
+        if (RP__UNLIKELY(wr->sge_count != 1 || wr->sges == NULL ||
+                         !ib_translate_sge(queue->keys, queue->pd_id, true, *wr->sges, sge))) {
+            rp__unlock_biased(rp__lock_biased_hold(&queue->lock));
             return post_recv_general(qp, srq, wrs, count, posted);
         }
-        *out = (struct ibv_recv_wr){wr->id, out + 1, sge, 1};
-    }
-    const int error = submit_receives(qp, srq, &count);
+        *out = (struct ibv_recv_wr){wr->id, out + 1, sge++, 1};
+        out++;
+    } while (++wr != wrs + count);
+    uint32_t taken = count;
+    const int error = submit_receives(qp, srq, &taken);
+    if (RP__UNLIKELY(error != 0))
+        return fail_fast_receive(qp, srq, taken, error, posted);
     if (qp != NULL)
         rp__count(&qp->handle.counters.receives_posted, count);
-    const rp_status status = RP__LIKELY(error == 0) ? RP_OK : fail_receive(qp, srq, error, count);
-    rp__unlock_biased(hold);
+    rp__unlock_biased(rp__lock_biased_hold(&queue->lock));
     report_posted(posted, count);
-    return status;
+    return RP_OK;
+}
+
+static RP__NOINLINE rp_status post_recv_batch(struct ib_qp *qp, struct ib_srq *srq,
+                                              const rp_recv_wr *wrs, uint32_t count,
+                                              uint32_t *posted)
+{
+    return count - 1 < receive_queue(qp, srq)->depth
+               ? post_recv_fast(qp, srq, wrs, count, posted)
+               : post_recv_general(qp, srq, wrs, count, posted);
 }
 
 static __attribute__((nonnull(1))) rp_status post_qp_recv(rp_qp *qp, const rp_recv_wr *wrs,
                                                           uint32_t count, uint32_t *posted)
 {
-    return post_recv_fast(ib_qp(qp), NULL, wrs, count, posted);
+    return RP__LIKELY(count == 1) ? post_recv_fast(ib_qp(qp), NULL, wrs, 1, posted)
+                                  : post_recv_batch(ib_qp(qp), NULL, wrs, count, posted);
 }
 
 static rp_status post_qp_recv_general(rp_qp *qp, const rp_recv_wr *wrs, uint32_t count,
@@ -420,7 +478,8 @@ static rp_status post_qp_recv_general(rp_qp *qp, const rp_recv_wr *wrs, uint32_t
 
 rp_status rp__ib_post_srq_recv(rp_srq *srq, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted)
 {
-    return post_recv_fast(NULL, ib_srq(srq), wrs, count, posted);
+    return RP__LIKELY(count == 1) ? post_recv_fast(NULL, ib_srq(srq), wrs, 1, posted)
+                                  : post_recv_batch(NULL, ib_srq(srq), wrs, count, posted);
 }
 
 void rp__ib_post_install(struct ib_qp *qp)
@@ -428,7 +487,7 @@ void rp__ib_post_install(struct ib_qp *qp)
     rp_qp *handle = &qp->handle;
     handle->post_send = ib_has_quirk(&handle->object, IB_LOSES_LATE_SENDS | IB_SENDS_BY_SYSCALL)
                             ? post_send_general
-                            : post_send_fast;
+                            : post_send;
     handle->post_recv = ib_has_quirk(&handle->object, IB_LOSES_LATE_RECEIVES | IB_FLUSHES_ON_MODIFY)
                             ? post_qp_recv_general
                             : post_qp_recv;

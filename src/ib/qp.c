@@ -152,6 +152,13 @@ rp_status rp__ib_qp_create(rp_qp *handle)
 void rp__ib_qp_destroy(rp_qp *handle)
 {
     struct ib_qp *qp = ib_qp(handle);
+    /* siw would flush as it destroys the QP, after rp__ib_cq_leave() has taken the QP's CQEs. */
+    if (ib_has_quirk(&handle->object, IB_LOSES_LATE_SENDS | IB_LOSES_LATE_RECEIVES)) {
+        if (!atomic_load(&qp->flushed))
+            rp__ib_qp_flush(qp);
+        rp__ib_cq_drop_pending(qp, IB_SEND);
+        rp__ib_cq_drop_pending(qp, IB_RECV);
+    }
     rp__ib_cq_leave(qp, IB_SEND);
     rp__ib_cq_leave(qp, IB_RECV);
     destroy_verbs_qp(qp);

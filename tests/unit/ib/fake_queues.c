@@ -158,6 +158,8 @@ int ibv_destroy_qp(struct ibv_qp *qp)
     fake_wait(__func__);
     if (((struct fake_qp *)qp)->groups != 0)
         fake_complain("a QP was destroyed while in a multicast group");
+    if (fake.device.vendor_id == FAKE_SIW)
+        fake_flush((struct fake_qp *)qp);
     fake_forget_events(qp);
     return fake_delete(qp);
 }

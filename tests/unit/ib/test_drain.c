@@ -215,6 +215,51 @@ static void flushes_a_post_that_the_provider_refuses_and_wakes_the_waiter(void *
     assert_flushed(NULL, 0);
 }
 
+static void completes_a_send_that_the_provider_skipped(void **state)
+{
+    (void)state;
+    fake.device.vendor_id = FAKE_SIW;
+    fake.discards_work = true;
+    make_connected_qp((rp_qp_attr){.flags = RP_QP_SIGNAL_ALL});
+    post_sends(1, 4);
+    for (uint64_t id = 3; id >= 2; id--)
+        fake_complete(fake.cq, (struct ibv_wc){.wr_id = id,
+                                               .status = IBV_WC_WR_FLUSH_ERR,
+                                               .qp_num = rp_qp_num(rig.qp)});
+    assert_ok(rp_qp_drain(rig.qp, 0));
+    assert_flushed((uint64_t[]){3, 2, 1, 4}, 4);
+}
+
+static void completes_what_was_skipped_when_the_peer_disconnects(void **state)
+{
+    (void)state;
+    fake.device.vendor_id = FAKE_IRDMA;
+    fake.discards_work = true;
+    make_qp((rp_qp_attr){0});
+    assert_ok(rp_connect(rig.qp, "10.0.0.2:1", NULL));
+    post_sends(1, 3);
+    for (uint64_t id = 1; id <= 3; id += 2)
+        fake_complete(fake.cq, (struct ibv_wc){.wr_id = id,
+                                               .status = IBV_WC_WR_FLUSH_ERR,
+                                               .qp_num = rp_qp_num(rig.qp)});
+    assert_flushed((uint64_t[]){1, 3}, 2);
+    fake_cm_raise(fake.id, (struct fake_reply){.type = RDMA_CM_EVENT_DISCONNECTED});
+    next_event(RP_EVENT_DISCONNECTED);
+    assert_flushed((uint64_t[]){2}, 1);
+}
+
+static void leaves_no_cqe_for_the_next_qp_with_its_number(void **state)
+{
+    (void)state;
+    fake.device.vendor_id = FAKE_SIW;
+    make_connected_qp((rp_qp_attr){0});
+    post_sends(1, 1);
+    post_receives(2, 1);
+    assert_ok(rp_qp_destroy(rig.qp));
+    rig.qp = NULL;
+    assert_flushed(NULL, 0);
+}
+
 static void keeps_a_slot_until_its_completion_is_polled(void **state)
 {
     (void)state;
@@ -274,6 +319,9 @@ int main(void)
         TEST(drains_datagrams_after_the_port_lost_its_addresses),
         TEST(completes_what_a_provider_loses_once_and_in_order),
         TEST(flushes_a_post_that_the_provider_refuses_and_wakes_the_waiter),
+        TEST(completes_a_send_that_the_provider_skipped),
+        TEST(completes_what_was_skipped_when_the_peer_disconnects),
+        TEST(leaves_no_cqe_for_the_next_qp_with_its_number),
         TEST(keeps_a_slot_until_its_completion_is_polled),
         TEST(ends_on_an_unknown_provider_that_refuses_markers),
         TEST(ends_on_an_srq_where_no_event_comes),
