@@ -287,6 +287,26 @@ static void a_busy_port_is_in_use(void)
     expect_status(rp_listen(side_here()->device, address, NULL, &second), RP_ERR_ADDRESS_IN_USE);
 }
 
+/* EFA's completions do not say where a datagram came from. */
+static void expect_sender_is_known(const struct end *receiver, const rp_wc *wc,
+                                   const struct buffer *target, const rp_endpoint *sender)
+{
+    rp_ah *ah = NULL;
+    rp_ah_attr attr = {.size = sizeof attr};
+    const rp_status status = rp_ah_create_reply(receiver->pd, wc, target->data, 0, &ah);
+    if (strstr(side_here()->info.name, "efa_0") != NULL) {
+        expect_status(status, RP_ERR_UNSUPPORTED);
+        return;
+    }
+    expect_ok(status);
+    keep(KEPT_AH, ah);
+    expect_ok(rp_ah_query(ah, &attr));
+    if (sender->lid != 0)
+        expect_equal(attr.lid, sender->lid);
+    else
+        expect(memcmp(&attr.gid, &sender->gid, sizeof attr.gid) == 0);
+}
+
 /* EFA refuses a send that is unsignaled or solicited. */
 static void carries_datagrams(void)
 {
@@ -311,6 +331,7 @@ static void carries_datagrams(void)
         expect_equal(wc.length, RP_GRH_SIZE + lengths[i]);
         expect_equal(wc.source_qp, sender.info.local.qp_num);
         expect_copied(&target, RP_GRH_SIZE, &source, 0, lengths[i]);
+        expect_sender_is_known(&receiver, &wc, &target, &sender.info.local);
     }
     expect_sent(&sender, COUNT_OF(flags) - 1, RP_WC_SUCCESS);
     post_receive(&sender, 7, buffer_sge(&source, 0, PAIR_SIZE));
@@ -323,23 +344,36 @@ static void carries_datagrams(void)
 
 enum mistake { STRAY_SEND, STRAY_READ, STRAY_RECEIVE, RECEIVE_IN_DESTROYED_REGION };
 
-/* The mistake fails one request of the QP in this process. Its other connections go on, and so does
- * the daemon with its other client. */
+/* hfi1 checks keys as it takes a request, so there the post is refused and the QP lives on. */
+static void expect_stray_request_fails(struct pair *pair, rp_opcode opcode, rp_sge sge)
+{
+    struct work work = work_create(1, opcode, sge);
+    if (opcode == RP_OP_READ)
+        work_aim(&work, &pair->remote, 0);
+    if (strcmp(side_here()->info.name, "hfi1_0") == 0) {
+        expect_status(end_post_sends(&pair->requester, &work, 1, NULL), RP_ERR_INVALID);
+        expect_mention("is not within a region");
+        expect_idle(&pair->requester);
+        expect_transfer(pair, opcode, IN_CQE);
+        return;
+    }
+    post_receive(&pair->responder, 2, buffer_sge(&pair->remote, 0, SMALL));
+    post_send(&pair->requester, work);
+    expect_sent(&pair->requester, 1, RP_WC_LOC_PROT_ERR);
+    expect_intact_around(&pair->remote, 0, 0);
+}
+
+/* The mistake costs this process one request, and at most its QP. Its other connections go on, and
+ * so does the daemon with its other client. */
 static void survive(enum mistake mistake)
 {
     struct pair bystander = pair_connected(MEMORY_ALLOCATED, (rp_qp_attr){0});
-    const struct pair pair =
-        pair_connected(MEMORY_ALLOCATED, (rp_qp_attr){.flags = RP_QP_SIGNAL_ALL});
+    struct pair pair = pair_connected(MEMORY_ALLOCATED, (rp_qp_attr){.flags = RP_QP_SIGNAL_ALL});
     rp_sge sge = buffer_sge(&pair.local, 0, IN_CQE);
     if (mistake != RECEIVE_IN_DESTROYED_REGION)
         sge.addr = UNMAPPED_ADDRESS;
     if (mistake == STRAY_SEND || mistake == STRAY_READ) {
-        struct work work = work_create(1, mistake == STRAY_SEND ? RP_OP_SEND : RP_OP_READ, sge);
-        if (mistake == STRAY_READ)
-            work_aim(&work, &pair.remote, 0);
-        post_receive(&pair.responder, 2, buffer_sge(&pair.remote, 0, SMALL));
-        post_send(&pair.requester, work);
-        expect_sent(&pair.requester, 1, RP_WC_LOC_PROT_ERR);
+        expect_stray_request_fails(&pair, mistake == STRAY_SEND ? RP_OP_SEND : RP_OP_READ, sge);
     } else {
         post_receive(&pair.requester, 1, sge);
         if (mistake == RECEIVE_IN_DESTROYED_REGION)
@@ -348,7 +382,6 @@ static void survive(enum mistake mistake)
         expect_received(&pair.requester, 1, RP_WC_LOC_PROT_ERR);
     }
     expect_ok(end_drain(&pair.requester));
-    expect_intact_around(&pair.remote, 0, 0);
     expect_intact_around(&bystander.local, 0, 0);
     expect_intact_around(&bystander.remote, 0, 0);
     expect_transfer(&bystander, RP_OP_SEND, IN_CQE);
