@@ -69,10 +69,13 @@ static void set_state(struct soft_qp *qp, enum soft_cm_state state, struct soft_
         rp__list_append(&peer->cm_qps, &qp->cm.peer_node);
 }
 
-/* A connecting side has no port, so it goes by one made from its QP's number. */
-static uint16_t port_of_qp(uint32_t qp_num)
+/* A connecting side binds no port, so it goes by one made from its QP's number. */
+static void format_caller(const struct soft_cm_message *request, uint32_t node,
+                          char text[RP_ADDRESS_MAX])
 {
-    return (uint16_t)(SOFT_QP_INDEX(qp_num) | 0x8000U);
+    const uint16_t port = (uint16_t)(SOFT_QP_INDEX(request->from_qp) | 0x8000U);
+    rp__link_format(&(struct rp__link_address){.ip = request->from_ip, .node = node, .port = port},
+                    text);
 }
 
 static rp_status make_ready(struct soft_qp *qp, uint32_t peer_qp)
@@ -153,13 +156,15 @@ rp_status rp__soft_connect(rp_qp *base, const struct rp__address *address,
 {
     struct soft_qp *qp = (struct soft_qp *)base;
     struct soft_device *device = qp->device;
-    qp->cm.address = (struct rp__link_address){
-        .fabric = device->base.info.name, .node = address->node, .port = address->port};
-    qp->cm.request = (struct soft_cm_message){
-        .token = ++device->next_serial, .from_qp = base->local.qp_num, .port = address->port};
+    qp->cm.address = rp__link_address_of(device->base.info.name, address);
+    qp->cm.request = (struct soft_cm_message){.token = ++device->next_serial,
+                                              .from_qp = base->local.qp_num,
+                                              .port = address->port,
+                                              .from_ip = rp__link_ip_source(&qp->cm.address.ip),
+                                              .to_ip = qp->cm.address.ip};
     put_data(&qp->cm.request, data);
-    device->link->format(device->node, port_of_qp(base->local.qp_num), base->conn.local_address);
-    device->link->format(address->node, address->port, base->conn.peer_address);
+    format_caller(&qp->cm.request, device->node, base->conn.local_address);
+    rp__link_format(&qp->cm.address, base->conn.peer_address);
     if (device->impairment.port_down)
         fail(qp, RP_ERR_UNREACHABLE, no_data, "the device's port is down");
     else if (address->port == 0)
@@ -208,11 +213,12 @@ rp_status rp__soft_listen(rp_listener *base, const struct rp__address *address)
 {
     struct soft_device *device = soft_device_of(&base->object);
     struct soft_listener *listener = (struct soft_listener *)base;
-    struct rp__link_address bound = {
-        .fabric = device->base.info.name, .node = address->node, .port = address->port};
+    struct rp__link_address bound = rp__link_address_of(device->base.info.name, address);
     const rp_status status = rp__soft_acceptor_open(device, &bound, &listener->acceptor);
+    listener->ip = bound.ip;
     base->port = (uint16_t)bound.port;
-    device->link->format(device->node, base->port, base->address);
+    bound.node = device->node;
+    rp__link_format(&bound, base->address);
     if (status == RP_ERR_ADDRESS_IN_USE)
         return rp_fail(status,
                        "cannot listen at %s on %s: the port is in use; choose another, or 0 to "
@@ -231,7 +237,8 @@ static rp_listener *listener_for(struct soft_device *device, const struct soft_c
     RP__LIST_EACH (node, &device->base.objects[RP__KIND_LISTENER]) {
         struct soft_listener *listener =
             RP__CONTAINER(node, struct soft_listener, base.object.node);
-        if (listener->base.port == request->port)
+        if (listener->base.port == request->port &&
+            rp__link_ip_covers(&listener->ip, &request->to_ip))
             return &listener->base;
     }
     return NULL;
@@ -251,9 +258,11 @@ static void on_request(struct soft_peer *peer, const struct soft_cm_message *mes
     request->token = message->token;
     request->qp_num = message->from_qp;
     rp__list_append(&peer->conn_requests, &request->peer_node);
-    memcpy(base->conn.local_address, listener->address, RP_ADDRESS_MAX);
-    peer->device->link->format(peer->socket->node, port_of_qp(message->from_qp),
-                               base->conn.peer_address);
+    rp__link_format(&(struct rp__link_address){.ip = message->to_ip,
+                                               .node = peer->device->node,
+                                               .port = message->port},
+                    base->conn.local_address);
+    format_caller(message, peer->socket->node, base->conn.peer_address);
 }
 
 rp_status rp__soft_accept(rp_request *base, rp_qp *qp_base, struct rp__private_data data)

@@ -9,6 +9,7 @@
 struct soft_listener {
     rp_listener base;
     struct soft_acceptor acceptor;
+    struct rp__link_ip ip;
 };
 
 struct soft_conn_request {

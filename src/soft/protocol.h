@@ -5,6 +5,8 @@
 
 #include <rdmaproxy/rdmaproxy.h>
 
+#include "link/address.h"
+
 #define SOFT_MAGIC 0x74667372U
 #define SOFT_VERSION 3U
 #define SOFT_MTU 4096U
@@ -41,6 +43,8 @@ struct soft_cm_message {
     uint16_t port;
     uint8_t reason; /* a soft_reject_reason */
     uint8_t data_length;
+    struct rp__link_ip from_ip; /* these two in a request */
+    struct rp__link_ip to_ip;
     uint8_t data[RP_ACCEPT_DATA_MAX];
     uint32_t has_description;
     struct soft_qp_description description;
