@@ -105,10 +105,13 @@ void rp__soft_disconnect(rp_qp *base)
     set_state(qp, SOFT_CM_IDLE, NULL);
 }
 
-static void close_connection(struct soft_qp *qp, const char *cause)
+static void close_connection(struct soft_qp *qp, bool peer_died, const char *cause)
 {
     set_state(qp, SOFT_CM_IDLE, NULL);
-    rp__conn_closed(&qp->base, cause);
+    if (peer_died)
+        rp__conn_peer_died(&qp->base, cause);
+    else
+        rp__conn_closed(&qp->base, cause);
 }
 
 rp_status rp__soft_resolve(rp_device *base, struct rp__address *address)
@@ -313,7 +316,7 @@ static void on_answer(struct soft_peer *peer, uint32_t type, const struct soft_c
         qp->cm.state = SOFT_CM_CONNECTED;
         rp__conn_established(&qp->base, no_data);
     } else if (type == SOFT_CM_DISCONNECT && state >= SOFT_CM_ACCEPTED) {
-        close_connection(qp, "the peer disconnected");
+        close_connection(qp, false, "the peer disconnected");
     }
 }
 
@@ -345,7 +348,7 @@ void rp__soft_cm_lose_peer(struct soft_peer *peer, rp_status status, const char 
     RP__LIST_EACH (node, &peer->cm_qps) {
         struct soft_qp *qp = RP__CONTAINER(node, struct soft_qp, cm.peer_node);
         if (qp->cm.state >= SOFT_CM_ACCEPTED)
-            close_connection(qp, cause);
+            close_connection(qp, status == RP_ERR_DISCONNECTED && !peer->said_goodbye, cause);
         else if (status == RP_ERR_DISCONNECTED && !qp->cm.fresh_dial && !qp->device->base.lost)
             find_listener(qp);
         else

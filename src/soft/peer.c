@@ -138,6 +138,15 @@ static void drop(struct soft_peer *peer, rp_status status, const char *cause)
     if (status == RP_ERR_PROTOCOL || status == RP_ERR_PERMISSION)
         RP_LOG(RP_LOG_WARN, "%s: dropping a peer: %s", device->base.info.name, kept);
     unlist(peer);
+    /* This also gives datagrams and disconnections that are still queued one more chance. */
+    if (status != RP_ERR_DISCONNECTED && peer->state >= SOFT_PEER_GREETING &&
+        rp__wire_send(peer->wire, SOFT_GOODBYE, NULL, 0, -1) != RP_OK)
+        rp__wire_flush(peer->wire);
+    if (status == RP_ERR_DISCONNECTED && peer->state == SOFT_PEER_READY)
+        snprintf(kept, sizeof kept, "%s",
+                 peer->said_goodbye
+                     ? "the peer closed its device, or dropped the connection"
+                     : "the peer's process died, or ended without closing its device");
     rp__soft_cm_lose_peer(peer, status, kept);
     device->transport->lose_peer(peer, status == RP_ERR_DISCONNECTED);
     rp__soft_datagram_lose_peer(peer);
@@ -222,6 +231,10 @@ static rp_status dispatch(struct soft_peer *peer, const struct rp__wire_message 
                    : rp__soft_malformed(message);
     if (peer->state == SOFT_PEER_GREETING)
         return on_hello(peer, message);
+    if (message->type == SOFT_GOODBYE && message->length == 0) {
+        peer->said_goodbye = true;
+        return RP_OK;
+    }
     if (message->type >= SOFT_TRANSPORT_MESSAGES)
         return peer->device->transport->on_message(peer, message);
     return peer->state == SOFT_PEER_READY && rp__soft_on_cm_message(peer, message)
@@ -400,10 +413,6 @@ rp_status rp__soft_peers_open(struct soft_device *device)
 void rp__soft_peers_close(struct soft_device *device, const char *cause)
 {
     rp__link_listener_close(&device->acceptor.listener);
-    while (!rp__list_empty(&device->peers)) {
-        struct soft_peer *peer = RP__CONTAINER(device->peers.next, struct soft_peer, node);
-        /* Datagrams and disconnections that are still queued get one more chance. */
-        rp__wire_flush(peer->wire);
-        drop(peer, RP_ERR_DEVICE_LOST, cause);
-    }
+    while (!rp__list_empty(&device->peers))
+        drop(RP__CONTAINER(device->peers.next, struct soft_peer, node), RP_ERR_DEVICE_LOST, cause);
 }

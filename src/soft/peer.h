@@ -33,6 +33,7 @@ struct soft_peer {
     rp_gid gid;
     uint32_t serial; /* from when it was made, and then from when it became ready */
     bool dialled_by_address;
+    bool said_goodbye;
     uint32_t routes_added;
     struct soft_route routes[SOFT_PEER_ROUTES];
     struct rp__list node;

@@ -20,6 +20,7 @@ enum soft_message_type {
     SOFT_CM_READY,
     SOFT_CM_DISCONNECT,
     SOFT_DATAGRAM,                /* soft_datagram, cut to its data's length */
+    SOFT_GOODBYE,                 /* no body: the hang-up that follows is deliberate */
     SOFT_TRANSPORT_MESSAGES = 16, /* a transport numbers its own from here */
 };
 
