@@ -57,15 +57,15 @@ struct soft_device {
     struct rp__list multicast_groups;
 
     /* group.c */
-    struct rp__list groups;
     struct rp__list spare_groups;
     struct rp__list groups_to_trim;
     uint32_t group_count; /* spare ones included */
     struct rp__timer trim_timer;
     struct rp__watch progress_timer;
     pthread_mutex_t wake_mutex;
-    struct rp__list timed_groups; /* these two under `wake_mutex` */
-    uint64_t timer_period_ns;     /* 0 while the progress timer is stopped */
+    struct rp__list used_groups; /* these three under `wake_mutex`; see rp__soft_quiesce() */
+    struct rp__list timed_groups;
+    uint64_t timer_period_ns; /* 0 while the progress timer is stopped */
 };
 
 RP__INLINE struct soft_device *soft_device_of(const struct rp__object *object)

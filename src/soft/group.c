@@ -261,7 +261,7 @@ void rp__soft_activate_woken(struct soft_group *group)
 
 rp_status rp__soft_groups_open(struct soft_device *device)
 {
-    rp__list_init(&device->groups);
+    rp__list_init(&device->used_groups);
     rp__list_init(&device->spare_groups);
     rp__list_init(&device->groups_to_trim);
     rp__list_init(&device->timed_groups);
@@ -283,7 +283,7 @@ void rp__soft_groups_close(struct soft_device *device)
         close(device->progress_timer.fd);
     }
     RP__LIST_EACH (node, &device->spare_groups) {
-        struct soft_group *group = RP__CONTAINER(node, struct soft_group, node);
+        struct soft_group *group = RP__CONTAINER(node, struct soft_group, spare_node);
         rp__lock_destroy(&group->lock);
         free(group);
     }
@@ -295,21 +295,50 @@ struct soft_hold rp__soft_lock_contended(struct soft_member *member)
     for (;;) {
         struct soft_group *group = atomic_load(&member->group);
         rp__lock_contended(&group->lock);
+        if (!group->used) {
+            group->used = true;
+            pthread_mutex_lock(&group->device->wake_mutex);
+            rp__list_append(&group->device->used_groups, &group->used_node);
+            pthread_mutex_unlock(&group->device->wake_mutex);
+        }
         if (atomic_load(&member->group) == group)
             return (struct soft_hold){group, NULL};
         rp__unlock(&group->lock, NULL);
     }
 }
 
+/* Passes only through the locks that the data path has taken lately, so idle groups cost nothing. A
+ * group leaves `used_groups` with no bias left, and so the next thread to lock it puts it back, and
+ * sees through `wake_mutex` whatever was unpublished meanwhile. */
 void rp__soft_quiesce(struct soft_device *device)
 {
-    RP__LIST_EACH (node, &device->groups)
-        soft_unlock(soft_visit(RP__CONTAINER(node, struct soft_group, node)));
+    struct rp__list used;
+    rp__list_init(&used);
+    pthread_mutex_lock(&device->wake_mutex);
+    rp__list_move_all(&device->used_groups, &used);
+    pthread_mutex_unlock(&device->wake_mutex);
+    RP__LIST_EACH (node, &used) {
+        struct soft_group *group = RP__CONTAINER(node, struct soft_group, used_node);
+        /* A group that is being polled stays, so that a caller that has its bias keeps that. */
+        const uint32_t polls = soft_poll_count(group);
+        if (polls != group->polls_at_quiesce) {
+            rp__lock_visit(&group->lock);
+        } else {
+            rp__lock_revoke(&group->lock);
+            group->used = false;
+            rp__list_remove(node);
+        }
+        group->polls_at_quiesce = polls;
+        rp__unlock(&group->lock, NULL);
+    }
+    pthread_mutex_lock(&device->wake_mutex);
+    rp__list_move_all(&used, &device->used_groups);
+    pthread_mutex_unlock(&device->wake_mutex);
 }
 
 /* A group is freed only with its device, since a thread may be about to lock one that has just
  * merged into another. Core's limits on CQs and SRQs keep the index below SOFT_MAX_GROUPS. */
-static rp_status add_spare_group(struct soft_device *device, bool single_thread)
+static rp_status add_spare_group(struct soft_device *device)
 {
     struct soft_group *group =
         aligned_alloc(RP__CACHE_LINE, rp__align_up(sizeof *group, RP__CACHE_LINE));
@@ -318,12 +347,12 @@ static rp_status add_spare_group(struct soft_device *device, bool single_thread)
     const uint32_t index = device->group_count++;
     *group =
         (struct soft_group){.device = device, .signal = &device->signals[index], .index = index};
-    rp__lock_init(&group->lock, single_thread);
+    rp__lock_init(&group->lock, false);
     rp__list_init(&group->active);
     rp__list_init(&group->woken);
     for (int kind = 0; kind < SOFT_MEMBER_KINDS; kind++)
         rp__list_init(&group->members[kind]);
-    rp__list_append(&device->spare_groups, &group->node);
+    rp__list_append(&device->spare_groups, &group->spare_node);
     return RP_OK;
 }
 
@@ -331,12 +360,13 @@ rp_status rp__soft_group_create(struct soft_device *device, struct soft_member *
                                 enum soft_member_kind kind, bool single_thread)
 {
     const rp_status status =
-        rp__list_empty(&device->spare_groups) ? add_spare_group(device, single_thread) : RP_OK;
+        rp__list_empty(&device->spare_groups) ? add_spare_group(device) : RP_OK;
     if (status != RP_OK)
         return status;
-    struct soft_group *group = RP__CONTAINER(device->spare_groups.prev, struct soft_group, node);
-    rp__list_remove(&group->node);
-    rp__list_append(&device->groups, &group->node);
+    struct soft_group *group =
+        RP__CONTAINER(device->spare_groups.prev, struct soft_group, spare_node);
+    rp__list_remove(&group->spare_node);
+    rp__lock_set_single_thread(&group->lock, single_thread);
     rp__soft_group_join(group, member, kind);
     return RP_OK;
 }
@@ -357,8 +387,7 @@ static void make_spare(struct soft_group *group)
     group->waiters = 0;
     group->sleepers = 0;
     set_poll_state(group, SOFT_UNPOLLED);
-    rp__list_remove(&group->node);
-    rp__list_append(&group->device->spare_groups, &group->node);
+    rp__list_append(&group->device->spare_groups, &group->spare_node);
 }
 
 void rp__soft_group_leave(struct soft_member *member)

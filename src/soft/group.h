@@ -54,17 +54,21 @@ struct soft_group {
     enum soft_poll_state poll_state;
     uint32_t waiters; /* armed CQs and sleeping threads */
     uint32_t sleepers;
+    uint32_t polls_since_armed;
     bool timed; /* the progress timer is watching it */
+    bool used;  /* it is in the device's `used_groups`, or being taken from there */
+    uint32_t polls_at_quiesce;
 
     /* These change under the device's mutex too. */
     uint32_t index;
     uint32_t member_count;
     struct rp__list members[SOFT_MEMBER_KINDS];
-    struct rp__list node;
+    struct rp__list spare_node;
     struct rp__list trim_node;
 
     /* Under the device's `wake_mutex` instead. */
     struct rp__list woken; /* idle QPs that have news */
+    struct rp__list used_node;
     struct rp__list timer_node;
     uint32_t polls_at_timer;
 };

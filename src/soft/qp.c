@@ -72,6 +72,8 @@ static void join_group(struct soft_qp *qp)
     if (qp->base.attr.srq != NULL)
         rp__soft_group_merge(send_cq, &((struct soft_srq *)qp->base.attr.srq)->member);
     rp__soft_group_join(send_cq->group, &qp->member, SOFT_MEMBER_QP);
+    if ((qp->base.attr.flags & RP_QP_SINGLE_THREAD) != 0)
+        rp__lock_set_single_thread(&send_cq->group->lock, true);
 }
 
 rp_status rp__soft_qp_create(rp_qp *base)
