@@ -15,6 +15,8 @@
 #define PERIOD_POLLED_NS (4 * RP__NS_PER_MS)
 #define PERIOD_STALLED_NS (16 * RP__NS_PER_MS)
 #define TRIM_DELAY_NS (500 * RP__NS_PER_MS)
+/* A program that arms a CQ and then polls this often is not about to sleep. */
+#define POLLS_THAT_OUTLAST_ARMING 64U
 
 /* ---- Progress ---- */
 
@@ -79,10 +81,14 @@ static bool do_pending(struct soft_group *group)
 bool rp__soft_begin_poll(struct soft_group *group)
 {
     do_pending(group);
-    if (group->waiters != 0) {
+    if (group->waiters != 0 && group->polls_since_armed < POLLS_THAT_OUTLAST_ARMING) {
+        group->polls_since_armed++;
         arm(group);
         return false;
     }
+    /* If the polling stops, the progress timer arms the group again for those who wait. */
+    if (group->waiters != 0)
+        soft_keep_timed(group);
     if (group->poll_state != SOFT_POLLING)
         group->next_idle_scan = soft_poll_count(group) + SOFT_POLLS_PER_IDLE_SCAN;
     set_poll_state(group, SOFT_POLLING);
@@ -91,6 +97,7 @@ bool rp__soft_begin_poll(struct soft_group *group)
 
 bool rp__soft_progress(struct soft_group *group)
 {
+    group->polls_since_armed = 0;
     arm(group);
     return do_pending(group);
 }
@@ -506,6 +513,7 @@ rp_status rp__soft_cq_arm(rp_cq *base, rp_arm kind)
     struct soft_cq *cq = (struct soft_cq *)base;
     const struct soft_hold held = soft_lock(&cq->member);
     rp__swcq_arm(&cq->queue, kind);
+    held.group->polls_since_armed = 0;
     arm(held.group);
     soft_unlock(held);
     return RP_OK;
@@ -533,6 +541,7 @@ void rp__soft_cq_sleep(rp_cq *base, uint64_t deadline_ns)
     const struct soft_hold held = soft_lock(&cq->member);
     _Atomic uint32_t *futex = &held.group->signal->futex;
     const uint32_t seen = atomic_load(futex);
+    held.group->polls_since_armed = 0;
     held.group->sleepers++;
     held.group->waiters++;
     arm(held.group);

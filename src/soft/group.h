@@ -150,7 +150,7 @@ void rp__soft_activate_woken(struct soft_group *group);
 void rp__soft_wake_sleepers(struct soft_group_signal *signal);
 
 /* Starts a poll that is not routine, and does the pending work. False if it has armed the group and
- * done all other work too, because somebody waits for a wake-up. */
+ * done all other work too, because somebody has lately asked for a wake-up. */
 bool rp__soft_begin_poll(struct soft_group *group);
 /* Does all of the group's work in the application's place, and arms it. True if a request may soon
  * time out. */
