@@ -26,6 +26,7 @@ struct soft_requester {
     enum soft_stall stall;
     uint32_t stalled_at;
     uint64_t stalled_since_ns;
+    struct rp__countdown timeout; /* leaves out time during which this process was stopped */
     uint64_t next_wake_ns;
     uint32_t peer_work_ns; /* how long the peer may need for the latest message, once it looks */
 };

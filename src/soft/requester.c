@@ -138,11 +138,11 @@ bool rp__soft_check_timeout(struct soft_qp *qp)
         tx->stalled_at = progress;
         tx->stalled_since_ns = now_ns;
         tx->stall = stall;
+        rp__countdown_start(&tx->timeout, timeout_ns(qp, stall, rnr_delay_us), now_ns);
         tx->next_wake_ns = now_ns + FIRST_WAKE_NS + tx->peer_work_ns;
     }
     const uint64_t stalled_ns = now_ns - RP__MIN(now_ns, tx->stalled_since_ns);
-    const uint64_t limit_ns = timeout_ns(qp, stall, rnr_delay_us);
-    if (stalled_ns >= limit_ns) {
+    if (rp__countdown_expired(&tx->timeout, now_ns)) {
         rp__soft_qp_fail(qp,
                          stall == SOFT_STALL_RNR ? RP_WC_RNR_RETRY_EXC_ERR : RP_WC_RETRY_EXC_ERR);
         return false;
@@ -151,5 +151,5 @@ bool rp__soft_check_timeout(struct soft_qp *qp)
         tx->next_wake_ns = now_ns + RP__MIN(8 * stalled_ns, WAKE_GAP_MAX_NS);
         transport->wake_peer(qp);
     }
-    return stall == SOFT_STALL_LOCAL || stalled_ns == 0 || limit_ns - stalled_ns < WAKE_GAP_MAX_NS;
+    return stall == SOFT_STALL_LOCAL || stalled_ns == 0 || tx->timeout.left_ns < WAKE_GAP_MAX_NS;
 }
