@@ -2,12 +2,14 @@
 
 #include <endian.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
 
 #include "base/error.h"
+#include "base/fd.h"
 #include "base/random.h"
 #include "soft/cm.h"
 #include "soft/datagram.h"
@@ -54,6 +56,19 @@ bool rp__soft_peer_has_hung_up(const struct soft_peer *peer)
 {
     struct pollfd stream = {.fd = peer->stream.fd, .events = POLLIN};
     return poll(&stream, 1, 0) > 0 && (stream.revents & (POLLHUP | POLLERR)) != 0;
+}
+
+bool rp__soft_peer_is_stopped(const struct soft_peer *peer)
+{
+    char text[128];
+    snprintf(text, sizeof text, "/proc/%d/stat", peer->socket->pid);
+    int fd = rp__fd_adopt(open(text, O_RDONLY | O_CLOEXEC));
+    const ssize_t length = fd < 0 ? 0 : read(fd, text, sizeof text - 1);
+    rp__fd_close(&fd);
+    text[RP__MAX(length, 0)] = '\0';
+    /* The state follows the program's name, which may itself hold a parenthesis. */
+    const char *name_end = strrchr(text, ')');
+    return name_end != NULL && name_end[1] == ' ' && (name_end[2] == 'T' || name_end[2] == 't');
 }
 
 /* ---- Finding peers ---- */

@@ -98,5 +98,7 @@ rp_status rp__soft_peer_ready(struct soft_peer *peer);
 rp_status rp__soft_malformed(const struct rp__wire_message *message);
 /* Looks at the socket, so it knows before the service thread does. */
 bool rp__soft_peer_has_hung_up(const struct soft_peer *peer);
+/* Whether a signal or a debugger has stopped its process. False if that cannot be told. */
+bool rp__soft_peer_is_stopped(const struct soft_peer *peer);
 
 #endif

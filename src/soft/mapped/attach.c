@@ -139,6 +139,7 @@ static bool accept_offer(struct mapped_qp *qp, struct mapped_offer *offer)
     rp__list_remove(&offer->qp_node);
     mapping->users++;
     qp->remote = remote;
+    qp->remote_id = message->id;
     qp->peer = offer->peer;
     qp->accepted = offer;
     qp->bounce_range = &mapping->range;
@@ -437,26 +438,29 @@ void rp__mapped_rings_lose_peer(struct mapped_peer *peer, bool hung_up)
 
 /* ---- Hazards ---- */
 
-/* The key that the ring's peer is using, or 0. A peer that has died leaves its last one behind. */
-static uint32_t hazard_of(const struct mapped_own_ring *own)
+/* `key` is 0 for any. A peer that has died leaves its last hazard behind, which does not count. */
+static const struct soft_peer *writer_through(const struct mapped_own_ring *own, uint32_t key)
 {
     if (own == NULL || own->peer == NULL || !own->offered)
-        return 0;
+        return NULL;
     const struct mapped_ring *ring = (const void *)mapped_block_data(own->block);
-    const uint32_t key = atomic_load(&ring->hazard);
-    return key != 0 && !rp__soft_peer_has_hung_up(&own->peer->soft) ? key : 0;
+    const uint32_t hazard = atomic_load(&ring->hazard);
+    const bool matches = hazard != 0 && (key == 0 || hazard == key);
+    return matches && !rp__soft_peer_has_hung_up(&own->peer->soft) ? &own->peer->soft : NULL;
 }
 
-bool rp__mapped_ring_in_use(const struct mapped_device *device, uint32_t ring_id)
+const struct soft_peer *rp__mapped_ring_writer(const struct mapped_device *device, uint32_t ring_id)
 {
-    return hazard_of(rp__handles_find(&device->rings, ring_id)) != 0;
+    return writer_through(rp__handles_find(&device->rings, ring_id), 0);
 }
 
-bool rp__mapped_key_in_use(const struct mapped_device *device, uint32_t key)
+const struct soft_peer *rp__mapped_key_writer(const struct mapped_device *device, uint32_t key)
 {
-    RP__LIST_EACH (peer_node, &device->soft.peers)
-        RP__LIST_EACH (node, &RP__CONTAINER(peer_node, struct mapped_peer, soft.node)->own_rings)
-            if (hazard_of(RP__CONTAINER(node, struct mapped_own_ring, peer_node)) == key)
-                return true;
-    return false;
+    const uint32_t writer = atomic_load(&device->control->keys[rp__key_index(key)].writer);
+    if (writer != MAPPED_ANY_WRITER)
+        return writer_through(rp__handles_find(&device->rings, writer), key);
+    const struct soft_peer *peer = NULL;
+    for (uint32_t i = 0; i < device->rings.used && peer == NULL; i++)
+        peer = writer_through(rp__handles_at(&device->rings, i), key);
+    return peer;
 }

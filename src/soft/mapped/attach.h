@@ -28,9 +28,10 @@ void rp__mapped_rings_lose_peer(struct mapped_peer *peer, bool hung_up);
 /* Resumes the QPs that waited for one of the peer's segments. */
 void rp__mapped_resume_waiters(struct mapped_peer *peer);
 
-/* Whether a live peer is in the middle of a copy through the ring with this id, or with this key.
- */
-bool rp__mapped_ring_in_use(const struct mapped_device *device, uint32_t ring_id);
-bool rp__mapped_key_in_use(const struct mapped_device *device, uint32_t key);
+/* The live peer that is in the middle of a write through the ring with this id, or with this key,
+ * which has been invalidated. Null if there is none. */
+const struct soft_peer *rp__mapped_ring_writer(const struct mapped_device *device,
+                                               uint32_t ring_id);
+const struct soft_peer *rp__mapped_key_writer(const struct mapped_device *device, uint32_t key);
 
 #endif

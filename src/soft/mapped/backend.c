@@ -4,6 +4,7 @@
 #include "soft/backend.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "base/error.h"
 #include "base/sparse.h"
@@ -17,9 +18,18 @@
 #define QP_TABLE_SIZE (SOFT_MAX_QPS * sizeof(struct mapped_qp *))
 #define RING_GENERATION_BITS 12
 #define SHM_SUFFIX_DIGITS_MAX 3
-/* Enough for the largest copy on a busy machine. A peer that takes longer has been stopped. */
-#define COPY_WAIT_NS (3 * RP__NS_PER_S)
-#define COPY_PAUSE_NS (20 * RP__NS_PER_US)
+/* Enough for the largest write on a busy machine. A peer that takes longer is not running. */
+#define WRITE_WAIT_NS (3 * RP__NS_PER_S)
+#define WRITE_PAUSE_NS (20 * RP__NS_PER_US)
+#define PAUSES_PER_STOP_CHECK 16U
+#define RELEASE_PERIOD_NS (50 * RP__NS_PER_MS)
+
+/* The memory and key of a destroyed region, kept from reuse while a peer is still writing there. */
+struct held_region {
+    struct rp__list node;
+    struct mapped_block block;
+    uint32_t key;
+};
 
 struct mapped_mr {
     rp_mr base;
@@ -31,18 +41,24 @@ static struct mapped_device *device_of(const struct rp__object *object)
     return (struct mapped_device *)object->device;
 }
 
-/* Waits until `in_use(device, subject)` is false. False if it is still true at the deadline. */
-static bool await_copies(struct mapped_device *device,
-                         bool (*in_use)(const struct mapped_device *, uint32_t), uint32_t subject)
+/* Waits, with the device's mutex released, until `writer(device, subject)` is null. False if that
+ * peer is stopped, or takes too long. */
+static bool await_write(struct mapped_device *device,
+                        const struct soft_peer *(*writer)(const struct mapped_device *, uint32_t),
+                        uint32_t subject)
 {
-    uint64_t deadline_ns = 0;
-    while (in_use(device, subject)) {
-        if (deadline_ns == 0)
-            deadline_ns = rp__now_ns() + RP__MIN(COPY_WAIT_NS, device->soft.stall_timeout_ns);
-        if (rp__now_ns() >= deadline_ns)
+    const struct soft_peer *peer = writer(device, subject);
+    if (peer == NULL)
+        return true;
+    struct rp__countdown limit;
+    rp__countdown_start(&limit, RP__MIN(WRITE_WAIT_NS, device->soft.stall_timeout_ns),
+                        rp__now_ns());
+    for (uint32_t pauses = 1; peer != NULL; pauses++, peer = writer(device, subject)) {
+        if (rp__countdown_expired(&limit, rp__now_ns()) ||
+            (pauses % PAUSES_PER_STOP_CHECK == 0 && rp__soft_peer_is_stopped(peer)))
             return false;
         rp__device_unlock(&device->soft.base);
-        rp__pause(COPY_PAUSE_NS);
+        rp__pause(WRITE_PAUSE_NS);
         rp__device_relock(&device->soft.base);
     }
     return true;
@@ -62,14 +78,20 @@ static rp_status mr_register(rp_mr *base)
         return status;
     }
     struct mapped_key *entry = &device->control->keys[rp__key_index(base->rkey)];
-    atomic_store_explicit(&entry->pd, base->pd->object.id, memory_order_relaxed);
-    atomic_store_explicit(&entry->access, base->access, memory_order_relaxed);
-    atomic_store_explicit(&entry->segment, segment, memory_order_relaxed);
-    atomic_store_explicit(&entry->addr, base->addr, memory_order_relaxed);
-    atomic_store_explicit(&entry->length, base->length, memory_order_relaxed);
+    const bool writable = (base->access & (RP_ACCESS_REMOTE_WRITE | RP_ACCESS_REMOTE_ATOMIC)) != 0;
+    /* Release, so that a reader of the entry's last key that sees a new field finds that key gone.
+     */
+    atomic_store_explicit(&entry->writer,
+                          writable && !device->memory->coherent ? MAPPED_ANY_WRITER : 0,
+                          memory_order_release);
+    atomic_store_explicit(&entry->pd, base->pd->object.id, memory_order_release);
+    atomic_store_explicit(&entry->access, base->access, memory_order_release);
+    atomic_store_explicit(&entry->segment, segment, memory_order_release);
+    atomic_store_explicit(&entry->addr, base->addr, memory_order_release);
+    atomic_store_explicit(&entry->length, base->length, memory_order_release);
     atomic_store_explicit(&entry->offset,
                           block.segment != NULL ? block.offset : (uintptr_t)base->data,
-                          memory_order_relaxed);
+                          memory_order_release);
     atomic_store_explicit(&entry->key, base->rkey, memory_order_release);
     return RP_OK;
 }
@@ -77,14 +99,23 @@ static rp_status mr_register(rp_mr *base)
 static rp_status mr_alloc(rp_mr *base)
 {
     struct mapped_mr *mr = (struct mapped_mr *)base;
-    const rp_status status = rp__mapped_alloc(device_of(&base->object), base->length, &mr->block);
+    struct mapped_device *device = device_of(&base->object);
+    rp_status status = rp__mapped_alloc(device, base->length, &mr->block);
     if (status != RP_OK)
         return status;
     base->data = mapped_block_data(mr->block);
     base->addr = (uintptr_t)base->data;
-    if (base->length >= RP__HUGE_PAGE && rp__setting(RP__SETTING_SHM_HUGE_PAGES) != 0)
+    /* Both of these may fault in the whole region. */
+    rp__device_unlock(&device->soft.base);
+    status = rp__segment_mark_used(base->data, mapped_block_size(mr->block));
+    if (status == RP_OK && base->length >= RP__HUGE_PAGE &&
+        rp__setting(RP__SETTING_SHM_HUGE_PAGES) != 0)
         rp__segment_make_huge(base->data, base->length);
-    return mr_register(base);
+    rp__device_relock(&device->soft.base);
+    if (status == RP_OK)
+        return mr_register(base);
+    rp__mapped_free(device, mr->block);
+    return status;
 }
 
 static rp_status mr_import(rp_mr *base, int fd)
@@ -100,21 +131,57 @@ static rp_status mr_import(rp_mr *base, int fd)
     return status == RP_OK ? mr_register(base) : status;
 }
 
+static void release_regions(struct rp__timer *timer)
+{
+    struct mapped_device *device = RP__CONTAINER(timer, struct mapped_device, release_timer);
+    RP__LIST_EACH (node, &device->held_regions) {
+        struct held_region *held = RP__CONTAINER(node, struct held_region, node);
+        if (rp__mapped_key_writer(device, held->key) != NULL)
+            continue;
+        rp__mapped_free(device, held->block);
+        rp__soft_key_free(&device->soft, held->key);
+        rp__list_remove(node);
+        free(held);
+    }
+    if (!rp__list_empty(&device->held_regions))
+        rp__timer_start(device->soft.base.loop, timer, RELEASE_PERIOD_NS);
+}
+
+/* Memory of our own need not be waited for, since nobody else will see what lands there. False if
+ * the region is another kind, or there is no memory to remember it with. */
+static bool hold_region(struct mapped_device *device, const struct mapped_mr *mr)
+{
+    struct held_region *held = mr->base.origin == RP__MR_ALLOCATED ? malloc(sizeof *held) : NULL;
+    if (held == NULL)
+        return false;
+    *held = (struct held_region){.block = mr->block, .key = mr->base.rkey};
+    rp__list_append(&device->held_regions, &held->node);
+    if (!rp__timer_pending(&device->release_timer))
+        rp__timer_start(device->soft.base.loop, &device->release_timer, 0);
+    return true;
+}
+
 static rp_status mr_destroy(rp_mr *base)
 {
+    const struct mapped_mr *mr = (struct mapped_mr *)base;
     struct mapped_device *device = device_of(&base->object);
     atomic_store(&device->control->keys[rp__key_index(base->rkey)].key, 0);
     rp__soft_key_revoke(&device->soft, base->lkey);
-    if (!await_copies(device, rp__mapped_key_in_use, base->rkey)) {
-        /* Memory of our own can simply be left to that peer, until the device closes. */
-        if (base->origin == RP__MR_ALLOCATED)
+    if (rp__mapped_key_writer(device, base->rkey) != NULL) {
+        if (hold_region(device, mr))
             return RP_OK;
-        return rp_fail(RP_ERR_BUSY,
-                       "cannot deregister %s at %p: a peer is stopped in the middle of a copy; "
-                       "keep the memory, and try again once that process has resumed or ended",
-                       rp__size_text(base->length).text, (void *)base->data);
+        if (!await_write(device, rp__mapped_key_writer, base->rkey))
+            return rp_fail(RP_ERR_BUSY,
+                           "cannot deregister %s at %p: a peer is stopped in the middle of a copy; "
+                           "keep the memory, and try again once that process has resumed or ended",
+                           rp__size_text(base->length).text, (void *)base->data);
     }
-    rp__mapped_free(device, ((struct mapped_mr *)base)->block);
+    if (base->origin == RP__MR_ALLOCATED) {
+        rp__device_unlock(&device->soft.base);
+        rp__mapped_clear(device, mr->block);
+        rp__device_relock(&device->soft.base);
+    }
+    rp__mapped_free_cleared(device, mr->block);
     rp__soft_key_free(&device->soft, base->lkey);
     return RP_OK;
 }
@@ -138,10 +205,10 @@ static rp_status qp_create(rp_qp *base)
     return status;
 }
 
-/* Follows a reset, after which no copy of the peer's should land any more. */
+/* Follows a reset, after which no write of the peer's should land any more. */
 static void await_ring(struct mapped_qp *qp)
 {
-    if (!await_copies(mapped_device_of(qp->soft.device), rp__mapped_ring_in_use, qp->ring_id))
+    if (!await_write(mapped_device_of(qp->soft.device), rp__mapped_ring_writer, qp->ring_id))
         RP_LOG(RP_LOG_WARN, "QP %#x: a stopped peer is in the middle of a copy",
                qp->soft.base.local.qp_num);
 }
@@ -167,9 +234,10 @@ static void qp_destroy(rp_qp *base)
 static rp_status qp_drain(rp_qp *base, uint64_t deadline_ns)
 {
     struct mapped_device *device = device_of(&base->object);
-    for (;; rp__pause(COPY_PAUSE_NS)) {
+    for (;; rp__pause(WRITE_PAUSE_NS)) {
         rp__device_relock(&device->soft.base);
-        const bool busy = rp__mapped_ring_in_use(device, ((struct mapped_qp *)base)->ring_id);
+        const bool busy =
+            rp__mapped_ring_writer(device, ((struct mapped_qp *)base)->ring_id) != NULL;
         rp__device_unlock(&device->soft.base);
         if (!busy)
             return RP_OK;
@@ -281,6 +349,9 @@ static void close_device(rp_device *base)
     struct mapped_device *device = (struct mapped_device *)base;
     if (device->soft.transport != NULL)
         rp__soft_close(&device->soft);
+    rp__timer_stop(&device->release_timer);
+    RP__LIST_EACH (node, &device->held_regions)
+        free(RP__CONTAINER(node, struct held_region, node));
     rp__mapped_segments_close(device);
     rp__handles_destroy(&device->rings);
     rp__sparse_free(device->qps, QP_TABLE_SIZE);
@@ -292,6 +363,8 @@ static rp_status open_device(rp_device *base)
     const struct rp__link *link =
         base->backend == &rp__shm_backend ? &rp__shm_link : &rp__scif_link;
     device->memory = link->memory;
+    device->release_timer.fire = release_regions;
+    rp__list_init(&device->held_regions);
     device->process = rp__setting(RP__SETTING_SHM_CROSS_PROCESS_COPY) != 0 ? link->process : NULL;
     rp__handles_init(&device->rings, 1U << (32 - RING_GENERATION_BITS), RING_GENERATION_BITS);
     rp_status status = rp__mapped_segments_open(device);

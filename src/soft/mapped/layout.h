@@ -14,7 +14,7 @@
 
 /* ---- The control block: one for each device, mapped by all its peers ---- */
 
-/* The peers' copy of a region. Its owner never reads these fields back. */
+/* The peers' copy of a region. Its owner reads back only `writer`. */
 struct mapped_key {
     alignas(RP__CACHE_LINE) _Atomic uint32_t key; /* stored last; 0 while the entry is invalid */
     _Atomic uint32_t pd;
@@ -23,7 +23,12 @@ struct mapped_key {
     _Atomic uint64_t addr;
     _Atomic uint64_t length;
     _Atomic uint64_t offset; /* in the segment, else in the owner's address space */
+    /* Whose hazard the owner must look at when it invalidates the key: 0 for nobody's, the id of
+     * one of its rings, or MAPPED_ANY_WRITER. A peer sets it before its first write. */
+    _Atomic uint32_t writer;
 };
+
+#define MAPPED_ANY_WRITER UINT32_MAX
 
 #define MAPPED_DOORBELLS_PER_ROW 64U
 
@@ -186,7 +191,7 @@ struct mapped_ring {
 
     /* Written by the peer. */
     alignas(2 * RP__CACHE_LINE) _Atomic uint32_t wake;
-    alignas(2 * RP__CACHE_LINE) _Atomic uint32_t hazard; /* the key that it is using now, or 0 */
+    alignas(2 * RP__CACHE_LINE) _Atomic uint32_t hazard; /* the key that it is writing with, or 0 */
     alignas(2 * RP__CACHE_LINE) struct mapped_slot slots[MAPPED_RING_SLOTS];
 };
 

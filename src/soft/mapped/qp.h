@@ -74,6 +74,7 @@ struct mapped_qp {
     uint64_t bounce_offset; /* of the peer's bounce buffer, in `bounce_range` */
     const struct rp__link_mapping *bounce_range;
     uint32_t ring_id;
+    uint32_t remote_id;
     bool offer_seen; /* the peer's service thread knows of our ring */
     bool spent;      /* it carried traffic and ended, so another ring would lose sequence */
     struct rp__list offers;

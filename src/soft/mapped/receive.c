@@ -167,7 +167,6 @@ static enum mapped_lookup fetch_sge(struct mapped_qp *qp, const rp_sge *sge, str
     }
     if (result == MAPPED_FOUND && !mapped_still_valid(qp, sge->lkey))
         result = MAPPED_DENIED;
-    mapped_clear_hazard(qp);
     return result;
 }
 
@@ -329,15 +328,11 @@ static RP__NOINLINE uint32_t copy_long_send(struct mapped_qp *qp, uint32_t posit
            sizeof source);
     atomic_signal_fence(memory_order_seq_cst);
     struct mapped_place place;
-    mapped_set_hazard(qp, source.lkey);
-    bool copied = source.length <= room && mapped_look_up(qp, source, 0, &place) == MAPPED_FOUND &&
-                  place.range != NULL;
-    if (copied) {
-        memcpy(buffer, place.range->base + place.offset, source.length);
-        copied = mapped_still_valid(qp, source.lkey);
-    }
-    mapped_clear_hazard(qp);
-    return copied ? source.length : 0;
+    if (source.length > room || mapped_look_up(qp, source, 0, &place) != MAPPED_FOUND ||
+        place.range == NULL)
+        return 0;
+    memcpy(buffer, place.range->base + place.offset, source.length);
+    return mapped_still_valid(qp, source.lkey) ? source.length : 0;
 }
 
 /* `in_slot_only` is a constant; with it, this calls nothing. The receive that would raise an SRQ's

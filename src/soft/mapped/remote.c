@@ -1,11 +1,24 @@
 #include "soft/mapped/remote.h"
 
+/* On a link that is not coherent, and so has no compare-and-swap, `writer` starts as ANY. */
+static void announce_write(struct mapped_qp *qp, uint32_t key)
+{
+    struct mapped_key *entry = mapped_peer_key(qp, key);
+    atomic_store_explicit(&qp->remote->hazard, key, memory_order_relaxed);
+    mapped_memory_of(qp)->flush();
+    mapped_full_fence();
+    uint32_t writer = atomic_load(&entry->writer);
+    if (writer == qp->remote_id || writer == MAPPED_ANY_WRITER || atomic_load(&entry->key) != key)
+        return;
+    if (writer != 0 || !atomic_compare_exchange_strong(&entry->writer, &writer, qp->remote_id))
+        atomic_store(&entry->writer, MAPPED_ANY_WRITER);
+}
+
 enum mapped_lookup rp__mapped_enter(struct mapped_qp *qp, rp_sge range, uint32_t access,
                                     struct mapped_place *place)
 {
-    atomic_store_explicit(&qp->remote->hazard, range.lkey, memory_order_relaxed);
-    mapped_memory_of(qp)->flush();
-    mapped_full_fence();
+    if ((access & (RP_ACCESS_REMOTE_WRITE | RP_ACCESS_REMOTE_ATOMIC)) != 0)
+        announce_write(qp, range.lkey);
     const enum mapped_lookup result = mapped_look_up(qp, range, access, place);
     if (RP__LIKELY(result != MAPPED_PENDING))
         return result;

@@ -1,9 +1,10 @@
 /* Touching a peer's regions from this side. It has no state but the QP's `wanted_segment`, and
  * needs the group's lock and an attached QP.
  *
- * Before it looks up a key, a QP stores that key as the hazard in the peer's ring. The owner
- * invalidates the key, or closes its QP, before it reads the hazards. So either the lookup fails,
- * or the owner sees the hazard and keeps the memory until the copy has ended. */
+ * Before it looks up a key for a write or an atomic, a QP stores that key as the hazard in the
+ * peer's ring. The owner invalidates the key, or closes its QP, before it reads the hazard. So
+ * either the lookup fails, or the owner sees the hazard and keeps the memory until the write has
+ * ended. A read holds nobody up: it checks the key again afterwards, and fails if that has gone. */
 #ifndef RP_SOFT_MAPPED_REMOTE_H
 #define RP_SOFT_MAPPED_REMOTE_H
 
@@ -47,6 +48,11 @@ RP__INLINE enum mapped_lookup mapped_look_up(const struct mapped_qp *qp, rp_sge 
 {
     const struct mapped_ring *remote = qp->remote;
     const struct mapped_key *entry = mapped_peer_key(qp, range.lkey);
+    if ((access & (RP_ACCESS_REMOTE_WRITE | RP_ACCESS_REMOTE_ATOMIC)) != 0) {
+        const uint32_t writer = atomic_load(&entry->writer);
+        if (RP__UNLIKELY(writer != qp->remote_id) && writer != MAPPED_ANY_WRITER)
+            return MAPPED_DENIED;
+    }
     if (RP__UNLIKELY(range.lkey == 0 || atomic_load(&entry->key) != range.lkey))
         return MAPPED_DENIED;
     const bool open = access != 0
@@ -87,8 +93,8 @@ RP__INLINE bool mapped_still_valid(const struct mapped_qp *qp, uint32_t key)
            atomic_load(&qp->remote->state) != MAPPED_CLOSED;
 }
 
-/* Sets the hazard on any link, and looks up. A segment that is pending is asked for, and the QP is
- * resumed when it comes. Whatever the result, clear the hazard afterwards. */
+/* Looks up. A segment that is pending is asked for, and the QP is resumed when it comes. For a
+ * write or an atomic this first sets the hazard, which the caller clears whatever the result. */
 enum mapped_lookup rp__mapped_enter(struct mapped_qp *qp, rp_sge range, uint32_t access,
                                     struct mapped_place *place);
 /* Copies between `place` and the next `length` bytes of `local`. */

@@ -199,18 +199,28 @@ static bool has_live_blocks(const struct mapped_segment *arena)
     return (arena->free_count + arena->abandoned) * arena->block_size < arena->memory.size;
 }
 
+/* Peers may keep their mappings a while longer, but not the pages. A link that pins the pages would
+ * go on using the old ones, so there they are only zeroed. */
+void rp__mapped_clear(const struct mapped_device *device, struct mapped_block block)
+{
+    if (device->memory->coherent)
+        rp__segment_discard(&block.segment->memory, block.offset, mapped_block_size(block));
+    else
+        memset(mapped_block_data(block), 0, block.segment->block_size);
+}
+
 void rp__mapped_free(struct mapped_device *device, struct mapped_block block)
+{
+    if (block.segment != NULL && !block.segment->imported)
+        rp__mapped_clear(device, block);
+    rp__mapped_free_cleared(device, block);
+}
+
+void rp__mapped_free_cleared(struct mapped_device *device, struct mapped_block block)
 {
     struct mapped_segment *segment = block.segment;
     if (segment == NULL)
         return;
-    /* Peers may keep their mappings a while longer, but not the pages. A link that pins the pages
-     * would go on using the old ones, so there they are only cleared. */
-    if (!device->memory->coherent)
-        memset(mapped_block_data(block), 0, segment->block_size);
-    else if (!segment->imported)
-        rp__segment_discard(&segment->memory, block.offset,
-                            segment->block_size != 0 ? segment->block_size : segment->memory.size);
     if (segment->block_size == 0) {
         segment_free(device, segment);
         return;

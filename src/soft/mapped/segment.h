@@ -25,6 +25,10 @@ struct mapped_device {
     struct rp__list all_segments;
     struct rp__list open_arenas[MAPPED_SIZE_CLASSES]; /* those with a free block */
 
+    /* backend.c */
+    struct rp__list held_regions;
+    struct rp__timer release_timer;
+
     /* attach.c */
     struct rp__handles rings;
 
@@ -97,6 +101,11 @@ static inline uint8_t *mapped_block_data(struct mapped_block block)
     return block.segment->memory.base + block.offset;
 }
 
+static inline size_t mapped_block_size(struct mapped_block block)
+{
+    return block.segment->block_size != 0 ? block.segment->block_size : block.segment->memory.size;
+}
+
 /* Null until the peer, which is ready, has sent that segment. */
 RP__INLINE struct mapped_mapping *mapped_mapping_find(const struct mapped_peer *peer, uint32_t id)
 {
@@ -116,6 +125,9 @@ rp_status rp__mapped_import(struct mapped_device *device, int fd, size_t size,
                             struct mapped_block *block);
 /* Harmless on a zeroed block. */
 void rp__mapped_free(struct mapped_device *device, struct mapped_block block);
+/* The two halves of that. The first takes time in proportion to the block, and needs no lock. */
+void rp__mapped_clear(const struct mapped_device *device, struct mapped_block block);
+void rp__mapped_free_cleared(struct mapped_device *device, struct mapped_block block);
 /* For a block that a former peer may still use: it is left as it is, and goes with its arena. */
 void rp__mapped_abandon(struct mapped_device *device, struct mapped_block block);
 /* Faults in the first page of the next block of this size, a power of two, if an arena has one. */

@@ -569,9 +569,11 @@ RP__INLINE bool access_short(struct mapped_qp *qp, const rp_send_wr *wr, rp_opco
     uint8_t *local = local_buffer(soft, wr, rp__opcode_fetches(opcode) ? RP_ACCESS_LOCAL_WRITE : 0);
     if (RP__UNLIKELY(local == NULL))
         return false;
-    mapped_set_hazard(qp, wr->rkey);
+    if (opcode != RP_OP_READ)
+        mapped_set_hazard(qp, wr->rkey);
     const bool done = access_mapped(qp, wr, opcode, length, local);
-    mapped_clear_hazard(qp);
+    if (opcode != RP_OP_READ)
+        mapped_clear_hazard(qp);
     if (RP__UNLIKELY(!done))
         return false;
     rp__count_traffic(&soft->base.counters.posted[opcode], length);
