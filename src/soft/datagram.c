@@ -10,6 +10,7 @@
 
 #define DATAGRAM_PREFIX offsetof(struct soft_datagram, data)
 #define MULTICAST_QPS_MAX 64U
+#define REDIAL_NS (20 * RP__NS_PER_MS)
 
 /* InfiniBand's global routing header. */
 struct routing_header {
@@ -69,15 +70,38 @@ rp_status rp__soft_ah_reply_attr(rp_device *device, const rp_wc *wc, const uint8
     return RP_OK;
 }
 
-void rp__soft_datagram_lose_peer(struct soft_peer *peer)
+static void redial(struct rp__timer *timer)
 {
+    struct soft_device *device = RP__CONTAINER(timer, struct soft_device, redial_timer);
+    while (!rp__list_empty(&device->ahs_to_redial) && !device->base.lost) {
+        struct soft_ah *ah = RP__CONTAINER(device->ahs_to_redial.next, struct soft_ah, peer_node);
+        rp__list_remove(&ah->peer_node);
+        const rp_status status = rp__soft_ah_create(&ah->base);
+        if (status == RP_ERR_NO_MEMORY || status == RP_ERR_NO_RESOURCES) {
+            rp__list_append(&device->ahs_to_redial, &ah->peer_node);
+            rp__timer_start(device->base.loop, timer, REDIAL_NS);
+            return;
+        }
+    }
+}
+
+void rp__soft_datagram_lose_peer(struct soft_peer *peer, rp_status status)
+{
+    struct soft_device *device = peer->device;
+    /* The device may outlive a connection that worked, or that a shortage kept from working. */
+    const bool dial_again = peer->state == SOFT_PEER_READY || status == RP_ERR_NO_MEMORY ||
+                            status == RP_ERR_NO_RESOURCES;
     if (rp__list_empty(&peer->ahs))
         return;
     RP__LIST_EACH (node, &peer->ahs) {
         RP__CONTAINER(node, struct soft_ah, peer_node)->peer = NULL;
         rp__list_remove(node);
+        if (dial_again)
+            rp__list_append(&device->ahs_to_redial, node);
     }
-    rp__soft_quiesce(peer->device);
+    device->redial_timer.fire = redial;
+    rp__timer_start(device->base.loop, &device->redial_timer, REDIAL_NS);
+    rp__soft_quiesce(device);
 }
 
 /* ---- Sending ---- */

@@ -9,7 +9,7 @@
 struct soft_ah {
     rp_ah base;
     _Atomic(struct soft_peer *) peer; /* null if nobody is there */
-    struct rp__list peer_node;
+    struct rp__list peer_node;        /* in its peer's list, or among those to dial again */
 };
 
 /* A UD QP's `post_send`. */
@@ -26,6 +26,6 @@ void rp__soft_multicast_detach(rp_qp *base, const rp_gid *gid, uint16_t lid);
 
 /* False if it is malformed. */
 bool rp__soft_on_datagram(struct soft_device *device, const uint8_t *bytes, size_t length);
-void rp__soft_datagram_lose_peer(struct soft_peer *peer);
+void rp__soft_datagram_lose_peer(struct soft_peer *peer, rp_status status);
 
 #endif

@@ -54,6 +54,7 @@ rp_status rp__soft_open(struct soft_device *device, uint32_t max_mrs)
     rp__handles_init(&device->qps, SOFT_MAX_QPS, SOFT_QP_GENERATION_BITS);
     rp__list_init(&device->peers);
     rp__list_init(&device->multicast_groups);
+    rp__list_init(&device->ahs_to_redial);
 
     rp_status status = rp__soft_groups_open(device);
     if (status == RP_OK)
@@ -70,6 +71,7 @@ rp_status rp__soft_open(struct soft_device *device, uint32_t max_mrs)
 void rp__soft_close(struct soft_device *device)
 {
     rp__soft_peers_close(device, "the device was closed");
+    rp__timer_stop(&device->redial_timer);
     rp__soft_groups_close(device);
     rp__regions_destroy(&device->regions);
     rp__handles_destroy(&device->keys);

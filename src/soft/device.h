@@ -55,6 +55,8 @@ struct soft_device {
 
     /* datagram.c */
     struct rp__list multicast_groups;
+    struct rp__list ahs_to_redial;
+    struct rp__timer redial_timer;
 
     /* group.c */
     struct rp__list spare_groups;

@@ -164,7 +164,7 @@ static void drop(struct soft_peer *peer, rp_status status, const char *cause)
                      : "the peer's process died, or ended without closing its device");
     rp__soft_cm_lose_peer(peer, status, kept);
     device->transport->lose_peer(peer, status == RP_ERR_DISCONNECTED);
-    rp__soft_datagram_lose_peer(peer);
+    rp__soft_datagram_lose_peer(peer, status);
     rp__timer_stop(&peer->retry);
     if (peer->state != SOFT_PEER_DIALING)
         rp__loop_unwatch(device->base.loop, &peer->stream);

@@ -117,10 +117,15 @@ static void leave_remote(struct mapped_qp *qp)
     rp__mapped_publish(&qp->soft);
 }
 
+/* False if the offer is of no use, now or later. */
 static bool accept_offer(struct mapped_qp *qp, struct mapped_offer *offer)
 {
     const struct mapped_ring_message *message = &offer->message;
     struct mapped_mapping *mapping = mapped_mapping_find(offer->peer, message->segment);
+    if (mapping != NULL && mapping->retrying) {
+        offer->peer->segment_wanted = true;
+        return true;
+    }
     if (mapping == NULL || message->offset % MAPPED_RING_BYTES != 0 ||
         !rp__range_within(message->offset, MAPPED_RING_BYTES, mapping->range.size)) {
         /* The offer will not come again, so waiting for it would only delay the failure. */
@@ -190,13 +195,24 @@ void rp__mapped_resume_waiters(struct mapped_peer *peer)
 {
     if (!atomic_exchange(&peer->segment_wanted, false))
         return;
-    RP__LIST_EACH (node, &peer->offers) {
-        struct mapped_qp *qp = RP__CONTAINER(node, struct mapped_offer, peer_node)->qp;
-        if (qp->peer != peer || atomic_load(&qp->wanted_segment) == MAPPED_NO_SEGMENT)
+    /* Trying a QP's offers may free any of them, so they go back to the peer's list one by one. */
+    struct rp__list offers;
+    rp__list_init(&offers);
+    rp__list_move_all(&peer->offers, &offers);
+    while (!rp__list_empty(&offers)) {
+        struct mapped_offer *offer = RP__CONTAINER(offers.next, struct mapped_offer, peer_node);
+        struct mapped_qp *qp = offer->qp;
+        rp__list_remove(&offer->peer_node);
+        rp__list_append(&peer->offers, &offer->peer_node);
+        if (qp->accepted != NULL && atomic_load(&qp->wanted_segment) == MAPPED_NO_SEGMENT)
             continue;
         const struct soft_hold held = soft_visit(qp->soft.member.group);
-        qp->wanted_segment = MAPPED_NO_SEGMENT;
-        rp__soft_progress_qp(&qp->soft);
+        if (qp->accepted == NULL) {
+            try_offers(qp);
+        } else {
+            qp->wanted_segment = MAPPED_NO_SEGMENT;
+            rp__soft_progress_qp(&qp->soft);
+        }
         soft_unlock(held);
     }
 }

@@ -222,7 +222,8 @@ struct mapped_segment_message {
     uint64_t token;
     uint64_t size; /* 0 if it cannot be had */
     uint32_t id;
-    uint32_t has_fd;
+    uint16_t has_fd;
+    uint16_t retry;         /* a refusal is for a shortage; a request follows one, on either side */
     uint64_t process_token; /* with the control block; 0 forbids cross-process copies */
 };
 

@@ -25,7 +25,9 @@ enum mapped_lookup rp__mapped_enter(struct mapped_qp *qp, rp_sge range, uint32_t
     if (atomic_exchange(&qp->wanted_segment, place->segment) != place->segment) {
         const struct mapped_segment_message message = {.id = place->segment};
         qp->peer->segment_wanted = true;
-        rp__soft_peer_send(&qp->peer->soft, MAPPED_WANT_SEGMENT, &message, sizeof message, -1);
+        /* One that is here, but could not be mapped, is asked for by a timer. */
+        if (mapped_mapping_find(qp->peer, place->segment) == NULL)
+            rp__soft_peer_send(&qp->peer->soft, MAPPED_WANT_SEGMENT, &message, sizeof message, -1);
     }
     /* The segment may have come just before the service thread could see that this QP waits. */
     return mapped_look_up(qp, range, access, place);

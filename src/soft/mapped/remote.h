@@ -73,7 +73,8 @@ RP__INLINE enum mapped_lookup mapped_look_up(const struct mapped_qp *qp, rp_sge 
     if (place->segment == MAPPED_NO_SEGMENT)
         return qp->peer->we_reach_process ? MAPPED_FOUND : MAPPED_UNREACHABLE;
     const struct mapped_mapping *mapping = mapped_mapping_find(qp->peer, place->segment);
-    if (RP__UNLIKELY(mapping == NULL))
+    /* While a segment cannot be mapped, its owner does our accesses, but its own messages wait. */
+    if (RP__UNLIKELY(mapping == NULL) || (access == 0 && RP__UNLIKELY(mapping->retrying)))
         return MAPPED_PENDING;
     place->range = &mapping->range;
     return rp__range_within(place->offset, range.length, mapping->range.size) ? MAPPED_FOUND

@@ -8,6 +8,8 @@
 
 #define ARENA_BLOCKS_MAX 4096U
 #define ARENA_BLOCKS_MIN 4U
+#define RETRY_FIRST_NS (10 * RP__NS_PER_MS)
+#define RETRY_LONGEST_NS (500 * RP__NS_PER_MS)
 
 /* That a peer has been sent a segment. */
 struct share {
@@ -15,48 +17,59 @@ struct share {
     struct rp__list peer_node;
     struct mapped_peer *peer;
     struct mapped_segment *segment;
-    uint64_t token;
+    struct rp__link_ticket ticket;
 };
 
 /* ---- Sharing our segments ---- */
 
 /* Walks both lists in step, so the cost is that of the shorter. */
-static bool is_shared(const struct mapped_peer *peer, const struct mapped_segment *segment)
+static const struct share *find_share(const struct mapped_peer *peer,
+                                      const struct mapped_segment *segment)
 {
     for (const struct rp__list *a = peer->shares.next, *b = segment->shares.next;
-         a != &peer->shares && b != &segment->shares; a = a->next, b = b->next)
-        if (RP__CONTAINER(a, struct share, peer_node)->segment == segment ||
-            RP__CONTAINER(b, struct share, segment_node)->peer == peer)
-            return true;
-    return false;
+         a != &peer->shares && b != &segment->shares; a = a->next, b = b->next) {
+        if (RP__CONTAINER(a, struct share, peer_node)->segment == segment)
+            return RP__CONTAINER(a, struct share, peer_node);
+        if (RP__CONTAINER(b, struct share, segment_node)->peer == peer)
+            return RP__CONTAINER(b, struct share, segment_node);
+    }
+    return NULL;
+}
+
+static void send_share(const struct share *share)
+{
+    const struct mapped_device *device = mapped_device_of(share->peer->soft.device);
+    const bool invites_copies =
+        share->segment == device->control_segment && device->process != NULL;
+    const struct mapped_segment_message message = {
+        .token = share->ticket.token,
+        .size = share->segment->memory.size,
+        .id = share->segment->id,
+        .has_fd = share->ticket.fd >= 0,
+        .process_token = invites_copies ? device->process->token() : 0,
+    };
+    rp__soft_peer_send(&share->peer->soft, MAPPED_SEGMENT, &message, sizeof message,
+                       share->ticket.fd);
 }
 
 rp_status rp__mapped_share(struct mapped_peer *peer, struct mapped_segment *segment)
 {
     const struct mapped_device *device = mapped_device_of(peer->soft.device);
-    if (is_shared(peer, segment))
+    if (find_share(peer, segment) != NULL)
         return RP_OK;
     struct share *share = malloc(sizeof *share);
     if (share == NULL)
         return rp__fail_errno(ENOMEM, "cannot share memory with the peer");
-    struct rp__link_ticket ticket;
-    const rp_status status = device->memory->share(peer->soft.socket, &segment->memory, &ticket);
+    *share = (struct share){.peer = peer, .segment = segment};
+    const rp_status status =
+        device->memory->share(peer->soft.socket, &segment->memory, &share->ticket);
     if (status != RP_OK) {
         free(share);
         return status;
     }
-    *share = (struct share){.peer = peer, .segment = segment, .token = ticket.token};
     rp__list_append(&segment->shares, &share->segment_node);
     rp__list_append(&peer->shares, &share->peer_node);
-    const bool invites_copies = segment == device->control_segment && device->process != NULL;
-    const struct mapped_segment_message message = {
-        .token = ticket.token,
-        .size = segment->memory.size,
-        .id = segment->id,
-        .has_fd = ticket.fd >= 0,
-        .process_token = invites_copies ? device->process->token() : 0,
-    };
-    rp__soft_peer_send(&peer->soft, MAPPED_SEGMENT, &message, sizeof message, ticket.fd);
+    send_share(share);
     return RP_OK;
 }
 
@@ -73,7 +86,8 @@ static void stop_sharing(struct mapped_device *device, struct mapped_segment *se
     RP__LIST_EACH (node, &segment->shares) {
         struct share *share = RP__CONTAINER(node, struct share, segment_node);
         rp__soft_peer_send(&share->peer->soft, MAPPED_DROP_SEGMENT, &message, sizeof message, -1);
-        device->memory->unshare(share->peer->soft.socket, share->token, segment->memory.size);
+        device->memory->unshare(share->peer->soft.socket, share->ticket.token,
+                                segment->memory.size);
         share_free(share);
     }
 }
@@ -344,36 +358,66 @@ rp_status rp__mapped_on_control_block(struct mapped_peer *peer,
     return replace_mapping(peer, message.id, mapping);
 }
 
+static bool is_shortage(rp_status status)
+{
+    return status == RP_ERR_NO_MEMORY || status == RP_ERR_NO_RESOURCES;
+}
+
+static void ask_again(struct rp__timer *timer)
+{
+    struct mapped_peer *peer = RP__CONTAINER(timer, struct mapped_peer, retry_timer);
+    for (uint32_t i = 0; i < peer->mapping_count; i++) {
+        const struct mapped_mapping *mapping = peer->mappings[i];
+        if (mapping == NULL || !mapping->retrying)
+            continue;
+        const struct mapped_segment_message message = {.id = mapping->id, .retry = 1};
+        rp__soft_peer_send(&peer->soft, MAPPED_WANT_SEGMENT, &message, sizeof message, -1);
+    }
+}
+
+/* Pauses longer each time that the same segment fails `again`. */
+static void retry_later(struct mapped_peer *peer, bool again)
+{
+    peer->retry_timer.fire = ask_again;
+    peer->retry_ns = again ? RP__MIN(2 * peer->retry_ns, RETRY_LONGEST_NS) : RETRY_FIRST_NS;
+    rp__timer_start(peer->soft.device->base.loop, &peer->retry_timer, peer->retry_ns);
+}
+
 static rp_status on_segment(struct mapped_peer *peer, const struct mapped_segment_message *message)
 {
     struct mapped_mapping *mapping;
     const rp_status status = map(peer, message, &mapping);
-    if (status != RP_OK && status != RP_ERR_DISCONNECTED)
+    const struct mapped_mapping *present = peer->mappings[MAPPED_SEGMENT_INDEX(message->id)];
+    const bool same = present != NULL && present->id == message->id;
+    if (status != RP_OK && status != RP_ERR_DISCONNECTED && !same)
         RP_LOG(RP_LOG_ERROR, "%s", rp_last_error());
-    /* The segment may have held a ring, whose QP would wait in vain. */
-    if (mapping == NULL || status == RP_ERR_NO_RESOURCES) {
-        free(mapping);
-        peer->soft.broken = true;
+    /* With no record of the segment, a QP whose ring is in it would wait in vain. */
+    if (mapping == NULL)
+        return status;
+    /* Neither a repeat nor a late refusal may displace a segment that is mapped. */
+    if (present != NULL && present->range.size != 0 && (same || message->size == 0)) {
+        mapping_free(peer, mapping);
         return RP_OK;
     }
-    /* A late refusal must not displace the segment that has since taken the index. */
-    const struct mapped_mapping *present = peer->mappings[MAPPED_SEGMENT_INDEX(message->id)];
-    if (message->size != 0 || present == NULL || present->range.size == 0)
-        return replace_mapping(peer, message->id, mapping);
-    free(mapping);
-    return RP_OK;
+    mapping->retrying = is_shortage(status) || (message->size == 0 && message->retry != 0);
+    if (mapping->retrying)
+        retry_later(peer, same && present->retrying);
+    return replace_mapping(peer, message->id, mapping);
 }
 
-static void on_want(struct mapped_peer *peer, uint32_t id)
+static void on_want(struct mapped_peer *peer, const struct mapped_segment_message *request)
 {
     struct mapped_segment *segment =
-        rp__handles_find(&mapped_device_of(peer->soft.device)->segments, id);
+        rp__handles_find(&mapped_device_of(peer->soft.device)->segments, request->id);
+    const struct share *share = segment != NULL ? find_share(peer, segment) : NULL;
+    if (share != NULL && request->retry != 0)
+        send_share(share);
     const rp_status status = segment != NULL ? rp__mapped_share(peer, segment) : RP_ERR_NOT_FOUND;
     if (status == RP_OK || status == RP_ERR_DISCONNECTED)
         return;
-    if (segment != NULL)
+    if (segment != NULL && request->retry == 0)
         RP_LOG(RP_LOG_ERROR, "%s", rp_last_error());
-    const struct mapped_segment_message refusal = {.id = id};
+    const struct mapped_segment_message refusal = {.id = request->id, .retry = is_shortage(status)};
     rp__soft_peer_send(&peer->soft, MAPPED_SEGMENT, &refusal, sizeof refusal, -1);
 }
 
@@ -386,7 +430,7 @@ rp_status rp__mapped_on_segment_message(struct mapped_peer *peer,
     if (wire_message->type == MAPPED_SEGMENT)
         return on_segment(peer, &message);
     if (wire_message->type == MAPPED_WANT_SEGMENT)
-        on_want(peer, message.id);
+        on_want(peer, &message);
     else if (mapped_mapping_find(peer, message.id) != NULL)
         return replace_mapping(peer, message.id, NULL);
     return RP_OK;
@@ -394,6 +438,7 @@ rp_status rp__mapped_on_segment_message(struct mapped_peer *peer,
 
 void rp__mapped_segments_lose_peer(struct mapped_peer *peer)
 {
+    rp__timer_stop(&peer->retry_timer);
     RP__LIST_EACH (node, &peer->shares)
         share_free(RP__CONTAINER(node, struct share, peer_node));
     for (uint32_t i = 0; i < peer->mapping_count; i++)

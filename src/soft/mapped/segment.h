@@ -60,7 +60,8 @@ struct mapped_block {
 /* A peer's segment. */
 struct mapped_mapping {
     uint32_t id;
-    uint32_t users;                /* attached QPs; the peer may not take it away under them */
+    uint32_t users; /* attached QPs; the peer may not take it away under them */
+    bool retrying;  /* it is empty because of a shortage, and will be asked for again */
     struct rp__link_mapping range; /* of size 0 if the segment cannot be had */
 };
 
@@ -74,6 +75,8 @@ struct mapped_peer {
     _Atomic bool reaches_our_process;
     _Atomic bool segment_wanted; /* set after a QP's `wanted_segment`, and cleared before it */
     struct rp__list shares;
+    struct rp__timer retry_timer;
+    uint64_t retry_ns;
 
     /* attach.c */
     struct rp__list own_rings; /* those that it has been, or will be, offered */
