@@ -148,6 +148,18 @@ static bool read_message(const struct mapped_qp *qp, struct mapped_header header
            rp__sge_bytes(body->sges, rest / sizeof(rp_sge)) == body->length;
 }
 
+/* After a copy from the peer's process has met an unmapped page, tells whose page it was. */
+static bool source_is_readable(struct mapped_qp *qp, uint64_t address, uint32_t length)
+{
+    const struct rp__link_process *process = mapped_device_of(qp->soft.device)->process;
+    const uint64_t page = (uint64_t)getpagesize();
+    uint8_t byte;
+    for (uint64_t at = address; at - address < length; at = (at | (page - 1)) + 1)
+        if (process->read(qp->peer->soft.socket, at, &byte, 1) != RP_OK)
+            return false;
+    return true;
+}
+
 static enum mapped_lookup fetch_sge(struct mapped_qp *qp, const rp_sge *sge, struct rp__iov *target)
 {
     struct mapped_place place;
@@ -158,9 +170,14 @@ static enum mapped_lookup fetch_sge(struct mapped_qp *qp, const rp_sge *sge, str
     struct soft_group *group = soft_group_of(&qp->soft.member);
     if (result == MAPPED_FOUND && place.range == NULL)
         group->next_idle_scan = soft_poll_count(group) + 1;
-    if (result == MAPPED_FOUND &&
-        rp__mapped_copy(qp, place, target, sge->length, MAPPED_FROM_PEER) != RP_OK)
-        result = MAPPED_UNREACHABLE;
+    const rp_status status = result == MAPPED_FOUND
+                                 ? rp__mapped_copy(qp, place, target, sge->length, MAPPED_FROM_PEER)
+                                 : RP_OK;
+    if (status != RP_OK) {
+        const bool freed = status == RP_ERR_BAD_MEMORY && place.range == NULL &&
+                           !source_is_readable(qp, place.offset, sge->length);
+        result = freed ? MAPPED_DENIED : MAPPED_UNREACHABLE;
+    }
     if (result == MAPPED_UNREACHABLE && !qp->peer->we_reach_process) {
         *target = start;
         result = fetch_relayed(qp, sge, target);
