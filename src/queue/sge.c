@@ -51,13 +51,6 @@ void rp__dma_end(void)
         AnnotateIgnoreReadsEnd(__FILE__, __LINE__);
 }
 
-static void dma_copy(uint8_t *destination, const uint8_t *source, size_t length)
-{
-    rp__dma_begin();
-    memcpy(destination, source, length);
-    rp__dma_end();
-}
-
 static void clear(struct rp__iov *iov, bool shared)
 {
     iov->next = 0;
@@ -109,18 +102,25 @@ void rp__iov_skip(struct rp__iov *iov, size_t length)
 
 void rp__iov_gather(struct rp__iov *iov, uint8_t *destination, size_t length)
 {
+    rp__dma_begin();
     for (size_t done = 0; done < length;) {
         const struct rp__iov_span span = rp__iov_take(iov, length - done);
-        dma_copy(destination + done, span.data, span.length);
+        memcpy(destination + done, span.data, span.length);
         done += span.length;
     }
+    rp__dma_end();
 }
 
 void rp__iov_scatter(struct rp__iov *iov, const uint8_t *source, size_t length)
 {
+    rp__dma_begin();
     for (size_t done = 0; done < length;) {
         const struct rp__iov_span span = rp__iov_take(iov, length - done);
-        dma_copy(span.data, source + done, span.length);
+        const size_t body = span.length - (span.length > sizeof(uint64_t) ? sizeof(uint64_t) : 0);
+        memcpy(span.data, source + done, body);
+        if (body != span.length)
+            rp__copy_last_word(span.data + body, source + done + body);
         done += span.length;
     }
+    rp__dma_end();
 }

@@ -97,7 +97,8 @@ bool rp__iov_check(struct rp__iov *iov, const struct rp__regions *regions, uint3
 bool rp__iov_of_send(struct rp__iov *iov, const struct rp__regions *regions, uint32_t pd,
                      const rp_send_wr *wr);
 
-/* These four move the position on. The caller knows that the list is long enough. */
+/* These four move the position on. The caller knows that the list is long enough. Scattering stores
+ * the last word last. */
 void rp__iov_skip(struct rp__iov *iov, size_t length);
 void rp__iov_gather(struct rp__iov *iov, uint8_t *destination, size_t length);
 void rp__iov_scatter(struct rp__iov *iov, const uint8_t *source, size_t length);
@@ -111,6 +112,18 @@ RP__INLINE struct rp__iov_span rp__iov_take(struct rp__iov *iov, size_t most)
     span->length -= taken.length;
     iov->next += span->length == 0;
     return taken;
+}
+
+/* Copies the last 8 bytes of a write after every earlier store, since programs watch them to learn
+ * that the rest has arrived. */
+RP__INLINE void rp__copy_last_word(uint8_t *to, const uint8_t *from)
+{
+#if defined(__x86_64__)
+    atomic_signal_fence(memory_order_release); /* x86 keeps stores in order by itself */
+#else
+    atomic_thread_fence(memory_order_release);
+#endif
+    memcpy(to, from, sizeof(uint64_t));
 }
 
 /* Hide the accesses between them from ThreadSanitizer, as an adapter's DMA is hidden. What orders

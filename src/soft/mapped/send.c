@@ -542,7 +542,13 @@ RP__INLINE bool access_mapped(struct mapped_qp *qp, const rp_send_wr *wr, rp_opc
         return false;
     uint8_t *target = place.range->base + place.offset;
     if (opcode == RP_OP_WRITE) {
-        mapped_copy_small(target, local, length);
+        if (RP__LIKELY(length <= sizeof(uint64_t))) {
+            mapped_copy_small(target, local, length);
+        } else {
+            const uint32_t body = length - (uint32_t)sizeof(uint64_t);
+            mapped_copy_small(target, local, body);
+            rp__copy_last_word(target + body, local + body);
+        }
         qp->out.write_bias = (uintptr_t)target - wr->remote_addr;
         return true;
     }
