@@ -74,7 +74,7 @@ struct soft_transport {
     /* Completes what the peer has acknowledged, and fails what it has refused. */
     void (*fetch_acks)(struct soft_qp *qp);
     /* Sets `*rnr_delay_us` to the peer's if the answer is SOFT_STALL_RNR. */
-    enum soft_stall (*stall_reason)(const struct soft_qp *qp, uint32_t *rnr_delay_us);
+    enum soft_stall (*stall_reason)(struct soft_qp *qp, uint32_t *rnr_delay_us);
     /* Wakes the service thread of an attached peer that seems not to be looking. */
     void (*wake_peer)(struct soft_qp *qp);
     /* Nobody may poll for a while. These arrange to be woken for new work, then do the work that is

@@ -113,6 +113,8 @@ static void leave_remote(struct mapped_qp *qp)
     qp->remote = NULL;
     qp->peer = NULL;
     qp->accepted = NULL;
+    qp->queried = false;
+    qp->peer_absent = false;
     qp->wanted_segment = MAPPED_NO_SEGMENT;
     rp__mapped_publish(&qp->soft);
 }
@@ -133,7 +135,6 @@ static bool accept_offer(struct mapped_qp *qp, struct mapped_offer *offer)
         return false;
     }
     struct mapped_ring *remote = (void *)(mapping->range.base + message->offset);
-    qp->offer_seen = true;
     /* Store `attached_to` before loading the peer's state. A peer that is being reset just now then
      * either sees that we use its old ring, or is seen to have closed it. */
     atomic_store(&qp->ring->attached_to, message->id);
@@ -156,16 +157,23 @@ static bool accept_offer(struct mapped_qp *qp, struct mapped_offer *offer)
     return true;
 }
 
+/* Whether a ring message comes from the QP that this one is connected to. */
+static bool is_from_partner(const struct mapped_qp *qp, const struct mapped_peer *peer,
+                            const struct mapped_ring_message *message)
+{
+    return message->from_qp == qp->soft.peer.qp_num &&
+           soft_gid_equal(&peer->soft.gid, &qp->soft.peer.gid);
+}
+
 /* Waits until our own offer is out, so that the peer can see our hazards before we make a copy. */
 static void try_offers(struct mapped_qp *qp)
 {
     // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it cannot tell that freed offers were unlinked
     RP__LIST_EACH (node, &qp->offers) {
-        if (qp->ring == NULL || !qp->own->offered || qp->accepted != NULL || qp->spent)
+        if (qp->offered_to == NULL || qp->accepted != NULL || qp->spent)
             return;
         struct mapped_offer *offer = RP__CONTAINER(node, struct mapped_offer, qp_node);
-        if (offer->message.from_qp == qp->soft.peer.qp_num &&
-            soft_gid_equal(&offer->peer->soft.gid, &qp->soft.peer.gid) && !accept_offer(qp, offer))
+        if (is_from_partner(qp, offer->peer, &offer->message) && !accept_offer(qp, offer))
             offer_free(offer);
     }
 }
@@ -291,6 +299,7 @@ static void offer_ring(struct mapped_qp *qp)
     if (qp->soft.cm.state == SOFT_CM_IDLE)
         rp__soft_peer_send(&peer->soft, MAPPED_RING_OFFER, &message, sizeof message, -1);
     qp->own->offered = true;
+    qp->offered_to = peer;
     try_offers(qp);
 }
 
@@ -339,7 +348,9 @@ void rp__mapped_detach(struct soft_qp *soft)
         withdraw_ring(qp);
     rp__mapped_free(mapped_device_of(soft->device), qp->relayed);
     qp->relayed.segment = NULL;
-    qp->offer_seen = false;
+    qp->offered_to = NULL;
+    qp->queried = false;
+    qp->peer_absent = false;
     qp->spent = false;
     qp->out = (struct mapped_sender){0};
     qp->in = (struct mapped_receiver){0};
@@ -363,6 +374,54 @@ void rp__mapped_meet_peer(struct mapped_peer *peer)
         offer_ring(own->qp);
         soft_unlock(held);
     }
+}
+
+/* ---- A ring that has not been offered ---- */
+
+enum soft_stall rp__mapped_stall_reason(struct soft_qp *soft, uint32_t *rnr_delay_us)
+{
+    struct mapped_qp *qp = mapped_qp_of(soft);
+    if (qp->remote == NULL) {
+        /* The peer's QP may be as ready as ours, with its offer held up on the way. So the short
+         * timeout applies only once its service thread has said otherwise. */
+        if (!qp->queried && qp->offered_to != NULL) {
+            const struct mapped_ring_message query = describe(qp);
+            rp__soft_peer_send(&qp->offered_to->soft, MAPPED_RING_QUERY, &query, sizeof query, -1);
+            qp->queried = true;
+        }
+        return qp->peer_absent || qp->spent ? SOFT_STALL_NO_ANSWER : SOFT_STALL_SLOW;
+    }
+    if (atomic_load(&qp->remote->state) != MAPPED_READY)
+        return SOFT_STALL_NO_ANSWER;
+    *rnr_delay_us = atomic_load(&qp->remote->rnr_delay_us);
+    return soft->tx.position != soft->tx.acked && atomic_load(&qp->remote->rnr) != 0
+               ? SOFT_STALL_RNR
+               : SOFT_STALL_SLOW;
+}
+
+/* Stays silent if our offer is yet to go, or went by another connection and so may arrive later. */
+static void on_query(struct mapped_peer *peer, const struct mapped_ring_message *query)
+{
+    const struct mapped_qp *qp = mapped_qp_of(soft_qp_find(peer->soft.device, query->to_qp));
+    const bool offer_due = qp != NULL && qp->own != NULL && is_from_partner(qp, peer, query) &&
+                           soft_qp_state(&qp->soft) != RP_QP_ERROR && !qp->spent &&
+                           qp->own->peer != NULL && qp->offered_to != peer;
+    if (!offer_due)
+        rp__soft_peer_send(&peer->soft, MAPPED_RING_ABSENT, query, sizeof *query, -1);
+}
+
+static void on_absent(struct mapped_qp *qp)
+{
+    /* An offer from the partner that is still in the list waits for its segment to be mapped. */
+    RP__LIST_EACH (node, &qp->offers) {
+        const struct mapped_offer *offer = RP__CONTAINER(node, struct mapped_offer, qp_node);
+        if (is_from_partner(qp, offer->peer, &offer->message))
+            return;
+    }
+    const struct soft_hold held = soft_visit(qp->soft.member.group);
+    qp->peer_absent = qp->queried;
+    rp__soft_progress_qp(&qp->soft);
+    soft_unlock(held);
 }
 
 /* ---- Messages and losses ---- */
@@ -398,20 +457,18 @@ rp_status rp__mapped_on_ring_message(struct mapped_peer *peer,
     struct mapped_ring_message message;
     if (!soft_decode(wire_message, &message, sizeof message))
         return rp__soft_malformed(wire_message);
-    if (type == MAPPED_RING_OFFER || type == MAPPED_RING_WITHDRAW) {
+    if (type == MAPPED_RING_OFFER || type == MAPPED_RING_WITHDRAW)
         on_ring_news(peer, type, &message);
-        rp__soft_peer_send(&peer->soft,
-                           type == MAPPED_RING_OFFER ? MAPPED_RING_SEEN : MAPPED_RING_RELEASED,
-                           &message, sizeof message, -1);
-        return RP_OK;
-    }
+    if (type == MAPPED_RING_WITHDRAW)
+        rp__soft_peer_send(&peer->soft, MAPPED_RING_RELEASED, &message, sizeof message, -1);
+    if (type == MAPPED_RING_QUERY)
+        on_query(peer, &message);
+    /* The other two are answers, which name a ring of ours. */
     struct mapped_own_ring *own = rp__handles_find(&device->rings, message.id);
     if (own == NULL || own->peer != peer)
         return RP_OK;
-    if (type == MAPPED_RING_SEEN && own->qp != NULL) {
-        const struct soft_hold held = soft_visit(own->qp->soft.member.group);
-        own->qp->offer_seen = true;
-        soft_unlock(held);
+    if (type == MAPPED_RING_ABSENT && own->qp != NULL) {
+        on_absent(own->qp);
     } else if (type == MAPPED_RING_RELEASED && own->qp == NULL) {
         own->offered = false;
         own_ring_free(device, own);
@@ -447,6 +504,7 @@ void rp__mapped_rings_lose_peer(struct mapped_peer *peer, bool hung_up)
             continue;
         }
         const struct soft_hold held = soft_visit(own->qp->soft.member.group);
+        own->qp->offered_to = NULL;
         orphan(own->qp);
         soft_unlock(held);
     }

@@ -13,6 +13,7 @@ rp_status rp__mapped_prepare(struct soft_qp *soft, struct soft_peer *peer);
 void rp__mapped_attach(struct soft_qp *soft);
 void rp__mapped_detach(struct soft_qp *soft);
 void rp__mapped_publish(struct soft_qp *soft);
+enum soft_stall rp__mapped_stall_reason(struct soft_qp *soft, uint32_t *rnr_delay_us);
 bool rp__mapped_describe(const struct soft_qp *soft, struct soft_qp_description *description);
 void rp__mapped_on_description(struct soft_peer *peer,
                                const struct soft_qp_description *description);

@@ -290,7 +290,8 @@ static rp_status on_message(struct soft_peer *soft, const struct rp__wire_messag
         return status;
     }
     case MAPPED_RING_OFFER:
-    case MAPPED_RING_SEEN:
+    case MAPPED_RING_QUERY:
+    case MAPPED_RING_ABSENT:
     case MAPPED_RING_WITHDRAW:
     case MAPPED_RING_RELEASED:
         return rp__mapped_on_ring_message(peer, message);

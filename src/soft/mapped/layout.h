@@ -209,7 +209,8 @@ enum mapped_message_type {
     MAPPED_WANT_SEGMENT,  /* mapped_segment_message */
     MAPPED_DROP_SEGMENT,  /* mapped_segment_message */
     MAPPED_RING_OFFER,    /* mapped_ring_message: here is my QP's ring for yours */
-    MAPPED_RING_SEEN,     /* mapped_ring_message: I have that offer */
+    MAPPED_RING_QUERY,    /* mapped_ring_message: my QP has work; will yours offer a ring? */
+    MAPPED_RING_ABSENT,   /* mapped_ring_message: not for now, unless it already has */
     MAPPED_RING_WITHDRAW, /* mapped_ring_message: stop using it */
     MAPPED_RING_RELEASED, /* mapped_ring_message: I have stopped */
     MAPPED_WAKE_UP,       /* a QP's number: it has work and nobody is looking */

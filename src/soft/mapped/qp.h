@@ -75,8 +75,10 @@ struct mapped_qp {
     const struct rp__link_mapping *bounce_range;
     uint32_t ring_id;
     uint32_t remote_id;
-    bool offer_seen; /* the peer's service thread knows of our ring */
-    bool spent;      /* it carried traffic and ended, so another ring would lose sequence */
+    struct mapped_peer *offered_to; /* null until our offer is out, and once that peer is lost */
+    bool queried;                   /* it has asked the peer why no ring has been offered */
+    bool peer_absent;               /* the peer's QP is known not to be ready for this one */
+    bool spent; /* it carried traffic and ended, so another ring would lose sequence */
     struct rp__list offers;
 
     /* These follow from the state and the faults; see rp__mapped_publish(). */

@@ -391,20 +391,6 @@ void rp__mapped_advance(struct mapped_qp *qp)
         rp__soft_start_requests(&qp->soft);
 }
 
-enum soft_stall rp__mapped_stall_reason(const struct soft_qp *soft, uint32_t *rnr_delay_us)
-{
-    const struct mapped_qp *qp = mapped_qp_of(soft);
-    /* Until the peer's service thread has spoken, its QP may be as ready as ours. */
-    if (qp->remote == NULL)
-        return qp->offer_seen ? SOFT_STALL_NO_ANSWER : SOFT_STALL_SLOW;
-    if (atomic_load(&qp->remote->state) != MAPPED_READY)
-        return SOFT_STALL_NO_ANSWER;
-    *rnr_delay_us = atomic_load(&qp->remote->rnr_delay_us);
-    return soft->tx.position != soft->tx.acked && atomic_load(&qp->remote->rnr) != 0
-               ? SOFT_STALL_RNR
-               : SOFT_STALL_SLOW;
-}
-
 /* Gives back the pages of the peer's ring and bounce buffer, unless the link has pinned them. */
 bool rp__mapped_trim(struct soft_qp *soft)
 {

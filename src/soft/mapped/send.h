@@ -16,7 +16,6 @@ rp_status rp__mapped_post_send(rp_qp *base, const rp_send_wr *wrs, uint32_t coun
 /* Entries of the transport's table. */
 enum soft_step rp__mapped_transmit(struct soft_qp *soft, const rp_send_wr *wr, uint32_t length);
 void rp__mapped_fetch_acks(struct soft_qp *soft);
-enum soft_stall rp__mapped_stall_reason(const struct soft_qp *soft, uint32_t *rnr_delay_us);
 bool rp__mapped_trim(struct soft_qp *soft);
 
 /* One poll's worth of work on a QP for which mapped_sender_is_due() is true. */
