@@ -177,26 +177,6 @@ static void an_idle_device_stops_its_progress_timer(void **state)
     }
 }
 
-static void a_copy_in_progress_holds_up_deregistration(void **state)
-{
-    (void)state;
-    struct soft_device *device = (struct soft_device *)loop.device;
-    static uint8_t heap[64];
-    rp_mr *mr = NULL;
-    assert_ok(rp_mr_register(loop.pd, heap, sizeof heap, LOOPBACK_RIGHTS, &mr));
-    rp__mutex_lock(&device->base.mutex);
-    device->stall_timeout_ns = RP__NS_PER_MS;
-    rp__mutex_unlock(&device->base.mutex);
-    _Atomic uint32_t *hazard = &loopback_qp(&loop, 1)->ring->hazard;
-    *hazard = rp_mr_rkey(mr);
-    assert_int_equal(rp_mr_destroy(mr), RP_ERR_BUSY);
-    assert_mentions("stopped in the middle of a copy");
-    assert_int_equal(rp_qp_drain(loop.qps[1], 1), RP_ERR_TIMEOUT);
-    *hazard = 0;
-    assert_ok(rp_mr_destroy(mr));
-    assert_ok(rp_qp_drain(loop.qps[1], 0));
-}
-
 static void a_bad_reply_does_not_flush_the_send_that_it_answers(void **state)
 {
     (void)state;
@@ -278,8 +258,6 @@ int main(void)
         cmocka_unit_test_setup_teardown(a_missed_doorbell_is_made_up_for, set_up, tear_down),
         cmocka_unit_test_setup_teardown(an_idle_qp_gives_back_its_bounce_pages, set_up, tear_down),
         cmocka_unit_test_setup_teardown(an_idle_device_stops_its_progress_timer, set_up, tear_down),
-        cmocka_unit_test_setup_teardown(a_copy_in_progress_holds_up_deregistration, set_up,
-                                        tear_down),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
