@@ -12,7 +12,7 @@ from typing import Any
 import settings_page
 from harness import BUILD, ROOT, ProgramTest, Word
 
-COMMANDS = ["info", "perf", "watch", "config", "stat"]
+COMMANDS = ["run", "info", "perf", "watch", "config", "stat"]
 
 
 class ToolTest(ProgramTest):
