@@ -114,7 +114,8 @@ typedef struct rp_wc {
 /**
  * Posts `count` requests in order, stopping at the first that is refused. `posted`, which may be
  * null, always receives how many were taken; those stand. In the error state requests are taken and
- * flushed. Keys and ranges are checked later, and fail in the completion.
+ * flushed. Keys and ranges are checked later, and fail in the completion. A few adapters refuse a
+ * bad SGE at once instead, with RP_ERR_INVALID.
  *
  * The arrays can be reused on return; the buffers belong to the QP until their request, or a later
  * one, completes. Thread-safe unless RP_QP_SINGLE_THREAD. Never waits for the peer.

@@ -7,6 +7,8 @@
 #include "base/api.h"
 #include "config/settings.h"
 #include "core/device.h"
+#include "core/settings.h"
+#include "log/log.h"
 
 #define FIRST_GUESS 32
 #define NAMES_SHOWN 8
@@ -93,7 +95,7 @@ static int list_devices(rp_device_entry *entries, int max)
 
 int rp_device_list(rp_device_entry *entries, int max)
 {
-    rp__settings_ensure();
+    rp__log_start();
     return RP__CONTROL(list_devices(entries, max));
 }
 
@@ -120,7 +122,7 @@ static int list_backends(rp_backend_entry *entries, int max)
 
 int rp_backend_list(rp_backend_entry *entries, int max)
 {
-    rp__settings_ensure();
+    rp__log_start();
     return RP__CONTROL(list_backends(entries, max));
 }
 

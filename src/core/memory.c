@@ -214,8 +214,8 @@ static rp_status import_region(rp_pd *pd, int fd, uint64_t offset, size_t length
     RP__TRY(check_region(pd, length, access, mr));
     RP__TRY(rp__device_check_cap(pd->object.device, RP_CAP_MR_IMPORT));
     if (iova != 0) {
-        RP__TRY(rp__device_check_cap(pd->object.device, RP_CAP_IOVA));
         RP__TRY(check_iova(offset, length, iova));
+        RP__TRY(rp__device_check_cap(pd->object.device, RP_CAP_IOVA));
     }
     rp_mr model = {.pd = pd,
                    .origin = RP__MR_IMPORTED,

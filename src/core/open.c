@@ -5,11 +5,12 @@
 #include <string.h>
 
 #include "base/api.h"
-#include "config/settings.h"
 #include "core/device.h"
 #include "core/event.h"
 #include "core/names.h"
 #include "core/qp.h"
+#include "core/settings.h"
+#include "log/log.h"
 
 void rp__device_lose(rp_device *device, rp_event_type type, const char *reason)
 {
@@ -129,11 +130,6 @@ static rp_status start_device(rp_device *device, const rp_device_attr *attr)
 
     rp__mutex_lock(&device->mutex);
     const rp_status status = RP__OP(device, open, device);
-    if (device->info.max_read_sge == 0) {
-        /* The backend states no rules of its own, so it follows InfiniBand's. */
-        device->info.caps |= RP__CAPS_FULL_RC | RP_CAP_IOVA;
-        device->info.max_read_sge = RP_MAX_SGE;
-    }
     device->info.caps &= caps_served(device->ops);
     device->info.max_sge = RP__MIN(device->info.max_sge, RP_MAX_SGE);
     device->info.max_read_sge = RP__MIN(device->info.max_read_sge, device->info.max_sge);
@@ -197,7 +193,7 @@ static rp_status open_device(const char *name, const rp_device_attr *attr, rp_de
 
 rp_status rp_device_open(const char *name, const rp_device_attr *attr, rp_device **device)
 {
-    rp__settings_ensure(); /* so that a process's first call is traced too */
+    rp__log_start(); /* so that a process's first call is traced too */
     return RP__CONTROL(open_device(name, attr, device));
 }
 
@@ -223,7 +219,7 @@ static rp_status open_route(const char *address, const rp_device_attr *attr, rp_
 
 rp_status rp_device_open_route(const char *address, const rp_device_attr *attr, rp_device **device)
 {
-    rp__settings_ensure();
+    rp__log_start();
     return RP__CONTROL(open_route(address, attr, device));
 }
 

@@ -58,7 +58,7 @@ static void fail_qp(struct loop_qp *qp)
 static void copy(struct rp__iov *to, struct rp__iov *from, uint32_t length)
 {
     while (length != 0) {
-        const __auto_type piece = rp__iov_take(from, length);
+        const struct rp__iov_span piece = rp__iov_take(from, length);
         rp__iov_scatter(to, piece.data, piece.length);
         length -= piece.length;
     }
