@@ -6,9 +6,12 @@
  * - **Buffers** are any memory. When a call returns, for whatever reason, neither side touches its
  *   buffer again. Only the two `start` calls keep one.
  * - **A failed channel** gives the same error from then on, once the messages that had arrived are
- *   taken: RP_ERR_UNREACHABLE if it found no path in time or the peer no longer knows it,
- *   RP_ERR_PROTOCOL, or RP_ERR_NO_MEMORY. RP_ERR_DISCONNECTED means that the peer closed it.
- * - **Waits** that run out give RP_ERR_TIMEOUT, or RP_ERR_AGAIN with timeout 0.
+ *   taken: RP_ERR_UNREACHABLE if it found no path in time, or the peer has died or no longer knows
+ *   it; RP_ERR_PROTOCOL; RP_ERR_NO_MEMORY; or RP_ERR_BUSY if a device would not end a read.
+ *   RP_ERR_DISCONNECTED means that the peer closed it.
+ * - **Waits** that run out give RP_ERR_TIMEOUT, or RP_ERR_AGAIN with timeout 0. One that is ended
+ * by rp_interrupt_on() gives RP_ERR_CANCELED. That, or pthread_cancel(), leaves the channel as a
+ *   timeout would.
  */
 #ifndef RDMAPROXY_CHANNEL_H
 #define RDMAPROXY_CHANNEL_H

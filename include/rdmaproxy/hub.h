@@ -1,10 +1,10 @@
 /** @file
  * Hubs: what channels and streams share.
  *
- * A hub opens one or more devices. On each it keeps one CQ, one SRQ and one buffer pool for all its
- * channels. Its thread answers peers, keeps channels alive and moves them to another path, so none
- * of that depends on the application making calls. One lock guards a hub: threads that must not
- * wait for each other use a hub each.
+ * A hub opens one or more devices. On each it keeps one CQ and one buffer pool for all its
+ * channels. Its threads answer peers, keep channels alive and move them to another path, so none of
+ * that depends on the application making calls. One lock guards a hub. Nothing waits for a peer or
+ * a device under it, but busy threads do best with a hub each.
  */
 #ifndef RDMAPROXY_HUB_H
 #define RDMAPROXY_HUB_H
@@ -19,7 +19,7 @@ RP_BEGIN_DECLS
 #define RP_HUB_FRAME_SIZE 8192 /**< The bytes that one credit carries. */
 #define RP_HUB_SPIN_NONE (-1)  /**< Sleep at once. */
 
-typedef struct rp_hub rp_hub; /**< The devices, queues and thread behind channels and streams. */
+typedef struct rp_hub rp_hub; /**< The devices, queues and threads behind channels and streams. */
 
 /** How a hub and its channels behave. */
 typedef struct rp_hub_attr {
@@ -61,21 +61,23 @@ typedef struct rp_hub_event {
     uint64_t channel_id; /**< As in rp_channel_info; 0 for a device. */
     uint64_t reserved[4];
     char device_name[RP_NAME_MAX];
-    char text[RP_TEXT_MAX]; /**< A sentence for people. */
+    char text[RP_TEXT_MAX]; /**< A message for people. */
 } rp_hub_event;
 
 /**
  * Opens a hub on `devices`, a list of names with commas between; null means the default device.
- * A device that is lost later is opened again when it returns.
+ * A name may be followed by `@` and the local IP address to dial from. A device that is lost later
+ * is opened again when it returns.
  *
  * The caller closes the hub. Control call. Errors: those of rp_device_open(); RP_ERR_LIMIT;
- * RP_ERR_UNSUPPORTED without RP_CAP_SRQ.
+ * RP_ERR_UNSUPPORTED without RP_CAP_RC, or for an address without RP_CAP_SOURCE_ADDRESS.
  */
 RP_API rp_status rp_hub_open(const char *devices, const rp_hub_attr *attr, rp_hub **hub);
 
 /**
  * Frees a hub, and gives up on closed channels that were still delivering. Control call.
- * Errors: RP_ERR_BUSY, counting the channels, listeners and memory left.
+ * Errors: RP_ERR_BUSY, counting the channels, listeners and memory left, or while a stopped
+ * peer or daemon still holds its memory; the call can then be repeated.
  */
 RP_API rp_status rp_hub_close(rp_hub *hub);
 

@@ -55,7 +55,8 @@ RP_API rp_status rp_mr_cache_destroy(rp_mr_cache *cache);
  * region is cached. A miss evicts idle regions to stay within bounds, and more of them if the
  * device is out of room.
  *
- * Thread-safe; a miss is a control call, and other threads wait for it. Errors: those of
+ * Thread-safe; a miss is a control call, and other threads wait for it.
+ * Errors: RP_ERR_UNSUPPORTED for RP_ACCESS_ON_DEMAND and RP_ACCESS_RELAXED_ORDERING; those of
  * rp_mr_register(); RP_ERR_LIMIT if the regions in use leave no room.
  */
 RP_API rp_status rp_mr_cache_acquire(rp_mr_cache *cache, void *addr, size_t length, uint32_t access,

@@ -50,7 +50,8 @@ RP_API rp_status rp_stream_shutdown(rp_stream *stream);
  *
  * The caller closes the descriptor, which is close-on-exec. After an error the stream is as it was.
  * Nothing else may use the stream meanwhile. Blocks up to the timeout if the stream was accepted,
- * since the peer must then open a port. Errors: those of a failed channel; RP_ERR_REFUSED.
+ * since the peer must then open a port. Errors: those of a failed channel; RP_ERR_REFUSED;
+ * RP_ERR_STATE until the bytes that a cancelled thread was reading have been read.
  */
 RP_API int rp_stream_export(rp_stream *stream, int timeout_ms);
 

@@ -2,20 +2,13 @@
 
 #include <stdlib.h>
 
-#define CHUNK_BUFFERS_MIN 64
-#define CHUNKS_FOR_A_FULL_HUB 256
+#define CHUNK_BUFFERS 64
 #define CLOSING_CONNECTIONS_MIN 16
 
 /* A flush completes unsignalled sends too, so the CQ has room for whole send queues. */
 static uint32_t completions_per_connection(const rp_hub *hub)
 {
     return rp__receive_depth(hub) + rp__send_depth(hub);
-}
-
-static uint32_t chunk_buffers(const rp_hub *hub)
-{
-    return RP__MAX(CHUNK_BUFFERS_MIN,
-                   hub->attr.max_channels * rp__receive_depth(hub) / CHUNKS_FOR_A_FULL_HUB);
 }
 
 static uint32_t spare_buffers(const rp_hub *hub)
@@ -67,7 +60,7 @@ static rp_status create_queues(struct rp__hub_context *context)
      * windows to send. */
     const rp_pool_attr pool = {.size = sizeof(pool),
                                .buffer_size = sizeof(struct rp__header) + RP_HUB_FRAME_SIZE,
-                               .chunk_buffers = chunk_buffers(hub),
+                               .chunk_buffers = CHUNK_BUFFERS,
                                .max_buffers =
                                    4 * context->connections_max * rp__receive_depth(hub)};
     RP__TRY(rp_pd_create(context->device, &context->pd));
@@ -154,7 +147,7 @@ bool rp__context_trim(struct rp__hub_context *context)
     rp__pool_trim_to(context->pool, spare);
     rp__hub_acquire(hub);
     return query_pool(context).buffers >=
-           context->connections * rp__receive_depth(hub) + spare + chunk_buffers(hub);
+           context->connections * rp__receive_depth(hub) + spare + CHUNK_BUFFERS;
 }
 
 bool rp__context_is_unused(const struct rp__hub_context *context)

@@ -133,14 +133,15 @@ static void answer_offer(rp_channel *channel)
 {
     struct rp__rendezvous *segment = &channel->taking;
     const struct rp__incoming *in = &channel->in;
-    if (channel->is_stream) {
+    if (channel->is_stream)
         segment->length = RP__MIN(segment->length, in->length);
-        if (channel->request.frames_only ||
-            !rp__bytes_are_large(channel->hub, landing_place(channel))) {
-            rp__incoming_decline(channel);
-            return;
-        }
-    } else if (channel->request.frames_only && in->copy == NULL) {
+    else if (channel->request.frames_only && in->copy == NULL)
+        return;
+    const struct rp__bytes place = landing_place(channel);
+    if ((in->copy == NULL && !rp__bytes_suit_landing(channel->conn->context, place)) ||
+        (channel->is_stream &&
+         (channel->request.frames_only || !rp__bytes_are_large(channel->hub, place)))) {
+        rp__incoming_decline(channel);
         return;
     }
     segment->phase = RP__PHASE_WANTED;

@@ -167,6 +167,11 @@ bool rp__bytes_suit_rdma(const struct rp__hub_context *context, struct rp__bytes
             (in_hub_memory(bytes) && is_home(bytes.region, context)));
 }
 
+bool rp__bytes_suit_landing(const struct rp__hub_context *context, struct rp__bytes bytes)
+{
+    return !context->is_proxied || (in_hub_memory(bytes) && is_home(bytes.region, context));
+}
+
 static uint32_t region_access(const struct rp__hub_context *context)
 {
     return (context->caps & RP_CAP_REMOTE_REGISTERED) != 0 ? LENDABLE : RP_ACCESS_LOCAL_WRITE;

@@ -42,6 +42,10 @@ bool rp__bytes_are_large(const rp_hub *hub, struct rp__bytes bytes);
 /* Whether these bytes are worth sending by RDMA, and the device can let a peer read them. */
 bool rp__bytes_suit_rdma(const struct rp__hub_context *context, struct rp__bytes bytes);
 
+/* Whether a read may land in these bytes of a caller's. Through the proxy, other memory than
+ * rp_hub_alloc()'s is copied anyway, and frames leave it free while the daemon is stopped. */
+bool rp__bytes_suit_landing(const struct rp__hub_context *context, struct rp__bytes bytes);
+
 /* Makes the bytes ready for a peer to read if `lend`, else for a read to land in. After
  * RP_ERR_AGAIN, call it again with the same arguments when the pin has changed. */
 rp_status rp__pin(struct rp__pin *pin, struct rp__hub_context *context, struct rp__bytes bytes,

@@ -9,8 +9,7 @@
 
 /* While the application polls, the CQs stay unarmed and this thread looks in so often. */
 #define STANDBY_MS 4
-#define BATCHES_PER_TURN 16
-#define EVENTS_PER_TURN 1024
+#define EVENTS_PER_TURN_MIN 64
 /* Closing goes in steps, each of which frees what the next needs: QPs, regions, the device. */
 #define CLOSING_PASSES 3
 
@@ -163,8 +162,8 @@ static void on_device_timer(struct rp__timer *timer)
         rp__worker_submit(&device->worker, &device->maintenance);
 }
 
-/* A peer's last frames come before the news that it has gone. The poll ends at the first short
- * batch, or when it has taken as much as the CQ can have held. */
+/* Handles what has arrived by now: the poll ends at the first short batch, or when it has taken as
+ * much as the CQ can have held. */
 static void poll_to_the_end(rp_hub *hub, uint32_t index)
 {
     rp_wc wcs[RP__POLL_BATCH];
@@ -183,6 +182,7 @@ static void on_qp_event(rp_hub *hub, const rp_event *event)
     const uint32_t handle = (uint32_t)(uintptr_t)event->context;
     const struct rp__connection *conn = rp__handles_find(&hub->connections, handle);
     if (conn != NULL && conn->channel != NULL && event->type == RP_EVENT_DISCONNECTED) {
+        /* A peer's last frames come before the news that it has gone. */
         poll_to_the_end(hub, conn->context->index);
         conn = rp__handles_find(&hub->connections, handle);
     }
@@ -213,8 +213,8 @@ static void on_events(struct rp__watch *watch, uint32_t epoll_events)
     rp_hub *hub = RP__CONTAINER(watch, struct rp__service, events)->hub;
     rp_event event;
     (void)epoll_events;
-    for (int i = 0; i < EVENTS_PER_TURN && rp_event_wait(hub->device_events, &event, 0) == RP_OK;
-         i++) {
+    for (uint32_t left = EVENTS_PER_TURN_MIN + hub->channels.count;
+         left > 0 && rp_event_wait(hub->device_events, &event, 0) == RP_OK; left--) {
         if (event.qp != NULL)
             on_qp_event(hub, &event);
         else
@@ -238,8 +238,10 @@ static void *serve(void *argument)
 {
     rp_hub *hub = argument;
     for (rp__hub_acquire(hub); !hub->service->stopping; rp__hub_acquire(hub)) {
-        for (int i = 0; i < BATCHES_PER_TURN && rp__hub_poll(hub, false); i++)
-            rp__hub_yield(hub);
+        /* Timers judge peers by their silence, so a busy hub first hears all that they have said.
+         */
+        for (uint32_t i = 0; i < hub->names.count; i++)
+            poll_to_the_end(hub, i);
         rp__loop_dispatch(hub->loop);
         const bool standing_by =
             atomic_exchange(&hub->polled, false) && hub->sleepers == 0 && hub->descriptors == 0;

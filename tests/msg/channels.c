@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "msg/channel.h"
 #include "party.h"
 
 static void send_to(struct side *peer, struct parcel parcel)
@@ -292,6 +293,40 @@ static void first_working_path_is_taken(const void *unused)
     party_leave(NULL);
 }
 
+static void path_attributes_reach_the_qp(const void *unused)
+{
+    (void)unused;
+    struct side *peer =
+        pair_up(&(struct setup){.attr = {.traffic_class = 104, .service_level = 3}});
+    rp_qp_info qp = {.size = sizeof qp};
+    expect_ok(rp_qp_query(me.channel->conn->qp, &qp));
+    expect(qp.tuning.traffic_class == 104 && qp.tuning.service_level == 3);
+    part(peer);
+}
+
+static void source_address(const void *unused)
+{
+    (void)unused;
+    struct setup setup = {0};
+    const char *host = getenv("RP_TEST_HOST");
+    char devices[RP_NAME_MAX + RP_ADDRESS_MAX];
+    rp_hub *hub = NULL;
+    const bool can = device_has(RP_CAP_SOURCE_ADDRESS) && host != NULL;
+    snprintf(devices, sizeof devices, "%s@%s", side_here()->info.name, can ? host : "127.0.0.1");
+    if (!device_has(RP_CAP_SOURCE_ADDRESS)) {
+        expect_status(rp_hub_open(devices, NULL, &hub), RP_ERR_UNSUPPORTED);
+        return;
+    }
+    party_listen(&setup);
+    expect_ok(rp_hub_open(devices, NULL, &hub));
+    expect_ok(rp_channel_connect(hub, setup.address, &me.channel, PATIENCE_MS));
+    const char *source = strchr(devices, '@') + 1;
+    expect(strstr(my_info().local_address, source) != NULL);
+    expect_ok(party_close_channel(NULL));
+    expect_ok(rp_hub_close(hub));
+    party_leave(NULL);
+}
+
 static void forked_child_leaves_the_parent_alone(const void *unused)
 {
     (void)unused;
@@ -318,6 +353,12 @@ static void bad_arguments(const void *unused)
     expect_status(rp_hub_open("nothing", NULL, &hub), RP_ERR_NO_DEVICE);
     expect_status(rp_hub_open("shm,", NULL, &hub), RP_ERR_INVALID);
     expect_status(rp_hub_open("shm,shm", NULL, &hub), RP_ERR_INVALID);
+    expect_status(rp_hub_open("shm@here", NULL, &hub), RP_ERR_BAD_ADDRESS);
+    expect_status(rp_hub_open("@127.0.0.1", NULL, &hub), RP_ERR_INVALID);
+    expect_status(rp_hub_open(NULL, &(rp_hub_attr){size, .traffic_class = 256}, &hub),
+                  RP_ERR_INVALID);
+    expect_status(rp_hub_open(NULL, &(rp_hub_attr){size, .service_level = 16}, &hub),
+                  RP_ERR_INVALID);
     expect_status(rp_hub_open("a,b,c,d,e", NULL, &hub), RP_ERR_LIMIT);
     expect_status(rp_hub_open(NULL, &(rp_hub_attr){size, .flags = 1}, &hub), RP_ERR_INVALID);
     expect_status(rp_hub_open(NULL, &(rp_hub_attr){size, .window = 1025}, &hub), RP_ERR_LIMIT);
@@ -357,6 +398,8 @@ void add_channel_cases(void)
     CASE("channel", large_messages_without_blocking);
     CASE("channel", connecting);
     CASE("channel", first_working_path_is_taken);
+    CASE("channel", path_attributes_reach_the_qp);
+    CASE("channel", source_address);
     CASE("channel", forked_child_leaves_the_parent_alone);
     CASE("channel", bad_arguments);
 }

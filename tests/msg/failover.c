@@ -118,6 +118,61 @@ static void a_faulty_request_costs_one_qp_for_a_while(const void *unused)
     part(peer);
 }
 
+static void a_shortage_passes(const void *unused)
+{
+    (void)unused;
+    need_faults();
+    struct setup setup = {0};
+    struct side *peer = pair_up(&setup);
+    rp_fault shortage = {
+        .kind = RP_FAULT_FAIL_CREATE, .objects = RP_FAULT_ON_QP, .every = 1, .times = 3};
+    expect_ok(inject_here(&shortage));
+    expect_ok(SIDE_CALL(peer, inject_here, &shortage));
+    cut_path(NULL);
+    await_event(RP_HUB_PATH_UP);
+    ping(peer);
+
+    /* A first connection is told at once which side is short, and the next one works. */
+    rp_channel *second = NULL;
+    shortage.times = 1;
+    expect_ok(SIDE_CALL(peer, inject_here, &shortage));
+    expect_status(rp_channel_connect(me.hub, setup.address, &second, PATIENCE_MS), RP_ERR_REJECTED);
+    expect_mention("the listener could not make a QP");
+    expect_ok(rp_channel_connect(me.hub, setup.address, &second, PATIENCE_MS));
+    expect_ok(rp_channel_close(second, PATIENCE_MS));
+    rp_fault_clear(NULL);
+    part(peer);
+}
+
+/* Both ends of every channel are in one hub, whose first device loses its port. */
+static void many_channels_move_at_once(const void *unused)
+{
+    enum { ENDS = 600 };
+    (void)unused;
+    if (strcmp(side_here()->info.name, "shm") != 0)
+        skip_because("it needs RDMAPROXY_DEVICE=shm, which has a sibling device");
+    struct setup setup = {.two_devices = true, .attr = {.max_channels = ENDS, .window = 2}};
+    rp_channel *ends[ENDS];
+    party_listen(&setup);
+    for (uint32_t i = 0; i < ENDS; i += 2) {
+        expect_ok(rp_channel_connect(me.hub, setup.address, &ends[i], PATIENCE_MS));
+        expect_ok(rp_channel_accept(me.acceptor, &ends[i + 1], PATIENCE_MS));
+        me.channel = ends[i];
+        send_parcel(&(struct parcel){.length = 100, .count = 3, .tag = i});
+    }
+    expect_ok(inject_here(&(rp_fault){.kind = RP_FAULT_PORT_DOWN}));
+    for (uint32_t i = 0; i < ENDS; i += 2) {
+        me.channel = ends[i + 1];
+        expect_parcel(&(struct parcel){.length = 100, .count = 3, .tag = i});
+        expect(strcmp(my_info().device_name, "shm1") == 0);
+    }
+    rp_fault_clear(NULL);
+    for (uint32_t i = 0; i < ENDS; i++)
+        expect_ok(rp_channel_close(ends[i], PATIENCE_MS));
+    me.channel = NULL;
+    party_leave(NULL);
+}
+
 static void moves_to_another_device(const void *unused)
 {
     (void)unused;
@@ -264,6 +319,8 @@ void add_failover_cases(void)
 {
     CASE("failover", moves_to_another_device);
     CASE("failover", a_faulty_request_costs_one_qp_for_a_while);
+    CASE("failover", many_channels_move_at_once);
+    CASE("failover", a_shortage_passes);
     CASE("failover", device_returns);
     CASE("failover", resumes_after_the_acceptor_closed);
     CASE("failover", old_events_make_way);

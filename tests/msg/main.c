@@ -10,6 +10,8 @@ static void add_cases(void)
     add_failover_cases();
     add_protocol_cases();
     add_stream_cases();
+    add_thread_cases();
+    add_isolation_cases();
 }
 
 int main(int argc, char **argv)

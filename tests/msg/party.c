@@ -166,6 +166,13 @@ void shorten_failover(int failover_ms)
     rp__hub_release(me.hub);
 }
 
+void give_up_on(rp_channel *channel)
+{
+    rp__hub_acquire(me.hub);
+    rp__channel_fail(channel, RP_ERR_UNREACHABLE, "the test gave up");
+    rp__hub_release(me.hub);
+}
+
 bool device_has(rp_cap cap)
 {
     return (side_here()->info.caps & cap) != 0;

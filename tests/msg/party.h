@@ -53,6 +53,8 @@ bool polls(int fd, short events, int timeout_ms);
 side_function cut_path;
 /* Lowers the hub's failover_ms. Set at its opening, that would also hurry the first connection. */
 void shorten_failover(int failover_ms);
+/* Fails a channel now, as failover_ms would. */
+void give_up_on(rp_channel *channel);
 bool device_has(rp_cap cap);
 bool death_is_certain(void);
 void need_faults(void);
@@ -82,5 +84,7 @@ void add_reclaim_cases(void);
 void add_failover_cases(void);
 void add_protocol_cases(void);
 void add_stream_cases(void);
+void add_thread_cases(void);
+void add_isolation_cases(void);
 
 #endif

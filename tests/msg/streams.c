@@ -218,6 +218,28 @@ static void hand_over(const void *argument)
     part(far);
 }
 
+/* The peer must not take the old owner's death for the stream's. */
+static void old_owner_dies_before_the_import(const void *argument)
+{
+    struct setup setup = {.stream = true, .accept_here = argument != NULL};
+    struct side *owner = pair_up(&setup);
+    struct side *successor = side_spawn();
+    struct exported exported = {.fd = -1};
+    struct parcel parcel = {.length = 100};
+    expect_ok(SIDE_CALL(successor, party_open, &setup));
+    send_parcel(&parcel);
+    expect_ok(SIDE_CALL(owner, export_stream, &exported));
+    const int fd = open(exported.path, O_RDWR | O_CLOEXEC);
+    side_kill(owner);
+    await_event(RP_HUB_PATH_DOWN);
+    await_dump("QPs 0 of");
+    snprintf(exported.path, sizeof exported.path, "/proc/%d/fd/%d", getpid(), fd);
+    expect_ok(SIDE_CALL(successor, import_stream, &exported));
+    close(fd);
+    SIDE_CALL(successor, expect_parcel, &parcel);
+    part(successor);
+}
+
 static void hand_over_after_the_peer_closed(const void *unused)
 {
     (void)unused;
@@ -339,6 +361,10 @@ void add_stream_cases(void)
     CASE("stream", edge_triggered_epoll);
     suite_add("stream.hand_over/opened", hand_over, NULL);
     suite_add("stream.hand_over/accepted", hand_over, "accepted");
+    suite_add("stream.old_owner_dies_before_the_import/accepted", old_owner_dies_before_the_import,
+              NULL);
+    suite_add("stream.old_owner_dies_before_the_import/opened", old_owner_dies_before_the_import,
+              "opened");
     CASE("stream", hand_over_after_the_peer_closed);
     CASE("stream", hand_over_after_the_address_changed);
     CASE("stream", failed_hand_over_loses_nothing);
