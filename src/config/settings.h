@@ -18,8 +18,4 @@ uint64_t rp__setting(enum rp__setting setting);
 /* Cut to fit; RP_SETTING_VALUE_MAX is always enough. */
 void rp__setting_text(enum rp__setting setting, char *buffer, size_t size);
 
-rp_status rp__settings_load(void);
-void rp__log_start(void);
-#define rp__settings_ensure rp__log_start
-
 #endif
