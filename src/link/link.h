@@ -58,7 +58,6 @@ struct rp__link {
     rp_status (*probe)(uint32_t *node);
     /* Sets `address->ip` or `address->node`. May block while a name is looked up. */
     rp_status (*look_up)(const char *fabric, struct rp__address *address);
-    void (*format)(uint32_t node, uint16_t port, char text[RP_ADDRESS_MAX]);
 
     /* Port 0 picks a 16-bit one. The port bound is written back. */
     rp_status (*listen)(struct rp__link_address *address, struct rp__link_socket **listener);

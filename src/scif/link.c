@@ -2,7 +2,6 @@
 #include "scif/scif.h"
 
 #include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -70,11 +69,6 @@ static rp_status look_up(const char *fabric, struct rp__address *address)
     return RP_OK;
 }
 
-static void format(uint32_t node, uint16_t port, char text[RP_ADDRESS_MAX])
-{
-    snprintf(text, RP_ADDRESS_MAX, "%u:%u", node, port);
-}
-
 static const struct rp__link_memory memory = {
     .coherent = false,
     .arena_size = (size_t)4 << 20,
@@ -93,7 +87,6 @@ const struct rp__link rp__scif_link = {
     .memory = &memory,
     .probe = probe,
     .look_up = look_up,
-    .format = format,
     .listen = rp__scif_listen,
     .accept = rp__scif_accept,
     .dial = rp__scif_dial,

@@ -2,7 +2,6 @@
 #include "shm/shm.h"
 
 #include <stdatomic.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -67,12 +66,6 @@ static void flush(void)
     atomic_signal_fence(memory_order_release);
 }
 
-static void format(uint32_t node, uint16_t port, char text[RP_ADDRESS_MAX])
-{
-    (void)node;
-    snprintf(text, RP_ADDRESS_MAX, "127.0.0.1:%u", port);
-}
-
 static const struct rp__link_memory memory = {
     .coherent = true,
     .arena_size = (size_t)64 << 20,
@@ -93,7 +86,6 @@ const struct rp__link rp__shm_link = {
     .groups = &rp__shm_groups,
     .probe = probe,
     .look_up = rp__shm_look_up,
-    .format = format,
     .listen = rp__shm_listen,
     .accept = rp__shm_accept,
     .dial = rp__shm_dial,
