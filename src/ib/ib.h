@@ -302,17 +302,18 @@ bool rp__ib_queue_init(struct ib_queue *queue, enum ib_side side, rp_pd *pd, uin
 void rp__ib_queue_destroy(struct ib_queue *queue);
 /* Sets the QP's post functions. */
 void rp__ib_post_install(struct ib_qp *qp);
-rp_status rp__ib_post_srq_recv(rp_srq *handle, const rp_recv_wr *wrs, uint32_t count,
+rp_status rp__ib_post_srq_recv(rp_srq *srq, const rp_recv_wr *wrs, uint32_t count,
                                uint32_t *posted);
 
 /* qp.c */
 
 rp_status rp__ib_qp_create(rp_qp *handle);
 void rp__ib_qp_destroy(rp_qp *handle);
-/* Picks a new first sequence number, so that packets of a former life are not taken for new. */
-void rp__ib_qp_renumber(struct ib_qp *qp);
 
 /* qp_state.c */
+
+/* Picks a new first PSN, so that packets from before a reset are not taken for new. */
+void rp__ib_qp_renumber(struct ib_qp *qp);
 
 rp_status rp__ib_qp_modify(rp_qp *handle, struct rp__transition *transition);
 rp_status rp__ib_qp_refresh(rp_qp *handle);
@@ -334,7 +335,7 @@ void rp__ib_qp_left_srq(struct ib_qp *qp);
 rp_status rp__ib_qp_drain(rp_qp *handle, uint64_t deadline_ns);
 /* The QP is in the error state. Completes what its provider would leave pending. */
 rp_status rp__ib_qp_flush_pending(struct ib_qp *qp);
-/* After a reset: settles what the QP's former life left in its CQs. */
+/* After a reset: settles what the QP has left in its CQs. */
 void rp__ib_forget_drain(struct ib_qp *qp);
 
 /* srq.c */

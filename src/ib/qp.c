@@ -3,10 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/random.h"
 #include "ib/ib.h"
-
-#define PSN_MASK 0xffffffU
 
 static struct ibv_qp_init_attr init_attr_for(struct ib_qp *qp)
 {
@@ -122,11 +119,6 @@ static void destroy_verbs_qp(struct ib_qp *qp)
     rp__device_unlock(device);
     rp__ib_released(device, rp__rdma.ibv_destroy_qp(qp->verbs), "a QP");
     rp__device_relock(device);
-}
-
-void rp__ib_qp_renumber(struct ib_qp *qp)
-{
-    qp->handle.local.psn = (uint32_t)rp__random() & PSN_MASK;
 }
 
 rp_status rp__ib_qp_create(rp_qp *handle)

@@ -3,10 +3,12 @@
 #include <errno.h>
 #include <string.h>
 
+#include "base/random.h"
 #include "base/sleep.h"
 #include "ib/ib.h"
 
 #define FINITE_RETRIES_MAX 6
+#define PSN_MASK 0xffffffU
 
 #define SAME_STATE(ours, theirs) ((int)RP_QP_##ours == IBV_QPS_##theirs)
 _Static_assert(SAME_STATE(RESET, RESET) && SAME_STATE(INIT, INIT) && SAME_STATE(RTR, RTR) &&
@@ -29,6 +31,11 @@ rp_status rp__ib_qp_locate(struct ib_qp *qp)
     local->lid = port.lid;
     local->mtu = rp__ib_mtu_within(rp__ib_mtu_bytes(port.active_mtu), attr->tuning.mtu);
     return RP_OK;
+}
+
+void rp__ib_qp_renumber(struct ib_qp *qp)
+{
+    qp->handle.local.psn = (uint32_t)rp__random() & PSN_MASK;
 }
 
 void rp__ib_qp_left_srq(struct ib_qp *qp)
