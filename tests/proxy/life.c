@@ -64,6 +64,19 @@ static void a_clients_death_frees_all_and_tells_its_peer(void)
     expect_back_to(before);
 }
 
+static void a_client_learns_of_its_peers_certain_death(void)
+{
+    daemon_start("");
+    struct side *peer = side_spawn();
+    expect_ok(side_open(peer));
+    const struct end proxied = end_create(client_spawn(), NULL, plain);
+    const struct end doomed = end_create(peer, NULL, plain);
+    ends_connect_managed(&proxied, &doomed);
+    side_kill(peer);
+    expect_event(proxied.side, RP_EVENT_DISCONNECTED);
+    expect_equal(end_connection(&proxied).flags, RP_CONN_PEER_DIED);
+}
+
 static int fork_a_sleeper(void *args)
 {
     const pid_t child = fork();
@@ -479,6 +492,7 @@ static void a_removal_is_forwarded_and_the_device_let_go(void)
 
 const struct proxy_case life_cases[] = {
     CASE(a_clients_death_frees_all_and_tells_its_peer),
+    CASE(a_client_learns_of_its_peers_certain_death),
     CASE(a_forked_child_does_not_keep_a_dead_client_alive),
     CASE(clients_killed_at_random_leave_nothing),
     CASE(two_hundred_clients_at_once),

@@ -2,6 +2,7 @@
 #include <signal.h>
 
 #include "proxy.h"
+#include "proxy/client/cq.h"
 
 #define SEGMENT (4 * KIB)
 #define POOL (64 * KIB)
@@ -45,7 +46,41 @@ static void segments_are_signalled_at_the_set_rate(void)
     await_counter("completions", 6);
 }
 
-/* Neither the mapping nor the send queue has room for a whole run of unsignalled segments. */
+static int swap_spare_cqes(void *args)
+{
+    struct proxy_cq *cq = *(struct proxy_cq **)args;
+    struct proxy_device *device = device_of(&cq->queue.base.object);
+    rp__lock_visit(&device->lock);
+    const uint32_t before = cq->spare_cqes;
+    cq->spare_cqes = 1;
+    rp__unlock(&device->lock, NULL);
+    return (int)RP__MIN(before, INT32_MAX);
+}
+
+/* Returns how many there were. */
+static int leave_one_spare_cqe(struct end *end)
+{
+    return side_call(end->side, swap_spare_cqes, &end->send_cq, sizeof(rp_cq *));
+}
+
+/* shm can resize a CQ, so this sets the limit that a device which cannot would have. */
+static void segments_wait_for_spare_cqes(void)
+{
+    daemon_start(TINY_POOL);
+    struct pair pair = staged(RP_OP_READ, 8 * SEGMENT);
+    leave_one_spare_cqe(&pair.requester);
+    daemon_signal(SIGSTOP);
+    post_send(&pair.requester, pair_work(&pair, 1, 0, 8 * SEGMENT));
+    const int left = leave_one_spare_cqe(&pair.requester);
+    daemon_signal(SIGCONT);
+    expect_equal(left, 0);
+    expect_done(&pair, 1, 0, 8 * SEGMENT);
+    /* The first segment has given its entry back, beside the one that was added meanwhile. */
+    expect_equal(leave_one_spare_cqe(&pair.requester), 2);
+}
+
+/* Neither `staging_segments` nor the send queue has room for a whole run of unsignalled segments.
+ */
 static void a_signal_rate_above_the_room_does_not_stall(void)
 {
     daemon_start("staging_pool 64KiB\nstaging_segment 4KiB\nstaging_segments 12\n"
@@ -373,6 +408,7 @@ static void random_traffic(void)
 const struct proxy_case staging_cases[] = {
     CASE(every_size_gives_one_completion),
     CASE(segments_are_signalled_at_the_set_rate),
+    CASE(segments_wait_for_spare_cqes),
     CASE(a_signal_rate_above_the_room_does_not_stall),
     CASE(a_full_pool_is_back_pressure),
     CASE(room_for_a_long_message_is_given_back),

@@ -242,8 +242,7 @@ static bool take_bounce(struct proxy_device *device, struct proxy_qp *qp,
                            bounce);
 }
 
-/* Only a completion frees bounce buffers, so a segment is signalled if the next might have to wait.
- */
+/* Only a completion frees bounce buffers, so signal a segment if the next might have to wait. */
 static bool needs_signal(struct proxy_device *device, struct proxy_qp *qp,
                          const struct rp__deferred *request)
 {
