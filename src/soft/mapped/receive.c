@@ -596,10 +596,11 @@ static RP__NOINLINE int poll_long_message(struct soft_cq *cq, rp_wc *wcs, uint32
 static RP__NOINLINE int poll_message(struct soft_cq *cq, rp_wc *wcs, uint32_t max,
                                      rp__lock_hold hold, struct mapped_qp *qp)
 {
+    if (RP__UNLIKELY(qp->in.more_slots != 0))
+        return poll_long_message(cq, wcs, max, hold, qp);
     const struct batch batch = take_sends(qp, wcs, 1, true);
     if (RP__UNLIKELY(batch.count == 0))
         return poll_long_message(cq, wcs, max, hold, qp);
-    qp->in.more_slots = 0;
     commit(qp, batch);
     release_bypassed(qp);
     if (RP__UNLIKELY(mapped_peer_may_sleep(qp)) ||

@@ -5,7 +5,8 @@ static void announce_write(struct mapped_qp *qp, uint32_t key)
 {
     struct mapped_key *entry = mapped_peer_key(qp, key);
     atomic_store_explicit(&qp->remote->hazard, key, memory_order_relaxed);
-    mapped_memory_of(qp)->flush();
+    if (!mapped_memory_of(qp)->coherent)
+        mapped_memory_of(qp)->flush();
     mapped_full_fence();
     uint32_t writer = atomic_load(&entry->writer);
     if (writer == qp->remote_id || writer == MAPPED_ANY_WRITER || atomic_load(&entry->key) != key)

@@ -555,8 +555,9 @@ RP__INLINE bool access_short(struct mapped_qp *qp, const rp_send_wr *wr, rp_opco
 {
     struct soft_qp *soft = &qp->soft;
     uint32_t length;
-    if (RP__UNLIKELY(wr->sge_count != 1 || !is_fast_candidate(qp, wr, &length) ||
-                     length - 1 >= SHORT_COPY_MAX || soft_has_outstanding(soft)))
+    if (RP__UNLIKELY(wr->sge_count != 1 || wr->sges == NULL ||
+                     wr->sges->length - 1 >= SHORT_COPY_MAX ||
+                     !is_fast_candidate(qp, wr, &length) || soft_has_outstanding(soft)))
         return false;
     uint8_t *local = local_buffer(soft, wr, rp__opcode_fetches(opcode) ? RP_ACCESS_LOCAL_WRITE : 0);
     if (RP__UNLIKELY(local == NULL))
