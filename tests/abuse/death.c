@@ -4,6 +4,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/mount.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -236,11 +237,82 @@ static void stopped_peer_resumes(void)
     expect_done(&pair, 1, 0, MIB);
 }
 
+/* A batch system stops both ends for longer than the timeout, and resumes the sender first. */
+static void whole_job_is_suspended(void)
+{
+    const int limit_ms = scaled_ms(1000);
+    char limit[32];
+    struct side *sides[] = {side_spawn(), side_spawn()};
+    struct end ends[COUNT_OF(sides)];
+    snprintf(limit, sizeof limit, "%dms", limit_ms);
+    for (size_t i = 0; i < COUNT_OF(sides); i++) {
+        set_setting(sides[i], "stall_timeout", limit);
+        expect_ok(side_open(sides[i]));
+        ends[i] = end_create(sides[i], NULL, (rp_qp_attr){.tuning.ack_timeout_us = 4000});
+    }
+    ends_connect_managed(&ends[0], &ends[1]);
+    post_receive(&ends[1], 1, (rp_sge){0});
+    side_stop(sides[1]);
+    post_send(&ends[0], work_create(1, RP_OP_SEND, (rp_sge){0}));
+    sleep_us(20000);
+    side_stop(sides[0]);
+    sleep_us(limit_ms * INT64_C(1100));
+    side_continue(sides[0]);
+    sleep_us(20000);
+    side_continue(sides[1]);
+    expect_sent(&ends[0], 1, RP_WC_SUCCESS);
+}
+
+static int remove_device(void *args)
+{
+    (void)args;
+    return rp_fault_inject(side_here()->info.name,
+                           &(rp_fault){.size = sizeof(rp_fault), .kind = RP_FAULT_REMOVE});
+}
+
+static void only_death_is_reported_as_death(void)
+{
+    const struct variant variant = {RP_OP_SEND, MEMORY_HEAP, MEMORY_HEAP};
+    for (int dies = 0; dies < 2; dies++) {
+        struct side *peer = side_spawn();
+        expect_ok(side_open(peer));
+        const struct pair pair = PAIR(&variant, .peer = peer, .managed = true);
+        if (!dies)
+            expect_ok(side_call(peer, remove_device, NULL, 0));
+        side_kill(peer);
+        expect_event(side_here(), RP_EVENT_DISCONNECTED);
+        expect_equal(end_connection(&pair.requester).flags, dies ? RP_CONN_PEER_DIED : 0);
+    }
+}
+
+/* The receiver is stopped, so that the buffer is certainly gone before it is read. */
+static void sender_unmaps_its_buffer(void)
+{
+    const size_t size = 64 * KIB;
+    struct side *peer = side_spawn();
+    expect_ok(side_open(peer));
+    const struct variant variant = {RP_OP_SEND, MEMORY_FILE, MEMORY_HEAP};
+    const struct pair pair = PAIR(&variant, .size = size, .peer = peer, .managed = true);
+    const struct work work = pair_prepare(&pair, 1, 0, size);
+    uint8_t *last_page = pair.local.data + size - getpagesize();
+    side_stop(peer);
+    post_send(&pair.requester, work);
+    expect(mprotect(last_page, 1, PROT_NONE) == 0);
+    side_continue(peer);
+    const rp_wc wc = next_completion(&pair.requester, QUEUE_SEND);
+    if (wc.status == RP_WC_SUCCESS)
+        skip_because("without cross-process copies the buffer is read while it is posted");
+    expect_equal(wc.status, RP_WC_LOC_PROT_ERR);
+}
+
 const struct abuse_case death_cases[] = {
     CASE(killed),
     CASE(stopped),
     CASE(killed_leaves_no_files),
     CASE(meeting_folder_is_swept),
     CASE(stopped_peer_resumes),
+    CASE(whole_job_is_suspended),
+    CASE(only_death_is_reported_as_death),
+    CASE(sender_unmaps_its_buffer),
     {0},
 };

@@ -79,6 +79,39 @@ static void address_space(void)
     climb(RLIMIT_AS, 256 * KIB, 256 * KIB, "ulimit -v");
 }
 
+/* The send waits until the receiver can map one more segment of its peer's. */
+static void expect_send_after_shortage(const struct pair *pair)
+{
+    struct side *side = pair->responder.side;
+    const struct work work = pair_prepare(pair, 1, 0, MIB);
+    post_send(&pair->requester, work);
+    for (const int64_t deadline = now_ms() + PATIENCE_MS; !has_logged(side, "ulimit -v");)
+        expect(now_ms() < deadline);
+    set_limit(side, RLIMIT_AS, RLIM_INFINITY);
+    expect_done(pair, 1, 0, MIB);
+}
+
+/* First for the segment that holds the peer's ring, and then for the one with its data. */
+static void address_space_comes_back(void)
+{
+    if (SANITIZED)
+        skip_because("a sanitizer cannot run with little address space");
+    const struct variant variant = {RP_OP_SEND, MEMORY_ALLOCATED, MEMORY_ALLOCATED};
+    for (int connected = 0; connected < 2; connected++) {
+        struct side *side = side_spawn();
+        capture_log(side);
+        expect_ok(open_and_call(side)); /* gives it an arena for its own rings */
+        const struct pair pair = PAIR(&variant, .size = MIB, .peer = side, .unconnected = true);
+        if (connected)
+            ends_connect_managed(&pair.requester, &pair.responder);
+        /* There is room for a control block, and not for an arena. */
+        set_limit(side, RLIMIT_AS, footprint_of(side).address_space + 40 * MIB);
+        if (!connected)
+            ends_connect_managed(&pair.requester, &pair.responder);
+        expect_send_after_shortage(&pair);
+    }
+}
+
 /* Going over this one raises SIGXFSZ, which would end the process. */
 static void file_size(void)
 {
@@ -195,8 +228,13 @@ static void ten_thousand_qps(void)
 }
 
 const struct abuse_case limit_cases[] = {
-    CASE(descriptors),      CASE(address_space),
-    CASE(file_size),        CASE(threads),
-    CASE(no_locked_memory), CASE(server_out_of_descriptors),
-    CASE(ten_thousand_qps), {0},
+    CASE(descriptors),
+    CASE(address_space),
+    CASE(address_space_comes_back),
+    CASE(file_size),
+    CASE(threads),
+    CASE(no_locked_memory),
+    CASE(server_out_of_descriptors),
+    CASE(ten_thousand_qps),
+    {0},
 };

@@ -1,5 +1,6 @@
 /* What a peer can say on a software device's socket. The first byte says whether it greets properly
- * first. Then come records: a type, whose top bit attaches a descriptor, a length and a body. */
+ * first. Then come records: a type, whose top bit attaches a descriptor, a two-byte length and a
+ * body. */
 #include <sys/socket.h>
 
 #include "unit/soft/stranger.h"
@@ -18,12 +19,12 @@ static void name_the_qp(uint8_t *body, size_t length, uint32_t qp_num)
 
 static void speak(struct stranger *stranger, const uint8_t *data, size_t size, uint32_t qp_num)
 {
-    for (size_t at = 0; at + 2 <= size;) {
-        uint8_t body[UINT8_MAX] = {0};
+    for (size_t at = 0; at + 3 <= size;) {
+        uint8_t body[2 * sizeof(struct soft_cm_message)] = {0};
         const uint8_t type = data[at] & 0x7f;
         const int fd = (data[at] & 0x80) != 0 ? stranger->control.fd : -1;
-        const size_t length = data[at + 1];
-        at += 2;
+        const size_t length = (data[at + 1] | (size_t)data[at + 2] << 8) % sizeof body;
+        at += 3;
         memcpy(body, data + at, RP__MIN(length, size - at));
         at += length;
         name_the_qp(body, length, qp_num);

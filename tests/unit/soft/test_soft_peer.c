@@ -1,4 +1,8 @@
 /* Peers that are not what they should be, or that speak at awkward moments. */
+#include <signal.h>
+#include <sys/wait.h>
+
+#include "soft/datagram.h"
 #include "stranger.h"
 #include "unit.h"
 
@@ -115,16 +119,18 @@ static void a_datagram_may_come_before_the_greeting(void **state)
     stranger_await_hang_up(&stranger);
 }
 
-static void expect_message(struct stranger *stranger, uint32_t type)
+static struct rp__wire_message expect_message(struct stranger *stranger, uint32_t type)
 {
     struct pollfd readable = {.fd = stranger->wire.socket->fd, .events = POLLIN};
-    for (struct rp__wire_message message = {0}; message.type != type;) {
+    struct rp__wire_message message = {0};
+    while (message.type != type) {
         const rp_status status = rp__wire_receive(&stranger->wire, &message);
         if (status == RP_ERR_AGAIN)
             assert_int_equal(poll(&readable, 1, LOOPBACK_PATIENCE_MS), 1);
         else
             assert_ok(status);
     }
+    return message;
 }
 
 /* Only a peer that the device counts as ready has its withdrawals answered. */
@@ -173,6 +179,82 @@ static void a_call_to_a_known_peer_gives_way_to_the_older_one(void **state)
     stranger_await_hang_up(&calling);
 }
 
+/* Until it answers, its own offer may only be held up on the way. */
+static void a_qp_with_no_ring_times_out_only_once_the_peer_has_answered(void **state)
+{
+    (void)state;
+    struct loopback loop;
+    struct stranger stranger;
+    rp_wc wc;
+    assert_ok(rp_setting_set("ack_timeout", "1ms"));
+    open_with_idle_qp(&loop);
+    dial_until_ready(&stranger, loop.device);
+    assert_ok(rp_connect_endpoint(loop.qps[0], &(rp_endpoint){.gid = stranger_gid, .qp_num = 2}));
+    assert_ok(loopback_post(&loop, 0, RP_OP_SEND, rp_mr_sge(loop.mr, 0, 8)));
+    const struct rp__wire_message query = expect_message(&stranger, MAPPED_RING_QUERY);
+    assert_int_equal(rp_cq_wait(loop.cqs[0], &wc, 1, 50), 0);
+    assert_ok(rp__wire_send(&stranger.wire, MAPPED_RING_ABSENT, query.body, query.length, -1));
+    assert_int_equal(rp_cq_wait(loop.cqs[0], &wc, 1, LOOPBACK_PATIENCE_MS / 4), 1);
+    assert_int_equal(wc.status, RP_WC_RETRY_EXC_ERR);
+    loopback_disconnect(&loop);
+    loopback_close(&loop);
+    stranger_await_hang_up(&stranger);
+}
+
+static void an_address_handle_outlives_its_connection(void **state)
+{
+    (void)state;
+    struct loopback loop;
+    rp_ah *ah = NULL;
+    rp_qp_info self = {.size = sizeof self};
+    loopback_open(&loop);
+    assert_ok(rp_cq_create(loop.device, NULL, &loop.cqs[0]));
+    const rp_qp_attr attr = {.size = sizeof attr, .send_cq = loop.cqs[0], .type = RP_QP_UD};
+    assert_ok(rp_qp_create(loop.pd, &attr, &loop.qps[0]));
+    assert_ok(rp_qp_query(loop.qps[0], &self));
+    assert_ok(rp_ah_create(loop.pd,
+                           &(rp_ah_attr){.size = sizeof(rp_ah_attr), .gid = self.local.gid}, &ah));
+    const rp_send_wr wr = {.flags = RP_SEND_SIGNALED, .ah = ah, .remote_qp = self.local.qp_num};
+    for (int life = 0; life < 2; life++) {
+        assert_ok(loopback_post_recv(&loop, 0, 0, 64));
+        /* Datagrams that are sent before the new connection stands are lost. */
+        const uint64_t deadline_ns = rp__deadline(LOOPBACK_PATIENCE_MS);
+        bool arrived = false;
+        while (!arrived) {
+            rp_wc wc;
+            assert_true(rp__now_ns() < deadline_ns);
+            assert_ok(rp_post_send(loop.qps[0], &wr, 1, NULL));
+            while (rp_cq_wait(loop.cqs[0], &wc, 1, 10) == 1)
+                arrived |= wc.opcode == RP_WC_RECV;
+        }
+        rp__mutex_lock(&loop.device->mutex);
+        assert_int_equal(shutdown(((struct soft_ah *)ah)->peer->socket->fd, SHUT_RDWR), 0);
+        rp__mutex_unlock(&loop.device->mutex);
+    }
+    assert_ok(rp_ah_destroy(ah));
+    assert_ok(rp_qp_destroy(loop.qps[0]));
+    assert_ok(rp_cq_destroy(loop.cqs[0]));
+    loopback_close(&loop);
+}
+
+static void a_stopped_process_is_told_from_one_that_sleeps(void **state)
+{
+    (void)state;
+    struct rp__link_socket socket = {.pid = fork()};
+    const struct soft_peer peer = {.socket = &socket};
+    assert_true(socket.pid >= 0);
+    while (socket.pid == 0)
+        pause();
+    const bool before = rp__soft_peer_is_stopped(&peer);
+    kill(socket.pid, SIGSTOP);
+    waitpid(socket.pid, NULL, WUNTRACED);
+    const bool after = rp__soft_peer_is_stopped(&peer);
+    kill(socket.pid, SIGKILL);
+    waitpid(socket.pid, NULL, 0);
+    assert_false(before);
+    assert_true(after);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -182,6 +264,9 @@ int main(void)
         cmocka_unit_test(a_peer_cannot_take_back_its_control_block),
         cmocka_unit_test(calls_that_cross_both_stay),
         cmocka_unit_test(a_call_to_a_known_peer_gives_way_to_the_older_one),
+        cmocka_unit_test(a_qp_with_no_ring_times_out_only_once_the_peer_has_answered),
+        cmocka_unit_test(an_address_handle_outlives_its_connection),
+        cmocka_unit_test(a_stopped_process_is_told_from_one_that_sleeps),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
