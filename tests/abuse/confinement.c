@@ -1,4 +1,5 @@
-/* No root, containers and seccomp: each works, or fails with a sentence that names the cure. */
+/* No root, containers and seccomp: each works, or fails with an error message that names the cure.
+ */
 #include <errno.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>

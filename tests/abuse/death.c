@@ -28,7 +28,7 @@ struct round {
 
 struct watch {
     pid_t victim;
-    atomic_bool struck;
+    atomic_bool signalled;
 };
 
 /* The victim sets the timer itself, from 1 us to 2 ms into the chosen phase, so that every phase is
@@ -41,9 +41,9 @@ static void enter_phase(struct round *round, enum phase phase)
     const uint32_t span_ns = 16000U << random_below(&round->random, 8);
     const struct itimerspec delay = {.it_value.tv_nsec =
                                          1000 + random_below(&round->random, span_ns)};
-    struct sigevent blow = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = round->signal};
+    struct sigevent alarm_signal = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = round->signal};
     timer_t timer;
-    expect(timer_create(CLOCK_MONOTONIC, &blow, &timer) == 0);
+    expect(timer_create(CLOCK_MONOTONIC, &alarm_signal, &timer) == 0);
     expect(timer_settime(timer, 0, &delay, NULL) == 0);
 }
 
@@ -63,7 +63,7 @@ static rp_status live_one_session(struct session *session, struct round *round)
 }
 
 /* As a client the victim opens and closes its device each time. */
-static int live_until_struck(void *args)
+static int live_until_signalled(void *args)
 {
     struct round *round = args;
     for (;;) {
@@ -82,7 +82,7 @@ static void *watch_victim(void *argument)
     siginfo_t info = {0};
     expect(waitid(P_PID, (id_t)watch->victim, &info, WEXITED | WSTOPPED | WNOWAIT) == 0);
     expect(info.si_code != CLD_EXITED && (info.si_status == SIGKILL || info.si_status == SIGSTOP));
-    atomic_store(&watch->struck, true);
+    atomic_store(&watch->signalled, true);
     return NULL;
 }
 
@@ -92,7 +92,7 @@ static rp_status survive_session(struct session *session, const struct round *ro
 {
     *session = (struct session){.device = side_here()->device, .random = round->random};
     if (round->signal == SIGSTOP) {
-        session->give_up = &watch->struck;
+        session->give_up = &watch->signalled;
         session->timeout_ms = STOPPED_PEER_TIMEOUT_MS;
     }
     rp_request *request;
@@ -103,7 +103,7 @@ static rp_status survive_session(struct session *session, const struct round *ro
     return session_answer(session, request, SESSION_ROUNDS);
 }
 
-/* Returns whether the blow cut short a session that the survivor had begun. */
+/* Returns whether the signal cut short a session that the survivor had begun. */
 static int play_round(void *args)
 {
     struct round *round = args;
@@ -112,7 +112,7 @@ static int play_round(void *args)
     if (round->victim_listens)
         expect_ok(side_open(victim));
     round->listener = side_listen(server, round->address);
-    side_start(victim, live_until_struck, round, sizeof *round);
+    side_start(victim, live_until_signalled, round, sizeof *round);
 
     struct watch watch = {victim->pid, false};
     pthread_t thread;
@@ -121,7 +121,7 @@ static int play_round(void *args)
     rp_status closed = RP_OK;
     bool cut_short = false;
     for (bool last = false; !last && closed == RP_OK;) {
-        last = atomic_load(&watch.struck);
+        last = atomic_load(&watch.signalled);
         const rp_status status = survive_session(&session, round, &watch);
         if (status == RP_ERR_TIMEOUT && round->signal == SIGKILL)
             expect_ok(status);
@@ -160,7 +160,8 @@ static void play(struct side *survivor, int signal, uint32_t quick)
                               i / 2 % PHASE_COUNT,  NULL,   ""};
         cut_short += SIDE_CALL(survivor, play_round, &round);
     }
-    printf("%u peers were struck, %d of them in the middle of a connection\n", rounds, cut_short);
+    printf("%u peers were signalled, %d of them in the middle of a connection\n", rounds,
+           cut_short);
     expect_no_growth(survivor, before);
     expect_ok(converse(side_peer(), survivor, 3));
 }

@@ -180,10 +180,10 @@ static void sweep(size_t chosen, bool lasting)
 static void first_use(void)
 {
     struct trial trial = {.script = OPEN_ONLY};
-    for (bool struck = true; struck;) {
+    for (bool reached = true; reached;) {
         struct side *victim = side_spawn();
         trial.nth++;
-        struck = try_failing(victim, &trial);
+        reached = try_failing(victim, &trial);
         expect_ok(side_open(victim));
         side_exit(victim);
     }

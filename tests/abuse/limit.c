@@ -1,4 +1,4 @@
-/* Low resource limits: each works, or fails with a sentence that names the limit. */
+/* Low resource limits: each works, or fails with an error message that names the limit. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
@@ -28,11 +28,11 @@ static void set_limit(struct side *side, int resource, rlim_t value)
     SIDE_CALL(side, run_set_limit, &limit);
 }
 
-static rp_status open_and_call(struct side *side)
+static rp_status open_and_call(struct side *side, struct side *server)
 {
     rp_status status = side_open(side);
     if (status == RP_OK)
-        status = converse(side, side_peer(), 8);
+        status = converse(side, server, 8);
     return status;
 }
 
@@ -40,8 +40,15 @@ static rp_status open_and_call(struct side *side)
 static void climb(int resource, rlim_t first, rlim_t step, const char *cure)
 {
     struct side *side = side_spawn();
+    struct side *server = side_spawn();
+    /* Work waits this long for a segment that cannot be mapped. */
+    char stall_timeout[32];
+    snprintf(stall_timeout, sizeof stall_timeout, "%dms", scaled_ms(1000));
+    set_setting(side, "stall_timeout", stall_timeout);
+    set_setting(server, "stall_timeout", stall_timeout);
+    expect_ok(side_open(server));
     capture_log(side);
-    expect_ok(open_and_call(side));
+    expect_ok(open_and_call(side, server));
     expect_ok(side_close(side));
     const struct footprint before = footprint_of(side);
     const rlim_t base = resource == RLIMIT_AS       ? before.address_space
@@ -51,7 +58,7 @@ static void climb(int resource, rlim_t first, rlim_t step, const char *cure)
     for (rlim_t value = first;; value += step + value / 8, failures++) {
         suite_step("with a limit of %lu over the base", (unsigned long)value);
         set_limit(side, resource, base + value);
-        const rp_status status = open_and_call(side);
+        const rp_status status = open_and_call(side, server);
         /* What fails on the library's own thread can only be explained in the log. */
         if (!has_logged(side, cure) && status != RP_OK &&
             strstr(rp_last_error(), "the test's own") == NULL)
@@ -100,7 +107,7 @@ static void address_space_comes_back(void)
     for (int connected = 0; connected < 2; connected++) {
         struct side *side = side_spawn();
         capture_log(side);
-        expect_ok(open_and_call(side)); /* gives it an arena for its own rings */
+        expect_ok(open_and_call(side, side_peer())); /* gives it an arena for its own rings */
         const struct pair pair = PAIR(&variant, .size = MIB, .peer = side, .unconnected = true);
         if (connected)
             ends_connect_managed(&pair.requester, &pair.responder);

@@ -22,13 +22,13 @@
 static atomic_uint target;
 static atomic_uint calls;
 static atomic_bool memory_stays_short;
-static const char *_Atomic struck;
+static const char *_Atomic failed_call;
 static _Atomic uintptr_t blocks[BLOCKS_MAX];
 static atomic_size_t block_count;
 
 void saboteur_arm(uint32_t nth, bool lasting)
 {
-    struck = NULL;
+    failed_call = NULL;
     calls = 0;
     memory_stays_short = lasting;
     target = nth;
@@ -37,7 +37,7 @@ void saboteur_arm(uint32_t nth, bool lasting)
 const char *saboteur_disarm(void)
 {
     target = 0;
-    return struck;
+    return failed_call;
 }
 
 size_t saboteur_live_blocks(void)
@@ -55,14 +55,14 @@ static bool fails(const char *function, int error)
 {
     if (!is_armed() || ++calls != target)
         return false;
-    struck = function;
+    failed_call = function;
     errno = error;
     return true;
 }
 
 static bool allocation_fails(const char *function)
 {
-    if (!fails(function, ENOMEM) && !(is_armed() && memory_stays_short && struck != NULL))
+    if (!fails(function, ENOMEM) && !(is_armed() && memory_stays_short && failed_call != NULL))
         return false;
     errno = ENOMEM;
     return true;

@@ -18,7 +18,7 @@
 
 static const char forgotten[] = "an earlier failure";
 
-void forget_sentence(void)
+void forget_message(void)
 {
     rp_fail(RP_ERR_SYSTEM, "%s", forgotten);
 }
@@ -27,7 +27,7 @@ int explained(struct where where, const char *text, int result)
 {
     if (result < 0 && (strcmp(rp_last_error(), forgotten) == 0 || rp_last_error()[0] == '\0' ||
                        strcmp(rp_status_name(result), "unknown") == 0))
-        fail_at(where, "%s gave %s without a sentence", text, rp_status_name(result));
+        fail_at(where, "%s gave %s without an error message", text, rp_status_name(result));
     return result;
 }
 

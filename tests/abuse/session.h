@@ -1,5 +1,6 @@
 /* One end of a connection that carries every operation, on both kinds of memory, in both
- * directions. Any step may fail and says how; only wrong data and missing sentences fail the test.
+ * directions. Any step may fail and says how; only wrong data and missing error messages fail the
+ * test.
  */
 #ifndef RP_TESTS_SESSION_H
 #define RP_TESTS_SESSION_H
@@ -36,15 +37,15 @@ struct session {
     uint32_t region, offset, length; /* of the round under way */
 };
 
-/* Passes a result on, and insists that a failure comes with a new sentence. */
-#define ATTEMPT(call) (forget_sentence(), explained(HERE, #call, call))
+/* Passes a result on, and insists that a failure comes with a new error message. */
+#define ATTEMPT(call) (forget_message(), explained(HERE, #call, call))
 #define TRY(call)                        \
     do {                                 \
         const int tried = ATTEMPT(call); \
         if (tried < 0)                   \
             return tried;                \
     } while (0)
-void forget_sentence(void);
+void forget_message(void);
 int explained(struct where where, const char *text, int result);
 
 /* session_close() is due even after a failure. */
@@ -68,7 +69,7 @@ rp_status session_call(struct session *session, const char *address, uint32_t ro
 rp_status session_answer(struct session *session, rp_request *request, uint32_t rounds);
 
 /* A whole session between the open devices of two peers. Returns the client's failure, else the
- * server's, with its sentence. */
+ * server's, with its error message. */
 rp_status converse(struct side *client, struct side *server, uint32_t rounds);
 
 #endif
