@@ -1,6 +1,7 @@
 /* The data path's way into a backend, and the error messages for the posts that it refuses.
- * Each public call is a few tests and a jump; null arguments and logging take a slow path. It keeps
- * no state and takes no lock. */
+ * Each public call is a few tests and a jump; null arguments and logging take a slow path. That is
+ * a function of its own, or the public call would save registers for it. This file keeps no state
+ * and takes no lock. */
 #include "core/post.h"
 
 #include <inttypes.h>
@@ -53,8 +54,7 @@ int rp__cq_log(const char *function, const rp_wc *wcs, int count)
     return count;
 }
 
-RP__COLD static rp_status post_send(rp_qp *qp, const rp_send_wr *wrs, uint32_t count,
-                                    uint32_t *posted)
+static rp_status post_send(rp_qp *qp, const rp_send_wr *wrs, uint32_t count, uint32_t *posted)
 {
     uint32_t unwanted;
     posted = posted != NULL ? posted : &unwanted;
@@ -68,15 +68,20 @@ RP__COLD static rp_status post_send(rp_qp *qp, const rp_send_wr *wrs, uint32_t c
     return status;
 }
 
+RP__COLD static rp_status post_send_traced(rp_qp *qp, const rp_send_wr *wrs, uint32_t count,
+                                           uint32_t *posted)
+{
+    return RP__TRACED_AS("rp_post_send", post_send(qp, wrs, count, posted));
+}
+
 rp_status rp_post_send(rp_qp *qp, const rp_send_wr *wrs, uint32_t count, uint32_t *posted)
 {
     if (RP__UNLIKELY(qp == NULL) || RP__UNLIKELY(rp__null_or_logged(wrs)))
-        return RP__TRACED(post_send(qp, wrs, count, posted));
+        return post_send_traced(qp, wrs, count, posted);
     return qp->post_send(qp, wrs, count, posted);
 }
 
-RP__COLD static rp_status post_recv(rp_qp *qp, const rp_recv_wr *wrs, uint32_t count,
-                                    uint32_t *posted)
+static rp_status post_recv(rp_qp *qp, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted)
 {
     uint32_t unwanted;
     posted = posted != NULL ? posted : &unwanted;
@@ -90,15 +95,20 @@ RP__COLD static rp_status post_recv(rp_qp *qp, const rp_recv_wr *wrs, uint32_t c
     return status;
 }
 
+RP__COLD static rp_status post_recv_traced(rp_qp *qp, const rp_recv_wr *wrs, uint32_t count,
+                                           uint32_t *posted)
+{
+    return RP__TRACED_AS("rp_post_recv", post_recv(qp, wrs, count, posted));
+}
+
 rp_status rp_post_recv(rp_qp *qp, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted)
 {
     if (RP__UNLIKELY(qp == NULL) || RP__UNLIKELY(rp__null_or_logged(wrs)))
-        return RP__TRACED(post_recv(qp, wrs, count, posted));
+        return post_recv_traced(qp, wrs, count, posted);
     return qp->post_recv(qp, wrs, count, posted);
 }
 
-RP__COLD static rp_status post_srq_recv(rp_srq *srq, const rp_recv_wr *wrs, uint32_t count,
-                                        uint32_t *posted)
+static rp_status post_srq_recv(rp_srq *srq, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted)
 {
     uint32_t unwanted;
     posted = posted != NULL ? posted : &unwanted;
@@ -113,16 +123,22 @@ RP__COLD static rp_status post_srq_recv(rp_srq *srq, const rp_recv_wr *wrs, uint
     return status;
 }
 
+RP__COLD static rp_status post_srq_recv_traced(rp_srq *srq, const rp_recv_wr *wrs, uint32_t count,
+                                               uint32_t *posted)
+{
+    return RP__TRACED_AS("rp_post_srq_recv", post_srq_recv(srq, wrs, count, posted));
+}
+
 rp_status rp_post_srq_recv(rp_srq *srq, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted)
 {
     if (RP__UNLIKELY(srq == NULL) || RP__UNLIKELY(rp__null_or_logged(wrs)) ||
         RP__UNLIKELY(atomic_load_explicit(&srq->object.device->lost, memory_order_relaxed)))
-        return RP__TRACED(post_srq_recv(srq, wrs, count, posted));
+        return post_srq_recv_traced(srq, wrs, count, posted);
     uint32_t unwanted;
     return srq->post_recv(srq, wrs, count, posted != NULL ? posted : &unwanted);
 }
 
-RP__COLD static int poll_cq(rp_cq *cq, rp_wc *wcs, int max)
+static int poll_cq(rp_cq *cq, rp_wc *wcs, int max)
 {
     RP__REQUIRE(cq);
     if (max < 0)
@@ -133,10 +149,15 @@ RP__COLD static int poll_cq(rp_cq *cq, rp_wc *wcs, int max)
     return rp__cq_log("rp_cq_poll", wcs, cq->poll(cq, wcs, max));
 }
 
+RP__COLD static int poll_cq_traced(rp_cq *cq, rp_wc *wcs, int max)
+{
+    return RP__TRACED_AS("rp_cq_poll", poll_cq(cq, wcs, max));
+}
+
 int rp_cq_poll(rp_cq *cq, rp_wc *wcs, int max)
 {
     if (RP__UNLIKELY(cq == NULL) || RP__UNLIKELY(rp__null_or_logged(wcs)) || RP__UNLIKELY(max <= 0))
-        return RP__TRACED(poll_cq(cq, wcs, max));
+        return poll_cq_traced(cq, wcs, max);
     return cq->poll(cq, wcs, max);
 }
 
