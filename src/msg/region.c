@@ -242,10 +242,9 @@ struct rp__region *rp__region_find(const rp_hub *hub, const void *data)
     return region;
 }
 
-void rp__region_put(struct rp__region *region)
+void rp__region_release(struct rp__region *region)
 {
-    if (region != NULL)
-        region->transfers--;
+    region->transfers--;
 }
 
 static void leave_retired_contexts(struct rp__region *region)

@@ -21,13 +21,19 @@ struct rp__pin {
 };
 
 struct rp__region *rp__region_find(const rp_hub *hub, const void *data);
-void rp__region_put(struct rp__region *region);
+void rp__region_release(struct rp__region *region);
 
 /* Finds the hub memory that a transfer's buffer starts in, if any, and keeps it from being freed
  * until rp__region_put(), which takes null too. */
 RP__INLINE struct rp__region *rp__region_get(const rp_hub *hub, const void *data)
 {
     return hub->memory.tree != NULL ? rp__region_find(hub, data) : NULL;
+}
+
+RP__INLINE void rp__region_put(struct rp__region *region)
+{
+    if (region != NULL)
+        rp__region_release(region);
 }
 
 /* Bytes of a transfer's buffer, with what rp__region_get() gave for it. */

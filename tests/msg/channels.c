@@ -219,7 +219,11 @@ static void large_messages_without_blocking(const void *unused)
     SIDE_CALL(peer, send_parcel, &parcel);
     expect(polls(fd, POLLIN, PATIENCE_MS) && matches(data, parcel.length, 1, 0));
     expect_equal(rp_channel_finish(me.channel, RP_RECEIVING), parcel.length);
-    expect_equal(my_info().zero_copy_received, 2 * parcel.length);
+    /* The proxy gives no remote write on heap memory, where the first message was collected. */
+    if (device_has(RP_CAP_READ_TO_LOCAL) || device_has(RP_CAP_REMOTE_REGISTERED))
+        expect_equal(my_info().zero_copy_received, 2 * parcel.length);
+    else
+        expect_equal(my_info().zero_copy_received, parcel.length);
     memory_put(data, true);
     part(peer);
 }

@@ -65,12 +65,15 @@ static int serve_echoes(void *args)
 {
     struct setup *setup = args;
     pthread_t threads[CHANNELS_PER_PEER];
+    const uint32_t keepalive_ms = setup->attr.keepalive_ms;
+    setup->attr.keepalive_ms = 0;
     setup->two_devices = true;
     expect_ok(party_open(setup));
     for (size_t i = 0; i < CHANNELS_PER_PEER; i++) {
         expect_ok(party_connect(setup));
         expect(pthread_create(&threads[i], NULL, echo, me.channel) == 0);
     }
+    shorten_keepalive(keepalive_ms);
     for (size_t i = 0; i < CHANNELS_PER_PEER; i++)
         pthread_join(threads[i], NULL);
     me.channel = NULL;
@@ -151,6 +154,7 @@ static void start_peer(struct process *peer, enum role role, struct setup setup,
         peer->clients[i].seed = random_next(dice);
         expect_ok(rp_channel_accept(me.acceptor, &peer->clients[i].channel, PATIENCE_MS));
     }
+    expect(role != BEHIND_DAEMON || dump_says("on proxy:shm1"));
 }
 
 static void start_clients(struct process *peer)
@@ -256,7 +260,6 @@ static void others_do_not_notice(const void *unused)
     expect_ok(rp_channel_listen(me.hub, "127.0.0.1:0", 0, &me.acceptor));
     for (size_t i = 0; i < PEERS; i++)
         start_peer(&peers[i], roles[i], setup, &dice);
-    expect(dump_says("on proxy:shm1"));
     for (size_t i = 0; i < PEERS; i++)
         start_clients(&peers[i]);
     await_progress();

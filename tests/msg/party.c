@@ -166,6 +166,13 @@ void shorten_failover(int failover_ms)
     rp__hub_release(me.hub);
 }
 
+void shorten_keepalive(uint32_t keepalive_ms)
+{
+    rp__hub_acquire(me.hub);
+    me.hub->attr.keepalive_ms = keepalive_ms;
+    rp__hub_release(me.hub);
+}
+
 void give_up_on(rp_channel *channel)
 {
     rp__hub_acquire(me.hub);

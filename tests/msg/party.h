@@ -51,8 +51,9 @@ void await_dump(const char *words);
 bool polls(int fd, short events, int timeout_ms);
 /* Breaks the connection under the channel, if it has one; it works on any device. */
 side_function cut_path;
-/* Lowers the hub's failover_ms. Set at its opening, that would also hurry the first connection. */
+/* Lower the hub's times. Set at its opening, they would also hurry the first connection. */
 void shorten_failover(int failover_ms);
+void shorten_keepalive(uint32_t keepalive_ms);
 /* Fails a channel now, as failover_ms would. */
 void give_up_on(rp_channel *channel);
 bool device_has(rp_cap cap);

@@ -139,8 +139,9 @@ static void peer_dies_in_mid_message(const void *unused)
     expect_ok(SIDE_CALL(peer, send_without_waiting, &parcel));
     expect_equal(rp_channel_peek(me.channel, PATIENCE_MS), parcel.length);
     shorten_failover(scaled_ms(300));
-    side_kill(peer);
+    side_stop(peer);
     expect_status(rp_channel_recv(me.channel, data, parcel.length, 0), RP_ERR_AGAIN);
+    side_kill(peer);
     expect_status(rp_channel_recv(me.channel, data, parcel.length, PATIENCE_MS),
                   RP_ERR_UNREACHABLE);
     expect_status(rp_channel_peek(me.channel, 0), RP_ERR_UNREACHABLE);
