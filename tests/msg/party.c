@@ -187,7 +187,8 @@ bool device_has(rp_cap cap)
 
 bool death_is_certain(void)
 {
-    return strcmp(side_here()->info.backend, "shm") == 0;
+    const char *backend = side_here()->info.backend;
+    return strcmp(backend, "shm") == 0 || strcmp(backend, "scif") == 0;
 }
 
 void need_faults(void)
