@@ -17,6 +17,7 @@ from project import ROOT, STRICT, conclude, link_flags
 
 BLOCK = re.compile(r"(?:<!-- from (\S+) -->\s*?)?^ *```c\n(.*?)^ *```$", re.M | re.S)
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+PLACE = re.compile(r"`(rp_\w+)` in `(src/[^`]+)`")
 SECONDS = 120
 
 
@@ -48,6 +49,10 @@ def findings(page: Path) -> Iterator[str]:
             yield f"{name}:{line}: this is not what {block[1]} says"
         elif not block[1] and (failure := failure_of(block[2])):
             yield f"{name}:{line}: {failure}"
+    for function, file in PLACE.findall(text):
+        source = (ROOT / file).read_text() if (ROOT / file).is_file() else ""
+        if not re.search(rf"^\w.*\b{function}\(", source, re.M):
+            yield f"{name}: {file} does not define {function}"
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", text, flags=re.S)
     for target in re.findall(r"\]\((?!\w+:)([^)#]+)", prose):
         if not (page.parent / target).exists():
