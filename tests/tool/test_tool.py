@@ -34,7 +34,7 @@ class Usage(ToolTest):
         for command in COMMANDS:
             section = manual.split(f".SS {command}")[1].split("\n.S")[0]
             options = set(re.findall(r"--[a-z-]+", self.succeeds(self.tool(command, "--help"))))
-            self.assertIn("--json", options)
+            self.assertIn("--faults" if command == "run" else "--json", options)
             for option in options - {"--help"}:
                 self.assertIn(option, section, command)
 
