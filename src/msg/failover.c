@@ -239,11 +239,15 @@ void rp__channels_probe(struct rp__timer *timer)
         rp_channel *channel = RP__CONTAINER(unchecked.next, rp_channel, route.active_node);
         const struct rp__connection *conn = channel->conn;
         rp__list_remove(&channel->route.active_node);
-        channel->is_quiet = traffic_of(channel) == channel->route.traffic_at_probe;
+        /* An iWARP peer may leave a greeting that overtook its accept call unread until more bytes
+         * follow, so there the probe is repeated until the peer has answered. */
+        const bool unanswered = !conn->greeted && (conn->context->caps & RP_CAP_RNR_RETRY) == 0;
+        const bool fell_quiet = traffic_of(channel) == channel->route.traffic_at_probe;
+        channel->is_quiet = fell_quiet && !unanswered;
         channel->route.traffic_at_probe = traffic_of(channel);
         if (!channel->is_quiet)
             rp__list_append(&hub->active_channels, &channel->route.active_node);
-        else if (channel->can_post && conn->posted - conn->completed < conn->data_slots)
+        if (fell_quiet && channel->can_post && conn->posted - conn->completed < conn->data_slots)
             rp__frames_post(channel,
                             &(rp_send_wr){.opcode = RP_OP_WRITE, .flags = RP_SEND_SIGNALED});
     }
@@ -275,8 +279,7 @@ void rp__channel_come_up(rp_channel *channel)
     channel->can_post = !conn->failed;
     channel->lacks_inline = !conn->has_inline;
     conn->heard = true;
-    /* On iWARP, which lacks RNR retry, TCP would go on repeating a probe for minutes. */
-    if (conn->dialled && (conn->context->caps & RP_CAP_RNR_RETRY) != 0)
+    if (conn->dialled)
         make_active(channel);
     if (!conn->failed)
         act_at(channel, next_tick(channel, now));
