@@ -128,20 +128,20 @@ static void offer_limits(const struct layer_id *id, struct rdma_conn_param *para
 static void announce_request(struct layer_id *listener, rp_request *request)
 {
     rp_conn_info info = {.size = sizeof(info)};
-    struct rdma_cm_id *handle = NULL;
     struct layer_cm_event *event = layer_event_new(listener, RDMA_CM_EVENT_CONNECT_REQUEST, 0);
-    if (event == NULL || rp_request_query(request, &info) != RP_OK ||
-        rdma_create_id(listener->cm.channel, &handle, listener->cm.context, listener->cm.ps) != 0) {
+    struct layer_id *id = event != NULL && rp_request_query(request, &info) == RP_OK
+                              ? layer_id_for_request(listener)
+                              : NULL;
+    if (id == NULL) {
         rp_reject(request, NULL, 0);
         free(event);
         return;
     }
-    struct layer_id *id = RP__CONTAINER(handle, struct layer_id, cm);
+    struct rdma_cm_id *handle = &id->cm;
     id->state = LAYER_ID_REQUESTED;
     id->request = request;
     id->accepts = true;
     id->traffic_class = listener->traffic_class;
-    handle->qp_type = listener->cm.qp_type;
     layer_address_parse(info.local_address, &handle->route.addr.src_storage);
     layer_address_parse(info.peer_address, &handle->route.addr.dst_storage);
     layer_id_attach(id);
@@ -247,9 +247,8 @@ static void on_connection(struct layer_event_target *target, const rp_event *eve
     struct layer_id *id = qp->id;
     const bool ends = event == NULL || event->type == RP_EVENT_DISCONNECTED;
     if (ends && id->state == LAYER_ID_CONNECTED) {
-        id->state = LAYER_ID_ENDED;
         qp->verbs.state = IBV_QPS_ERR;
-        layer_event_raise(layer_event_new(id, RDMA_CM_EVENT_DISCONNECTED, 0));
+        layer_id_disconnected(id);
     } else if (!ends && id->state == LAYER_ID_CONNECTING) {
         const bool stands = event->type == RP_EVENT_CONNECTED;
         id->state = stands ? LAYER_ID_CONNECTED : LAYER_ID_ENDED;

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/thread.h"
 
@@ -20,10 +21,12 @@ struct layer_cm_channel {
 
 static pthread_mutex_t shared_mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct ibv_pd *shared_pd;
+static struct rp__loop *timers;
 
 static void forget_shared(void)
 {
     shared_pd = NULL;
+    timers = NULL;
     pthread_mutex_init(&shared_mutex, NULL);
 }
 
@@ -32,7 +35,9 @@ struct ibv_pd *layer_cm_pd(void)
     static struct rp__fork_hook hook = {.in_child = forget_shared};
     rp__on_fork(&hook);
     pthread_mutex_lock(&shared_mutex);
-    if (shared_pd == NULL) {
+    if (timers == NULL)
+        timers = layer_loop_start();
+    if (shared_pd == NULL && timers != NULL) {
         struct ibv_device **devices = ibv_get_device_list(NULL);
         struct ibv_context *context = devices != NULL ? ibv_open_device(devices[0]) : NULL;
         if (context != NULL && (shared_pd = ibv_alloc_pd(context)) == NULL)
@@ -130,12 +135,33 @@ void layer_event_raise(struct layer_cm_event *event)
         layer_queue_push(queue_of((struct layer_id *)event->queued.subject), &event->queued);
 }
 
+static void end_timewait(struct rp__timer *timer)
+{
+    layer_event_raise(layer_event_new(RP__CONTAINER(timer, struct layer_id, timewait),
+                                      RDMA_CM_EVENT_TIMEWAIT_EXIT, 0));
+}
+
+void layer_id_disconnected(struct layer_id *id)
+{
+    id->state = LAYER_ID_ENDED;
+    layer_event_raise(layer_event_new(id, RDMA_CM_EVENT_DISCONNECTED, 0));
+    id->timewait.fire = end_timewait;
+    if (timers != NULL)
+        rp__timer_start(timers, &id->timewait, layer_ack_timeout_us(id->ack_timeout) * 1000ULL);
+}
+
 int rdma_get_cm_event(struct rdma_event_channel *handle, struct rdma_cm_event **result)
 {
     struct layer_cm_channel *channel = LAYER_FIND(layer_cm_channel, handle, LAYER_CM_CHANNEL);
     if (channel == NULL || result == NULL)
         return layer_minus_one(EINVAL);
     struct layer_event *queued = layer_queue_take(&channel->events);
+    /* Programs destroy a channel under a thread that waits on it, and rely on that thread staying
+     * in read(2) until it is cancelled or the process ends. */
+    while (queued == NULL && errno == EBADF) {
+        pause();
+        errno = EBADF;
+    }
     if (queued == NULL)
         return -1;
     struct layer_cm_event *event = event_at(&queued->node);
@@ -220,6 +246,27 @@ void layer_id_attach(struct layer_id *id)
     ibv_query_pkey(id->cm.verbs, LAYER_PORT, 0, &ib->pkey);
 }
 
+static struct layer_id *create_id(struct rdma_cm_id fields)
+{
+    struct layer_id *id = malloc(sizeof(*id));
+    if (id == NULL)
+        return NULL;
+    *id = (struct layer_id){
+        .context = layer_cm_context(), .ack_timeout = DEFAULT_ACK_TIMEOUT, .cm = fields};
+    rp__list_init(&id->groups);
+    if (id->context != NULL && layer_register(&id->object, LAYER_CM_ID, &id->cm, NULL))
+        return id;
+    free(id);
+    return NULL;
+}
+
+/* It gets its channel when the program takes the request, since the listener may migrate first. */
+struct layer_id *layer_id_for_request(const struct layer_id *listener)
+{
+    return create_id((struct rdma_cm_id){
+        .context = listener->cm.context, .ps = listener->cm.ps, .qp_type = listener->cm.qp_type});
+}
+
 int rdma_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **result, void *context,
                    enum rdma_port_space space)
 {
@@ -227,26 +274,19 @@ int rdma_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **resul
     if (result == NULL || (!datagrams && space != RDMA_PS_TCP && space != RDMA_PS_IB) ||
         (channel != NULL && layer_find(channel, LAYER_CM_CHANNEL) == NULL))
         return layer_minus_one(EINVAL);
-    struct layer_id *id = calloc(1, sizeof(*id));
-    if (id == NULL)
+    const struct rdma_cm_id fields = {.channel = channel ? channel : rdma_create_event_channel(),
+                                      .context = context,
+                                      .ps = space,
+                                      .qp_type = datagrams ? IBV_QPT_UD : IBV_QPT_RC};
+    struct layer_id *id = fields.channel != NULL ? create_id(fields) : NULL;
+    if (id == NULL) {
+        if (fields.channel != channel)
+            rdma_destroy_event_channel(fields.channel);
         return -1;
-    id->context = layer_cm_context();
-    id->ack_timeout = DEFAULT_ACK_TIMEOUT;
-    id->stock.synchronous = channel == NULL;
-    rp__list_init(&id->groups);
-    id->cm = (struct rdma_cm_id){.channel = channel != NULL ? channel : rdma_create_event_channel(),
-                                 .context = context,
-                                 .ps = space,
-                                 .qp_type = datagrams ? IBV_QPT_UD : IBV_QPT_RC};
-    if (id->context != NULL && id->cm.channel != NULL &&
-        layer_register(&id->object, LAYER_CM_ID, &id->cm, NULL)) {
-        *result = &id->cm;
-        return 0;
     }
-    if (channel == NULL && id->cm.channel != NULL)
-        rdma_destroy_event_channel(id->cm.channel);
-    free(id);
-    return -1;
+    id->stock.synchronous = channel == NULL;
+    *result = &id->cm;
+    return 0;
 }
 
 /* Moves the identifier's queued events to a list. Needs the mutex. */
@@ -293,6 +333,7 @@ void layer_id_free(struct layer_id *id, int (*reject)(struct rdma_cm_id *request
     struct rp__list dropped;
     acknowledge_latest(id);
     layer_lock();
+    rp__timer_stop(&id->timewait);
     withdraw_events(id, &dropped);
     layer_unlock();
     RP__LIST_EACH (node, &dropped) {

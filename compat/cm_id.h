@@ -35,6 +35,7 @@ struct layer_id {
     struct ibv_cq *lookup_cq;
     struct ibv_qp *lookup_qp;
     struct ibv_qp_init_attr *endpoint_attr; /* of the QPs that rdma_get_request() makes */
+    struct rp__timer timewait;
     struct rp__list groups;
     struct ibv_sa_path_rec path;
     struct rdma_cm_id cm;
@@ -67,6 +68,11 @@ void layer_event_attach(struct layer_cm_event *event, const uint8_t *data, uint8
 /* Queues the event, if there is one. Needs the mutex. */
 void layer_event_raise(struct layer_cm_event *event);
 
+/* Raises DISCONNECTED, and TIMEWAIT_EXIT a while later. Needs the mutex. */
+void layer_id_disconnected(struct layer_id *id);
+
+/* An identifier for a request that `listener` has received. Null sets errno. */
+struct layer_id *layer_id_for_request(const struct layer_id *listener);
 /* The end of a call that leads to an event. A synchronous identifier waits for that event. */
 int layer_id_complete(struct layer_id *id);
 /* Moves the identifier to `to` if it is in `from`, and otherwise fails with EINVAL. */

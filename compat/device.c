@@ -2,10 +2,13 @@
 #include "device.h"
 
 #include <endian.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/thread.h"
+
+#define COUNTERS_MAX 128
 
 struct async_event {
     struct layer_event queued;
@@ -86,6 +89,20 @@ static rp_status open_device(struct layer_device *device)
         rp_event_queue_destroy(attr.events);
     }
     return status;
+}
+
+/* Middleware falls back to other transports in silence, so the log tells what came this way. */
+__attribute__((destructor)) static void log_counters(void)
+{
+    rp_counter counters[COUNTERS_MAX];
+    if (opened == NULL || !RP_LOG_ENABLED(RP_LOG_INFO))
+        return;
+    const int count = rp_device_counters(opened->rp, counters, COUNTERS_MAX);
+    for (int i = 0; i < RP__MIN(count, COUNTERS_MAX); i++) {
+        if (counters[i].value != 0)
+            RP_LOG(RP_LOG_INFO, LAYER_DEVICE_NAME " counted %s %" PRIu64, counters[i].name,
+                   counters[i].value);
+    }
 }
 
 /* A forked child cannot use its parent's device, so it opens one of its own. */

@@ -36,6 +36,12 @@ void layer_unlock(void)
     pthread_setcancelstate(callers_cancel_state, NULL);
 }
 
+struct rp__loop *layer_loop_start(void)
+{
+    struct rp__loop *loop = NULL;
+    return layer_result(rp__loop_start(&mutex, "rp-timewait", &loop)) == 0 ? loop : NULL;
+}
+
 static int compare_handles(const void *left, const void *right)
 {
     const uintptr_t a = (uintptr_t)((const struct layer_object *)left)->handle;
@@ -174,12 +180,13 @@ struct layer_event *layer_queue_take(struct layer_queue *queue)
         char byte;
         layer_lock();
         struct layer_event *event = layer_queue_pop(queue);
+        const int fd = queue->fd;
         layer_unlock();
         if (event != NULL)
             return event;
-        const ssize_t count = recv(queue->fd, &byte, 1, MSG_PEEK);
-        if (count == 0)
-            errno = EBADF; /* another thread has closed the queue */
+        const ssize_t count = recv(fd, &byte, 1, MSG_PEEK);
+        if (count == 0 || (count < 0 && errno == ECONNRESET))
+            errno = EBADF;
         if (count <= 0)
             return NULL;
     }

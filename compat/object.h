@@ -11,7 +11,7 @@
 #include <infiniband/verbs.h>
 #include <rdmaproxy/rdmaproxy.h>
 
-#include "base/list.h"
+#include "base/loop.h"
 #include "base/util.h"
 
 /* A context's leftover objects are destroyed in this order, so users precede what they use. */
@@ -40,6 +40,8 @@ struct layer_object {
 
 void layer_lock(void);
 void layer_unlock(void);
+/* Starts a loop whose callbacks run under the mutex. Null sets errno. */
+struct rp__loop *layer_loop_start(void);
 
 /* Makes the handle valid. `siblings` may be null. Sets errno if it returns false. */
 bool layer_register(struct layer_object *object, enum layer_kind kind, const void *handle,
@@ -76,7 +78,7 @@ void layer_queue_push(struct layer_queue *queue, struct layer_event *event);
 void layer_queue_remove(struct layer_queue *queue, struct layer_event *event);
 struct layer_event *layer_queue_pop(struct layer_queue *queue);
 /* Waits as read(2) on the descriptor would, so O_NONBLOCK, signals and cancellation all apply.
- * Null with errno set. */
+ * Null with errno set, which is EBADF if another thread has closed the queue. */
 struct layer_event *layer_queue_take(struct layer_queue *queue);
 /* Frees the queued events about one object, or all of them for null. Each must begin a block. */
 void layer_queue_drop(struct layer_queue *queue, const struct layer_object *subject);
