@@ -58,6 +58,7 @@ RP_BEGIN_DECLS
 typedef struct rp_device rp_device;           /**< An open device. */
 typedef struct rp_pd rp_pd;                   /**< A protection domain. */
 typedef struct rp_mr rp_mr;                   /**< A memory region. */
+typedef struct rp_mw rp_mw;                   /**< A memory window. */
 typedef struct rp_cq rp_cq;                   /**< A completion queue. */
 typedef struct rp_cq_group rp_cq_group;       /**< Many CQs behind one descriptor. */
 typedef struct rp_qp rp_qp;                   /**< A queue pair. */

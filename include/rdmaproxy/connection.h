@@ -51,6 +51,17 @@ typedef enum rp_conn_state { RP_CONN_STATE_LIST(RP_ENUMERATOR) } rp_conn_state;
 /** The process that owned the peer's QP has exited or called exec. Only software devices know. */
 #define RP_CONN_PEER_DIED 0x1U
 
+/** What a caller needs to move its own QP for a connection. The counts are the peer's tuning. */
+typedef struct rp_conn_terms {
+    rp_endpoint peer;
+    uint32_t first_psn; /**< What this side's QP must send first. */
+    uint32_t reads_in_flight;
+    uint32_t reads_issued;
+    int32_t retries;
+    int32_t rnr_retries;
+    uint32_t reserved[3];
+} rp_conn_terms;
+
 /** A connection, or a request for one. */
 typedef struct rp_conn_info {
     uint32_t size;
@@ -62,6 +73,8 @@ typedef struct rp_conn_info {
      *  length, so every device pads it with zeros. */
     uint8_t private_data[RP_ACCEPT_DATA_MAX];
     uint32_t flags; /**< RP_CONN_PEER_DIED or 0. */
+    /** With RP_CAP_CONNECT_FOR: of a request, and of a stand-in's connection once it stands. */
+    rp_conn_terms terms;
 } rp_conn_info;
 
 /**
@@ -134,6 +147,25 @@ RP_API rp_status rp_connect_from(rp_qp *qp, const char *source, const char *addr
                                  const rp_conn_attr *attr);
 
 /**
+ * Makes `qp`, an RC QP in INIT, stand in for the QP `qp_num` of the same open device, which the
+ * caller moves itself and the library never touches. 0 undoes it.
+ *
+ * The connections of `qp` then offer the peer that number, and the read limits and retry counts of
+ * `qp`, which gets their events and stays in INIT. The accepting side moves its own QP by the
+ * request's `terms` before rp_accept(). The connecting side does so once rp_connect() has
+ * succeeded, and then calls rp_conn_confirm(). The peer need not use a stand-in.
+ *
+ * Control call. Errors: RP_ERR_STATE, RP_ERR_UNSUPPORTED without RP_CAP_CONNECT_FOR.
+ */
+RP_API rp_status rp_conn_stand_in(rp_qp *qp, uint32_t qp_num);
+
+/**
+ * Tells the peer that the caller's own QP is ready, which ends its rp_accept(). Repeating it is
+ * harmless. Control call. Errors: RP_ERR_STATE unless rp_connect() has connected a stand-in.
+ */
+RP_API rp_status rp_conn_confirm(rp_qp *qp);
+
+/**
  * Ends a connection, or cancels an attempt. On both sides a connected QP moves to the error state,
  * its work flushes and RP_EVENT_DISCONNECTED is raised; a peer's death does the same. Sends that
  * have not completed may never arrive. Repeating it is harmless. Control call. Errors: RP_ERR_STATE
@@ -145,7 +177,7 @@ RP_API rp_status rp_disconnect(rp_qp *qp);
 RP_API rp_status rp_conn_query(rp_qp *qp, rp_conn_info *info);
 
 /**
- * Takes an RC QP from INIT to RTS towards `peer`, the `local` endpoint from the other side's
+ * Takes an RC or UC QP from INIT to RTS towards `peer`, the `local` endpoint from the other side's
  * rp_qp_query(). Both sides call it. There are no connection events: only a request that fails
  * reveals a dead peer. Control call. Errors: as rp_qp_modify().
  */

@@ -28,7 +28,11 @@ RP_BEGIN_DECLS
     X(RP_CAP_IOVA, 0x10000, "choosing the address of an imported region")          \
     X(RP_CAP_ON_DEMAND, 0x20000, "on-demand paging")                               \
     X(RP_CAP_DMABUF, 0x40000, "registering dma-buf memory")                        \
-    X(RP_CAP_SOURCE_ADDRESS, 0x80000, "choosing a connection's source address")
+    X(RP_CAP_SOURCE_ADDRESS, 0x80000, "choosing a connection's source address")    \
+    X(RP_CAP_EXACT, 0x100000, "RP_QP_EXACT, `first_psn` and `reads_issued`")       \
+    X(RP_CAP_CONNECT_FOR, 0x200000, "connecting for a QP that the caller moves")   \
+    X(RP_CAP_UC, 0x400000, "unreliable connected QPs")                             \
+    X(RP_CAP_WINDOWS, 0x800000, "memory windows and invalidation")
 
 /**
  * The optional parts of the API. Using one that a device lacks gives RP_ERR_UNSUPPORTED.
@@ -132,7 +136,7 @@ typedef struct rp_port_info {
     uint32_t speed_mbps; /**< 0 if the link has no nominal speed. */
     uint32_t gid_count;  /**< The table's length; it may have holes. */
     uint32_t pkey_count;
-    uint32_t lid;
+    uint32_t lid; /**< On InfiniBand and `shm`; else 0. */
 } rp_port_info;
 
 /**

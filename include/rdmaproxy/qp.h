@@ -8,11 +8,15 @@
 
 RP_BEGIN_DECLS
 
-#define RP_QP_TYPE_LIST(X)               \
-    X(RP_QP_RC, 0, "reliable connected") \
-    X(RP_QP_UD, 1, "unreliable datagram")
+#define RP_QP_TYPE_LIST(X)                \
+    X(RP_QP_RC, 0, "reliable connected")  \
+    X(RP_QP_UD, 1, "unreliable datagram") \
+    X(RP_QP_UC, 2, "unreliable connected")
 
-/** The service that a QP gives. */
+/**
+ * The service that a QP gives. A UC QP (RP_CAP_UC) connects as RC does, but only by endpoint. Its
+ * sends and writes succeed once they have left, and a peer that cannot take one drops it.
+ */
 typedef enum rp_qp_type { RP_QP_TYPE_LIST(RP_ENUMERATOR) } rp_qp_type;
 
 #define RP_QP_STATE_LIST(X)                                             \
@@ -30,25 +34,32 @@ typedef enum rp_qp_state { RP_QP_STATE_LIST(RP_ENUMERATOR) } rp_qp_state;
 #define RP_QP_SINGLE_THREAD 0x1U
 /** Treat every send-queue request as RP_SEND_SIGNALED. */
 #define RP_QP_SIGNAL_ALL 0x2U
-/** Start in RESET. Otherwise an RC QP starts in INIT and a UD QP in RTS. */
+/** Start in RESET. Otherwise a UD QP starts in RTS, and any other in INIT. */
 #define RP_QP_START_RESET 0x4U
 /** A promise that the peer learns of receives only from this QP's later sends, or its connecting.
  *  Posting one then never waits for the proxy daemon. */
 #define RP_QP_CREDITED_RECV 0x8U
+/** Take values as libibverbs does. A Q_Key of 0 is that Q_Key: in the QP's attributes, in every
+ *  rp_qp_change given, and in a send. A peer's PSN of 0 is checked like any other. An atomic at a
+ *  misaligned address is posted, and fails in its completion. It needs RP_CAP_EXACT. */
+#define RP_QP_EXACT 0x10U
 
 #define RP_RETRY_NONE (-1)          /**< Fail at the first miss. */
 #define RP_RETRY_FOREVER (-2)       /**< Wait for a receive without limit; `rnr_retries` only. */
 #define RP_DENY_NOTHING 0x80000000U /**< As `deny_access`, lifts an earlier denial. */
 #define RP_PATH_ZERO (-1) /**< In a path field, 0 in place of the setting or the present value. */
 #define RP_DEFAULT_QKEY 0x01234567U
+/** A `first_psn` that asks for the low 24 bits of `psn`. */
+#define RP_PSN(psn) (0x80000000U | (0xffffffU & (uint32_t)(psn)))
 
 /**
  * How an RC QP treats its peer. Times are rounded up to what the device can do. Retrying after RNR
  * needs RP_CAP_RNR_RETRY, without which the default is RP_RETRY_NONE, and `deny_access` needs
  * RP_CAP_DENY_ACCESS.
  *
- * The last four fields choose the path of what this QP sends, so set them at both ends. The first
- * three of them have no effect on a link whose packets have no such field.
+ * The four fields from `flow_label` choose the path of what this QP sends, so set them at both
+ * ends. The first three of them have no effect on a link whose packets have no such field.
+ * `reads_issued` and `first_psn` need RP_CAP_EXACT.
  */
 typedef struct rp_qp_tuning {
     uint32_t ack_timeout_us;  /**< Wait for an answer, per try. Default: a setting. */
@@ -62,7 +73,9 @@ typedef struct rp_qp_tuning {
     int16_t traffic_class;    /**< Up to 255; on RoCE v2, the DSCP times 4. Default: a setting. */
     int16_t service_level;    /**< Up to 15. Default: a setting. */
     int16_t pkey_index;       /**< Also for UD. A managed connection's address selects its P_Key. */
-    uint16_t reserved[5];
+    uint16_t reads_issued;    /**< Replaces `reads_in_flight` for this QP's own requests. */
+    uint32_t first_psn;       /**< RP_PSN(n); also for UD. A managed connection may pick its own. */
+    uint16_t reserved[2];
 } rp_qp_tuning;
 
 /** How to create a QP. Only `send_cq` is required. */
@@ -89,10 +102,11 @@ typedef struct rp_qp_attr {
 typedef struct rp_endpoint {
     rp_gid gid;
     uint32_t qp_num; /**< 24 bits. */
-    uint32_t psn;    /**< The first sequence number that it sends; 24 bits. */
+    uint32_t psn;    /**< The first sequence number that it sends; 24 bits. With a wrong one its
+                          requests get no answer, except that a software device takes 0 for any. */
     uint32_t mtu;    /**< 0 if unknown. */
     uint32_t qkey;
-    uint32_t lid; /**< InfiniBand only. */
+    uint32_t lid; /**< On InfiniBand and `shm`, where it is enough without `gid`. */
     uint32_t reserved[7];
 } rp_endpoint;
 
@@ -100,9 +114,10 @@ typedef struct rp_endpoint {
 typedef struct rp_qp_change {
     uint32_t size;
     uint32_t qkey;
-    const rp_endpoint *peer; /**< Required to take an RC QP to RTR; refused otherwise. */
+    const rp_endpoint *peer; /**< Required to take an RC or UC QP to RTR; refused otherwise. */
     rp_qp_tuning tuning;     /**< Up to RTR. Later only `deny_access` and `rnr_delay_us` change, and
-                                  on the step to RTS the timeout and the retry counts. */
+                                  on the step to RTS the timeout, the retry counts, `reads_issued`
+                                  and `first_psn`. */
 } rp_qp_change;
 
 /** A QP's state, and the sizes and times granted. */

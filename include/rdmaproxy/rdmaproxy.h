@@ -25,6 +25,7 @@
 #include <rdmaproxy/srq.h>
 #include <rdmaproxy/status.h>
 #include <rdmaproxy/stream.h>
+#include <rdmaproxy/window.h>
 #include <rdmaproxy/work.h>
 
 #endif

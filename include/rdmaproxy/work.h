@@ -10,16 +10,24 @@ RP_BEGIN_DECLS
 
 #define RP_MAX_SGE 16 /**< No device takes more SGEs in one request. */
 
-#define RP_OPCODE_LIST(X)                              \
-    X(RP_OP_SEND, 0, "send")                           \
-    X(RP_OP_SEND_IMM, 1, "send with immediate")        \
-    X(RP_OP_WRITE, 2, "RDMA write")                    \
-    X(RP_OP_WRITE_IMM, 3, "RDMA write with immediate") \
-    X(RP_OP_READ, 4, "RDMA read")                      \
-    X(RP_OP_COMPARE_SWAP, 5, "compare-swap")           \
-    X(RP_OP_FETCH_ADD, 6, "fetch-add")
+#define RP_OPCODE_LIST(X)                               \
+    X(RP_OP_SEND, 0, "send")                            \
+    X(RP_OP_SEND_IMM, 1, "send with immediate")         \
+    X(RP_OP_WRITE, 2, "RDMA write")                     \
+    X(RP_OP_WRITE_IMM, 3, "RDMA write with immediate")  \
+    X(RP_OP_READ, 4, "RDMA read")                       \
+    X(RP_OP_COMPARE_SWAP, 5, "compare-swap")            \
+    X(RP_OP_FETCH_ADD, 6, "fetch-add")                  \
+    X(RP_OP_SEND_INVALIDATE, 7, "send with invalidate") \
+    X(RP_OP_INVALIDATE, 8, "local invalidate")          \
+    X(RP_OP_BIND, 9, "window bind")
 
-/** What a send-queue request does. UD QPs take only the two sends. */
+/**
+ * What a send-queue request does. UD QPs take only the first two, and UC QPs take no reads, atomics
+ * or RP_OP_SEND_INVALIDATE. The last three need RP_CAP_WINDOWS. RP_OP_SEND_INVALIDATE unbinds the
+ * peer's type 2 window `rkey`, and RP_OP_INVALIDATE, which has no SGEs, one of this side's. Only
+ * rp_post_bind() posts RP_OP_BIND.
+ */
 typedef enum rp_opcode { RP_OPCODE_LIST(RP_ENUMERATOR) } rp_opcode;
 
 /** Start only after earlier reads and atomics have finished. */
@@ -63,6 +71,7 @@ typedef struct rp_recv_wr {
     X(RP_WC_LOC_QP_OP_ERR, 2, "the request is not valid on this QP")                              \
     X(RP_WC_LOC_PROT_ERR, 4, "a local buffer's key, range, PD or rights are wrong")               \
     X(RP_WC_FLUSH_ERR, 5, "flushed: the connection has ended, or the QP has failed")              \
+    X(RP_WC_BIND_ERR, 6, "the window cannot be bound, or invalidated, in that way")               \
     X(RP_WC_BAD_RESP_ERR, 7, "the peer's answer made no sense")                                   \
     X(RP_WC_LOC_ACCESS_ERR, 8, "the peer's write with immediate had a wrong key or range")        \
     X(RP_WC_REM_INV_REQ_ERR, 9, "the peer found the request too long, misaligned or not allowed") \
@@ -78,13 +87,15 @@ typedef struct rp_recv_wr {
 /** How a request ended. Any failure moves an RC QP to the error state. */
 typedef enum rp_wc_status { RP_WC_STATUS_LIST(RP_ENUMERATOR) } rp_wc_status;
 
-#define RP_WC_OPCODE_LIST(X)                 \
-    X(RP_WC_SEND, 0, "send")                 \
-    X(RP_WC_WRITE, 1, "RDMA write")          \
-    X(RP_WC_READ, 2, "RDMA read")            \
-    X(RP_WC_COMPARE_SWAP, 3, "compare-swap") \
-    X(RP_WC_FETCH_ADD, 4, "fetch-add")       \
-    X(RP_WC_RECV, 128, "receive")            \
+#define RP_WC_OPCODE_LIST(X)                   \
+    X(RP_WC_SEND, 0, "send")                   \
+    X(RP_WC_WRITE, 1, "RDMA write")            \
+    X(RP_WC_READ, 2, "RDMA read")              \
+    X(RP_WC_COMPARE_SWAP, 3, "compare-swap")   \
+    X(RP_WC_FETCH_ADD, 4, "fetch-add")         \
+    X(RP_WC_BIND, 5, "window bind")            \
+    X(RP_WC_INVALIDATE, 6, "local invalidate") \
+    X(RP_WC_RECV, 128, "receive")              \
     X(RP_WC_RECV_WRITE_IMM, 129, "receive of a write's immediate")
 
 /** What completed. */
@@ -92,6 +103,7 @@ typedef enum rp_wc_opcode { RP_WC_OPCODE_LIST(RP_ENUMERATOR) } rp_wc_opcode;
 
 #define RP_WC_HAS_GRH 0x1U /**< A datagram's first RP_GRH_SIZE bytes hold a routing header. */
 #define RP_WC_HAS_IMM 0x2U /**< `imm` is valid. */
+#define RP_WC_HAS_INVALIDATED 0x8U /**< The send has unbound the window whose key is in `imm`. */
 
 /** A completion. After a failure only `id`, `status`, `qp_num` and `vendor_error` are valid. */
 typedef struct rp_wc {

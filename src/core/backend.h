@@ -39,6 +39,8 @@
     ((uint64_t)(RP_CAP_RC | RP_CAP_CONNECT_ENDPOINT | RP_CAP_RNR_RETRY | RP_CAP_DENY_ACCESS | \
                 RP_CAP_QP_RESET | RP_CAP_ARM_SOLICITED | RP_CAP_READ_TO_LOCAL))
 
+#define RP__PSN_MASK 0xffffffU
+
 struct rp__private_data {
     const uint8_t *bytes;
     uint32_t length;
@@ -102,6 +104,11 @@ struct rp__device_ops {
     rp_status (*mr_register_dmabuf)(rp_mr *mr, int fd); /* `data` is null */
     rp_status (*mr_destroy)(rp_mr *mr);                 /* default: nothing to do */
 
+    rp_status (*mw_create)(rp_mw *mw); /* sets `rkey` */
+    rp_status (*mw_destroy)(rp_mw *mw);
+    /* Unlocked, and on the data path. `*key` is the new key, which it may change for type 1. */
+    rp_status (*post_bind)(rp_qp *qp, const rp_bind_wr *wr, uint32_t *key);
+
     /* Sets `poll`, and may raise `depth`. */
     rp_status (*cq_create)(rp_cq *cq);
     void (*cq_destroy)(rp_cq *cq);
@@ -161,6 +168,10 @@ struct rp__device_ops {
                               const struct rp__address *address, struct rp__private_data data);
     rp_status (*accept)(rp_request *request, rp_qp *qp, struct rp__private_data data);
     void (*reject)(rp_request *request, struct rp__private_data data);
+    /* With RP_CAP_CONNECT_FOR the backend fills in each request's `conn.terms`. If `for_qp` is set,
+     * it offers the peer that number, leaves the QP in INIT, and fills in `conn.terms` before it
+     * reports the connection. The connecting side then tells the peer nothing until this call. */
+    rp_status (*confirm)(rp_qp *qp);
     /* Atomic. Ends the connection or the attempt, tells the peer, and reports nothing more about
      * it. Core then moves the QP to the error state, unless it is still in INIT. */
     void (*disconnect)(rp_qp *qp);
@@ -212,7 +223,19 @@ static inline void rp__device_relock(rp_device *device)
     rp__mutex_lock(&device->mutex);
 }
 
-/* One bit for each opcode that the QP's type and device allow, whatever its state. */
+/* The most reads and atomics that a QP starts at once. */
+static inline uint32_t rp__reads_issued(const rp_qp_tuning *tuning)
+{
+    return tuning->reads_issued != 0 ? tuning->reads_issued : tuning->reads_in_flight;
+}
+
+/* The PSN that the tuning asks for, else `chosen`. */
+static inline uint32_t rp__first_psn(const rp_qp_tuning *tuning, uint32_t chosen)
+{
+    return tuning->first_psn != 0 ? tuning->first_psn & RP__PSN_MASK : chosen;
+}
+
+/* One bit for each opcode that rp_post_send() takes on this QP's type and device, in any state. */
 uint32_t rp__qp_supported_opcodes(const rp_qp *qp);
 
 /* What a backend reports to core. These may be called from any thread, under any backend lock. */

@@ -113,8 +113,9 @@ void rp__conn_established(rp_qp *qp, struct rp__private_data data)
         rp__private_data_store(&qp->conn, data);
     }
     char message[RP_TEXT_MAX];
-    snprintf(message, sizeof(message), "connected to QP %u at %s from %s", qp->peer.qp_num,
-             qp->conn.peer_address, qp->conn.local_address);
+    snprintf(message, sizeof(message), "connected to QP %u at %s from %s",
+             qp->for_qp != 0 ? qp->conn.terms.peer.qp_num : qp->peer.qp_num, qp->conn.peer_address,
+             qp->conn.local_address);
     announce(qp, RP_EVENT_CONNECTED, message);
 }
 
@@ -173,7 +174,7 @@ static void time_out(struct rp__timer *timer)
 
 rp_status rp__conn_check_idle(const rp_qp *qp)
 {
-    if (qp->attr.type != RP_QP_RC)
+    if (qp->attr.type == RP_QP_UD)
         return rp_fail(RP_ERR_INVALID, "cannot connect QP %u: a UD QP has no connection",
                        qp->core.number);
     if (is_live(qp))
@@ -192,10 +193,13 @@ static struct rp__private_data data_of(const rp_conn_attr *attr)
     return (struct rp__private_data){attr->private_data, attr->private_data_length};
 }
 
-static rp_status read_attr(const rp_conn_attr *attr, uint32_t data_max, const char *step,
-                           rp_conn_attr *wanted)
+static rp_status read_attr(const rp_qp *qp, const rp_conn_attr *attr, uint32_t data_max,
+                           const char *step, rp_conn_attr *wanted)
 {
     RP__TRY(RP__READ_ATTR(rp_conn_attr, wanted, attr, RP_CONN_NONBLOCK));
+    if (qp->attr.type == RP_QP_UC)
+        return rp_fail(RP_ERR_INVALID, "cannot %s with QP %u: a UC QP connects only by endpoint",
+                       step, qp->core.number);
     RP__TRY(rp__check_timeout(wanted->timeout_ms));
     if (wanted->timeout_ms == 0) {
         const uint64_t ms = rp__setting(RP__SETTING_CONNECT_TIMEOUT) / RP__NS_PER_MS;
@@ -287,7 +291,7 @@ static rp_status connect_qp(rp_qp *qp, const char *from, const char *address,
     RP__REQUIRE(address);
     rp_device *device = qp->object.device;
     rp_conn_attr wanted;
-    RP__TRY(read_attr(attr, RP_CONNECT_DATA_MAX, "connect", &wanted));
+    RP__TRY(read_attr(qp, attr, RP_CONNECT_DATA_MAX, "connect", &wanted));
     struct rp__address peer;
     RP__TRY(rp__device_resolve(device, address, false, &peer));
     struct rp__address source;
@@ -320,7 +324,7 @@ static rp_status check_acceptance(const rp_request *request, rp_qp *qp, const rp
 {
     const rp_device *device = request->object.device;
     RP__REQUIRE(qp);
-    RP__TRY(read_attr(attr, RP_ACCEPT_DATA_MAX, "accept", wanted));
+    RP__TRY(read_attr(qp, attr, RP_ACCEPT_DATA_MAX, "accept", wanted));
     if (qp->object.device != device)
         return rp_fail(RP_ERR_INVALID,
                        "cannot accept with QP %u: the request came to another open device (%s)",
@@ -365,6 +369,42 @@ static rp_status accept_request(rp_request *request, rp_qp *qp, const rp_conn_at
 rp_status rp_accept(rp_request *request, rp_qp *qp, const rp_conn_attr *attr)
 {
     return RP__CONTROL(accept_request(request, qp, attr));
+}
+
+static rp_status stand_in(rp_qp *qp, uint32_t qp_num)
+{
+    RP__REQUIRE(qp);
+    RP__TRY(rp__device_check_cap(qp->object.device, RP_CAP_CONNECT_FOR));
+    if (qp_num > RP_MULTICAST_QP)
+        return rp_fail(RP_ERR_INVALID, "cannot stand in for QP %#x: a QP's number has 24 bits",
+                       qp_num);
+    RP__TRY(rp__qp_enter(qp));
+    const rp_status status = rp__conn_check_idle(qp);
+    if (status == RP_OK)
+        qp->for_qp = qp_num;
+    return rp__qp_leave(qp, status);
+}
+
+rp_status rp_conn_stand_in(rp_qp *qp, uint32_t qp_num)
+{
+    return RP__CONTROL(stand_in(qp, qp_num));
+}
+
+static rp_status confirm(rp_qp *qp)
+{
+    RP__REQUIRE(qp);
+    RP__TRY(rp__qp_enter(qp));
+    if (qp->conn.state != RP_CONN_CONNECTED || qp->for_qp == 0 || qp->core.accepting)
+        return rp__qp_leave(qp, rp_fail(RP_ERR_STATE,
+                                        "cannot confirm on QP %u: it has no standing connection "
+                                        "that rp_connect made for a stand-in",
+                                        qp->core.number));
+    return rp__qp_leave(qp, RP__OP(qp->object.device, confirm, qp));
+}
+
+rp_status rp_conn_confirm(rp_qp *qp)
+{
+    return RP__CONTROL(confirm(qp));
 }
 
 static rp_status disconnect_qp(rp_qp *qp)

@@ -8,7 +8,7 @@
 
 #include "base/util.h"
 
-#define RP__OPCODE_COUNT (RP_OP_FETCH_ADD + 1)
+#define RP__OPCODE_COUNT (RP_OP_BIND + 1)
 #define RP__WC_STATUS_COUNT (RP_WC_GENERAL_ERR + 1)
 
 enum rp__stall {

@@ -22,6 +22,7 @@ static const struct {
     [RP__KIND_AH] = {"AH", sizeof(rp_ah), offsetof(rp_ah, object)},
     [RP__KIND_LISTENER] = {"listener", sizeof(rp_listener), offsetof(rp_listener, object)},
     [RP__KIND_REQUEST] = {"request", sizeof(rp_request), offsetof(rp_request, object)},
+    [RP__KIND_MW] = {"MW", sizeof(rp_mw), offsetof(rp_mw, object)},
 };
 
 const char *rp__kind_name(enum rp__kind kind)
@@ -107,6 +108,8 @@ static struct dependencies dependencies_of(const struct rp__object *user)
     switch (user->kind) {
     case RP__KIND_MR:
         return (struct dependencies){{&RP__HANDLE(user, rp_mr)->pd->object}};
+    case RP__KIND_MW:
+        return (struct dependencies){{&RP__HANDLE(user, rp_mw)->pd->object}};
     case RP__KIND_SRQ:
         return (struct dependencies){{&RP__HANDLE(user, rp_srq)->pd->object}};
     case RP__KIND_AH:

@@ -26,6 +26,7 @@ enum rp__kind {
     RP__KIND_AH,
     RP__KIND_LISTENER,
     RP__KIND_REQUEST,
+    RP__KIND_MW,
     RP__KIND_COUNT,
 };
 
@@ -99,6 +100,13 @@ struct rp_mr {
     } core;
 };
 
+struct rp_mw {
+    struct rp__object object;
+    rp_pd *pd;
+    rp_mw_type type;
+    _Atomic uint32_t rkey;
+};
+
 struct rp_cq {
     /* `wcs` is not null and `max` is positive. */
     int (*poll)(rp_cq *cq, rp_wc *wcs, int max);
@@ -143,8 +151,6 @@ struct rp_qp {
     rp_status (*post_recv)(rp_qp *qp, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted);
     /* One bit per opcode that can be posted now, so that one test covers state, type and device. */
     _Atomic uint32_t send_opcodes;
-    /* RP__OPCODE_COUNT while any can, else 0: one comparison covers state and an index's range. */
-    _Atomic uint32_t opcode_bound;
     _Atomic bool takes_receives;
     _Atomic rp_qp_state state; /* set with rp__qp_set_state() */
     uint32_t max_message_size;
@@ -156,6 +162,7 @@ struct rp_qp {
     rp_endpoint local;
     rp_endpoint peer;
     rp_conn_info conn;   /* the backend fills in the two addresses, core the rest */
+    uint32_t for_qp;     /* if not 0, the QP that this one stands in for when it connects */
     bool cause_is_whole; /* see rp__conn_failed(), which clears it */
     struct {
         uint32_t number; /* from `local`, which a refresh may rewrite while another thread reads */

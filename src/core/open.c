@@ -88,6 +88,9 @@ static uint64_t caps_served(const struct rp__device_ops *ops)
         {RP_CAP_MR_IMPORT, ops->mr_import != NULL},
         {RP_CAP_DMABUF, ops->mr_register_dmabuf != NULL},
         {RP_CAP_SOURCE_ADDRESS, ops->connect_from != NULL},
+        {RP_CAP_CONNECT_FOR, ops->confirm != NULL},
+        {RP_CAP_WINDOWS,
+         ops->mw_create != NULL && ops->mw_destroy != NULL && ops->post_bind != NULL},
         {RP_CAP_FAULTS, ops->impair != NULL && ops->cq_break != NULL && ops->srq_break != NULL &&
                             ops->unplug != NULL},
     };

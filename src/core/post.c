@@ -194,6 +194,12 @@ static rp_status check_opcode(const rp_qp *qp, rp_opcode opcode)
         return rp_fail(RP_ERR_INVALID, "%d is not an rp_opcode", opcode);
     if (qp->attr.type == RP_QP_UD && opcode > RP_OP_SEND_IMM)
         return rp_fail(RP_ERR_INVALID, "a UD QP takes only sends, not %s", rp_opcode_name(opcode));
+    if (qp->attr.type == RP_QP_UC && opcode >= RP_OP_READ && opcode <= RP_OP_SEND_INVALIDATE)
+        return rp_fail(RP_ERR_INVALID, "a UC QP does not take %s", rp_opcode_name(opcode));
+    if (opcode == RP_OP_BIND)
+        return rp_fail(RP_ERR_INVALID, "only rp_post_bind posts RP_OP_BIND");
+    if (opcode >= RP_OP_SEND_INVALIDATE)
+        return rp__device_check_cap(qp->object.device, RP_CAP_WINDOWS);
     if (opcode == RP_OP_SEND_IMM || opcode == RP_OP_WRITE_IMM)
         return rp__device_check_cap(qp->object.device, RP_CAP_IMMEDIATE);
     return rp__opcode_is_atomic(opcode) ? rp__device_check_cap(qp->object.device, RP_CAP_ATOMIC)
@@ -204,6 +210,8 @@ static rp_status check_length(const rp_qp *qp, const rp_send_wr *wr)
 {
     const uint64_t bytes = rp__sge_bytes(wr->sges, wr->sge_count);
     const bool is_inline = (wr->flags & RP_SEND_INLINE) != 0;
+    if (wr->opcode == RP_OP_INVALIDATE && (is_inline || wr->sge_count != 0))
+        return rp_fail(RP_ERR_INVALID, "RP_OP_INVALIDATE has no data, inline or not");
     if (is_inline && rp__opcode_fetches(wr->opcode))
         return rp_fail(RP_ERR_INVALID, "%s cannot be inline", rp_opcode_name(wr->opcode));
     if (is_inline && bytes > qp->attr.max_inline)
@@ -215,7 +223,7 @@ static rp_status check_length(const rp_qp *qp, const rp_send_wr *wr)
         return rp_fail(RP_ERR_INVALID,
                        "an atomic needs one entry of 8 bytes, not %u of %" PRIu64 " in all",
                        wr->sge_count, bytes);
-    if (rp__opcode_is_atomic(wr->opcode) && wr->remote_addr % sizeof(uint64_t) != 0)
+    if (rp__opcode_is_atomic(wr->opcode) && !rp__atomic_address_valid(qp, wr))
         return rp_fail(RP_ERR_INVALID, "an atomic's address must be 8-byte aligned, not 0x%" PRIx64,
                        wr->remote_addr);
     if (bytes > qp->max_message_size)

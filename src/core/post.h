@@ -27,13 +27,19 @@ RP__INLINE uint64_t rp__sge_bytes(const rp_sge *sges, uint32_t count)
 
 RP__INLINE bool rp__opcode_is_atomic(rp_opcode opcode)
 {
-    return opcode >= RP_OP_COMPARE_SWAP;
+    return opcode >= RP_OP_COMPARE_SWAP && opcode <= RP_OP_FETCH_ADD;
 }
 
 /* Whether data flows back into the local buffer. */
 RP__INLINE bool rp__opcode_fetches(rp_opcode opcode)
 {
-    return opcode >= RP_OP_READ;
+    return opcode >= RP_OP_READ && opcode <= RP_OP_FETCH_ADD;
+}
+
+RP__INLINE bool rp__atomic_address_valid(const rp_qp *qp, const rp_send_wr *wr)
+{
+    return RP__LIKELY(wr->remote_addr % sizeof(uint64_t) == 0) ||
+           (qp->attr.flags & RP_QP_EXACT) != 0;
 }
 
 /* `opcode` is a valid one. */
@@ -54,10 +60,12 @@ RP__INLINE bool rp__send_wr_valid(const rp_qp *qp, const rp_send_wr *wr, uint32_
     const uint64_t bytes = rp__sge_bytes(wr->sges, wr->sge_count);
     *length = (uint32_t)bytes;
     if ((wr->flags & RP_SEND_INLINE) != 0)
-        return bytes <= qp->attr.max_inline && !rp__opcode_fetches(wr->opcode);
-    if (RP__UNLIKELY(rp__opcode_is_atomic(wr->opcode)))
-        return wr->sge_count == 1 && bytes == sizeof(uint64_t) &&
-               wr->remote_addr % sizeof(uint64_t) == 0;
+        return bytes <= qp->attr.max_inline &&
+               (RP__LIKELY(opcode < RP_OP_READ) || opcode == RP_OP_SEND_INVALIDATE);
+    if (RP__UNLIKELY(opcode >= RP_OP_COMPARE_SWAP) && opcode != RP_OP_SEND_INVALIDATE)
+        return opcode == RP_OP_INVALIDATE ? wr->sge_count == 0
+                                          : wr->sge_count == 1 && bytes == sizeof(uint64_t) &&
+                                                rp__atomic_address_valid(qp, wr);
     return bytes <= qp->max_message_size &&
            (wr->opcode != RP_OP_READ || wr->sge_count <= qp->max_read_sge);
 }
@@ -70,7 +78,8 @@ RP__INLINE bool rp__datagram_wr_valid(const rp_qp *qp, const rp_send_wr *wr)
 
 RP__INLINE uint32_t rp__datagram_qkey(const rp_qp *qp, const rp_send_wr *wr)
 {
-    return wr->qkey == 0 || wr->qkey > INT32_MAX ? qp->attr.qkey : wr->qkey;
+    const bool is_own = wr->qkey == 0 ? (qp->attr.flags & RP_QP_EXACT) == 0 : wr->qkey > INT32_MAX;
+    return is_own ? qp->attr.qkey : wr->qkey;
 }
 
 RP__INLINE bool rp__recv_shape_valid(const rp_recv_wr *wr, uint32_t max_sge)

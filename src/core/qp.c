@@ -7,7 +7,8 @@
 #include "base/api.h"
 #include "core/device.h"
 
-#define QP_FLAGS (RP_QP_SINGLE_THREAD | RP_QP_SIGNAL_ALL | RP_QP_START_RESET | RP_QP_CREDITED_RECV)
+#define QP_FLAGS \
+    (RP_QP_SINGLE_THREAD | RP_QP_SIGNAL_ALL | RP_QP_START_RESET | RP_QP_CREDITED_RECV | RP_QP_EXACT)
 #define DEFAULT_DEPTH 128
 #define DEFAULT_INLINE 64
 #define DRAIN_SLICE_NS (100 * RP__NS_PER_MS)
@@ -66,13 +67,16 @@ uint32_t rp__qp_supported_opcodes(const rp_qp *qp)
         opcodes |= BIT(RP_OP_SEND_IMM) | BIT(RP_OP_WRITE_IMM);
     if ((caps & RP_CAP_ATOMIC) != 0)
         opcodes |= BIT(RP_OP_COMPARE_SWAP) | BIT(RP_OP_FETCH_ADD);
+    if ((caps & RP_CAP_WINDOWS) != 0)
+        opcodes |= BIT(RP_OP_SEND_INVALIDATE) | BIT(RP_OP_INVALIDATE);
+    if (qp->attr.type == RP_QP_UC)
+        return opcodes & ((BIT(RP_OP_READ) - 1) | BIT(RP_OP_INVALIDATE));
     return qp->attr.type == RP_QP_UD ? opcodes & (BIT(RP_OP_SEND) | BIT(RP_OP_SEND_IMM)) : opcodes;
 }
 
 static void refuse_posts(rp_qp *qp)
 {
     qp->send_opcodes = 0;
-    qp->opcode_bound = 0;
     qp->takes_receives = false;
 }
 
@@ -80,7 +84,6 @@ void rp__qp_set_state(rp_qp *qp, rp_qp_state state)
 {
     /* Store `state` last, so that a thread that sees RTS also finds posting allowed. */
     qp->send_opcodes = state >= RP_QP_RTS ? rp__qp_supported_opcodes(qp) : 0;
-    qp->opcode_bound = state >= RP_QP_RTS ? RP__OPCODE_COUNT : 0;
     qp->takes_receives = state != RP_QP_RESET && qp->attr.srq == NULL;
     if (state == RP_QP_RESET)
         qp->core.raised_once = 0;
@@ -134,6 +137,9 @@ static rp_status apply(rp_qp *qp, struct rp__transition *transition)
     UPDATE(tuning->rnr_delay_us, transition->tuning.rnr_delay_us);
     UPDATE(tuning->rnr_retries, transition->tuning.rnr_retries);
     UPDATE(tuning->reads_in_flight, transition->tuning.reads_in_flight);
+    UPDATE(tuning->reads_issued, transition->tuning.reads_issued);
+    UPDATE(tuning->first_psn, transition->tuning.first_psn);
+    UPDATE(qp->local.psn, rp__first_psn(tuning, qp->local.psn));
     UPDATE(tuning->mtu, transition->tuning.mtu);
     UPDATE(tuning->deny_access, transition->tuning.deny_access);
     UPDATE(tuning->flow_label, transition->tuning.flow_label);
@@ -218,9 +224,13 @@ static rp_status check_step(const rp_qp *qp, rp_qp_state from, rp_qp_state to)
         return rp_fail(RP_ERR_STATE,
                        "cannot modify QP %u: it is connecting; wait, or call rp_disconnect",
                        qp->core.number);
+    if (qp->conn.state == RP_CONN_CONNECTED && qp->for_qp != 0 && to != RP_QP_RESET)
+        return rp_fail(RP_ERR_STATE,
+                       "cannot modify QP %u: it stands in for QP %u; call rp_disconnect first",
+                       qp->core.number, qp->for_qp);
     if (to == RP_QP_RESET && from != RP_QP_RESET)
         return rp__device_check_cap(qp->object.device, RP_CAP_QP_RESET);
-    if (to == RP_QP_RTR && qp->attr.type == RP_QP_RC)
+    if (to == RP_QP_RTR && qp->attr.type != RP_QP_UD)
         return rp__device_check_cap(qp->object.device, RP_CAP_CONNECT_ENDPOINT);
     return RP_OK;
 }
@@ -245,6 +255,10 @@ static const char *frozen_field(const struct rp__transition *step, const rp_qp_t
         return "pkey_index";
     if (step->from == RP_QP_RTR)
         return NULL;
+    if (next->reads_issued != now->reads_issued)
+        return "reads_issued";
+    if (next->first_psn != now->first_psn)
+        return "first_psn";
     if (next->ack_timeout_us != now->ack_timeout_us)
         return "ack_timeout_us";
     if (next->retries != now->retries)
@@ -255,17 +269,17 @@ static const char *frozen_field(const struct rp__transition *step, const rp_qp_t
 static rp_status take_change(const rp_qp *qp, const rp_qp_change *change,
                              struct rp__transition *step)
 {
-    const bool needs_peer = qp->attr.type == RP_QP_RC && step->to == RP_QP_RTR;
+    const bool needs_peer = qp->attr.type != RP_QP_UD && step->to == RP_QP_RTR;
     if (needs_peer != (change->peer != NULL))
         return rp_fail(RP_ERR_INVALID, "cannot move QP %u to %s: %s", qp->core.number,
                        rp_qp_state_name(step->to),
-                       needs_peer ? "an RC QP needs `peer`, the other side's endpoint"
-                                  : "`peer` goes only with an RC QP's step to RTR");
+                       needs_peer ? "an RC or UC QP needs `peer`, the other side's endpoint"
+                                  : "`peer` goes only with an RC or UC QP's step to RTR");
     if (change->peer != NULL) {
         RP__TRY(rp__endpoint_check(change->peer));
         step->peer = *change->peer;
     }
-    if (change->qkey != 0)
+    if (change->qkey != 0 || (qp->attr.flags & RP_QP_EXACT) != 0)
         step->qkey = change->qkey;
     RP__TRY(rp__tuning_overlay(qp->object.device, &step->tuning, &change->tuning));
     const char *frozen = frozen_field(step, &qp->attr.tuning);
@@ -295,6 +309,8 @@ static rp_status modify_qp(rp_qp *qp, rp_qp_state state, const rp_qp_change *cha
     rp_qp_change wanted;
     RP__TRY(RP__READ_ATTR(rp_qp_change, &wanted, change, RP__NO_FLAGS_FIELD));
     RP__TRY(rp__qp_enter(qp));
+    if (change == NULL)
+        wanted.qkey = qp->attr.qkey;
     return rp__device_sync(qp->object.device, rp__qp_leave(qp, change_state(qp, state, &wanted)));
 }
 
@@ -306,7 +322,7 @@ rp_status rp_qp_modify(rp_qp *qp, rp_qp_state state, const rp_qp_change *change)
 static rp_status connect_to_peer(rp_qp *qp, const rp_endpoint *peer)
 {
     RP__TRY(rp__conn_check_idle(qp));
-    RP__TRY(change_state(qp, RP_QP_RTR, &(rp_qp_change){.peer = peer}));
+    RP__TRY(change_state(qp, RP_QP_RTR, &(rp_qp_change){.qkey = qp->attr.qkey, .peer = peer}));
     qp->conn = (rp_conn_info){.state = RP_CONN_IDLE};
     RP__TRY(step_to(qp, RP_QP_RTS));
     RP_LOG(RP_LOG_CM, "QP %u on %s: connected by endpoint to QP %u", qp->core.number,
@@ -393,9 +409,14 @@ static rp_status resolve_size(const rp_device *device, const char *field, uint32
 static rp_status resolve_attr(const rp_device *device, rp_qp_attr *attr)
 {
     const rp_device_info *info = &device->info;
-    if (attr->type != RP_QP_RC && attr->type != RP_QP_UD)
+    static const rp_cap caps[] = {
+        [RP_QP_RC] = RP_CAP_RC, [RP_QP_UD] = RP_CAP_UD, [RP_QP_UC] = RP_CAP_UC};
+    const bool exact = (attr->flags & RP_QP_EXACT) != 0;
+    if ((uint32_t)attr->type >= RP__COUNT(caps))
         return rp_fail(RP_ERR_INVALID, "cannot create a QP: %d is not an rp_qp_type", attr->type);
-    RP__TRY(rp__device_check_cap(device, attr->type == RP_QP_UD ? RP_CAP_UD : RP_CAP_RC));
+    RP__TRY(rp__device_check_cap(device, caps[attr->type]));
+    if (exact)
+        RP__TRY(rp__device_check_cap(device, RP_CAP_EXACT));
     RP__TRY(resolve_queues(device, attr));
     RP__TRY(
         resolve_size(device, "send_depth", &attr->send_depth, DEFAULT_DEPTH, info->max_qp_depth));
@@ -407,7 +428,7 @@ static rp_status resolve_attr(const rp_device *device, rp_qp_attr *attr)
         return rp_fail(RP_ERR_INVALID, "cannot create a QP: %s", rp_last_error());
     if (attr->max_inline == 0)
         attr->max_inline = DEFAULT_INLINE;
-    if (attr->qkey == 0 && attr->type == RP_QP_UD)
+    if (attr->qkey == 0 && attr->type == RP_QP_UD && !exact)
         attr->qkey = RP_DEFAULT_QKEY;
     const rp_qp_tuning asked = attr->tuning;
     attr->tuning = rp__tuning_defaults(device);
@@ -419,7 +440,7 @@ static rp_status reach_first_state(rp_qp *qp)
     if ((qp->attr.flags & RP_QP_START_RESET) != 0)
         return RP_OK;
     RP__TRY(step_to(qp, RP_QP_INIT));
-    if (qp->attr.type == RP_QP_RC)
+    if (qp->attr.type != RP_QP_UD)
         return RP_OK;
     RP__TRY(step_to(qp, RP_QP_RTR));
     return step_to(qp, RP_QP_RTS);
@@ -432,6 +453,7 @@ static rp_status start_qp(struct rp__object *object)
     RP__TRY(check_pkey(qp, qp->attr.tuning.pkey_index));
     RP__TRY(RP__OP(object->device, qp_create, qp));
     qp->core.number = qp->local.qp_num;
+    qp->local.psn = rp__first_psn(&qp->attr.tuning, qp->local.psn);
     const rp_status status = reach_first_state(qp);
     if (status != RP_OK) {
         const struct rp__saved_error why = rp__save_error();
@@ -442,8 +464,9 @@ static rp_status start_qp(struct rp__object *object)
     if (object->device->lost)
         rp__qp_device_lost(qp);
     RP_LOG(RP_LOG_INFO, "created %s QP %u on %s: depths %u and %u, %u bytes inline",
-           qp->attr.type == RP_QP_RC ? "RC" : "UD", qp->local.qp_num, qp->object.device->info.name,
-           qp->attr.send_depth, qp->attr.recv_depth, qp->attr.max_inline);
+           rp_qp_type_name(qp->attr.type) + strlen("RP_QP_"), qp->local.qp_num,
+           qp->object.device->info.name, qp->attr.send_depth, qp->attr.recv_depth,
+           qp->attr.max_inline);
     return RP_OK;
 }
 

@@ -37,7 +37,7 @@ bool rp__mtu_valid(uint32_t mtu);
  * the caller. `cause` is why. */
 void rp__conn_abandon(rp_qp *qp, const char *cause);
 void rp__conn_device_lost(rp_qp *qp);
-/* RP_ERR_STATE unless it is an RC QP in INIT with no attempt under way. */
+/* RP_ERR_STATE unless it is an RC or UC QP in INIT with no attempt under way. */
 rp_status rp__conn_check_idle(const rp_qp *qp);
 
 /* Rejects a request and frees it. */

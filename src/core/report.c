@@ -62,8 +62,8 @@ static rp_status check_room(const rp_counter *counters, int max)
 
 static int list_device(rp_device *device, rp_counter *counters, int max)
 {
-    static const char *const kinds[RP__KIND_COUNT] = {"pd",  "mr", "cq",       "qp",
-                                                      "srq", "ah", "listener", "request"};
+    static const char *const kinds[RP__KIND_COUNT] = {"pd", "mr",       "cq",      "qp", "srq",
+                                                      "ah", "listener", "request", "mw"};
     static const char *const messages[RP__CM_MESSAGE_COUNT] = {"request", "accept", "reject",
                                                                "disconnect"};
     RP__REQUIRE(device);

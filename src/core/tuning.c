@@ -75,6 +75,13 @@ static rp_status check_tuning(const rp_device *device, const rp_qp_tuning *tunin
     RP__TRY(check_path_field("traffic_class", tuning->traffic_class, UINT8_MAX));
     RP__TRY(check_path_field("service_level", tuning->service_level, RP__SERVICE_LEVEL_MAX));
     RP__TRY(check_path_field("pkey_index", tuning->pkey_index, INT16_MAX));
+    if (tuning->first_psn != 0 && tuning->first_psn != RP_PSN(tuning->first_psn))
+        return rp_fail(RP_ERR_INVALID, "tuning.first_psn is 0x%x; make it with RP_PSN()",
+                       tuning->first_psn);
+    if (tuning->first_psn != 0 || tuning->reads_issued != 0)
+        RP__TRY(rp__device_check_cap(device, RP_CAP_EXACT));
+    RP__TRY(rp__device_check_limit(device, "tuning.reads_issued", tuning->reads_issued,
+                                   device->info.max_reads_in_flight));
     if ((tuning->deny_access & RP__REMOTE_ACCESS) != 0)
         RP__TRY(rp__device_check_cap(device, RP_CAP_DENY_ACCESS));
     if (tuning->rnr_retries != 0 && tuning->rnr_retries != RP_RETRY_NONE)
@@ -94,6 +101,8 @@ rp_status rp__tuning_overlay(const rp_device *device, rp_qp_tuning *tuning,
     OVERLAY(rnr_delay_us);
     OVERLAY(rnr_retries);
     OVERLAY(reads_in_flight);
+    OVERLAY(reads_issued);
+    OVERLAY(first_psn);
     OVERLAY(mtu);
     OVERLAY(deny_access);
     OVERLAY_PATH(flow_label);

@@ -46,7 +46,7 @@ static void each_bad_attribute_is_named(void **state)
         {{.tuning.reads_in_flight = 9}, RP_ERR_LIMIT, "reads_in_flight"},
         {{.tuning.mtu = 1500}, RP_ERR_INVALID, "mtu"},
         {{.tuning.deny_access = RP_ACCESS_LOCAL_WRITE}, RP_ERR_INVALID, "deny_access"},
-        {{.tuning.reserved[4] = 1}, RP_ERR_INVALID, "reserved"},
+        {{.tuning.reserved[1] = 1}, RP_ERR_INVALID, "reserved"},
     };
     rp_qp *qp = NULL;
     for (size_t i = 0; i < COUNT_OF(rows); i++)
