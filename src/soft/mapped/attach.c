@@ -113,6 +113,7 @@ static void leave_remote(struct mapped_qp *qp)
     qp->remote = NULL;
     qp->peer = NULL;
     qp->accepted = NULL;
+    qp->delegation = (struct mapped_delegation){0};
     qp->queried = false;
     qp->peer_absent = false;
     qp->wanted_segment = MAPPED_NO_SEGMENT;

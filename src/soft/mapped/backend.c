@@ -10,6 +10,7 @@
 #include "base/sparse.h"
 #include "config/settings.h"
 #include "soft/mapped/attach.h"
+#include "soft/mapped/delegate.h"
 #include "soft/mapped/doorbell.h"
 #include "soft/mapped/receive.h"
 #include "soft/mapped/send.h"
@@ -338,7 +339,7 @@ static const struct soft_transport transport = {
     .receive = rp__mapped_receive,
     .fetch_acks = rp__mapped_fetch_acks,
     .stall_reason = rp__mapped_stall_reason,
-    .wake_peer = rp__mapped_wake_peer,
+    .wake_peer = rp__mapped_on_stall,
     .arm_group = rp__mapped_arm_group,
     .arm_qp = rp__mapped_arm_qp,
 };

@@ -16,7 +16,7 @@ void rp__mapped_wake_peer(struct soft_qp *soft)
                              sizeof soft->peer.qp_num);
 }
 
-static void ring(struct mapped_qp *qp)
+void rp__mapped_set_peer_doorbells(struct mapped_qp *qp)
 {
     const struct rp__link_memory *memory = mapped_memory_of(qp);
     struct mapped_control *control = qp->peer->control;
@@ -29,11 +29,37 @@ static void ring(struct mapped_qp *qp)
     atomic_store_explicit(&control->doorbell, 1, memory_order_release);
     memory->flush();
     mapped_full_fence();
+}
 
+bool rp__mapped_peer_answered(const struct mapped_qp *qp)
+{
+    return atomic_load(&qp->peer->control->qp_doorbells[SOFT_QP_INDEX(qp->soft.peer.qp_num)]) == 0;
+}
+
+static struct soft_group_signal *peer_signal(const struct mapped_qp *qp)
+{
     const uint32_t group = atomic_load_explicit(&qp->remote->group, memory_order_relaxed);
-    struct soft_group_signal *signal = &control->groups[group % SOFT_MAX_GROUPS];
+    return &qp->peer->control->groups[group % SOFT_MAX_GROUPS];
+}
+
+bool rp__mapped_peer_claims_to_poll(const struct mapped_qp *qp)
+{
+    return atomic_load(&peer_signal(qp)->poll_state) == SOFT_POLLING;
+}
+
+bool rp__mapped_would_wake_peer(const struct mapped_qp *qp)
+{
+    const uint32_t wake = atomic_load_explicit(&qp->ring->wake, memory_order_relaxed);
+    return (wake & MAPPED_WAKE_DOORBELL) != 0 && wake != qp->waking.rung &&
+           !rp__mapped_peer_claims_to_poll(qp);
+}
+
+static void ring(struct mapped_qp *qp)
+{
+    rp__mapped_set_peer_doorbells(qp);
+    struct soft_group_signal *signal = peer_signal(qp);
     const uint32_t state = atomic_load_explicit(&signal->poll_state, memory_order_acquire);
-    if (state == SOFT_SLEEPING && memory->coherent)
+    if (state == SOFT_SLEEPING && mapped_memory_of(qp)->coherent)
         rp__soft_wake_sleepers(signal);
     else if (state != SOFT_POLLING)
         rp__mapped_wake_peer(&qp->soft);

@@ -42,9 +42,18 @@ void rp__mapped_review_active(struct soft_group *group);
 /* Tells the peer of a QP that is about to be polled that it need not ring. */
 void rp__mapped_cancel_doorbell(struct mapped_qp *qp);
 
+/* For an attached QP. The first wakes the peer's service thread; the second wakes nobody. */
+void rp__mapped_wake_peer(struct soft_qp *soft);
+void rp__mapped_set_peer_doorbells(struct mapped_qp *qp);
+/* Whether the peer has cleared that doorbell. */
+bool rp__mapped_peer_answered(const struct mapped_qp *qp);
+/* An application that has stopped polling without notice still claims to. */
+bool rp__mapped_peer_claims_to_poll(const struct mapped_qp *qp);
+/* Whether a message sent now would cost a system call. */
+bool rp__mapped_would_wake_peer(const struct mapped_qp *qp);
+
 /* Entries of the transport's table. */
 void rp__mapped_doorbell(struct soft_qp *soft);
-void rp__mapped_wake_peer(struct soft_qp *soft);
 void rp__mapped_arm_group(struct soft_group *group);
 void rp__mapped_arm_qp(struct soft_qp *soft);
 

@@ -52,8 +52,8 @@ struct mapped_control {
 #define MAPPED_RING_BYTES (256U << 10)
 #define MAPPED_BOUNCE_OFFSET (36U << 10)
 #define MAPPED_BOUNCE_BYTES (MAPPED_RING_BYTES - MAPPED_BOUNCE_OFFSET)
-/* Data that the peer cannot map goes inline up to here, where the bounce buffer becomes faster. */
-#define MAPPED_MAX_INLINE 1024U
+/* Data goes inline up to here, where one contiguous copy from elsewhere becomes faster. */
+#define MAPPED_MAX_INLINE 384U
 
 /* Where a message's data is. */
 enum mapped_protocol {

@@ -44,6 +44,7 @@ struct mapped_receiver {
     uint32_t position;
     uint32_t sent_at_receive; /* `tx.position` when the last message arrived */
     uint8_t more_slots;       /* that the last message had, and so probably the next */
+    bool one_way;             /* nothing was sent between the last two arrivals */
     bool mid_message;         /* more fragments are due, and the sender has not been reminded */
     bool disabled;            /* a message could not be had, so no later one may be taken */
     bool was_stalled;         /* so the sender may have given up on what is in the ring */
@@ -60,6 +61,24 @@ struct mapped_waking {
     uint32_t rung;    /* the value of our `wake` for which the peer's doorbell was last rung */
     uint32_t rung_at; /* `tx.position` then */
     uint32_t activity_at_scan;
+};
+
+/* delegate.c */
+struct mapped_delegation {
+    bool on;
+    uint32_t backoff;
+
+    /* While it is on. The first two are values of `tx.position`. */
+    uint32_t started_at;
+    uint32_t woke_at;
+    uint32_t credit; /* traffic that has not yet been spent on wake-ups */
+
+    /* While it is off. */
+    uint32_t copies;   /* system calls since the last attempt to turn it on */
+    uint32_t burst;    /* how many writes have followed each other at once */
+    bool woken;        /* the peer's service thread, during this burst */
+    uint64_t began_ns; /* these two are of the last system call */
+    uint64_t ended_ns;
 };
 
 struct mapped_qp {
@@ -89,6 +108,7 @@ struct mapped_qp {
     struct mapped_sender out;
     struct mapped_receiver in;
     struct mapped_waking waking;
+    struct mapped_delegation delegation;
     _Atomic uint32_t wanted_segment; /* the service thread reads it without the lock */
     struct mapped_block relayed;     /* our copy of an SGE that the peer could not read */
     struct mapped_sent_fragment fragments[MAPPED_FRAGMENTS_MAX];
@@ -155,6 +175,18 @@ RP__INLINE void mapped_copy_small(uint8_t *to, const uint8_t *from, uint32_t len
         if (length % 2 != 0)
             to[length - 1] = from[length - 1];
     }
+}
+
+/* The same, with the last word stored last. */
+RP__INLINE void mapped_write_small(uint8_t *to, const uint8_t *from, uint32_t length)
+{
+    if (RP__LIKELY(length <= sizeof(uint64_t))) {
+        mapped_copy_small(to, from, length);
+        return;
+    }
+    const uint32_t body = length - (uint32_t)sizeof(uint64_t);
+    mapped_copy_small(to, from, body);
+    rp__copy_last_word(to + body, from + body);
 }
 
 #endif

@@ -7,6 +7,7 @@
 /* Completions that are ready do not wait behind more copying than this. */
 #define BATCH_BYTES (64U << 10)
 #define BATCH_TO_CQ 16U
+#define WRITES_PER_ACK 32U
 /* A CQ that is never short of completions still does its group's work once in this many polls. */
 #define POLLS_PER_PROGRESS 16U
 
@@ -18,8 +19,11 @@ RP__INLINE void copy_body(const struct mapped_slot *slots, uint32_t position, ui
                       RP__MIN(length, first_body));
     for (uint32_t at = first_body; at < length; at += MAPPED_SLOT_OVERFLOW) {
         position = mapped_next_slot(position);
-        mapped_copy_small(body + at, mapped_slot_at(slots, position)->overflow,
-                          RP__MIN(length - at, MAPPED_SLOT_OVERFLOW));
+        const uint8_t *overflow = mapped_slot_at(slots, position)->overflow;
+        if (length - at >= MAPPED_SLOT_OVERFLOW)
+            memcpy(body + at, overflow, MAPPED_SLOT_OVERFLOW);
+        else
+            mapped_copy_small(body + at, overflow, length - at);
     }
     /* The peer can still write the slots, so the compiler must not read them again. */
     atomic_signal_fence(memory_order_seq_cst);
@@ -324,7 +328,22 @@ RP__INLINE bool is_send_in_slot(uint64_t word, uint32_t position)
     return RP__LIKELY(length <= MAPPED_HALF_SLOT_BODY) || length <= mapped_first_body(position);
 }
 
-/* Copies a send that is inline or one mapped SGE. Returns its length, or 0 to leave it. */
+/* A send in fragments is left to the general path, unless the first is all of it. */
+static uint32_t copy_only_fragment(const struct mapped_qp *qp, uint32_t position, uint8_t *buffer,
+                                   uint32_t room)
+{
+    struct mapped_body body;
+    copy_body(qp->slots, position, (uint8_t *)&body, MAPPED_BODY_PREFIX + sizeof body.fragment);
+    if (body.fragment.offset != 0 || body.fragment.length != body.length || body.length > room ||
+        !rp__range_within(body.fragment.bounce_at, body.length, MAPPED_BOUNCE_BYTES))
+        return 0;
+    memcpy(buffer, (uint8_t *)qp->ring + MAPPED_BOUNCE_OFFSET + body.fragment.bounce_at,
+           body.length);
+    return body.length;
+}
+
+/* Copies a send that is inline, one fragment or one mapped SGE. Returns its length, or 0 to leave
+ * it. */
 static RP__NOINLINE uint32_t copy_long_send(struct mapped_qp *qp, uint32_t position, uint64_t word,
                                             uint8_t *buffer, uint32_t room)
 {
@@ -336,6 +355,9 @@ static RP__NOINLINE uint32_t copy_long_send(struct mapped_qp *qp, uint32_t posit
         copy_body(qp->slots, position, buffer, header.body_length);
         return header.body_length;
     }
+    if (protocol == MAPPED_BOUNCE &&
+        header.body_length == MAPPED_BODY_PREFIX + sizeof(struct mapped_fragment))
+        return copy_only_fragment(qp, position, buffer, room);
     if (protocol != MAPPED_RENDEZVOUS ||
         header.body_length != MAPPED_BODY_PREFIX + sizeof(rp_sge) || position % 2 != 0 ||
         !mapped_memory_of(qp)->coherent)
@@ -425,8 +447,9 @@ static RP__NOINLINE uint32_t deliver(struct mapped_qp *qp, rp_wc *restrict wcs, 
     const struct batch batch = take_sends(qp, wcs, max, false);
     if (batch.count == 0)
         return 0;
-    qp->in.more_slots =
-        batch.count == 1 ? (uint8_t)((batch.position - qp->in.position - 1) / 2) : 0;
+    qp->in.more_slots = batch.count == 1 && !qp->in.one_way
+                            ? (uint8_t)((batch.position - qp->in.position - 1) / 2)
+                            : 0;
     commit(qp, batch);
     mapped_notify(qp, MAPPED_NEWS_ACK);
     mapped_take_ack(qp, batch.ack);
@@ -450,14 +473,65 @@ static bool deliver_to_cq(struct mapped_qp *qp)
     return count != 0;
 }
 
-/* Takes at most one ring's worth, so that a fast sender cannot keep this thread for ever. */
+/* The fast path for writes that fit one slot. A message has arrived. False if it is no such write.
+ */
+static bool take_writes(struct mapped_qp *qp)
+{
+    const struct soft_qp *soft = &qp->soft;
+    if (!qp->fast_receive || (soft->tuning.deny_access & RP_ACCESS_REMOTE_WRITE) != 0)
+        return false;
+    uint32_t position = qp->in.position;
+    uint32_t ack = 0;
+    const struct mapped_slot *slot = mapped_slot_at(qp->slots, position);
+    do {
+        const struct mapped_header header =
+            mapped_header_unpack(atomic_load_explicit(&slot->first.header, memory_order_relaxed));
+        if (header.opcode != RP_OP_WRITE || header.form != MAPPED_INLINE ||
+            header.body_length <= MAPPED_BODY_PREFIX ||
+            header.body_length > mapped_first_body(position))
+            break;
+        struct mapped_body body;
+        memcpy(&body, slot->first.body, MAPPED_BODY_PREFIX);
+        atomic_signal_fence(memory_order_seq_cst);
+        const rp_sge range = {body.remote_addr, body.length, body.rkey};
+        const struct rp__region *region =
+            rp__sge_check(&soft->device->regions, soft->pd, &range, RP_ACCESS_REMOTE_WRITE);
+        if (region == NULL || body.length != header.body_length - MAPPED_BODY_PREFIX)
+            break;
+        rp__dma_begin();
+        mapped_write_small(rp__region_data(region, range.addr),
+                           slot->first.body + MAPPED_BODY_PREFIX, range.length);
+        rp__dma_end();
+        ack = atomic_load_explicit(&slot->ack, memory_order_relaxed);
+        position = mapped_next_slot(position);
+        slot = mapped_slot_at(qp->slots, position);
+    } while (position - qp->in.position < WRITES_PER_ACK * 2 &&
+             mapped_slot_is_ready(slot, position));
+    if (position == qp->in.position)
+        return false;
+    consume(qp, position);
+    mapped_notify(qp, MAPPED_NEWS_ACK);
+    mapped_take_ack(qp, ack);
+    return true;
+}
+
+/* Takes at most one ring's worth, so that a fast sender cannot keep this thread for ever. A poll
+ * also stops at the first completions. If it ran ahead of the application, the data would leave the
+ * cache before it is read, and every later message would find no receive and take the slow path. */
+static void take_messages(struct mapped_qp *qp, bool polling)
+{
+    const struct rp__swcq *cq = (const struct rp__swcq *)qp->soft.base.attr.recv_cq;
+    const uint32_t start = qp->in.position;
+    const uint32_t tail = cq->tail;
+    while (qp->in.position - start < MAPPED_RING_LENGTH && mapped_has_message(qp) &&
+           !(polling && cq->tail != tail))
+        if (!take_writes(qp) && !deliver_to_cq(qp) && !take_one(qp))
+            return;
+}
+
 void rp__mapped_receive(struct soft_qp *soft)
 {
-    struct mapped_qp *qp = mapped_qp_of(soft);
-    const uint32_t start = qp->in.position;
-    while (qp->in.position - start < MAPPED_RING_LENGTH && mapped_has_message(qp))
-        if (!deliver_to_cq(qp) && !take_one(qp))
-            return;
+    take_messages(mapped_qp_of(soft), false);
 }
 
 /* ---- Polling ---- */
@@ -480,7 +554,8 @@ RP__INLINE void release_bypassed(struct mapped_qp *qp)
 RP__INLINE void prefetch_reply(struct mapped_qp *qp)
 {
     const uint32_t position = qp->soft.tx.position;
-    if (position == qp->in.sent_at_receive)
+    qp->in.one_way = position == qp->in.sent_at_receive;
+    if (qp->in.one_way)
         return;
     rp__prefetch_for_write(mapped_remote_slot(qp, position));
     qp->in.sent_at_receive = position;
@@ -502,7 +577,7 @@ RP__INLINE uint32_t walk_active(struct soft_group *group, struct rp__swcq *cq, r
             if (delivered != 0)
                 release_bypassed(qp);
             else
-                rp__mapped_receive(&qp->soft);
+                take_messages(qp, true);
             count += delivered;
         }
         if (mapped_sender_is_due(qp))
@@ -586,7 +661,10 @@ static RP__NOINLINE int poll_long_message(struct soft_cq *cq, rp_wc *wcs, uint32
 {
     const uint32_t count = deliver(qp, wcs, max);
     if (RP__UNLIKELY(count == 0))
-        return poll_locked(cq, wcs, max, hold);
+        return take_writes(qp) && !soft_has_outstanding(&qp->soft) &&
+                       !rp__swcq_has_completions(&cq->queue)
+                   ? end_poll(cq, hold, 0)
+                   : poll_locked(cq, wcs, max, hold);
     release_bypassed(qp);
     if (count < max && (rp__swcq_has_completions(&cq->queue) || soft_has_outstanding(&qp->soft)))
         return poll_for_more(cq, wcs, max, hold, count);

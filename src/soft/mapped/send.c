@@ -6,16 +6,21 @@
 #include <emmintrin.h>
 #endif
 
+#include "soft/mapped/delegate.h"
 #include "soft/mapped/doorbell.h"
-#include "soft/mapped/remote.h"
 
 /* Small enough that both sides copy at once, large enough that the ring traffic is negligible. */
 #define FRAGMENT_BYTES (16U << 10)
+/* A CPU that reads a fragment prefetches past its end, and would take the lines of the next one
+ * from the sender that is about to fill them. */
+#define FRAGMENT_GAP (2U << 10)
+/* An empty bounce buffer starts again from its beginning once it is this far in. */
+#define BOUNCE_WARM_BYTES (2 * FRAGMENT_BYTES)
 /* Below this, two copies in user space beat one system call. */
 #define PROCESS_COPY_LEAST (16U << 10)
 #define SHORT_COPY_MAX 64U
-/* With this much of the ring in flight a QP is streaming, and limited by the cache lines moved. */
-#define STREAMING_LENGTH 32U
+/* With this many requests in flight a QP is streaming, and limited by the cache lines moved. */
+#define STREAMING_REQUESTS 16U
 /* In half slots. Between cores that share no cache, twice this gives half the message rate. */
 #define PREFETCH_DISTANCE 8U
 /* A page of the ring. */
@@ -51,6 +56,11 @@ RP__INLINE bool ring_has_room(const struct mapped_qp *qp, uint32_t end)
     return end - (qp->soft.tx.acked & ~1U) <= MAPPED_RING_LENGTH && ring_is_open(qp);
 }
 
+RP__INLINE bool is_streaming(const struct mapped_qp *qp)
+{
+    return qp->soft.sq.started - qp->soft.sq.completed >= STREAMING_REQUESTS;
+}
+
 RP__INLINE void label_slot(const struct mapped_qp *qp, struct mapped_slot *slot, uint64_t header)
 {
     atomic_store_explicit(&slot->first.header, header, memory_order_relaxed);
@@ -72,10 +82,20 @@ static bool put(struct mapped_qp *qp, struct mapped_header header, const uint8_t
         return false;
     const uint32_t first_body = mapped_first_body(position);
     uint32_t end = mapped_next_slot(position);
+    const bool streaming = is_streaming(qp);
+    const uint32_t ahead =
+        RP__MAX(mapped_message_end(position, header) - position, PREFETCH_DISTANCE);
+    struct mapped_slot *slots = qp->remote->slots;
+    if (streaming)
+        rp__prefetch_for_write(mapped_slot_at(slots, position + ahead));
     for (uint32_t at = first_body; at < header.body_length; at += MAPPED_SLOT_OVERFLOW, end += 2) {
-        struct mapped_slot *slot = mapped_remote_slot(qp, end);
-        mapped_copy_small(slot->overflow, body + at,
-                          RP__MIN(MAPPED_SLOT_OVERFLOW, header.body_length - at));
+        struct mapped_slot *slot = mapped_slot_at(slots, end);
+        if (streaming)
+            rp__prefetch_for_write(mapped_slot_at(slots, end + ahead));
+        if (header.body_length - at >= MAPPED_SLOT_OVERFLOW)
+            memcpy(slot->overflow, body + at, MAPPED_SLOT_OVERFLOW);
+        else
+            mapped_copy_small(slot->overflow, body + at, header.body_length - at);
         atomic_store_explicit(&slot->marker, mapped_marker(end), memory_order_relaxed);
     }
     struct mapped_slot *first = mapped_remote_slot(qp, position);
@@ -101,16 +121,16 @@ static enum soft_step blocked(struct mapped_qp *qp)
 
 /* ---- One message: inline or rendezvous ---- */
 
-RP__INLINE bool goes_inline(uint64_t length, bool shared)
+RP__INLINE bool goes_inline(uint64_t length)
 {
-    return length <= (shared ? SOFT_MAX_INLINE : MAPPED_MAX_INLINE);
+    return length <= MAPPED_MAX_INLINE;
 }
 
 /* For memory that the peer cannot map, two cores that copy at once through the bounce buffer beat
  * one system call, but only while both are polling. */
 static bool goes_whole(const struct mapped_qp *qp, const struct rp__iov *source)
 {
-    return goes_inline(source->length, source->shared) || source->shared ||
+    return goes_inline(source->length) || source->shared ||
            (source->length >= (uint64_t)PROCESS_COPY_LEAST * source->count &&
             qp->peer->reaches_our_process &&
             (soft_group_of(&qp->soft.member)->poll_state != SOFT_POLLING ||
@@ -130,7 +150,7 @@ static bool send_whole(struct mapped_qp *qp, const rp_send_wr *wr, struct rp__io
     const uint32_t length = (uint32_t)source->length;
     struct mapped_body body;
     describe_target(&body, wr, length);
-    if (!goes_inline(length, source->shared)) {
+    if (!goes_inline(length)) {
         for (uint32_t i = 0; i < wr->sge_count; i++)
             body.sges[i] = wr->sges[i];
         qp->soft.tx.peer_work_ns = length; /* it copies at least a byte in a nanosecond */
@@ -156,9 +176,9 @@ static struct mapped_sent_fragment *claim_bounce(struct mapped_qp *qp, uint32_t 
                                                  uint32_t end)
 {
     struct mapped_sender *out = &qp->out;
-    if (out->fragment_head == out->fragment_tail)
+    if (out->fragment_head == out->fragment_tail && out->bounce_next >= BOUNCE_WARM_BYTES)
         out->bounce_next = 0;
-    const uint32_t needed = (uint32_t)rp__align_up(length, RP__CACHE_LINE);
+    const uint32_t needed = (uint32_t)rp__align_up(length + FRAGMENT_GAP, RP__CACHE_LINE);
     const bool wraps = out->bounce_next + needed > MAPPED_BOUNCE_BYTES;
     const uint32_t footprint = needed + (wraps ? MAPPED_BOUNCE_BYTES - out->bounce_next : 0);
     if (out->fragment_tail - out->fragment_head == MAPPED_FRAGMENTS_MAX ||
@@ -258,6 +278,8 @@ static enum soft_step access_found(struct mapped_qp *qp, const rp_send_wr *wr, u
     if (!soft_check_buffers(&qp->soft, wr, &local))
         return soft_step_fail(&qp->soft, RP_WC_LOC_PROT_ERR);
     bool done;
+    if (place.range == NULL)
+        rp__mapped_before_process_copy(qp, wr->opcode, length);
     if (wr->opcode == RP_OP_WRITE) {
         done = rp__mapped_copy(qp, place, &local, length, MAPPED_TO_PEER) == RP_OK;
     } else if (wr->opcode == RP_OP_READ) {
@@ -272,6 +294,8 @@ static enum soft_step access_found(struct mapped_qp *qp, const rp_send_wr *wr, u
             rp__iov_scatter(&local, (const uint8_t *)&old, sizeof old);
         }
     }
+    if (place.range == NULL)
+        rp__mapped_after_process_copy(qp);
     return done ? SOFT_STEP_DONE : SOFT_STEP_SENT;
 }
 
@@ -297,6 +321,8 @@ enum soft_step rp__mapped_transmit(struct soft_qp *soft, const rp_send_wr *wr, u
 {
     struct mapped_qp *qp = mapped_qp_of(soft);
     const bool fetches = rp__opcode_fetches(wr->opcode);
+    if ((soft->tx.phase & PHASE_BY_RING) == 0 && rp__mapped_delegates(qp, wr, length))
+        soft->tx.phase |= PHASE_BY_RING;
     if (!soft_needs_receive(wr->opcode) && (soft->tx.phase & PHASE_BY_RING) == 0) {
         /* Direct access must wait for earlier messages, which may yet fail. But behind reads that
          * the peer is answering, another read will most likely need the peer too. */
@@ -471,14 +497,13 @@ RP__INLINE bool send_in_slot(struct mapped_qp *qp, const rp_send_wr *wr)
     struct mapped_slot *slot = mapped_remote_slot(qp, position);
     mapped_copy_small(slot->first.body, data, length);
     uint64_t header = mapped_header_pack(header_of(wr, MAPPED_INLINE, length));
-    uint32_t end = position + 1;
-    if (position % 2 == 0) {
-        if (position - soft->tx.acked >= STREAMING_LENGTH && length <= MAPPED_HALF_SLOT_BODY) {
-            rp__prefetch_for_write(mapped_remote_slot(qp, position + PREFETCH_DISTANCE));
+    uint32_t end = mapped_next_slot(position);
+    if (is_streaming(qp)) {
+        rp__prefetch_for_write(mapped_remote_slot(qp, position + PREFETCH_DISTANCE));
+        if (position % 2 == 0 && length <= MAPPED_HALF_SLOT_BODY) {
             header |= mapped_header_pack((struct mapped_header){.form = MAPPED_FORM_HALF});
             atomic_store_explicit(&mapped_slot_at(slot, 1)->marker, 0, memory_order_relaxed);
-        } else {
-            end++;
+            end--;
         }
     }
     label_slot(qp, slot, header);
@@ -488,12 +513,30 @@ RP__INLINE bool send_in_slot(struct mapped_qp *qp, const rp_send_wr *wr)
     return true;
 }
 
-/* The rest of that fast path: any request that needs a receive and is one message. */
+/* The next message is probably as long. Taking its part of the bounce buffer from the peer's cache
+ * now overlaps with whatever the application does until then. */
+static bool send_one_fragment(struct mapped_qp *qp, const rp_send_wr *wr, struct rp__iov *source)
+{
+    const struct mapped_sender *out = &qp->out;
+    const uint32_t length = (uint32_t)source->length;
+    qp->soft.tx.offset = 0;
+    if (length > FRAGMENT_BYTES || send_fragments(qp, wr, length, source) != SOFT_STEP_SENT)
+        return false;
+    const bool alone = out->fragment_tail - out->fragment_head == 1;
+    const uint32_t next = alone && out->bounce_next >= BOUNCE_WARM_BYTES ? 0 : out->bounce_next;
+    if (RP__MAX(next, out->bounce_used) + length <= MAPPED_BOUNCE_BYTES)
+        for (uint32_t at = next; at < next + length; at += RP__CACHE_LINE)
+            rp__prefetch_for_write(qp->bounce_range->base + qp->bounce_offset + at);
+    return true;
+}
+
+/* The rest of that fast path: any send or write that is one message, and goes through the ring. */
 static RP__NOINLINE bool send_in_slots(struct mapped_qp *qp, const rp_send_wr *wr)
 {
     struct soft_qp *soft = &qp->soft;
     uint32_t length;
-    if (!is_fast_candidate(qp, wr, &length))
+    if (!is_fast_candidate(qp, wr, &length) ||
+        (wr->opcode == RP_OP_WRITE && !rp__mapped_delegates(qp, wr, length)))
         return false;
     const bool plain = wr->opcode <= RP_OP_SEND_IMM && wr->sge_count == 1;
     const struct rp__region *region =
@@ -501,15 +544,16 @@ static RP__NOINLINE bool send_in_slots(struct mapped_qp *qp, const rp_send_wr *w
     bool sent;
     if (plain && (wr->flags & RP_SEND_INLINE) != 0) {
         sent = put(qp, header_of(wr, MAPPED_INLINE, length), local_buffer(soft, wr, 0));
-    } else if (region != NULL && goes_inline(length, region->shared_as != MAPPED_NO_SEGMENT)) {
+    } else if (region != NULL && goes_inline(length)) {
         sent =
             put(qp, header_of(wr, MAPPED_INLINE, length), rp__region_data(region, wr->sges->addr));
     } else {
         /* Taking the slot's cache line from the peer overlaps with the checks. */
         rp__prefetch_for_write(mapped_remote_slot(qp, soft->tx.position));
         struct rp__iov source;
-        sent = soft_check_buffers(soft, wr, &source) && goes_whole(qp, &source) &&
-               send_whole(qp, wr, &source);
+        sent = soft_check_buffers(soft, wr, &source) &&
+               (goes_whole(qp, &source) ? send_whole(qp, wr, &source)
+                                        : send_one_fragment(qp, wr, &source));
     }
     if (!sent)
         return false;
@@ -528,13 +572,7 @@ RP__INLINE bool access_mapped(struct mapped_qp *qp, const rp_send_wr *wr, rp_opc
         return false;
     uint8_t *target = place.range->base + place.offset;
     if (opcode == RP_OP_WRITE) {
-        if (RP__LIKELY(length <= sizeof(uint64_t))) {
-            mapped_copy_small(target, local, length);
-        } else {
-            const uint32_t body = length - (uint32_t)sizeof(uint64_t);
-            mapped_copy_small(target, local, body);
-            rp__copy_last_word(target + body, local + body);
-        }
+        mapped_write_small(target, local, length);
         qp->out.write_bias = (uintptr_t)target - wr->remote_addr;
         return true;
     }
@@ -576,6 +614,11 @@ RP__INLINE bool access_short(struct mapped_qp *qp, const rp_send_wr *wr, rp_opco
 
 /* ---- Posting ---- */
 
+RP__INLINE bool is_delegated_write(const struct mapped_qp *qp, const rp_send_wr *wr)
+{
+    return wr->opcode == RP_OP_WRITE && mapped_may_delegate(qp, wr->rkey);
+}
+
 /* Sees that somebody will finish what was posted, and unlocks. */
 static RP__NOINLINE rp_status finish_post(struct mapped_qp *qp, rp__lock_hold hold, bool published)
 {
@@ -603,8 +646,9 @@ static RP__NOINLINE rp_status post_batch(struct mapped_qp *qp, const rp_send_wr 
     rp_status status = RP_OK;
     uint32_t taken = 0;
     for (const rp_send_wr *wr = wrs; taken < count; taken++, wr++) {
-        if (soft_needs_receive(wr->opcode) ? send_in_slot(qp, wr) || send_in_slots(qp, wr)
-                                           : access_short(qp, wr, wr->opcode))
+        if (soft_needs_receive(wr->opcode) || is_delegated_write(qp, wr)
+                ? send_in_slot(qp, wr) || send_in_slots(qp, wr)
+                : access_short(qp, wr, wr->opcode))
             continue;
         uint32_t length = 0;
         status = rp__sq_admit(&soft->sq, &soft->base, wr, &length);
@@ -658,6 +702,8 @@ RP__INLINE rp_status post_one_access(struct mapped_qp *qp, const rp_send_wr *wr,
                                      rp_opcode opcode)
 {
     rp__lock_hold hold = soft_try_biased(&qp->soft.member);
+    if (opcode == RP_OP_WRITE && RP__LIKELY(hold != NULL) && mapped_may_delegate(qp, wr->rkey))
+        return post_long_send(qp, wr, posted, hold);
     /* A write most likely goes to the same region as the last one. A wrong guess costs nothing. */
     if (opcode == RP_OP_WRITE && RP__LIKELY(hold != NULL))
         rp__prefetch_for_write((const void *)(qp->out.write_bias + wr->remote_addr));
