@@ -94,69 +94,149 @@ static void note_failure(struct ib_cq *cq, rp_wc *wc)
         rp__ib_qp_failed(qp);
 }
 
-/* Removes the request that `wc` completes, and the unsignalled sends before it. False if there is
- * none. A failing siw QP skips or reorders completions, so a request that is owed one stays. */
-static bool retire(struct ib_pending *pending, enum ib_side side, const rp_wc *wc, bool *hidden)
+static bool make_room(struct ib_held *held, uint32_t count)
 {
-    const uint32_t head = atomic_load_explicit(&pending->head, memory_order_acquire);
-    bool in_order = true;
-    for (uint32_t next = pending->tail; next != head;) {
-        struct ib_pending_wr *wr = &pending->wrs[next++ & pending->mask];
-        if (!wr->done && wr->id == wc->id && (wr->signaled || wc->status != RP_WC_SUCCESS)) {
-            wr->done = true;
-            pending->failed |= wc->status != RP_WC_SUCCESS;
-            *hidden = wr->hidden;
-            while (next != head && pending->wrs[next & pending->mask].done)
-                next++;
-            if (in_order)
-                atomic_store_explicit(&pending->tail, next, memory_order_release);
-            return true;
-        }
-        if (side == IB_RECV)
-            break;
-        in_order &= wr->done || !(wr->signaled || pending->failed);
-    }
-    return false;
+    if (held->capacity - held->first - held->count >= count)
+        return true;
+    if (held->first != 0)
+        memmove(held->wcs, held->wcs + held->first, held->count * sizeof(rp_wc));
+    held->first = 0;
+    if (held->capacity - held->count >= count)
+        return true;
+    const uint32_t capacity = held->capacity * 2 + count;
+    rp_wc *wcs = realloc(held->wcs, capacity * sizeof(rp_wc));
+    if (wcs == NULL)
+        return false;
+    held->wcs = wcs;
+    held->capacity = capacity;
+    return true;
 }
 
-/* Keeps the pending requests up to date. True if the caller must not see this completion: it
- * was not asked for, or we have reported its request as flushed already. */
-static bool is_unwanted(struct ib_cq *cq, const rp_wc *wc)
+/* The part of a caller's array that completions may go to. The rest are held. */
+struct ib_output {
+    rp_wc *wcs;
+    int count;
+    int room;
+};
+
+static void deliver(struct ib_cq *cq, struct ib_output *out, rp_wc wc)
+{
+    struct ib_held *held = &cq->held;
+    if (wc.status != RP_WC_SUCCESS)
+        note_failure(cq, &wc);
+    if (is_marker(&wc))
+        return;
+    if (held->count == 0 && out->count < out->room) {
+        out->wcs[out->count++] = wc;
+    } else if (make_room(held, 1)) {
+        held->wcs[held->first + held->count++] = wc;
+        atomic_fetch_or(&cq->flags, IB_CQ_HOLDING);
+    } else {
+        atomic_fetch_or(&cq->flags, IB_CQ_OVERRUN);
+    }
+}
+
+/* The pending request that `wc` completes, or null. */
+static struct ib_pending_wr *find_request(const struct ib_pending *pending, enum ib_side side,
+                                          const rp_wc *wc)
+{
+    const uint32_t head = atomic_load_explicit(&pending->head, memory_order_acquire);
+    for (uint32_t next = pending->tail; next != head; next++) {
+        struct ib_pending_wr *wr = &pending->wrs[next & pending->mask];
+        if (!wr->done && wr->id == wc->id &&
+            (wc->status != RP_WC_SUCCESS ||
+             (wr->signaled && wr->is_read == (wc->opcode == RP_WC_READ))))
+            return wr;
+        if (side == IB_RECV)
+            break;
+    }
+    return NULL;
+}
+
+static void mark_done(struct ib_pending *pending, struct ib_pending_wr *wr, const rp_wc *wc)
+{
+    wr->done = true;
+    wr->status = (uint8_t)wc->status;
+    wr->opcode = (uint8_t)wc->opcode;
+    wr->length = wc->length;
+    wr->vendor_error = wc->vendor_error;
+    pending->done_count++;
+}
+
+/* Delivers the requests that are done, up to the first that is still owed a completion. Those that
+ * overtook a request which then failed count as flushed. */
+static void retire(struct ib_cq *cq, struct ib_member *queue, struct ib_output *out)
+{
+    struct ib_pending *pending = &queue->pending;
+    for (uint32_t next = pending->tail; pending->done_count != 0;) {
+        const struct ib_pending_wr wr = pending->wrs[next++ & pending->mask];
+        if (!wr.done && (wr.signaled || pending->failed))
+            return;
+        if (!wr.done)
+            continue;
+        const rp_wc wc = {.id = wr.id,
+                          .status = pending->failed && wr.status == RP_WC_SUCCESS ? RP_WC_FLUSH_ERR
+                                                                                  : wr.status,
+                          .opcode = wr.opcode,
+                          .vendor_error = wr.vendor_error,
+                          .length = wr.length,
+                          .qp_num = queue->qp_num};
+        pending->failed = wc.status != RP_WC_SUCCESS;
+        pending->done_count--;
+        atomic_store_explicit(&pending->tail, next, memory_order_release);
+        if (pending->failed || !wr.hidden)
+            deliver(cq, out, wc);
+    }
+}
+
+/* Keeps the pending requests up to date, and delivers what is due. The completion of a request that
+ * we have reported as flushed already is dropped. */
+static void track(struct ib_cq *cq, const rp_wc *wc, struct ib_output *out)
 {
     /* A failure's opcode need not be valid, so its request may be on either queue. */
-    const bool failed = wc->status != RP_WC_SUCCESS;
     enum ib_side side = (wc->opcode & RP_WC_RECV) != 0 ? IB_RECV : IB_SEND;
     bool flushed = false;
     bool tracked = true;
-    for (int tries = failed ? 2 : 1; tries > 0;
+    for (int tries = wc->status != RP_WC_SUCCESS ? 2 : 1; tries > 0;
          tries--, side = side == IB_SEND ? IB_RECV : IB_SEND) {
         struct ib_qp *qp = find_qp(&cq->members[side], side, wc->qp_num);
         if (qp == NULL)
             continue;
-        bool hidden = false;
-        if (retire(&qp->members[side].pending, side, wc, &hidden))
-            return hidden && !failed;
-        flushed = qp->flushed;
-        tracked &= qp->members[side].pending.wrs != NULL;
+        struct ib_pending *pending = &qp->members[side].pending;
+        struct ib_pending_wr *wr = find_request(pending, side, wc);
+        if (wr == NULL) {
+            flushed = qp->flushed;
+            tracked &= pending->wrs != NULL;
+            continue;
+        }
+        if (side == IB_SEND) {
+            mark_done(pending, wr, wc);
+            retire(cq, &qp->members[side], out);
+        } else {
+            atomic_store_explicit(&pending->tail, pending->tail + 1, memory_order_release);
+            deliver(cq, out, *wc);
+        }
+        return;
     }
-    return flushed && tracked;
+    if (!(flushed && tracked))
+        deliver(cq, out, *wc);
 }
 
-/* Deals with failures, markers and unwanted ones among `count` completions, and returns how many
- * are left for the caller. */
-static int sift(struct ib_cq *cq, rp_wc *wcs, int count)
+/* Deals with failures, markers and the order of `count` completions. Returns how many are left in
+ * `wcs` for the caller, which is none if they are to be held. */
+static int sift(struct ib_cq *cq, rp_wc *wcs, int count, bool hold)
 {
     const bool tracking = (atomic_load(&cq->flags) & IB_CQ_TRACKING) != 0;
-    int kept = 0;
+    struct ib_output out = {.wcs = wcs};
     for (int i = 0; i < count; i++) {
-        if (tracking && is_unwanted(cq, &wcs[i]))
-            continue;
-        if (wcs[i].status != RP_WC_SUCCESS)
-            note_failure(cq, &wcs[i]);
-        if (!is_marker(&wcs[i]))
-            memmove(&wcs[kept++], &wcs[i], sizeof *wcs);
+        const rp_wc wc = wcs[i];
+        out.room = hold ? 0 : i + 1;
+        if (tracking)
+            track(cq, &wc, &out);
+        else
+            deliver(cq, &out, wc);
     }
-    return kept;
+    return out.count;
 }
 
 /* Entries are handled in pieces that compilers keep in registers. */
@@ -225,7 +305,7 @@ static int poll_adapter(struct ib_cq *cq, rp_wc *wcs, int max)
         if (count <= 0)
             return count == 0 ? 0 : fail_poll(cq, count);
         widen_all(cq, wcs, count);
-        const int kept = sift(cq, wcs, count);
+        const int kept = sift(cq, wcs, count, false);
         if (kept != 0)
             return kept;
     }
@@ -237,20 +317,11 @@ static rp_status fail_overrun(void)
                                            "deep as all the queues that complete to it");
 }
 
-static bool make_room(struct ib_held *held)
+static rp_status reserve(struct ib_cq *cq, uint32_t count)
 {
-    if (held->first != 0)
-        memmove(held->wcs, held->wcs + held->first, held->count * sizeof(rp_wc));
-    held->first = 0;
-    if (held->capacity - held->count >= COLLECT_BATCH)
-        return true;
-    const uint32_t capacity = held->capacity * 2 + COLLECT_BATCH;
-    rp_wc *wcs = realloc(held->wcs, capacity * sizeof(rp_wc));
-    if (wcs == NULL)
-        return false;
-    held->wcs = wcs;
-    held->capacity = capacity;
-    return true;
+    return make_room(&cq->held, count)
+               ? RP_OK
+               : rp__fail_errno(ENOMEM, "cannot set aside %u completions", cq->held.count + count);
 }
 
 rp_status rp__ib_cq_collect(struct ib_cq *cq)
@@ -259,33 +330,32 @@ rp_status rp__ib_cq_collect(struct ib_cq *cq)
         return fail_overrun();
     /* One CQ's worth is all that was there at the start, however busy its other QPs are. */
     for (uint32_t taken = 0; taken <= cq->handle.depth;) {
-        if (!make_room(&cq->held))
-            return rp__fail_errno(ENOMEM, "cannot set aside %u completions", cq->held.count);
-        const int count = poll_adapter(cq, cq->held.wcs + cq->held.count, COLLECT_BATCH);
+        rp_wc wcs[COLLECT_BATCH];
+        RP__TRY(reserve(cq, COLLECT_BATCH));
+        const int count = ibv_poll_cq(cq->verbs, COLLECT_BATCH, (struct ibv_wc *)wcs);
         if (count <= 0)
-            return (rp_status)count;
-        cq->held.count += (uint32_t)count;
+            return count == 0 ? RP_OK : fail_poll(cq, count);
+        widen_all(cq, wcs, count);
+        sift(cq, wcs, count, true);
         taken += (uint32_t)count;
-        atomic_fetch_or(&cq->flags, IB_CQ_HOLDING);
     }
     return RP_OK;
 }
 
-static rp_status hold_as_flushed(struct ib_cq *cq, struct ib_qp *qp, struct ib_pending *pending)
+static rp_status hold_as_flushed(struct ib_cq *cq, struct ib_member *queue)
 {
-    for (; pending->tail != pending->head; pending->tail++) {
-        const struct ib_pending_wr *wr = &pending->wrs[pending->tail & pending->mask];
-        if (wr->done)
-            continue;
-        if (!make_room(&cq->held))
-            return rp__fail_errno(ENOMEM, "cannot set aside %u completions", cq->held.count);
-        cq->held.wcs[cq->held.count++] =
-            (rp_wc){.id = wr->id, .status = RP_WC_FLUSH_ERR, .qp_num = qp->handle.local.qp_num};
-        atomic_fetch_add(&qp->handle.counters.errors[RP_WC_FLUSH_ERR], 1);
-        atomic_fetch_or(&cq->flags, IB_CQ_HOLDING);
-        if (atomic_exchange(&cq->armed, false))
-            eventfd_write(cq->flushed_fd, 1);
+    struct ib_pending *pending = &queue->pending;
+    if (pending->tail == pending->head)
+        return RP_OK;
+    RP__TRY(reserve(cq, pending->head - pending->tail));
+    for (uint32_t next = pending->tail; next != pending->head; next++) {
+        struct ib_pending_wr *wr = &pending->wrs[next & pending->mask];
+        if (!wr->done)
+            mark_done(pending, wr, &(rp_wc){.status = RP_WC_FLUSH_ERR});
     }
+    retire(cq, queue, &(struct ib_output){0});
+    if (atomic_exchange(&cq->armed, false))
+        eventfd_write(cq->flushed_fd, 1);
     return RP_OK;
 }
 
@@ -298,7 +368,7 @@ rp_status rp__ib_cq_flush_pending(struct ib_qp *qp, enum ib_side side)
     rp__lock_visit(&cq->lock);
     rp_status status = rp__ib_cq_collect(cq);
     if (status == RP_OK)
-        status = hold_as_flushed(cq, qp, &qp->members[side].pending);
+        status = hold_as_flushed(cq, &qp->members[side]);
     rp__unlock(&cq->lock, NULL);
     rp__cancel_allow();
     /* No completion reaches a CQ that has overflowed. */
@@ -334,7 +404,7 @@ static RP__COLD int finish_failed_poll(struct ib_cq *cq, rp_wc *wcs, int count)
 {
     if (count < 0)
         return fail_poll(cq, count);
-    const int kept = sift(cq, wcs, count);
+    const int kept = sift(cq, wcs, count, false);
     return kept != 0 ? kept : poll_adapter(cq, wcs, count);
 }
 
@@ -516,6 +586,7 @@ void rp__ib_cq_drop_pending(struct ib_qp *qp, enum ib_side side)
     struct ib_pending *pending = &qp->members[side].pending;
     rp__lock_visit(&cq->lock);
     pending->tail = pending->head;
+    pending->done_count = 0;
     pending->failed = false;
     rp__unlock(&cq->lock, NULL);
 }

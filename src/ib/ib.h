@@ -61,7 +61,7 @@ struct ib_ah {
 /* What posting needs for a send queue, a receive queue or an SRQ. See post.c. */
 struct ib_queue {
     uint32_t depth;
-    uint32_t pd_id;
+    uint64_t pd_tag;
     const struct ib_keys *keys;
     struct ib_pd *pd;
     struct ibv_sge *sges; /* those of the chain, translated */
@@ -129,8 +129,9 @@ struct ib_qp {
     struct ibv_qp *verbs;
     struct ib_queue queues[IB_SIDES];
     struct ib_member members[IB_SIDES];
-    _Atomic bool left_srq; /* RP_EVENT_QP_LAST_WQE_REACHED has been raised */
-    _Atomic bool flushed;  /* the provider has been told to move it to the error state */
+    _Atomic bool left_srq;      /* RP_EVENT_QP_LAST_WQE_REACHED has been raised */
+    _Atomic bool flushed;       /* the provider has been told to move it to the error state */
+    unsigned int carried_fence; /* IBV_SEND_FENCE, from a read; under the send queue's lock */
     /* The caller's bounds, which a connection lowers to suit its peer; 0 before one does. */
     uint32_t own_mtu;
     uint32_t own_reads_in_flight;

@@ -18,6 +18,7 @@ struct ib_key {
     _Atomic uint64_t length[2];   /* for reading, and for writing, which is 0 without the right */
     _Atomic uint64_t verbs_start; /* as the provider addresses it */
     _Atomic uint32_t verbs_lkey;
+    uint32_t padding[5]; /* to a power of two, which makes indexing a shift */
 };
 
 struct ib_key_table {
@@ -47,24 +48,25 @@ RP__INLINE uint64_t ib_key_tag(uint32_t pd_id, uint32_t lkey)
     return (uint64_t)pd_id << 32 | lkey;
 }
 
-/* False unless the SGE lies within a region of the PD, which allows local writes if `writes`. */
-RP__INLINE bool ib_translate_sge(const struct ib_keys *keys, uint32_t pd_id, bool writes,
+/* False unless the SGE lies within a region of the PD, which allows local writes if `writes`.
+ * `pd_tag` is the tag of the PD with key 0. */
+RP__INLINE bool ib_translate_sge(const struct ib_keys *keys, uint64_t pd_tag, bool writes,
                                  rp_sge sge, struct ibv_sge *out)
 {
     const struct ib_key_table *table = IB_ACQUIRE(keys->table);
     const struct ib_key *key = &table->keys[rp__handle_index(sge.lkey) & table->mask];
-    const uint64_t tag = ib_key_tag(pd_id, sge.lkey);
+    const uint64_t tag = pd_tag | sge.lkey;
     if (RP__UNLIKELY(IB_ACQUIRE(key->tag) != tag))
         return false;
+    out->length = sge.length;
+    out->lkey = IB_ACQUIRE(key->verbs_lkey);
     const uint64_t offset = sge.addr - IB_ACQUIRE(key->start);
+    out->addr = IB_ACQUIRE(key->verbs_start) + offset;
     uint64_t end = 0;
     if (RP__UNLIKELY(__builtin_add_overflow(offset, sge.length, &end) ||
                      end > IB_ACQUIRE(key->length[writes])))
         return false;
-    out->addr = IB_ACQUIRE(key->verbs_start) + offset;
-    out->length = sge.length;
-    out->lkey = IB_ACQUIRE(key->verbs_lkey);
-    return RP__LIKELY(IB_ACQUIRE(key->tag) == tag);
+    return IB_ACQUIRE(key->tag) == tag;
 }
 
 #endif

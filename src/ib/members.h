@@ -10,8 +10,14 @@
 struct ib_pending_wr {
     uint64_t id;
     bool signaled;
-    bool hidden; /* the provider signals it, though the caller did not ask */
-    bool done;   /* it has completed ahead of an earlier one */
+    bool hidden; /* the caller did not ask to hear of its success */
+    bool is_read;
+    /* The provider has completed it, as follows. The caller learns that after the earlier ones. */
+    bool done;
+    uint8_t status;
+    uint8_t opcode;
+    uint32_t length;
+    uint32_t vendor_error;
 };
 
 /* The requests that have not completed, kept only for providers that lose those posted to a failed
@@ -21,6 +27,7 @@ struct ib_pending {
     uint32_t mask;
     _Atomic uint32_t head;
     _Atomic uint32_t tail;
+    uint32_t done_count;
     bool failed; /* one has failed, so even the unsignalled ones behind it are owed a completion */
 };
 

@@ -47,7 +47,7 @@ static int translate_sges(const struct ib_queue *queue, bool writes, const rp_sg
     for (uint32_t i = 0; i < count; i++) {
         const rp_sge sge = sges[i];
         if (sge.length == 0 ||
-            ib_translate_sge(queue->keys, queue->pd_id, writes, sge, &out[used++]))
+            ib_translate_sge(queue->keys, queue->pd_tag, writes, sge, &out[used++]))
             continue;
         /* One kind of provider would copy the data to a stand-in SGE and report success, and
          * another would refuse it with no explanation. */
@@ -150,15 +150,20 @@ static int submit(struct ib_qp *qp, enum ib_side side, uint32_t *count)
 
 /* Sends. */
 
-RP__INLINE bool send_is_valid(const rp_qp *qp, const rp_send_wr *wr)
+static bool is_ud(const rp_qp *qp)
+{
+    return qp->attr.type == RP_QP_UD;
+}
+
+/* Wherever it is passed, `ud` is is_ud(), which the fast path knows as a constant. */
+RP__INLINE bool send_is_valid(const rp_qp *qp, bool ud, const rp_send_wr *wr)
 {
     uint32_t length = 0;
-    return rp__send_wr_valid(qp, wr, &length) &&
-           (qp->attr.type != RP_QP_UD || rp__datagram_wr_valid(qp, wr));
+    return rp__send_wr_valid(qp, wr, &length) && (!ud || rp__datagram_wr_valid(qp, wr));
 }
 
 /* Converts all but the SGEs, and links the request to the next in the chain. */
-RP__INLINE void convert_send(const rp_qp *qp, const rp_send_wr *restrict wr,
+RP__INLINE void convert_send(const rp_qp *qp, bool ud, const rp_send_wr *restrict wr,
                              struct ibv_send_wr *restrict out)
 {
     static const enum ibv_wr_opcode opcodes[RP__OPCODE_COUNT] = {
@@ -175,7 +180,7 @@ RP__INLINE void convert_send(const rp_qp *qp, const rp_send_wr *restrict wr,
     out->opcode = opcodes[wr->opcode];
     out->send_flags = wr->flags;
     out->imm_data = htobe32(wr->imm);
-    if (qp->attr.type == RP_QP_UD) {
+    if (ud) {
         out->wr.ud.ah = ib_ah(wr->ah)->verbs;
         out->wr.ud.remote_qpn = wr->remote_qp;
         out->wr.ud.remote_qkey = rp__datagram_qkey(qp, wr);
@@ -201,13 +206,30 @@ static rp_status fail_send(rp_qp *qp, int error, uint32_t index)
     return error == ENOMEM ? rp__send_queue_full(qp) : fail_post(&qp->object, error, index);
 }
 
+static void adapt_flags(struct ib_qp *qp, struct ibv_send_wr *wr)
+{
+    const struct rp__object *object = &qp->handle.object;
+    const bool is_read = wr->opcode == IBV_WR_RDMA_READ;
+    if (ib_has_quirk(object, IB_SIGNALED_ONLY))
+        wr->send_flags = (wr->send_flags & IBV_SEND_INLINE) | IBV_SEND_SIGNALED;
+    /* Later completions are kept back until the read has its own. */
+    if (is_read && ib_has_quirk(object, IB_OVERTAKES_READS))
+        wr->send_flags |= IBV_SEND_SIGNALED;
+    /* Reads keep their order without a fence, so it moves to the next request of another kind. */
+    if (ib_has_quirk(object, IB_NO_FENCED_READS)) {
+        const unsigned int fence = (wr->send_flags | qp->carried_fence) & IBV_SEND_FENCE;
+        qp->carried_fence = is_read ? fence : 0;
+        wr->send_flags = is_read ? wr->send_flags & ~fence : wr->send_flags | fence;
+    }
+}
+
 /* Puts a request in the chain, with its SGEs at `*sges`, which it advances. */
 static rp_status chain_send(struct ib_qp *qp, const rp_send_wr *wr, struct ibv_send_wr *out,
                             struct ibv_sge **sges)
 {
-    if (!send_is_valid(&qp->handle, wr))
+    if (!send_is_valid(&qp->handle, is_ud(&qp->handle), wr))
         return rp__refuse_send(&qp->handle, wr);
-    convert_send(&qp->handle, wr, out);
+    convert_send(&qp->handle, is_ud(&qp->handle), wr, out);
     if ((wr->flags & RP_SEND_INLINE) != 0 && wr->sge_count != 0) {
         out->sg_list = (struct ibv_sge *)wr->sges; /* plain pointers, by the API */
         out->num_sge = (int)wr->sge_count;
@@ -219,14 +241,14 @@ static rp_status chain_send(struct ib_qp *qp, const rp_send_wr *wr, struct ibv_s
             return (rp_status)out->num_sge;
         *sges += RP__MAX(out->num_sge, 1);
     }
-    const bool asked =
-        (wr->flags & RP_SEND_SIGNALED) != 0 || (qp->handle.attr.flags & RP_QP_SIGNAL_ALL) != 0;
-    const bool forced = ib_has_quirk(&qp->handle.object, IB_SIGNALED_ONLY);
-    if (forced)
-        out->send_flags = (wr->flags & RP_SEND_INLINE) | IBV_SEND_SIGNALED;
-    add_pending(&qp->members[IB_SEND].pending, (struct ib_pending_wr){.id = wr->id,
-                                                                      .signaled = asked || forced,
-                                                                      .hidden = forced && !asked});
+    adapt_flags(qp, out);
+    const bool all = (qp->handle.attr.flags & RP_QP_SIGNAL_ALL) != 0;
+    const bool signaled = all || (out->send_flags & IBV_SEND_SIGNALED) != 0;
+    add_pending(&qp->members[IB_SEND].pending,
+                (struct ib_pending_wr){.id = wr->id,
+                                       .signaled = signaled,
+                                       .hidden = !all && (wr->flags & RP_SEND_SIGNALED) == 0,
+                                       .is_read = wr->opcode == RP_OP_READ});
     return RP_OK;
 }
 
@@ -238,8 +260,9 @@ static rp_status post_send_chain(struct ib_qp *qp, const rp_send_wr *wrs, uint32
     struct ibv_sge *sges = queue->sges;
     const uint32_t room = room_for(qp, IB_SEND, count);
     if (room == 0)
-        return send_is_valid(&qp->handle, wrs) ? rp__send_queue_full(&qp->handle)
-                                               : rp__refuse_send(&qp->handle, wrs);
+        return send_is_valid(&qp->handle, is_ud(&qp->handle), wrs)
+                   ? rp__send_queue_full(&qp->handle)
+                   : rp__refuse_send(&qp->handle, wrs);
     rp_status status = RP_OK;
     uint32_t taken = 0;
     while (taken < room &&
@@ -282,8 +305,39 @@ static RP__COLD rp_status fail_fast_send(rp_qp *qp, const rp_send_wr *wrs, uint3
     return status;
 }
 
+/* As chain_send(), for a valid request with one valid SGE. False for any other. */
+RP__INLINE bool chain_simple_send(const struct ib_qp *qp, bool ud, const rp_send_wr *restrict wr,
+                                  struct ibv_send_wr *restrict out, struct ibv_sge *restrict sge)
+{
+    const struct ib_queue *queue = &qp->queues[IB_SEND];
+    const rp_qp *handle = &qp->handle;
+    const uint32_t allowed = atomic_load_explicit(&handle->send_opcodes, memory_order_relaxed);
+    const rp_sge *local = wr->sges;
+    if (RP__UNLIKELY(wr->sge_count != 1 || local == NULL))
+        return false;
+    /* Few of the rules apply to a send, write or read that is not inline. */
+    if (RP__LIKELY((uint32_t)wr->opcode <= RP_OP_READ && wr->flags < RP_SEND_INLINE)) {
+        if (RP__UNLIKELY((allowed >> wr->opcode & 1U) == 0 ||
+                         local->length > handle->max_message_size ||
+                         (ud && !rp__datagram_wr_valid(handle, wr))))
+            return false;
+        convert_send(handle, ud, wr, out);
+        if (wr->opcode == RP_OP_READ)
+            return ib_translate_sge(queue->keys, queue->pd_tag, true, *local, sge);
+        return ib_translate_sge(queue->keys, queue->pd_tag, false, *local, sge);
+    }
+    if (RP__UNLIKELY(!send_is_valid(handle, ud, wr)))
+        return false;
+    convert_send(handle, ud, wr, out);
+    if ((wr->flags & RP_SEND_INLINE) == 0)
+        return ib_translate_sge(queue->keys, queue->pd_tag, rp__opcode_fetches(wr->opcode), *local,
+                                sge);
+    *sge = (struct ibv_sge){local->addr, local->length, 0};
+    return true;
+}
+
 /* `count` is from 1 to the queue's depth. */
-RP__INLINE rp_status post_send_fast(rp_qp *handle, const rp_send_wr *wrs, uint32_t count,
+RP__INLINE rp_status post_send_fast(rp_qp *handle, bool ud, const rp_send_wr *wrs, uint32_t count,
                                     uint32_t *posted)
 {
     struct ib_queue *queue = &ib_qp(handle)->queues[IB_SEND];
@@ -293,23 +347,13 @@ RP__INLINE rp_status post_send_fast(rp_qp *handle, const rp_send_wr *wrs, uint32
     struct ibv_sge *sge = queue->sges;
     const rp_send_wr *wr = wrs;
     do {
-        /* A copy stays in registers across the atomic loads, so the checks shrink to one SGE's. */
-        const rp_send_wr one = *wr;
-        if (RP__UNLIKELY(one.sge_count != 1 || !send_is_valid(handle, &one)))
-            break;
-        if ((one.flags & RP_SEND_INLINE) != 0)
-            *sge = (struct ibv_sge){one.sges->addr, one.sges->length, 0};
-        else if (!ib_translate_sge(queue->keys, queue->pd_id, rp__opcode_fetches(one.opcode),
-                                   *one.sges, sge))
-            break;
-        convert_send(handle, wr, out);
-        out->sg_list = sge++;
-        out++->num_sge = 1;
+        out->sg_list = sge;
+        out->num_sge = 1;
+        if (RP__UNLIKELY(!chain_simple_send(ib_qp(handle), ud, wr, out++, sge++))) {
+            rp__unlock_biased(rp__lock_biased_hold(&queue->lock));
+            return post_send_general(handle, wrs, count, posted);
+        }
     } while (++wr != wrs + count);
-    if (RP__UNLIKELY(wr != wrs + count)) {
-        rp__unlock_biased(rp__lock_biased_hold(&queue->lock));
-        return post_send_general(handle, wrs, count, posted);
-    }
     uint32_t taken = count;
     const int error = submit_sends(ib_qp(handle), &taken);
     if (RP__UNLIKELY(error != 0))
@@ -326,14 +370,22 @@ RP__INLINE rp_status post_send_fast(rp_qp *handle, const rp_send_wr *wrs, uint32
 static RP__NOINLINE rp_status post_send_batch(rp_qp *qp, const rp_send_wr *wrs, uint32_t count,
                                               uint32_t *posted)
 {
-    return count - 1 < ib_qp(qp)->queues[IB_SEND].depth ? post_send_fast(qp, wrs, count, posted)
-                                                        : post_send_general(qp, wrs, count, posted);
+    if (RP__UNLIKELY(count - 1 >= ib_qp(qp)->queues[IB_SEND].depth))
+        return post_send_general(qp, wrs, count, posted);
+    return is_ud(qp) ? post_send_fast(qp, true, wrs, count, posted)
+                     : post_send_fast(qp, false, wrs, count, posted);
 }
 
 /* With a constant count, the fast path compiles to straight-line code. */
 static rp_status post_send(rp_qp *qp, const rp_send_wr *wrs, uint32_t count, uint32_t *posted)
 {
-    return RP__LIKELY(count == 1) ? post_send_fast(qp, wrs, 1, posted)
+    return RP__LIKELY(count == 1) ? post_send_fast(qp, false, wrs, 1, posted)
+                                  : post_send_batch(qp, wrs, count, posted);
+}
+
+static rp_status post_datagram(rp_qp *qp, const rp_send_wr *wrs, uint32_t count, uint32_t *posted)
+{
+    return RP__LIKELY(count == 1) ? post_send_fast(qp, true, wrs, 1, posted)
                                   : post_send_batch(qp, wrs, count, posted);
 }
 
@@ -436,7 +488,7 @@ RP__INLINE rp_status post_recv_fast(struct ib_qp *qp, struct ib_srq *srq, const 
     const rp_recv_wr *wr = wrs;
     do {
         if (RP__UNLIKELY(wr->sge_count != 1 || wr->sges == NULL ||
-                         !ib_translate_sge(queue->keys, queue->pd_id, true, *wr->sges, sge))) {
+                         !ib_translate_sge(queue->keys, queue->pd_tag, true, *wr->sges, sge))) {
             rp__unlock_biased(rp__lock_biased_hold(&queue->lock));
             return post_recv_general(qp, srq, wrs, count, posted);
         }
@@ -485,9 +537,10 @@ rp_status rp__ib_post_srq_recv(rp_srq *srq, const rp_recv_wr *wrs, uint32_t coun
 void rp__ib_post_install(struct ib_qp *qp)
 {
     rp_qp *handle = &qp->handle;
-    handle->post_send = ib_has_quirk(&handle->object, IB_LOSES_LATE_SENDS | IB_SENDS_BY_SYSCALL)
-                            ? post_send_general
-                            : post_send;
+    if (ib_has_quirk(&handle->object, IB_LOSES_LATE_SENDS | IB_SENDS_BY_SYSCALL))
+        handle->post_send = post_send_general;
+    else
+        handle->post_send = is_ud(handle) ? post_datagram : post_send;
     handle->post_recv = ib_has_quirk(&handle->object, IB_LOSES_LATE_RECEIVES | IB_FLUSHES_ON_MODIFY)
                             ? post_qp_recv_general
                             : post_qp_recv;
@@ -500,7 +553,7 @@ bool rp__ib_queue_init(struct ib_queue *queue, enum ib_side side, rp_pd *pd, uin
     rp__lock_init(&queue->lock, false);
     queue->depth = RP__MAX(depth, 1);
     queue->pd = ib_pd(pd);
-    queue->pd_id = pd->object.id;
+    queue->pd_tag = ib_key_tag(pd->object.id, 0);
     queue->keys = &ib_device_of(&pd->object)->keys;
     queue->sges = malloc((size_t)queue->depth * RP__MAX(max_sge, 1) * sizeof *queue->sges);
     if (side == IB_SEND)

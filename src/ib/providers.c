@@ -32,11 +32,15 @@ static const struct ib_provider providers[] = {
      * Refuses a receive with no SGE, and sends by a system call: rc:siw/siw.c.
      * Connecting and rejections: k:sw/siw/siw_cm.c siw_connect(), siw_proc_mpareply().
      * Ignores the iova: k:sw/siw/siw_verbs.c siw_reg_user_mr().
-     * A read's target needs only local write: k:sw/siw/siw_qp_rx.c siw_proc_rresp(). */
+     * A read's target needs only local write: k:sw/siw/siw_qp_rx.c siw_proc_rresp().
+     * Completes a send or a write once TCP has it: k:sw/siw/siw_qp_tx.c siw_qp_sq_process().
+     * Fenced reads, and no receive counts as solicited: k:sw/siw/siw_qp.c
+     * siw_activate_tx_from_sq(), siw_rqe_complete(). */
     {"siw", 0x626d74,
      LOSES_LATE_WORK | IB_NO_LAST_WQE_EVENT | IB_NEEDS_AN_SGE | IB_REMOVAL_WAITS |
-         IB_CONNECT_BLOCKS | IB_REJECTS_WITH_RESET | IB_SENDS_BY_SYSCALL,
-     .lacks = RP_CAP_IOVA, .adds = RP_CAP_READ_TO_LOCAL},
+         IB_CONNECT_BLOCKS | IB_REJECTS_WITH_RESET | IB_SENDS_BY_SYSCALL | IB_OVERTAKES_READS |
+         IB_NO_FENCED_READS,
+     .lacks = RP_CAP_IOVA | RP_CAP_ARM_SOLICITED, .adds = RP_CAP_READ_TO_LOCAL},
 
     /* Flushes a late post only once libibverbs knows of the failure: rc:irdma/uverbs.c.
      * Remote rights are only ever added, and RESET acts as ERROR: k:hw/irdma/verbs.c. */

@@ -37,6 +37,10 @@ enum ib_quirk {
     IB_SIGNALED_ONLY = 0x2000,
     /* It has no ibv_query_qp(). */
     IB_NO_QP_QUERY = 0x4000,
+    /* A send or a write can complete ahead of an earlier read. Needs IB_LOSES_LATE_SENDS. */
+    IB_OVERTAKES_READS = 0x8000,
+    /* A fenced read fails the QP. It must have no atomics, and serve reads in order. */
+    IB_NO_FENCED_READS = 0x10000,
 };
 
 struct ib_provider {

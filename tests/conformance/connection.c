@@ -34,14 +34,23 @@ static void expect_connects(const struct meeting *meeting)
     expect_works(pair, 0, SMALL);
 }
 
-static void expect_connect_fails(const struct end *end, rp_status status)
+/* Where a quirk lets a failed attempt take its QP with it, the case goes on with a new one. */
+static void expect_reusable(struct end *end)
+{
+    expect_state(end, RP_QP_INIT);
+    if (end_query(end).state == RP_QP_ERROR)
+        *end = end_create(end->side, end->pd, (rp_qp_attr){0});
+}
+
+static rp_conn_info expect_connect_fails(struct end *end, rp_status status)
 {
     const rp_event event = expect_event(end->side, RP_EVENT_CONNECT_FAILED);
     expect(event.qp == end->qp && event.text[0] != '\0');
     compare_result(HERE, "connection", rp_status_name(event.status), rp_status_name(status));
     const rp_conn_info info = end_connection(end);
     expect(info.state == RP_CONN_FAILED && info.status == event.status);
-    expect_state(end, RP_QP_INIT);
+    expect_reusable(end);
+    return info;
 }
 
 struct accept_call {
@@ -100,6 +109,13 @@ static void event_driven(const struct variant *variant)
     expect_works(&meeting.pair, 0, SMALL);
 }
 
+static void expect_peer(const struct end *end, const struct end *peer)
+{
+    const uint32_t qp_num = end_query(end).peer.qp_num;
+    if (compare_result(HERE, "peer", qp_num != 0 ? "known" : "unknown", "known"))
+        expect_equal(qp_num, peer->info.local.qp_num);
+}
+
 static void both_ends_agree(const struct variant *variant)
 {
     const struct meeting meeting = meeting_create(variant, true);
@@ -115,8 +131,8 @@ static void both_ends_agree(const struct variant *variant)
     expect(strcmp(server.local_address, address) == 0);
     expect(strcmp(client.local_address, server.peer_address) == 0);
     expect_equal(end_query(&pair->requester).state, RP_QP_RTS);
-    expect_equal(end_query(&pair->requester).peer.qp_num, pair->responder.info.local.qp_num);
-    expect_equal(end_query(&pair->responder).peer.qp_num, pair->requester.info.local.qp_num);
+    expect_peer(&pair->requester, &pair->responder);
+    expect_peer(&pair->responder, &pair->requester);
 }
 
 static void acceptor_sends_first(const struct variant *variant)
@@ -160,8 +176,8 @@ static void private_data(const struct variant *variant)
 
 static void private_data_too_long(const struct variant *variant)
 {
-    const struct meeting meeting = meeting_create(variant, true);
-    const struct pair *pair = &meeting.pair;
+    struct meeting meeting = meeting_create(variant, true);
+    struct pair *pair = &meeting.pair;
     expect_status(
         end_connect(&pair->requester, meeting.address, with_data(RP_CONNECT_DATA_MAX + 1)),
         RP_ERR_LIMIT);
@@ -179,19 +195,19 @@ static void private_data_too_long(const struct variant *variant)
 
 static void rejected_with_data(const struct variant *variant)
 {
-    const struct meeting meeting = meeting_create(variant, false);
+    struct meeting meeting = meeting_create(variant, false);
     expect_ok(side_reject(side_peer(), ask(&meeting, BLOCKING, NULL), with_data(0).private_data,
                           RP_REJECT_DATA_MAX));
-    expect_connect_fails(&meeting.pair.requester, RP_ERR_REJECTED);
-    expect_data(end_connection(&meeting.pair.requester), RP_REJECT_DATA_MAX);
+    expect_data(expect_connect_fails(&meeting.pair.requester, RP_ERR_REJECTED), RP_REJECT_DATA_MAX);
     expect_status(connect_blocking(&meeting, false), RP_ERR_REJECTED);
+    expect_reusable(&meeting.pair.requester);
     expect_connects(&meeting);
 }
 
 static void refused_keeps_receives(const struct variant *variant)
 {
-    const struct meeting meeting = meeting_create(variant, false);
-    const struct pair *pair = &meeting.pair;
+    struct meeting meeting = meeting_create(variant, false);
+    struct pair *pair = &meeting.pair;
     char vacant[RP_ADDRESS_MAX];
     expect_ok(side_release(side_peer(), side_listen(side_peer(), vacant)));
     post_receive(&pair->requester, 7, buffer_sge(&pair->local, KIB, SMALL));
@@ -207,12 +223,13 @@ static void refused_keeps_receives(const struct variant *variant)
 static void times_out(const struct variant *variant)
 {
     struct meeting meeting = meeting_create(variant, false);
-    const struct end *client = &meeting.pair.requester;
+    struct end *client = &meeting.pair.requester;
     const int64_t start = now_ms();
     expect_status(end_connect(client, meeting.address, (rp_conn_attr){.timeout_ms = 30}),
                   RP_ERR_TIMEOUT);
     expect_mention(meeting.address);
     expect(now_ms() - start >= 30);
+    expect_reusable(client);
     expect_ok(end_connect(client, meeting.address,
                           (rp_conn_attr){.flags = RP_CONN_NONBLOCK, .timeout_ms = 30}));
     expect_connect_fails(client, RP_ERR_TIMEOUT);
@@ -222,11 +239,12 @@ static void times_out(const struct variant *variant)
 
 static void cancelled_before_the_answer(const struct variant *variant)
 {
-    const struct meeting meeting = meeting_create(variant, true);
+    struct meeting meeting = meeting_create(variant, true);
     rp_request *request = ask(&meeting, BLOCKING, NULL);
     expect_ok(end_disconnect(&meeting.pair.requester));
     expect_connect_fails(&meeting.pair.requester, RP_ERR_CANCELED);
-    expect_status(end_accept(&meeting.pair.responder, request, BLOCKING), RP_ERR_DISCONNECTED);
+    if (!expect_status(end_accept(&meeting.pair.responder, request, BLOCKING), RP_ERR_DISCONNECTED))
+        expect_state(&meeting.pair.responder, RP_QP_ERROR);
 }
 
 static void port_in_use(const struct variant *variant)
@@ -292,7 +310,7 @@ static void backlog_is_a_limit(const struct variant *variant)
 static void closing_listener_rejects_the_waiting(const struct variant *variant)
 {
     const struct meeting meeting = meeting_create(variant, true);
-    const struct end waiting = end_create(side_peer(), NULL, (rp_qp_attr){0});
+    struct end waiting = end_create(side_peer(), NULL, (rp_qp_attr){0});
     rp_request *taken = ask(&meeting, BLOCKING, NULL);
     expect_ok(end_connect(&waiting, meeting.address, NONBLOCKING));
     expect(is_readable(rp_listener_fd(meeting.listener), PATIENCE_MS));
@@ -305,7 +323,7 @@ static void closing_listener_rejects_the_waiting(const struct variant *variant)
 
 static void wrong_states(const struct variant *variant)
 {
-    const struct meeting meeting = meeting_create(variant, true);
+    struct meeting meeting = meeting_create(variant, true);
     const struct pair connected = PAIR(variant, .responder_here = true);
     expect_status(end_disconnect(&meeting.pair.requester), RP_ERR_STATE);
     expect_status(end_connect(&connected.requester, meeting.address, BLOCKING), RP_ERR_STATE);

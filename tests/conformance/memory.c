@@ -138,6 +138,7 @@ static void stale_rkey(const struct variant *variant)
     work.wr.remote_addr = successor.addr;
     post_send(&pair.requester, work);
     expect_sent(&pair.requester, 1, RP_WC_REM_ACCESS_ERR);
+    expect_state(&pair.responder, RP_QP_ERROR);
     expect_intact(&successor);
 }
 
@@ -260,7 +261,8 @@ static void deregistered_under_a_flood(const struct variant *variant)
         expect(now_ms() < deadline);
     buffer_deregister(&view);
     buffer_refill(&view);
-    expect_equal(side_finish(side_peer(), &call, sizeof call), RP_WC_REM_ACCESS_ERR);
+    const rp_wc_status status = (rp_wc_status)side_finish(side_peer(), &call, sizeof call);
+    compare_result(HERE, "send", rp_wc_status_name(status), "RP_WC_REM_ACCESS_ERR");
     expect_intact(&view);
     munmap(view.data, length);
 }

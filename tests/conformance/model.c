@@ -98,6 +98,8 @@ static struct step plan_step(struct model *model, size_t index, size_t slot)
     struct step step = {.local = index * SLOT + below(model, 64)};
     step.remote = slot * SLOT + (atomic ? 8 * below(model, 8) : below(model, 64));
     step.length = atomic ? 8 : below(model, ceilings[below(model, COUNT_OF(ceilings))]);
+    if (opcode == RP_OP_READ && step.length == 0 && suite_accepts("empty read unreliable"))
+        step.length = 1;
     step.work = work_create(model->next_id++, opcode,
                             buffer_sge(&model->from->buffer, step.local, step.length));
     rp_send_wr *wr = &step.work.wr;

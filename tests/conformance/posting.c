@@ -224,9 +224,14 @@ static void flush_order(const struct variant *variant, bool remote)
     post_receive(&pair.requester, 9, buffer_sge(&pair.local, KIB, SMALL));
     expect_ok(end_post_sends(&pair.requester, works, COUNT_OF(works), NULL));
     expect_sent(&pair.requester, 1, RP_WC_SUCCESS);
-    expect_sent(&pair.requester, 2, remote ? RP_WC_REM_ACCESS_ERR : RP_WC_LOC_PROT_ERR);
-    expect_sent(&pair.requester, 3, RP_WC_FLUSH_ERR);
-    expect_sent(&pair.requester, 4, RP_WC_FLUSH_ERR);
+    if (remote && suite_accepts("sends unacknowledged")) {
+        while (next_completion(&pair.requester, QUEUE_SEND).id != 4)
+            continue;
+    } else {
+        expect_sent(&pair.requester, 2, remote ? RP_WC_REM_ACCESS_ERR : RP_WC_LOC_PROT_ERR);
+        expect_sent(&pair.requester, 3, RP_WC_FLUSH_ERR);
+        expect_sent(&pair.requester, 4, RP_WC_FLUSH_ERR);
+    }
     expect_received(&pair.requester, 9, RP_WC_FLUSH_ERR);
     expect_idle(&pair.requester);
     expect_arrival(&pair, 0, 0, SMALL);

@@ -12,7 +12,12 @@ struct quirk {
     const char *reason;
 };
 
-/* Soft-RoCE's rows were seen on Linux 6.1. */
+#define LOCAL_FAULTS "access.@(bad_lkey*|local_*|fetch_without*|both_keys_bad/write/*)"
+#define BAD_TARGETS "access.@(bad_rkey*|both_keys_bad/read/*|remote_*|rkey_*|region_*)"
+#define LOST_TARGETS "memory.@(stale_rkey|remote_dereg|deregistered_under)*"
+#define BAD_RECEIVES "@(access.receive_|srq.checks_buffers)*"
+
+/* The rows were seen on Linux 6.1. */
 static const struct quirk quirks[] = {
     {"rxe*",
      "@(access.@(bad_lkey|both_keys|local_region)|memory.@(stale_lkey|local_dereg)|posting.flush_"
@@ -46,6 +51,39 @@ static const struct quirk quirks[] = {
      "on rxe, a read whose region goes while it is answered sometimes times out instead"},
     {"rxe*", "posting.earlier_failure_wins", "send none",
      "rxe stops retrying, and completes nothing, once a later request has a local error"},
+
+    {"siw*", "@(*/write*|ordering.later_write*|model.*)", "data late",
+     "siw completes a write once TCP has it"},
+    {"siw*",
+     "@(@(access.@(bad_rkey|remote_|rkey_|region_)|memory.stale_rkey)*/write*|" BAD_RECEIVES ")",
+     "send RP_WC_SUCCESS", "siw completes a send or a write once TCP has it"},
+    {"siw*", "posting.flush_after_remote_error/write/*", "sends unacknowledged",
+     "siw completes a write once TCP has it, so the failure falls on a later request or on none"},
+    {"siw*", "@(" BAD_TARGETS "|" LOST_TARGETS "|" BAD_RECEIVES "|posting.flush_after_remote*)",
+     "send RP_WC_@(FLUSH|LOC_QP_OP)_ERR",
+     "on siw, a remote error shows only as the end of the connection"},
+    {"siw*", "@(" LOCAL_FAULTS "|memory.@(stale_lkey|local_dereg)*|posting.flush_after_local*)",
+     "send RP_WC_LOC_QP_OP_ERR", "siw has one status for every request that it cannot send"},
+    {"siw*", BAD_RECEIVES, "receive RP_WC_GENERAL_ERR",
+     "siw has one status for every fault of a receive buffer"},
+    {"siw*", "@(" LOCAL_FAULTS "|state.send_posted_in_error*)",
+     "@(state RP_QP_ERROR|receive RP_WC_FLUSH_ERR)",
+     "on iWARP, a QP that fails ends the connection, and so fails its peer"},
+    {"siw*", "@(access.bad_lkey/*|" BAD_RECEIVES ")", "event RP_EVENT_QP_@(FATAL|ACCESS_ERR)",
+     "siw raises an event as well as failing the request"},
+    {"siw*", "access.bad_rkey_event/write", "event none", "siw raises no event for an unknown key"},
+    {"siw*", "access.bad_rkey_event/read", "event RP_EVENT_QP_REQ_ERR",
+     "siw has one event for every read that it cannot answer"},
+    {"siw*", "model.*", "empty read unreliable",
+     "siw answers an empty read that had to queue with the length of the request before it"},
+    {"siw*", "srq.limits", "call RP_OK", "siw rounds an SRQ's depth up, and does not say so"},
+    {"siw*", "connection.cancelled_before_the_answer", "call RP_OK",
+     "iWARP cannot withdraw a request, so the connection ends just after it is accepted"},
+    {"siw*",
+     "connection.@(private_data_too_long|rejected_with_data|times_out|cancelled_before_the_answer|"
+     "closing_listener_rejects_the_waiting|wrong_states)",
+     "state RP_QP_ERROR", "on siw, a request that is rejected or given up fails its QP"},
+    {"siw*", "connection.both_ends_agree", "peer unknown", "iWARP does not exchange QP numbers"},
 };
 
 const char *quirk_reason(const char *case_name, const char *result)

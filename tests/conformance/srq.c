@@ -20,10 +20,11 @@ static struct shared shared_create(const struct variant *variant, rp_qp_tuning t
     const struct buffer remote =
         buffer_create(side_here(), shared.pd, variant->remote, size,
                       RP_ACCESS_LOCAL_WRITE | opcode_right(variant->opcode));
+    const rp_qp_attr responder = {.srq = shared.srq,
+                                  .tuning.rnr_delay_us = side_has(RP_CAP_RNR_RETRY) ? 1000 : 0};
     for (struct pair *pair = shared.pairs; pair < shared.pairs + 2; pair++) {
         *pair = (struct pair){.opcode = variant->opcode, .remote = remote};
-        pair->responder = end_create(side_here(), separate_pds ? NULL : shared.pd,
-                                     (rp_qp_attr){.srq = shared.srq, .tuning.rnr_delay_us = 1000});
+        pair->responder = end_create(side_here(), separate_pds ? NULL : shared.pd, responder);
         pair->requester = end_create(side_peer(), NULL, (rp_qp_attr){.tuning = tuning});
         pair->local = buffer_create(side_peer(), pair->requester.pd, variant->local, size, 0);
         ends_connect(&pair->requester, &pair->responder);

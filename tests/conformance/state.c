@@ -343,7 +343,7 @@ const struct conformance_case state_cases[] = {
     PLAIN_CASE(no_receive_no_retries),
     CASE(no_receive_waits_forever, ON_SEND | ON_WRITE_IMM),
     PLAIN_CASE(receive_within_retries),
-    CASE(reuse_after_error, ON_TRANSFERS, IN_BOTH),
+    CASE(reuse_after_error, ON_TRANSFERS, IN_BOTH, RP_CAP_QP_RESET),
     CASE(reuse_without_traffic, ON_SEND | ON_READ),
     CASE(reset_drops_pending_work, 0, IN_BOTH),
     CASE(reuse_with_another_peer, ON_TRANSFERS),

@@ -159,6 +159,8 @@ static void gather_scaled(const struct variant *variant, uint32_t scale)
 
 static void entries(const struct variant *variant)
 {
+    if (variant->opcode == RP_OP_READ && side_here()->info.max_read_sge < 4)
+        skip_because("the device's max_read_sge is %u", side_here()->info.max_read_sge);
     gather_scaled(variant, 1);
     gather_scaled(variant, 5003);
 }
@@ -188,7 +190,8 @@ static void scatter(const struct variant *variant)
 
 static void most_entries(const struct variant *variant)
 {
-    const uint32_t count = side_here()->info.max_sge;
+    const rp_device_info *info = &side_here()->info;
+    const uint32_t count = variant->opcode == RP_OP_READ ? info->max_read_sge : info->max_sge;
     const struct pair pair = PAIR(variant, .requester.max_send_sge = count);
     struct work work = pair_prepare(&pair, 1, 0, count * 100);
     work.wr.sge_count = count;

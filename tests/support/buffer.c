@@ -6,6 +6,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "support/suite.h"
+
 #define BLOCK 4096U
 #define BLOCK_STARTS 32749U
 #define IMPORT_IOVA 0x123400000000U
@@ -291,12 +293,25 @@ static int sum(void *args)
     return 0;
 }
 
+/* After a mismatch: whether to look again, because a quirk lets data land after its completion. */
+static bool may_yet_land(int64_t start_ms)
+{
+    if (now_ms() - start_ms >= PATIENCE_MS || !suite_accepts("data late"))
+        return false;
+    sleep_us(1000);
+    return true;
+}
+
 bool buffer_equals(const struct buffer *buffer, const uint8_t *bytes, size_t length)
 {
     struct sum_call found = {buffer->data, length, 0};
     struct sum_call wanted = {bytes, length, 0};
-    SIDE_CALL(buffer->side, sum, &found);
+    const int64_t start = now_ms();
     sum(&wanted);
+    do {
+        found.sum = 0;
+        SIDE_CALL(buffer->side, sum, &found);
+    } while (found.sum != wanted.sum && may_yet_land(start));
     return found.sum == wanted.sum;
 }
 
@@ -319,7 +334,11 @@ bool buffer_holds(const struct buffer *to, size_t to_offset, const struct buffer
 void expect_copied_at(struct where where, const struct buffer *to, size_t to_offset,
                       const struct buffer *from, size_t from_offset, size_t length)
 {
-    const size_t same = count_same(to, to_offset, from, from_offset, length);
+    const int64_t start = now_ms();
+    size_t same;
+    do
+        same = count_same(to, to_offset, from, from_offset, length);
+    while (same != length && may_yet_land(start));
     if (same != length)
         fail_at(where, "of %zu bytes copied to offset %zu, only the first %zu are right", length,
                 to_offset, same);

@@ -228,17 +228,6 @@ void end_aim(const struct end *end, const struct end *peer)
     expect_ok(SIDE_CALL(end->side, run_aim, &call));
 }
 
-void ends_connect(const struct end *one, const struct end *other)
-{
-    if (side_has(RP_CAP_CONNECT_ENDPOINT)) {
-        end_aim(one, other);
-        end_aim(other, one);
-    } else {
-        ends_connect_managed(one, other);
-        hides_disconnects = true;
-    }
-}
-
 static int run_conn_query(void *args)
 {
     struct conn_call *call = args;
@@ -336,16 +325,47 @@ rp_status end_accept(const struct end *end, rp_request *request, rp_conn_attr at
     return SIDE_CALL(end->side, run_connect_or_accept, &call);
 }
 
-void ends_connect_managed(const struct end *client, const struct end *server)
+/* Connecting from endpoints takes no events, so its stand-in passes over those of earlier QPs. */
+static void expect_connected(const struct end *end, bool stands_in)
+{
+    rp_event event;
+    if (!stands_in) {
+        expect_event(end->side, RP_EVENT_CONNECTED);
+        return;
+    }
+    do
+        expect(side_event(end->side, &event, PATIENCE_MS));
+    while (event.type != RP_EVENT_CONNECTED && event.qp != end->qp);
+    compare_result(HERE, "event", rp_event_type_name(event.type), "RP_EVENT_CONNECTED");
+}
+
+static void connect_through_listener(const struct end *client, const struct end *server,
+                                     bool stands_in)
 {
     const rp_conn_attr attr = {.flags = RP_CONN_NONBLOCK};
     char address[RP_ADDRESS_MAX];
     rp_listener *listener = side_listen(server->side, address);
     expect_ok(end_connect(client, address, attr));
     expect_ok(end_accept(server, side_take_request(server->side, listener, NULL), attr));
-    expect_event(client->side, RP_EVENT_CONNECTED);
-    expect_event(server->side, RP_EVENT_CONNECTED);
+    expect_connected(client, stands_in);
+    expect_connected(server, stands_in);
     expect_ok(side_release(server->side, listener));
+    hides_disconnects = stands_in;
+}
+
+void ends_connect_managed(const struct end *client, const struct end *server)
+{
+    connect_through_listener(client, server, false);
+}
+
+void ends_connect(const struct end *one, const struct end *other)
+{
+    if (side_has(RP_CAP_CONNECT_ENDPOINT)) {
+        end_aim(one, other);
+        end_aim(other, one);
+    } else {
+        connect_through_listener(one, other, true);
+    }
 }
 
 struct work work_create(uint64_t id, rp_opcode opcode, rp_sge sge)

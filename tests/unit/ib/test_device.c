@@ -250,7 +250,7 @@ static void takes_away_what_each_provider_cannot_do(void **state)
     } rows[] = {
         {FAKE_IRDMA, RP_CAP_DENY_ACCESS | RP_CAP_QP_RESET},
         {FAKE_BNXT_RE, RP_CAP_DENY_ACCESS | RP_CAP_CQ_RESIZE},
-        {FAKE_SIW, RP_CAP_IOVA},
+        {FAKE_SIW, RP_CAP_IOVA | RP_CAP_ARM_SOLICITED},
         {FAKE_HFI1, 0},
     };
     for (size_t i = 0; i < COUNT_OF(rows); i++) {

@@ -227,7 +227,64 @@ static void completes_a_send_that_the_provider_skipped(void **state)
                                                .status = IBV_WC_WR_FLUSH_ERR,
                                                .qp_num = rp_qp_num(rig.qp)});
     assert_ok(rp_qp_drain(rig.qp, 0));
-    assert_flushed((uint64_t[]){3, 2, 1, 4}, 4);
+    assert_flushed((uint64_t[]){1, 2, 3, 4}, 4);
+}
+
+static void complete_send(uint64_t id, enum ibv_wc_opcode opcode, enum ibv_wc_status status)
+{
+    fake_complete(fake.cq, (struct ibv_wc){.wr_id = id,
+                                           .status = status,
+                                           .opcode = opcode,
+                                           .byte_len = opcode == IBV_WC_RDMA_READ ? 7 : 0,
+                                           .qp_num = rp_qp_num(rig.qp)});
+}
+
+static void keeps_back_completions_that_overtake_a_read(void **state)
+{
+    (void)state;
+    const rp_send_wr wrs[] = {
+        {.id = 1, .opcode = RP_OP_READ},
+        {.id = 1, .opcode = RP_OP_WRITE, .flags = RP_SEND_SIGNALED},
+        {.id = 2, .opcode = RP_OP_READ, .flags = RP_SEND_SIGNALED},
+        {.id = 3, .opcode = RP_OP_SEND, .flags = RP_SEND_SIGNALED},
+        {.id = 4, .opcode = RP_OP_READ},
+        {.id = 5, .opcode = RP_OP_SEND, .flags = RP_SEND_SIGNALED},
+    };
+    rp_wc wcs[4];
+    fake.device.vendor_id = FAKE_SIW;
+    fake.discards_work = true;
+    make_connected_qp((rp_qp_attr){0});
+    assert_ok(rp_post_send(rig.qp, wrs, COUNT_OF(wrs), NULL));
+    assert_int_equal(fake.sends[0].send_flags, IBV_SEND_SIGNALED);
+    complete_send(1, IBV_WC_RDMA_WRITE, IBV_WC_SUCCESS);
+    complete_send(3, IBV_WC_SEND, IBV_WC_SUCCESS);
+    complete_send(5, IBV_WC_SEND, IBV_WC_SUCCESS);
+    assert_int_equal(rp_cq_poll(rig.cq, wcs, 4), 0);
+
+    complete_send(1, IBV_WC_RDMA_READ, IBV_WC_SUCCESS);
+    assert_int_equal(rp_cq_poll(rig.cq, wcs, 4), 1);
+    assert_true(wcs[0].id == 1 && wcs[0].opcode == RP_WC_WRITE);
+    complete_send(2, IBV_WC_RDMA_READ, IBV_WC_SUCCESS);
+    assert_int_equal(rp_cq_poll(rig.cq, wcs, 1), 1);
+    assert_true(wcs[0].id == 2 && wcs[0].length == 7);
+    assert_int_equal(rp_cq_poll(rig.cq, wcs, 4), 1);
+    assert_true(wcs[0].id == 3 && wcs[0].status == RP_WC_SUCCESS);
+    complete_send(4, IBV_WC_RDMA_READ, IBV_WC_WR_FLUSH_ERR);
+    assert_flushed((uint64_t[]){4, 5}, 2);
+}
+
+static void moves_the_fence_of_a_read_to_the_next_write(void **state)
+{
+    (void)state;
+    const rp_send_wr wrs[] = {{.opcode = RP_OP_READ, .flags = RP_SEND_FENCE},
+                              {.opcode = RP_OP_READ},
+                              {.opcode = RP_OP_WRITE},
+                              {.opcode = RP_OP_WRITE}};
+    fake.device.vendor_id = FAKE_SIW;
+    make_connected_qp((rp_qp_attr){0});
+    assert_ok(rp_post_send(rig.qp, wrs, COUNT_OF(wrs), NULL));
+    for (size_t i = 0; i < COUNT_OF(wrs); i++)
+        assert_int_equal(fake.sends[i].send_flags & IBV_SEND_FENCE, i == 2 ? IBV_SEND_FENCE : 0);
 }
 
 static void completes_what_was_skipped_when_the_peer_disconnects(void **state)
@@ -242,10 +299,10 @@ static void completes_what_was_skipped_when_the_peer_disconnects(void **state)
         fake_complete(fake.cq, (struct ibv_wc){.wr_id = id,
                                                .status = IBV_WC_WR_FLUSH_ERR,
                                                .qp_num = rp_qp_num(rig.qp)});
-    assert_flushed((uint64_t[]){1, 3}, 2);
+    assert_flushed((uint64_t[]){1}, 1);
     fake_cm_raise(fake.id, (struct fake_reply){.type = RDMA_CM_EVENT_DISCONNECTED});
     next_event(RP_EVENT_DISCONNECTED);
-    assert_flushed((uint64_t[]){2}, 1);
+    assert_flushed((uint64_t[]){2, 3}, 2);
 }
 
 static void leaves_no_cqe_for_the_next_qp_with_its_number(void **state)
@@ -320,6 +377,8 @@ int main(void)
         TEST(completes_what_a_provider_loses_once_and_in_order),
         TEST(flushes_a_post_that_the_provider_refuses_and_wakes_the_waiter),
         TEST(completes_a_send_that_the_provider_skipped),
+        TEST(keeps_back_completions_that_overtake_a_read),
+        TEST(moves_the_fence_of_a_read_to_the_next_write),
         TEST(completes_what_was_skipped_when_the_peer_disconnects),
         TEST(leaves_no_cqe_for_the_next_qp_with_its_number),
         TEST(keeps_a_slot_until_its_completion_is_polled),
