@@ -6,7 +6,8 @@
 
 #include "base/address.h"
 
-/* Asks `listen` for a port that no application would pick, to be named in a GID. */
+/* Asks `listen` for a port that no application would pick, to be named in a GID. A link's
+ * private ports differ only in their low 16 bits. */
 #define RP__LINK_PRIVATE_PORT UINT64_MAX
 
 /* It has no padding and every value is safe to use, so it can be sent and compared as bytes. */

@@ -102,10 +102,16 @@ RP__INLINE void rp__sq_complete(struct rp__sq *sq, rp_qp *qp, uint64_t id, rp_op
                                 uint32_t length, rp_wc_status status)
 {
     static const uint8_t wc_opcodes[RP__OPCODE_COUNT] = {
-        [RP_OP_SEND] = RP_WC_SEND,           [RP_OP_SEND_IMM] = RP_WC_SEND,
-        [RP_OP_WRITE] = RP_WC_WRITE,         [RP_OP_WRITE_IMM] = RP_WC_WRITE,
-        [RP_OP_READ] = RP_WC_READ,           [RP_OP_COMPARE_SWAP] = RP_WC_COMPARE_SWAP,
+        [RP_OP_SEND] = RP_WC_SEND,
+        [RP_OP_SEND_IMM] = RP_WC_SEND,
+        [RP_OP_WRITE] = RP_WC_WRITE,
+        [RP_OP_WRITE_IMM] = RP_WC_WRITE,
+        [RP_OP_READ] = RP_WC_READ,
+        [RP_OP_COMPARE_SWAP] = RP_WC_COMPARE_SWAP,
         [RP_OP_FETCH_ADD] = RP_WC_FETCH_ADD,
+        [RP_OP_SEND_INVALIDATE] = RP_WC_SEND,
+        [RP_OP_INVALIDATE] = RP_WC_INVALIDATE,
+        [RP_OP_BIND] = RP_WC_BIND,
     };
     rp_wc wc = {.id = id, .status = status, .qp_num = qp->local.qp_num};
     /* An adapter leaves the other fields undefined after a failure, so they stay zero here. */

@@ -17,6 +17,9 @@
 
 #define FIRST_PICKED_PORT 32768U
 #define PICKED_PORTS 32768U
+/* The low 16 bits of a private port are a unicast LID. */
+#define FIRST_PRIVATE_PORT (UINT64_C(1) << 62 | 1)
+#define PRIVATE_PORTS 0xbfffU
 #define WILDCARD_SLOT 0U
 #define ADDRESSES_PER_PORT 64U
 
@@ -107,12 +110,13 @@ static rp_status bind_port(struct shm_socket *listener, const struct rp__link_ad
     return rp__shm_bind(listener, address->path == NULL && rp__shm_opens_files_to_all());
 }
 
-static rp_status bind_picked_port(struct shm_socket *listener, struct rp__link_address *address)
+static rp_status bind_picked_port(struct shm_socket *listener, struct rp__link_address *address,
+                                  uint64_t first, uint32_t count)
 {
     const uint64_t start = rp__random();
     rp_status status = RP_ERR_ADDRESS_IN_USE;
-    for (uint32_t i = 0; i < PICKED_PORTS && status == RP_ERR_ADDRESS_IN_USE; i++) {
-        address->port = FIRST_PICKED_PORT + (start + i) % PICKED_PORTS;
+    for (uint32_t i = 0; i < count && status == RP_ERR_ADDRESS_IN_USE; i++) {
+        address->port = first + (start + i) % count;
         status = bind_port(listener, address);
     }
     return status;
@@ -120,13 +124,15 @@ static rp_status bind_picked_port(struct shm_socket *listener, struct rp__link_a
 
 rp_status rp__shm_bind_listener(struct shm_socket *listener, struct rp__link_address *address)
 {
+    rp_status status;
     if (address->path == NULL && address->port == RP__LINK_PRIVATE_PORT) {
         rp__shm_sweep_folder(address->fabric);
-        address->port = rp__random() >> 2 | UINT64_C(1) << 62;
+        status = bind_picked_port(listener, address, FIRST_PRIVATE_PORT, PRIVATE_PORTS);
+    } else if (address->path == NULL && address->port == 0) {
+        status = bind_picked_port(listener, address, FIRST_PICKED_PORT, PICKED_PORTS);
+    } else {
+        status = bind_port(listener, address);
     }
-    const bool pick = address->path == NULL && address->port == 0;
-    const rp_status status =
-        pick ? bind_picked_port(listener, address) : bind_port(listener, address);
     if (status != RP_ERR_ADDRESS_IN_USE)
         return status;
     const char *name = listener->name.address.sun_path;

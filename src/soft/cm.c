@@ -8,10 +8,12 @@ rp_status rp__soft_qp_modify(rp_qp *base, struct rp__transition *transition)
 {
     struct soft_qp *qp = (struct soft_qp *)base;
     struct soft_peer *peer = NULL;
-    const rp_status status = soft_transition_connects(qp, transition)
-                                 ? rp__soft_peer_by_gid(qp->device, &transition->peer.gid, &peer)
+    struct rp__transition step = *transition;
+    rp__soft_gid_from_lid(qp->device, step.peer.lid, &step.peer.gid);
+    const rp_status status = soft_transition_connects(qp, &step)
+                                 ? rp__soft_peer_by_gid(qp->device, &step.peer.gid, &peer)
                                  : RP_OK;
-    return status == RP_OK ? rp__soft_qp_transition(qp, transition, peer) : status;
+    return status == RP_OK ? rp__soft_qp_transition(qp, &step, peer) : status;
 }
 
 /* ---- Sending ---- */
@@ -28,6 +30,34 @@ static struct rp__private_data data_of(const struct soft_cm_message *message)
     return (struct rp__private_data){message->data, message->data_length};
 }
 
+static struct soft_cm_offer offer_of(const rp_qp *qp)
+{
+    const rp_qp_tuning *tuning = &qp->attr.tuning;
+    return (struct soft_cm_offer){
+        .qp_num = qp->for_qp != 0 ? qp->for_qp : qp->local.qp_num,
+        .psn = qp->conn.terms.first_psn,
+        .reads_in_flight = (uint8_t)tuning->reads_in_flight,
+        .reads_issued = (uint8_t)rp__reads_issued(tuning),
+        .retries = (int8_t)tuning->retries,
+        .rnr_retries = (int8_t)tuning->rnr_retries,
+    };
+}
+
+/* Leaves `first_psn` as it is. */
+static void take_offer(const struct soft_peer *peer, const struct soft_cm_offer *offer,
+                       rp_conn_terms *terms)
+{
+    terms->peer = (rp_endpoint){.gid = peer->gid,
+                                .qp_num = offer->qp_num & RP_MULTICAST_QP,
+                                .psn = offer->psn & RP__PSN_MASK,
+                                .mtu = SOFT_MTU,
+                                .lid = soft_gid_lid(peer->device, &peer->gid)};
+    terms->reads_in_flight = offer->reads_in_flight;
+    terms->reads_issued = offer->reads_issued;
+    terms->retries = (int32_t)offer->retries;
+    terms->rnr_retries = (int32_t)offer->rnr_retries;
+}
+
 static void send_message(struct soft_peer *peer, enum soft_message_type type,
                          const struct soft_cm_message *message)
 {
@@ -39,11 +69,13 @@ static void send_message(struct soft_peer *peer, enum soft_message_type type,
 
 static void send_for(struct soft_qp *qp, enum soft_message_type type, struct rp__private_data data)
 {
-    struct soft_cm_message message = {
-        .token = qp->cm.request.token, .from_qp = qp->base.local.qp_num, .to_qp = qp->cm.peer_qp};
+    struct soft_cm_message message = {.token = qp->cm.request.token,
+                                      .from_qp = qp->base.local.qp_num,
+                                      .to_qp = qp->cm.peer_qp,
+                                      .offer = offer_of(&qp->base)};
     put_data(&message, data);
-    message.has_description =
-        type != SOFT_CM_DISCONNECT && qp->device->transport->describe(qp, &message.description);
+    message.has_description = type != SOFT_CM_DISCONNECT && qp->base.for_qp == 0 &&
+                              qp->device->transport->describe(qp, &message.description);
     send_message(qp->cm.peer, type, &message);
 }
 
@@ -78,18 +110,18 @@ static void format_caller(const struct soft_cm_message *request, uint32_t node,
                     text);
 }
 
+/* Moves the QP by the connection's terms, unless it only stands in for another. */
 static rp_status make_ready(struct soft_qp *qp, uint32_t peer_qp)
 {
     const struct rp__transition transition = {
         .from = RP_QP_INIT,
         .to = RP_QP_RTS,
         .tuning = qp->base.attr.tuning,
-        .peer = {.gid = qp->cm.peer->gid,
-                 .qp_num = peer_qp,
-                 .psn = soft_psn_of(peer_qp),
-                 .mtu = SOFT_MTU},
+        .peer = qp->base.conn.terms.peer,
     };
     qp->cm.peer_qp = peer_qp;
+    if (qp->base.for_qp != 0)
+        return RP_OK;
     const rp_status status = rp__soft_qp_transition(qp, &transition, qp->cm.peer);
     if (status == RP_OK)
         qp->base.peer = transition.peer;
@@ -160,11 +192,13 @@ rp_status rp__soft_connect(rp_qp *base, const struct rp__address *address,
     struct soft_qp *qp = (struct soft_qp *)base;
     struct soft_device *device = qp->device;
     qp->cm.address = rp__link_address_of(device->base.info.name, address);
+    base->conn.terms.first_psn = base->local.psn;
     qp->cm.request = (struct soft_cm_message){.token = ++device->next_serial,
                                               .from_qp = base->local.qp_num,
                                               .port = address->port,
                                               .from_ip = rp__link_ip_source(&qp->cm.address.ip),
-                                              .to_ip = qp->cm.address.ip};
+                                              .to_ip = qp->cm.address.ip,
+                                              .offer = offer_of(base)};
     put_data(&qp->cm.request, data);
     format_caller(&qp->cm.request, device->node, base->conn.local_address);
     rp__link_format(&qp->cm.address, base->conn.peer_address);
@@ -183,16 +217,27 @@ void rp__soft_cm_meet_peer(struct soft_peer *dialled, struct soft_peer *ready)
         send_request(RP__CONTAINER(node, struct soft_qp, cm.peer_node), ready);
 }
 
+rp_status rp__soft_confirm(rp_qp *base)
+{
+    struct soft_qp *qp = (struct soft_qp *)base;
+    if (qp->cm.state == SOFT_CM_ANSWERED)
+        send_for(qp, SOFT_CM_READY, no_data);
+    qp->cm.state = SOFT_CM_CONNECTED;
+    return RP_OK;
+}
+
 static void on_accept(struct soft_qp *qp, const struct soft_cm_message *message)
 {
+    take_offer(qp->cm.peer, &message->offer, &qp->base.conn.terms);
     const rp_status status = make_ready(qp, message->from_qp);
     if (status != RP_OK) {
         send_for(qp, SOFT_CM_DISCONNECT, no_data);
         fail(qp, status, no_data, rp_last_error());
         return;
     }
-    qp->cm.state = SOFT_CM_CONNECTED;
-    send_for(qp, SOFT_CM_READY, no_data);
+    qp->cm.state = SOFT_CM_ANSWERED;
+    if (qp->base.for_qp == 0)
+        rp__soft_confirm(&qp->base);
     rp__conn_established(&qp->base, data_of(message));
 }
 
@@ -259,7 +304,9 @@ static void on_request(struct soft_peer *peer, const struct soft_cm_message *mes
     struct soft_conn_request *request = (struct soft_conn_request *)base;
     request->peer = peer;
     request->token = message->token;
-    request->qp_num = message->from_qp;
+    request->from_qp = message->from_qp;
+    take_offer(peer, &message->offer, &base->conn.terms);
+    base->conn.terms.first_psn = soft_psn_of(++peer->device->next_serial);
     rp__list_append(&peer->conn_requests, &request->peer_node);
     rp__link_format(&(struct rp__link_address){.ip = message->to_ip,
                                                .node = peer->device->node,
@@ -278,7 +325,9 @@ rp_status rp__soft_accept(rp_request *base, rp_qp *qp_base, struct rp__private_d
                        base->conn.peer_address);
     qp->cm.request.token = request->token;
     set_state(qp, SOFT_CM_ACCEPTED, request->peer);
-    const rp_status status = make_ready(qp, request->qp_num);
+    if (qp_base->for_qp == 0)
+        qp_base->conn.terms.first_psn = qp_base->local.psn;
+    const rp_status status = make_ready(qp, request->from_qp);
     if (status != RP_OK) {
         set_state(qp, SOFT_CM_IDLE, NULL);
         return status;
@@ -295,7 +344,7 @@ void rp__soft_reject(rp_request *base, struct rp__private_data data)
     struct soft_conn_request *request = (struct soft_conn_request *)base;
     rp__list_remove(&request->peer_node);
     if (request->peer != NULL)
-        send_reject(request->peer, request->token, request->qp_num, SOFT_REJECT_BY_LISTENER, data);
+        send_reject(request->peer, request->token, request->from_qp, SOFT_REJECT_BY_LISTENER, data);
 }
 
 /* ---- Arrivals and losses ---- */

@@ -17,7 +17,7 @@ struct soft_conn_request {
     struct soft_peer *peer; /* null once it is lost */
     struct rp__list peer_node;
     uint32_t token;
-    uint32_t qp_num;
+    uint32_t from_qp;
 };
 
 /* Device operations. */
@@ -29,6 +29,7 @@ rp_status rp__soft_connect(rp_qp *base, const struct rp__address *address,
                            struct rp__private_data data);
 rp_status rp__soft_accept(rp_request *base, rp_qp *qp_base, struct rp__private_data data);
 void rp__soft_reject(rp_request *base, struct rp__private_data data);
+rp_status rp__soft_confirm(rp_qp *base);
 void rp__soft_disconnect(rp_qp *base);
 
 /* False if it is not a well-formed CM message. */

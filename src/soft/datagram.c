@@ -9,6 +9,7 @@
 #include "soft/responder.h"
 
 #define DATAGRAM_PREFIX offsetof(struct soft_datagram, data)
+#define PACKET_OVERHEAD 24U
 #define MULTICAST_QPS_MAX 64U
 #define REDIAL_NS (20 * RP__NS_PER_MS)
 
@@ -65,7 +66,7 @@ rp_status rp__soft_ah_reply_attr(rp_device *device, const rp_wc *wc, const uint8
                                  rp_ah_attr *attr)
 {
     (void)device;
-    (void)wc;
+    attr->lid = wc->source_lid;
     memcpy(&attr->gid, grh + offsetof(struct routing_header, source), sizeof attr->gid);
     return RP_OK;
 }
@@ -178,13 +179,16 @@ static void fill_receive(struct soft_qp *qp, const struct soft_datagram *datagra
         rp__soft_qp_fail(qp, RP_WC_FLUSH_ERR);
     if (status != RP_WC_SUCCESS)
         return;
+    /* The header's length also counts the transport headers, the padding and the CRC. */
+    const size_t packet = PACKET_OVERHEAD + rp__align_up(length, 4) +
+                          (datagram->opcode == RP_OP_SEND_IMM ? sizeof datagram->imm : 0);
     const struct routing_header route = {
         .version_class_flow = {0x60},
-        .payload_length = {(uint8_t)(length >> 8), (uint8_t)length},
+        .payload_length = {(uint8_t)(packet >> 8), (uint8_t)packet},
         .next_header = 0x1b,
         .hop_limit = 1,
         .source = datagram->from,
-        .destination = datagram->to,
+        .destination = is_multicast(&datagram->to) ? datagram->to : qp->device->gid,
     };
     rp__iov_scatter(&target, (const uint8_t *)&route, sizeof route);
     rp__iov_scatter(&target, datagram->data, length);
@@ -192,6 +196,7 @@ static void fill_receive(struct soft_qp *qp, const struct soft_datagram *datagra
     soft_write_receive_wc(&wc, qp, qp->rx.claimed->id, datagram->opcode, RP_GRH_SIZE + length,
                           datagram->imm);
     wc.source_qp = datagram->from_qp;
+    wc.source_lid = soft_gid_lid(qp->device, &datagram->from);
     wc.flags |= RP_WC_HAS_GRH;
     rp__soft_complete_claimed(qp, &wc, datagram->solicited != 0);
 }
@@ -235,7 +240,7 @@ bool rp__soft_on_datagram(struct soft_device *device, const uint8_t *bytes, size
         return true;
     }
     struct soft_qp *qp = soft_qp_find(device, datagram.to_qp);
-    if (qp != NULL && qp->base.attr.type == RP_QP_UD)
+    if (qp != NULL && qp->base.attr.type == RP_QP_UD && soft_gid_equal(&datagram.to, &device->gid))
         deliver(qp, &datagram);
     return true;
 }

@@ -29,7 +29,8 @@ static void describe(struct soft_device *device, uint32_t max_mrs)
     info->default_port = 1;
     info->caps = RP__CAPS_FULL_RC | RP_CAP_IOVA | RP_CAP_IMMEDIATE | RP_CAP_ATOMIC | RP_CAP_SRQ |
                  RP_CAP_UD | RP_CAP_CQ_RESIZE | RP_CAP_REMOTE_REGISTERED | RP_CAP_FAULTS |
-                 RP_CAP_MR_IMPORT | (device->link->groups != NULL ? RP_CAP_MULTICAST : 0);
+                 RP_CAP_MR_IMPORT | RP_CAP_CONNECT_FOR | RP_CAP_WINDOWS |
+                 (device->link->groups != NULL ? RP_CAP_MULTICAST : 0);
     info->max_mr_size = machine_memory();
     info->max_message_size = 1U << 31;
     info->max_pds = 1U << 20;
@@ -52,6 +53,7 @@ rp_status rp__soft_open(struct soft_device *device, uint32_t max_mrs)
     device->stall_timeout_ns = rp__setting(RP__SETTING_STALL_TIMEOUT);
     rp__handles_init(&device->keys, max_mrs, RP__KEY_GENERATION_BITS);
     rp__handles_init(&device->qps, SOFT_MAX_QPS, SOFT_QP_GENERATION_BITS);
+    pthread_mutex_init(&device->window_mutex, NULL);
     rp__list_init(&device->peers);
     rp__list_init(&device->multicast_groups);
     rp__list_init(&device->ahs_to_redial);
@@ -73,6 +75,7 @@ void rp__soft_close(struct soft_device *device)
     rp__soft_peers_close(device, "the device was closed");
     rp__timer_stop(&device->redial_timer);
     rp__soft_groups_close(device);
+    rp__soft_windows_close(device);
     rp__regions_destroy(&device->regions);
     rp__handles_destroy(&device->keys);
     rp__handles_destroy(&device->qps);
@@ -87,6 +90,7 @@ rp_status rp__soft_port_query(rp_device *base, uint32_t port, rp_port_info *info
     info->mtu = SOFT_MTU;
     info->gid_count = 1;
     info->pkey_count = 1;
+    info->lid = soft_gid_lid(device, &device->gid);
     return RP_OK;
 }
 
@@ -114,6 +118,12 @@ rp_status rp__soft_port_pkey(rp_device *base, uint32_t port, uint32_t index, uin
     if (index == 0)
         *pkey = DEFAULT_PKEY;
     return only_first(base, "P_Key", index);
+}
+
+rp_status rp__soft_ah_open(rp_ah *base)
+{
+    rp__soft_gid_from_lid(soft_device_of(&base->object), base->attr.lid, &base->attr.gid);
+    return rp__soft_ah_create(base);
 }
 
 rp_status rp__soft_key_add(rp_mr *mr, uint32_t shared_as)

@@ -6,6 +6,8 @@
 #ifndef RP_SOFT_DEVICE_H
 #define RP_SOFT_DEVICE_H
 
+#include <endian.h>
+
 #include "base/handles.h"
 #include "core/backend.h"
 #include "link/listener.h"
@@ -37,6 +39,7 @@ struct soft_device {
     struct soft_group_signal *signals; /* by group index; the transport provides the memory */
     rp_gid gid;
     uint32_t node;
+    uint64_t port_base; /* what the private ports of its link have above the GID's 16 bits */
     bool any_user;
     uint64_t stall_timeout_ns;
 
@@ -52,6 +55,10 @@ struct soft_device {
     struct rp__list peers;
     struct rp__list peers_by_gid[SOFT_PEER_BUCKETS];
     struct rp__list routes[SOFT_PEER_BUCKETS];
+
+    /* window.c */
+    pthread_mutex_t window_mutex;
+    struct soft_mw **windows; /* by key index; null until the first is made */
 
     /* datagram.c */
     struct rp__list multicast_groups;
@@ -80,9 +87,38 @@ static inline bool soft_device_offline(const struct soft_device *device)
     return device->impairment.port_down || device->impairment.silent;
 }
 
+/* A device's GID, in network byte order. It names the link address where the device accepts peers.
+ */
+struct soft_gid_fields {
+    uint8_t prefix[8];
+    /* Tells apart devices that had the same port at different times. A GID that was made from a LID
+     * has 0, which matches any. */
+    uint32_t nonce;
+    uint16_t node;
+    uint16_t port; /* on `shm`, also the LID */
+};
+
+static inline struct soft_gid_fields soft_gid_fields(const rp_gid *gid)
+{
+    struct soft_gid_fields fields;
+    memcpy(&fields, gid, sizeof fields);
+    return fields;
+}
+
+/* Whether the two name the same device or multicast group. */
 static inline bool soft_gid_equal(const rp_gid *a, const rp_gid *b)
 {
-    return memcmp(a, b, sizeof *a) == 0;
+    struct soft_gid_fields one = soft_gid_fields(a);
+    struct soft_gid_fields other = soft_gid_fields(b);
+    if (one.prefix[0] == 0xfe && (one.nonce == 0 || other.nonce == 0))
+        one.nonce = other.nonce;
+    return memcmp(&one, &other, sizeof one) == 0;
+}
+
+/* The LID of the device that has this GID; 0 on a link without LIDs. */
+static inline uint16_t soft_gid_lid(const struct soft_device *device, const rp_gid *gid)
+{
+    return device->link->layer == RP_LINK_SHM ? be16toh(soft_gid_fields(gid).port) : 0;
 }
 
 #endif

@@ -18,14 +18,6 @@
 #define LOSSY_QUEUE_LIMIT ((size_t)1 << 20)
 #define MESSAGES_PER_TURN 256
 
-/* In network byte order. */
-struct gid_fields {
-    uint16_t prefix;
-    uint16_t node;
-    uint32_t nonce; /* tells apart devices that had the same port at different times */
-    uint64_t port;
-};
-
 static const rp_gid unknown_gid;
 
 void rp__soft_peer_send(struct soft_peer *peer, uint32_t type, const void *body, size_t length,
@@ -358,11 +350,25 @@ static rp_status dial(struct soft_device *device, const struct rp__link_address 
 
 struct rp__link_address rp__soft_gid_address(const struct soft_device *device, const rp_gid *gid)
 {
-    struct gid_fields fields;
-    memcpy(&fields, gid, sizeof fields);
+    const struct soft_gid_fields fields = soft_gid_fields(gid);
     return (struct rp__link_address){.fabric = device->base.info.name,
                                      .node = be16toh(fields.node),
-                                     .port = be64toh(fields.port)};
+                                     .port = device->port_base | be16toh(fields.port)};
+}
+
+static rp_gid make_gid(uint32_t node, uint64_t port, uint32_t nonce)
+{
+    const struct soft_gid_fields fields = {
+        {0xfe, 0x80}, nonce, htobe16((uint16_t)node), htobe16((uint16_t)port)};
+    rp_gid gid;
+    memcpy(&gid, &fields, sizeof gid);
+    return gid;
+}
+
+void rp__soft_gid_from_lid(const struct soft_device *device, uint32_t lid, rp_gid *gid)
+{
+    if (lid != 0 && soft_gid_lid(device, &device->gid) != 0 && soft_gid_equal(gid, &unknown_gid))
+        *gid = make_gid(device->node, lid, 0);
 }
 
 rp_status rp__soft_peer_by_gid(struct soft_device *device, const rp_gid *gid,
@@ -419,9 +425,8 @@ rp_status rp__soft_peers_open(struct soft_device *device)
     struct rp__link_address address = {
         .fabric = device->base.info.name, .node = device->node, .port = RP__LINK_PRIVATE_PORT};
     const rp_status status = rp__soft_acceptor_open(device, &address, &device->acceptor);
-    const struct gid_fields fields = {htobe16(0xfe80), htobe16((uint16_t)device->node),
-                                      (uint32_t)rp__random(), htobe64(address.port)};
-    memcpy(&device->gid, &fields, sizeof fields);
+    device->port_base = address.port & ~(uint64_t)UINT16_MAX;
+    device->gid = make_gid(device->node, address.port, (uint32_t)rp__random() | 1);
     return status;
 }
 

@@ -60,7 +60,7 @@ static inline bool soft_decode(const struct rp__wire_message *message, void *bod
 /* The peers that may have this GID, linked by `gid_node`. */
 static inline struct rp__list *soft_peer_bucket(struct soft_device *device, const rp_gid *gid)
 {
-    return &device->peers_by_gid[gid->bytes[7] % SOFT_PEER_BUCKETS]; /* a byte of the nonce */
+    return &device->peers_by_gid[gid->bytes[15] % SOFT_PEER_BUCKETS]; /* a byte of the port */
 }
 
 /* Safe on the data path. A failure shows later, as the peer's loss. `fd` is -1 for none. */
@@ -79,6 +79,8 @@ void rp__soft_peers_close(struct soft_device *device, const char *cause);
 /* Writes the port bound into `address`. */
 rp_status rp__soft_acceptor_open(struct soft_device *device, struct rp__link_address *address,
                                  struct soft_acceptor *acceptor);
+/* If `gid` is zero, replaces it with one that matches whichever device has the LID. */
+void rp__soft_gid_from_lid(const struct soft_device *device, uint32_t lid, rp_gid *gid);
 /* A GID names the link address where its device accepts peers. */
 struct rp__link_address rp__soft_gid_address(const struct soft_device *device, const rp_gid *gid);
 

@@ -8,7 +8,7 @@
 #include "link/address.h"
 
 #define SOFT_MAGIC 0x74667372U
-#define SOFT_VERSION 3U
+#define SOFT_VERSION 4U
 #define SOFT_MTU 4096U
 
 enum soft_message_type {
@@ -37,6 +37,18 @@ struct soft_qp_description {
 
 enum soft_reject_reason { SOFT_REJECT_NO_LISTENER, SOFT_REJECT_BY_LISTENER };
 
+/* The QP that a request or an acceptance offers. Its number differs from `from_qp` if that QP only
+ * stands in for it. */
+struct soft_cm_offer {
+    uint32_t qp_num;
+    uint32_t psn;
+    uint8_t reads_in_flight;
+    uint8_t reads_issued;
+    int8_t retries;
+    int8_t rnr_retries;
+    uint32_t unused;
+};
+
 struct soft_cm_message {
     uint32_t token; /* chosen by the connecting side */
     uint32_t from_qp;
@@ -49,6 +61,7 @@ struct soft_cm_message {
     uint8_t data[RP_ACCEPT_DATA_MAX];
     uint32_t has_description;
     struct soft_qp_description description;
+    struct soft_cm_offer offer;
 };
 
 struct soft_datagram {

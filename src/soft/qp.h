@@ -14,6 +14,8 @@ struct soft_requester {
     uint32_t fetches; /* responses to reads and atomics that have yet to arrive */
     bool attached;    /* the transport has a way to the peer's QP */
     bool peer_gone;   /* it never will, so there is nothing to wait for */
+    bool mismatched;  /* that QP expects another PSN or service, so it would not answer */
+    bool discarding;  /* UC: requests are being lost on the way */
 
     /* The request at `sq.started`. */
     bool begun;
@@ -36,6 +38,7 @@ struct soft_responder {
     struct rp__rqe *claimed; /* a copy of the receive that the current message is filling */
     bool has_claim;
     bool rnr;         /* the next message waits for a receive */
+    bool dropping;    /* UC: the current message is being thrown away */
     bool established; /* a message has arrived since RTR */
     rp_wc_status nak; /* what the peer is told of the message that was refused */
     struct rp__list rnr_node;
@@ -46,6 +49,7 @@ enum soft_cm_state {
     SOFT_CM_DIALING,
     SOFT_CM_REQUESTED,
     SOFT_CM_ACCEPTED,
+    SOFT_CM_ANSWERED, /* the connecting side has yet to confirm */
     SOFT_CM_CONNECTED,
 };
 
@@ -93,10 +97,31 @@ RP__INLINE bool soft_has_outstanding(const struct soft_qp *qp)
     return qp->sq.completed != qp->sq.tail;
 }
 
-/* Nothing here counts packets, but an endpoint has a PSN, and programs compare them. */
+/* A first PSN for a QP that has not chosen one. Nothing here counts packets, so only that is
+ * checked. */
 static inline uint32_t soft_psn_of(uint32_t qp_num)
 {
     return (qp_num * 2654435761U) & 0xffffffU;
+}
+
+#define SOFT_EXPECTS_ANY_PSN (RP__PSN_MASK + 1)
+#define SOFT_EXPECTS_UC (SOFT_EXPECTS_ANY_PSN * 2)
+
+/* What a connected QP expects of its peer's first request. The transport shows it to that peer. */
+static inline uint32_t soft_expectation(const struct soft_qp *qp)
+{
+    const bool any = qp->peer.psn == 0 && (qp->base.attr.flags & RP_QP_EXACT) == 0;
+    return (any ? SOFT_EXPECTS_ANY_PSN : qp->peer.psn) |
+           (qp->base.attr.type == RP_QP_UC ? SOFT_EXPECTS_UC : 0);
+}
+
+/* A UC responder takes up whatever PSN a message starts with. */
+static inline bool soft_meets_expectation(const struct soft_qp *qp, uint32_t expectation)
+{
+    if (qp->base.attr.type == RP_QP_UC)
+        return (expectation & SOFT_EXPECTS_UC) != 0;
+    return expectation == SOFT_EXPECTS_ANY_PSN ||
+           expectation == rp__first_psn(&qp->tuning, soft_psn_of(qp->base.local.qp_num));
 }
 
 /* With the device's mutex. Null if there is none. */

@@ -1,5 +1,7 @@
 #include "soft/requester.h"
 
+#include "soft/window.h"
+
 /* A peer that is polling starts on a message sooner than this. */
 #define FIRST_WAKE_NS (40 * RP__NS_PER_US)
 #define WAKE_GAP_MAX_NS (100 * RP__NS_PER_MS)
@@ -22,12 +24,18 @@ static enum soft_step step(struct soft_qp *qp, const rp_send_wr *wr, uint32_t le
         begin(qp, wr);
     if (tx->error != RP_WC_SUCCESS)
         return SOFT_STEP_FAILED;
-    if (!tx->attached || qp->paused) {
+    if (wr->opcode >= RP_OP_INVALIDATE) {
+        if (qp->sq.completed != qp->sq.started)
+            return SOFT_STEP_BLOCKED;
+        return rp__soft_window_execute(qp, wr) ? SOFT_STEP_DONE
+                                               : soft_step_fail(qp, RP_WC_BIND_ERR);
+    }
+    if (!tx->attached || qp->paused || tx->mismatched || tx->discarding) {
         /* An adapter reads a request's source even if nobody will answer. */
         struct rp__iov source;
-        return rp__opcode_fetches(wr->opcode) || soft_check_buffers(qp, wr, &source)
-                   ? SOFT_STEP_BLOCKED
-                   : soft_step_fail(qp, RP_WC_LOC_PROT_ERR);
+        if (!rp__opcode_fetches(wr->opcode) && !soft_check_buffers(qp, wr, &source))
+            return soft_step_fail(qp, RP_WC_LOC_PROT_ERR);
+        return tx->discarding ? SOFT_STEP_DONE : SOFT_STEP_BLOCKED;
     }
     if ((tx->not_before_ns != 0 && rp__now_ns() < tx->not_before_ns) ||
         ((wr->flags & RP_SEND_FENCE) != 0 && tx->fetches != 0 && tx->offset == 0))
@@ -47,7 +55,8 @@ void rp__soft_start_requests(struct soft_qp *qp)
             rp__soft_qp_fail(qp, qp->tx.error);
         if (result == SOFT_STEP_FAILED || result == SOFT_STEP_BLOCKED)
             break;
-        rp__sq_entry(sq, sq->started++)->end = qp->tx.position;
+        rp__sq_entry(sq, sq->started++)->end =
+            result == SOFT_STEP_DONE ? qp->tx.acked : qp->tx.position;
         qp->tx.begun = false;
         if (result == SOFT_STEP_DONE)
             rp__soft_complete_acked(qp, sq->started);
@@ -74,6 +83,22 @@ void rp__soft_finish_post(struct soft_qp *qp)
         qp->device->transport->arm_qp(qp);
     if (soft_has_outstanding(qp))
         soft_keep_timed(group);
+}
+
+// NOLINTNEXTLINE(readability-non-const-parameter): other backends write the key
+rp_status rp__soft_post_bind(rp_qp *base, const rp_bind_wr *wr, uint32_t *key)
+{
+    struct soft_qp *qp = (struct soft_qp *)base;
+    const rp_send_wr request = rp__soft_bind_request(wr, *key);
+    const struct soft_hold held = soft_lock(&qp->member);
+    const bool full = rp__sq_is_full(&qp->sq, base);
+    if (!full) {
+        rp__count_traffic(&base->counters.posted[RP_OP_BIND], 0);
+        rp__sq_defer(&qp->sq, &request, 0);
+        rp__soft_finish_post(qp);
+    }
+    soft_unlock(held);
+    return full ? rp__send_queue_full(base) : RP_OK;
 }
 
 void rp__soft_complete_acked(struct soft_qp *qp, uint32_t limit)
@@ -106,13 +131,28 @@ static uint64_t timeout_ns(const struct soft_qp *qp, enum soft_stall stall, uint
     const uint64_t tries_ns = (uint64_t)tuning->ack_timeout_us * RP__NS_PER_US *
                               (uint64_t)(RP__MAX(tuning->retries, 0) + 1);
     if (stall == SOFT_STALL_NO_ANSWER)
-        return tries_ns;
+        return qp->base.attr.type == RP_QP_UC ? 0 : tries_ns;
     /* An adapter would have gone on working for a process that does not run. */
     if (stall == SOFT_STALL_SLOW)
         return RP__MAX(tries_ns, qp->device->stall_timeout_ns);
     if (stall == SOFT_STALL_LOCAL || tuning->rnr_retries == RP_RETRY_FOREVER)
         return RP__NEVER;
     return rnr_delay_us * RP__NS_PER_US * (uint64_t)RP__MAX(tuning->rnr_retries, 0);
+}
+
+/* Nobody will answer. That fails an RC QP, while a UC QP's requests succeed and are lost. */
+static void give_up(struct soft_qp *qp, rp_wc_status status)
+{
+    if (qp->base.attr.type != RP_QP_UC) {
+        rp__soft_qp_fail(qp, status);
+        return;
+    }
+    for (uint32_t at = qp->sq.completed; at != qp->sq.started; at++)
+        rp__sq_entry(&qp->sq, at)->end = qp->tx.acked;
+    rp__soft_complete_acked(qp, qp->sq.started);
+    qp->tx.discarding = true;
+    rp__soft_start_requests(qp);
+    qp->tx.discarding = false;
 }
 
 bool rp__soft_check_timeout(struct soft_qp *qp)
@@ -123,13 +163,14 @@ bool rp__soft_check_timeout(struct soft_qp *qp)
     transport->fetch_acks(qp);
     rp__soft_start_requests(qp);
     if (tx->peer_gone && soft_has_outstanding(qp))
-        rp__soft_qp_fail(qp, RP_WC_RETRY_EXC_ERR);
+        give_up(qp, RP_WC_RETRY_EXC_ERR);
     if (!soft_has_outstanding(qp))
         return false;
 
     uint32_t rnr_delay_us = 0;
-    enum soft_stall stall =
-        qp->paused ? SOFT_STALL_NO_ANSWER : transport->stall_reason(qp, &rnr_delay_us);
+    enum soft_stall stall = qp->paused || tx->mismatched
+                                ? SOFT_STALL_NO_ANSWER
+                                : transport->stall_reason(qp, &rnr_delay_us);
     if (stall == SOFT_STALL_SLOW && tx->attached && tx->position == tx->acked &&
         tx->not_before_ns != 0)
         stall = SOFT_STALL_LOCAL;
@@ -143,8 +184,7 @@ bool rp__soft_check_timeout(struct soft_qp *qp)
     }
     const uint64_t stalled_ns = now_ns - RP__MIN(now_ns, tx->stalled_since_ns);
     if (rp__countdown_expired(&tx->timeout, now_ns)) {
-        rp__soft_qp_fail(qp,
-                         stall == SOFT_STALL_RNR ? RP_WC_RNR_RETRY_EXC_ERR : RP_WC_RETRY_EXC_ERR);
+        give_up(qp, stall == SOFT_STALL_RNR ? RP_WC_RNR_RETRY_EXC_ERR : RP_WC_RETRY_EXC_ERR);
         return false;
     }
     if (stall == SOFT_STALL_SLOW && tx->attached && now_ns >= tx->next_wake_ns) {

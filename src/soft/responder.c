@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "soft/window.h"
 
 /* ---- The claimed receive ---- */
 
@@ -82,13 +83,26 @@ void rp__soft_refuse_invalid(struct soft_qp *qp)
 
 /* The one place where a remote key is judged. A transport that checks keys at the requester sends
  * every request that fails there on to here. */
+static bool find_target(const struct soft_qp *qp, const struct soft_request *request,
+                        struct rp__iov *target)
+{
+    const uint32_t right = soft_right_needed(request->opcode);
+    rp_sge range = {request->remote_addr, request->length, request->rkey};
+    return rp__iov_check(target, &qp->device->regions, qp->pd, &range, 1, right) ||
+           (rp__soft_window_translate(qp, &range, right) &&
+            rp__iov_check(target, &qp->device->regions, qp->pd, &range, 1, 0));
+}
+
+static bool is_denied(const struct soft_qp *qp, rp_opcode opcode)
+{
+    return (qp->tuning.deny_access & soft_right_needed(opcode)) != 0;
+}
+
 static bool admit_one_sided(struct soft_qp *qp, const struct soft_request *request,
                             struct rp__iov *target)
 {
-    const uint32_t right = soft_right_needed(request->opcode);
-    const bool denied = (qp->tuning.deny_access & right) != 0;
-    const rp_sge range = {request->remote_addr, request->length, request->rkey};
-    if (!denied && !rp__iov_check(target, &qp->device->regions, qp->pd, &range, 1, right)) {
+    const bool denied = is_denied(qp, request->opcode);
+    if (!denied && !find_target(qp, request, target)) {
         if (request->opcode == RP_OP_WRITE_IMM)
             fail_claimed(qp, RP_WC_LOC_ACCESS_ERR);
         else
@@ -102,16 +116,46 @@ static bool admit_one_sided(struct soft_qp *qp, const struct soft_request *reque
     return !invalid;
 }
 
+/* A UC responder answers nothing. It drops a message that it cannot take, and fails only if one of
+ * its own receives does. */
+static bool admit_unreliable(struct soft_qp *qp, const struct soft_request *request,
+                             struct rp__iov *target)
+{
+    const bool is_send = request->opcode <= RP_OP_SEND_IMM;
+    qp->rx.dropping =
+        (qp->rx.dropping && request->continues) || request->opcode > RP_OP_WRITE_IMM ||
+        (!is_send && (is_denied(qp, request->opcode) || !find_target(qp, request, target)));
+    if (!qp->rx.dropping && soft_needs_receive(request->opcode) && !rp__soft_claim_receive(qp)) {
+        rp__count(&qp->base.counters.stalls[RP__STALL_NO_RECEIVE], 1);
+        qp->rx.dropping = true;
+    }
+    if (qp->rx.dropping || !is_send)
+        return !qp->rx.dropping;
+    return rp__soft_check_claimed(qp, request->length, target) == RP_WC_SUCCESS ||
+           refuse(qp, RP_WC_SUCCESS);
+}
+
 bool rp__soft_admit(struct soft_qp *qp, const struct soft_request *request, struct rp__iov *target)
 {
     if (!qp->rx.established && soft_qp_state(qp) == RP_QP_RTR)
         rp__raise_object_event(&qp->base.object, RP_EVENT_COMM_EST);
     qp->rx.established = true;
+    if (qp->base.attr.type == RP_QP_UC)
+        return admit_unreliable(qp, request, target);
+    if (request->opcode > RP_OP_SEND_INVALIDATE) {
+        rp__soft_refuse_invalid(qp);
+        return false;
+    }
     set_rnr(qp, soft_needs_receive(request->opcode) && !rp__soft_claim_receive(qp));
     if (qp->rx.rnr)
         return false;
-    if (request->opcode > RP_OP_SEND_IMM)
+    if (request->opcode > RP_OP_SEND_IMM && request->opcode != RP_OP_SEND_INVALIDATE)
         return admit_one_sided(qp, request, target);
+    if (request->opcode == RP_OP_SEND_INVALIDATE &&
+        !rp__soft_window_is_revocable(qp, request->rkey)) {
+        fail_claimed(qp, RP_WC_REM_INV_REQ_ERR);
+        return refuse(qp, RP_WC_REM_INV_REQ_ERR);
+    }
     const rp_wc_status status = rp__soft_check_claimed(qp, request->length, target);
     return status == RP_WC_SUCCESS ||
            refuse(qp, status == RP_WC_LOC_LEN_ERR ? RP_WC_REM_INV_REQ_ERR : RP_WC_REM_OP_ERR);
@@ -122,6 +166,12 @@ void rp__soft_complete_request(struct soft_qp *qp, const struct soft_request *re
     rp_wc wc;
     soft_write_receive_wc(&wc, qp, qp->rx.claimed->id, request->opcode, request->length,
                           request->imm);
+    if (request->opcode == RP_OP_SEND_INVALIDATE) {
+        rp__soft_window_execute(qp,
+                                &(rp_send_wr){.opcode = RP_OP_INVALIDATE, .rkey = request->rkey});
+        wc.imm = request->rkey;
+        wc.flags = RP_WC_HAS_INVALIDATED;
+    }
     rp__soft_complete_claimed(qp, &wc, request->solicited);
 }
 

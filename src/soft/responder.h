@@ -20,13 +20,15 @@ struct soft_request {
     uint32_t length;
     uint32_t imm;
     bool solicited;
+    bool continues; /* it is a fragment, and not the first */
     uint32_t rkey;
     uint64_t remote_addr;
 };
 
 /* Checks a request, claims a receive if it needs one, and gives the buffers that it may touch. A
  * request in fragments is admitted again for each. If it returns false, the QP has failed with
- * `rx.nak` set, or else `rx.rnr` is set and the transport's `receive` is called after a post. */
+ * `rx.nak` set; or `rx.rnr` is set and the transport's `receive` is called after a post; or
+ * `rx.dropping` is set and the transport acknowledges the fragment without touching its data. */
 bool rp__soft_admit(struct soft_qp *qp, const struct soft_request *request, struct rp__iov *target);
 /* Follows the last byte of a request that needs a receive. */
 void rp__soft_complete_request(struct soft_qp *qp, const struct soft_request *request);
@@ -44,7 +46,7 @@ void rp__soft_flush_receives(struct soft_qp *qp);
 
 RP__INLINE bool soft_needs_receive(rp_opcode opcode)
 {
-    return opcode <= RP_OP_SEND_IMM || opcode == RP_OP_WRITE_IMM;
+    return opcode <= RP_OP_SEND_IMM || opcode == RP_OP_WRITE_IMM || opcode == RP_OP_SEND_INVALIDATE;
 }
 
 /* For a write, a read or an atomic. */

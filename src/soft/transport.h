@@ -63,7 +63,8 @@ struct soft_transport {
 
     /* With the group's lock. */
 
-    /* The QP's state, tuning, faults, group or `rx.nak` have changed. */
+    /* The QP's state, tuning, faults, group or `rx.nak` have changed. It also shows the peer
+     * soft_expectation(), and sets `tx.mismatched` by the peer's. */
     void (*publish)(struct soft_qp *qp);
     /* Starts or continues the request at `sq.started`. The QP is attached and not paused. */
     enum soft_step (*transmit)(struct soft_qp *qp, const rp_send_wr *wr, uint32_t length);

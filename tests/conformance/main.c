@@ -29,6 +29,10 @@ static const struct {
     {"connection", connection_cases},
     {"teardown", teardown_cases},
     {"feature", feature_cases},
+    {"sequence", sequence_cases},
+    {"stand_in", stand_in_cases},
+    {"unreliable", unreliable_cases},
+    {"window", window_cases},
     {"waiting", waiting_cases},
     {"model", model_cases},
 };

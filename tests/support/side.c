@@ -58,6 +58,8 @@ static rp_status call_destroy(struct kept object)
         return rp_listener_destroy(object.handle);
     case KEPT_QP:
         return rp_qp_destroy(object.handle);
+    case KEPT_MW:
+        return rp_mw_destroy(object.handle);
     case KEPT_AH:
         return rp_ah_destroy(object.handle);
     case KEPT_SRQ:

@@ -50,6 +50,7 @@ void side_exit(struct side *side);
 enum kept_kind {
     KEPT_LISTENER,
     KEPT_QP,
+    KEPT_MW,
     KEPT_AH,
     KEPT_SRQ,
     KEPT_CQ,

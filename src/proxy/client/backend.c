@@ -27,8 +27,7 @@ static void describe(struct proxy_device *device, const struct rp__proxy_reply *
     memcpy(info->name, own.name, sizeof(info->name));
     memcpy(info->backend, own.backend, sizeof(info->backend));
     info->firmware[sizeof(info->firmware) - 1] = '\0';
-    info->caps &= ~(uint64_t)(RP_CAP_REMOTE_REGISTERED | RP_CAP_FAULTS | RP_CAP_ON_DEMAND |
-                              RP_CAP_EXACT | RP_CAP_UC);
+    info->caps &= ~(uint64_t)(RP_CAP_REMOTE_REGISTERED | RP_CAP_FAULTS | RP_CAP_ON_DEMAND);
     if (!device->link->coherent)
         info->caps &= ~(uint64_t)RP_CAP_MR_IMPORT;
     info->max_mrs = RP__MIN(info->max_mrs, RP__REGIONS_MAX);
@@ -238,6 +237,7 @@ static const struct rp__device_ops ops = {
     .connect_from = rp__proxy_connect_from,
     .accept = rp__proxy_accept,
     .reject = rp__proxy_reject,
+    .confirm = rp__proxy_confirm,
     .disconnect = rp__proxy_disconnect,
 };
 

@@ -81,6 +81,7 @@ void rp__proxy_on_arrival(struct proxy_device *device, const struct rp__proxy_no
         return;
     }
     ((struct proxy_request *)request)->handle = notice->code;
+    request->conn.terms = notice->terms;
     copy_addresses(&request->conn, &notice->qp.conn);
 }
 
@@ -122,6 +123,21 @@ static void issue_receives(struct proxy_device *device, const struct proxy_qp *q
     }
 }
 
+/* A client may offer a peer only its own QPs, so it names one by its handle. */
+static rp_status name_own_qp(struct proxy_device *device, uint32_t number, uint32_t *handle)
+{
+    const struct rp__list *qps = &device->base.objects[RP__KIND_QP];
+    for (struct rp__list *node = qps->prev; node != qps; node = node->prev) {
+        const struct proxy_qp *qp = RP__CONTAINER(node, struct proxy_qp, base.object.node);
+        *handle = qp->handle;
+        if (qp->number == number)
+            return RP_OK;
+    }
+    return rp_fail(RP_ERR_PERMISSION,
+                   "QP %u is not one of this device's, and the daemon offers a peer no other",
+                   number);
+}
+
 static rp_status start(struct proxy_qp *qp, struct rp__proxy_call *call,
                        struct rp__private_data data)
 {
@@ -129,6 +145,8 @@ static rp_status start(struct proxy_qp *qp, struct rp__proxy_call *call,
     issue_receives(device, qp);
     if (qp->base.conn.state != RP_CONN_CONNECTING)
         return rp_fail(RP_ERR_CANCELED, "the attempt ended before it could start");
+    if (qp->base.for_qp != 0)
+        RP__TRY(name_own_qp(device, qp->base.for_qp, &call->number));
     set_data(data, call);
     call->serial = ++qp->serial;
     qp->dialled = true;
@@ -174,6 +192,14 @@ void rp__proxy_reject(rp_request *base, struct rp__private_data data)
         rp__proxy_send(device, &call, NULL, NULL, NULL);
 }
 
+rp_status rp__proxy_confirm(rp_qp *base)
+{
+    struct rp__proxy_call call;
+    return rp__proxy_call(device_of(&base->object),
+                          rp__proxy_prepare_qp(&call, RP__PROXY_CONFIRM, (struct proxy_qp *)base),
+                          NULL);
+}
+
 void rp__proxy_disconnect(rp_qp *base)
 {
     struct proxy_qp *qp = (struct proxy_qp *)base;
@@ -192,6 +218,8 @@ void rp__proxy_on_connection_event(struct proxy_qp *qp, const struct rp__proxy_n
         return;
     rp__proxy_qp_adopt(qp, &notice->qp);
     copy_addresses(&qp->base.conn, &notice->qp.conn);
+    if (notice->event == RP_EVENT_CONNECTED && qp->base.for_qp != 0)
+        qp->base.conn.terms = notice->terms;
     qp->base.cause_is_whole = notice->event != RP_EVENT_CONNECTED;
     if (notice->event == RP_EVENT_CONNECTED)
         rp__conn_established(&qp->base, data);

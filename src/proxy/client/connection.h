@@ -24,6 +24,7 @@ rp_status rp__proxy_connect_from(rp_qp *base, const struct rp__address *source,
                                  const struct rp__address *address, struct rp__private_data data);
 rp_status rp__proxy_accept(rp_request *request, rp_qp *base, struct rp__private_data data);
 void rp__proxy_reject(rp_request *base, struct rp__private_data data);
+rp_status rp__proxy_confirm(rp_qp *base);
 void rp__proxy_disconnect(rp_qp *base);
 
 void rp__proxy_on_arrival(struct proxy_device *device, const struct rp__proxy_notice *notice);

@@ -48,7 +48,7 @@ void rp__proxy_qp_note_failure(struct proxy_qp *qp, rp_wc_status status, bool se
         rp__count(&qp->base.counters.errors[status], 1);
     if (qp->base.state == RP_QP_RESET)
         return;
-    if (qp->base.attr.type == RP_QP_RC || (!send && status == RP_WC_FLUSH_ERR))
+    if (qp->base.attr.type != RP_QP_UD || (!send && status == RP_WC_FLUSH_ERR))
         set_state(qp, RP_QP_ERROR);
     else if (send && status != RP_WC_FLUSH_ERR && qp->base.state == RP_QP_RTS)
         set_state(qp, RP_QP_SQE);
@@ -155,6 +155,7 @@ static void describe_qp(const struct proxy_device *device, const rp_qp_attr *att
     call->qp.port = attr->port;
     call->qp.qkey = attr->qkey;
     call->qp.tuning = attr->tuning;
+    call->qp.flags = attr->flags & RP_QP_EXACT;
 }
 
 static void free_queues(struct proxy_qp *qp)
@@ -274,8 +275,10 @@ static void describe_change(const rp_qp *qp, const struct rp__transition *transi
     const rp_qp_tuning *now = &qp->attr.tuning;
     const rp_qp_tuning *next = &transition->tuning;
     call->change.state = transition->to;
-    call->change.qkey = transition->qkey != qp->attr.qkey ? transition->qkey : 0;
-    call->change.has_peer = qp->attr.type == RP_QP_RC && transition->to == RP_QP_RTR;
+    call->change.qkey = transition->qkey != qp->attr.qkey || (qp->attr.flags & RP_QP_EXACT) != 0
+                            ? transition->qkey
+                            : 0;
+    call->change.has_peer = qp->attr.type != RP_QP_UD && transition->to == RP_QP_RTR;
     call->change.peer = transition->peer;
     call->change.tuning = (rp_qp_tuning){
         .ack_timeout_us = CHANGED(ack_timeout_us),
@@ -283,6 +286,8 @@ static void describe_change(const rp_qp *qp, const struct rp__transition *transi
         .rnr_delay_us = CHANGED(rnr_delay_us),
         .rnr_retries = CHANGED(rnr_retries),
         .reads_in_flight = CHANGED(reads_in_flight),
+        .reads_issued = (uint16_t)CHANGED(reads_issued),
+        .first_psn = CHANGED(first_psn),
         .mtu = CHANGED(mtu),
         .flow_label = CHANGED_PATH(flow_label),
         .traffic_class = (int16_t)CHANGED_PATH(traffic_class),

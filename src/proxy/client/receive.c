@@ -232,7 +232,7 @@ rp_status rp__proxy_post_recv(rp_qp *base, const rp_recv_wr *wrs, uint32_t count
     rp__lock_hold hold = rp__lock(&device->lock);
     /* Before RTR no peer can send, and the call that changes that takes the ring's posts first. */
     const bool listening = base->state != RP_QP_INIT || ((struct proxy_qp *)base)->dialled;
-    const bool urgent = listening && (could_run_dry(device, queue) || base->attr.type == RP_QP_UD);
+    const bool urgent = listening && (could_run_dry(device, queue) || base->attr.type != RP_QP_RC);
     uint32_t taken = 0;
     const rp_status status = rp__rq_post(&queue->rq, base, wrs, count, &taken);
     rp__recv_queue_advance(queue);

@@ -14,8 +14,8 @@
 #define RP__PROXY_MAGIC 0x78707072U /* "rppx" */
 #define RP__PROXY_VERSION 1U
 /* Exchanged as `number` in the OPEN call and its reply. Revision 1 added the capabilities above
- * RP_CAP_FAULTS with their limits, a QP's path, source addresses, and regions that peers reach at
- * the daemon's address. */
+ * RP_CAP_FAULTS with their limits, a QP's path, source addresses, stand-in QPs, and regions that
+ * peers reach at the daemon's address. */
 #define RP__PROXY_REVISION 1U
 #define RP__PROXY_CAPS_OF_REVISION_0 ((uint64_t)RP_CAP_FAULTS * 2 - 1)
 /* A real CQ has this much room for completions that the client's library asks for itself. */
@@ -86,6 +86,7 @@ enum rp__proxy_op {
     RP__PROXY_ACCEPT,     /* QP */
     RP__PROXY_REJECT,     /* REQUEST */
     RP__PROXY_DISCONNECT, /* QP */
+    RP__PROXY_CONFIRM,    /* QP */
     RP__PROXY_OP_COUNT,
 };
 
@@ -118,7 +119,7 @@ struct rp__proxy_call {
     /* The client numbers the lives of a QP's connection and a CQ's solicited armings. Notices
      * carry the number, so that it can tell those that a later call has overtaken. */
     uint32_t serial;
-    uint32_t number; /* an index, a kind, a depth, a limit or a timeout */
+    uint32_t number; /* an index, a kind, a depth, a limit, a timeout, or the QP stood in for */
     union {
         char device[RP_NAME_MAX];
         uint32_t port;
@@ -146,6 +147,7 @@ struct rp__proxy_call {
             uint32_t port;
             uint32_t qkey;
             rp_qp_tuning tuning;
+            uint32_t flags; /* RP_QP_EXACT or 0 */
         } qp;
         struct {
             uint32_t state;
@@ -296,7 +298,10 @@ struct rp__proxy_notice {
     uint32_t port;
     uint32_t code; /* for RP_EVENT_DISCONNECTED, the connection's RP_CONN_PEER_DIED flag */
     struct rp__proxy_qp_view qp;
-    char text[RP_TEXT_MAX];
+    union {
+        char text[RP_TEXT_MAX];
+        rp_conn_terms terms; /* of a request, and of RP_EVENT_CONNECTED from revision 1 on */
+    };
 };
 
 _Static_assert(sizeof(struct rp__proxy_call) == 288 && sizeof(struct rp__proxy_reply) == 576 &&

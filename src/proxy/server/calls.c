@@ -245,6 +245,7 @@ static const struct {
     [RP__PROXY_ACCEPT] = {rp__serve_accept, RP__PROXY_QP, NO_OBJECT},
     [RP__PROXY_REJECT] = {rp__serve_reject, RP__PROXY_REQUEST, NO_OBJECT},
     [RP__PROXY_DISCONNECT] = {rp__serve_disconnect, RP__PROXY_QP, NO_OBJECT},
+    [RP__PROXY_CONFIRM] = {rp__serve_confirm, RP__PROXY_QP, NO_OBJECT},
 };
 
 static rp_status dispatch(struct rp__session *session, const struct rp__proxy_call *call,

@@ -50,8 +50,10 @@ static void on_requests(struct rp__watch *watch, uint32_t events)
             continue;
         }
         object->request = request;
-        rp_conn_info conn = {.size = sizeof(notice.qp.conn)};
+        rp_conn_info conn = {.size = sizeof(conn)};
         rp_request_query(request, &conn);
+        if (session->revision != 0)
+            notice.terms = conn.terms;
         memcpy(&notice.qp.conn, &conn, sizeof(notice.qp.conn));
         rp__session_notify(session, &notice);
         rp__session_wait_until_read(session);
@@ -88,6 +90,20 @@ static rp_conn_attr conn_attr(const struct rp__proxy_call *call)
                           .timeout_ms = RP_FOREVER};
 }
 
+/* Offering another client's QP could make the peer take that client's connection for a stale one.
+ */
+static rp_status set_stand_in(struct rp__session *session, const struct served_object *qp,
+                              const struct rp__proxy_call *call)
+{
+    if (session->revision == 0 || (session->caps & RP_CAP_CONNECT_FOR) == 0)
+        return RP_OK;
+    const struct served_object *own =
+        call->number != 0 ? rp__find(session, RP__PROXY_QP, call->number) : NULL;
+    if (call->number != 0 && own == NULL)
+        return RP_ERR_INVALID;
+    return rp_conn_stand_in(qp->qp.real, own != NULL ? rp_qp_num(own->qp.real) : 0);
+}
+
 /* The view also gives back the charge for a connection that did not start. */
 static rp_status report(struct rp__session *session, struct served_object *qp, rp_status status,
                         struct rp__proxy_reply *reply)
@@ -109,6 +125,8 @@ rp_status rp__serve_connect(struct rp__session *session, struct served_object *q
     if (status == RP_OK && has_source)
         status = read_local_address(session, call->conn.source, source);
     if (status == RP_OK)
+        status = set_stand_in(session, qp, call);
+    if (status == RP_OK)
         status = rp__recharge(session, qp, RP__PROXY_CONNECTIONS, 1);
     if (status != RP_OK)
         return report(session, qp,
@@ -128,7 +146,11 @@ rp_status rp__serve_accept(struct rp__session *session, struct served_object *qp
     rp__object_remove(session, object);
     rp__recharge(session, qp, RP__PROXY_CONNECTIONS, 1);
     const rp_conn_attr attr = conn_attr(call);
-    return report(session, qp, rp_accept(request, qp->qp.real, &attr), reply);
+    const rp_status status = set_stand_in(session, qp, call);
+    if (status != RP_OK)
+        rp_reject(request, NULL, 0);
+    return report(session, qp, status == RP_OK ? rp_accept(request, qp->qp.real, &attr) : status,
+                  reply);
 }
 
 rp_status rp__serve_reject(struct rp__session *session, struct served_object *object,
@@ -138,6 +160,15 @@ rp_status rp__serve_reject(struct rp__session *session, struct served_object *ob
     const rp_status status = rp_reject(object->request, call->conn.data, data_length(call));
     rp__object_remove(session, object);
     return status;
+}
+
+rp_status rp__serve_confirm(struct rp__session *session, struct served_object *qp,
+                            const struct rp__proxy_call *call, struct rp__proxy_reply *reply)
+{
+    (void)session;
+    (void)call;
+    (void)reply;
+    return rp_conn_confirm(qp->qp.real);
 }
 
 rp_status rp__serve_disconnect(struct rp__session *session, struct served_object *qp,

@@ -42,6 +42,9 @@ static void forward(struct rp__session *session, const rp_event *event)
     rp_conn_info conn = {.size = sizeof(conn)};
     if (event->type == RP_EVENT_DISCONNECTED && rp_conn_query(event->qp, &conn) == RP_OK)
         notice.code = conn.flags;
+    if (event->type == RP_EVENT_CONNECTED && session->revision != 0 &&
+        rp_conn_query(event->qp, &conn) == RP_OK)
+        notice.terms = conn.terms;
     rp__session_notify(session, &notice);
 }
 

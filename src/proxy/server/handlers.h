@@ -34,7 +34,7 @@ void rp__leave_groups(struct served_object *qp);
 
 /* connections.c */
 rp__handler rp__serve_listen, rp__serve_connect, rp__serve_accept, rp__serve_reject,
-    rp__serve_disconnect;
+    rp__serve_confirm, rp__serve_disconnect;
 
 /* events.c */
 /* Passes on the device's events as they come. */

@@ -210,7 +210,7 @@ static rp_status create_qp(struct rp__session *session, rp_pd *pd,
         return RP_ERR_INVALID;
     const rp_qp_attr attr = {
         .size = sizeof(attr),
-        .flags = RP_QP_START_RESET,
+        .flags = RP_QP_START_RESET | (call->qp.flags & RP_QP_EXACT),
         .send_cq = qp->send_cq->cq.real,
         .recv_cq = qp->recv_cq->cq.real,
         .srq = srq != NULL ? srq->srq : NULL,

@@ -1,0 +1,145 @@
+#include "soft/window.h"
+
+#include "base/error.h"
+#include "base/sparse.h"
+
+#define TABLE_SIZE (RP__REGIONS_MAX * sizeof(struct soft_mw *))
+#define WRITE_RIGHTS (RP_ACCESS_REMOTE_WRITE | RP_ACCESS_REMOTE_ATOMIC)
+
+/* A bind may choose any tag, so a window uses up every generation of its index that differs only in
+ * the tag. Otherwise a stale key of a window could be a region's, or the reverse. */
+static void skip_tags(struct soft_device *device, struct soft_mw *mw)
+{
+    const uint32_t first = mw->handle;
+    while (((mw->handle ^ first) & ~RP_MW_KEY_TAG) == 0) {
+        rp__handles_remove(&device->keys, mw->handle);
+        rp__handles_add(&device->keys, mw, &mw->handle); /* it takes the index just freed */
+    }
+}
+
+rp_status rp__soft_mw_create(rp_mw *base)
+{
+    struct soft_mw *mw = (struct soft_mw *)base;
+    struct soft_device *device = soft_device_of(&base->object);
+    pthread_mutex_lock(&device->window_mutex);
+    if (device->windows == NULL)
+        device->windows = rp__sparse_alloc(TABLE_SIZE);
+    const rp_status status = device->windows != NULL
+                                 ? rp__handles_add(&device->keys, mw, &mw->handle)
+                                 : RP_ERR_NO_MEMORY;
+    if (status == RP_OK) {
+        skip_tags(device, mw);
+        base->rkey = mw->key = mw->handle;
+        device->windows[rp__key_index(mw->handle)] = mw;
+    }
+    pthread_mutex_unlock(&device->window_mutex);
+    if (status == RP_ERR_LIMIT)
+        return rp_fail(status,
+                       "cannot create a window: the device has %u regions and windows, the limit",
+                       device->base.info.max_mrs);
+    return status;
+}
+
+rp_status rp__soft_mw_destroy(rp_mw *base)
+{
+    struct soft_mw *mw = (struct soft_mw *)base;
+    struct soft_device *device = soft_device_of(&base->object);
+    pthread_mutex_lock(&device->window_mutex);
+    device->windows[rp__key_index(mw->handle)] = NULL;
+    pthread_mutex_unlock(&device->window_mutex);
+    rp__soft_quiesce(device);
+    skip_tags(device, mw);
+    rp__handles_remove(&device->keys, mw->handle);
+    return RP_OK;
+}
+
+void rp__soft_windows_close(struct soft_device *device)
+{
+    rp__sparse_free(device->windows, TABLE_SIZE);
+    pthread_mutex_destroy(&device->window_mutex);
+}
+
+/* Takes the mutex, and finds the window of the QP's PD that has this key with some tag. */
+static struct soft_mw *lock_window(const struct soft_qp *qp, uint32_t key)
+{
+    struct soft_device *device = qp->device;
+    pthread_mutex_lock(&device->window_mutex);
+    struct soft_mw *mw = device->windows != NULL ? device->windows[rp__key_index(key)] : NULL;
+    return mw != NULL && ((mw->key ^ key) & ~RP_MW_KEY_TAG) == 0 && mw->base.pd == qp->base.pd
+               ? mw
+               : NULL;
+}
+
+static bool unlock(const struct soft_qp *qp, bool result)
+{
+    pthread_mutex_unlock(&qp->device->window_mutex);
+    return result;
+}
+
+rp_send_wr rp__soft_bind_request(const rp_bind_wr *wr, uint32_t key)
+{
+    return (rp_send_wr){.id = wr->id,
+                        .opcode = RP_OP_BIND,
+                        .flags = wr->flags,
+                        .rkey = key,
+                        .remote_addr = wr->addr,
+                        .operand = wr->length,
+                        .compare = wr->access,
+                        .imm = wr->length != 0 ? wr->mr->lkey : 0};
+}
+
+static bool bind_window(const struct soft_qp *qp, struct soft_mw *mw, const rp_send_wr *wr)
+{
+    const uint32_t lkey = wr->imm;
+    const uint32_t access = (uint32_t)wr->compare;
+    const uint64_t length = wr->operand;
+    const struct rp__region *region = rp__region_find(
+        &qp->device->regions, qp->pd, lkey,
+        RP_ACCESS_BIND | ((access & WRITE_RIGHTS) != 0 ? RP_ACCESS_LOCAL_WRITE : 0));
+    if (mw->base.type == RP_MW_TYPE_2 && (mw->lkey != 0 || length == 0))
+        return false;
+    if (length != 0 && (region == NULL ||
+                        !rp__range_within(wr->remote_addr - region->addr, length, region->length)))
+        return false;
+    mw->key = wr->rkey;
+    mw->qp_num = qp->base.local.qp_num;
+    mw->lkey = lkey;
+    mw->access = access;
+    mw->addr = wr->remote_addr;
+    mw->length = length;
+    return true;
+}
+
+bool rp__soft_window_execute(const struct soft_qp *qp, const rp_send_wr *wr)
+{
+    struct soft_mw *mw = lock_window(qp, wr->rkey);
+    if (mw == NULL || wr->opcode == RP_OP_BIND)
+        return unlock(qp, mw != NULL && bind_window(qp, mw, wr));
+    const bool allowed = mw->base.type == RP_MW_TYPE_2 && mw->key == wr->rkey;
+    if (allowed)
+        mw->lkey = 0;
+    return unlock(qp, allowed);
+}
+
+static bool serves(const struct soft_mw *mw, const struct soft_qp *qp, uint32_t key)
+{
+    return mw != NULL && mw->key == key &&
+           (mw->base.type == RP_MW_TYPE_1 || mw->qp_num == qp->base.local.qp_num);
+}
+
+bool rp__soft_window_translate(const struct soft_qp *qp, rp_sge *range, uint32_t right)
+{
+    const struct soft_mw *mw = lock_window(qp, range->lkey);
+    const bool granted = serves(mw, qp, range->lkey) && mw->lkey != 0 &&
+                         (mw->access & right) != 0 &&
+                         rp__range_within(range->addr - mw->addr, range->length, mw->length);
+    if (granted)
+        range->lkey = mw->lkey;
+    return unlock(qp, granted);
+}
+
+bool rp__soft_window_is_revocable(const struct soft_qp *qp, uint32_t key)
+{
+    const struct soft_mw *mw = lock_window(qp, key);
+    return unlock(qp, serves(mw, qp, key) && mw->base.type == RP_MW_TYPE_2);
+}
