@@ -63,7 +63,7 @@ static void rights_and_sizes_are_checked(void **state)
     assert_fails(rp_mr_alloc(rig->pd, 1, RP_ACCESS_REMOTE_WRITE, &mr), RP_ERR_ACCESS,
                  "add RP_ACCESS_LOCAL_WRITE");
     assert_fails(rp_mr_alloc(rig->pd, 1, RP_ACCESS_REMOTE_ATOMIC, &mr), RP_ERR_ACCESS, "atomic");
-    assert_fails(rp_mr_alloc(rig->pd, 1, 0x10, &mr), RP_ERR_INVALID, "unknown bits");
+    assert_fails(rp_mr_alloc(rig->pd, 1, 0x8000, &mr), RP_ERR_INVALID, "unknown bits");
     assert_fails(rp_mr_alloc(rig->pd, 0, 0, &mr), RP_ERR_INVALID, "length 0");
     assert_fails(rp_mr_alloc(rig->pd, SIZE_MAX, 0, &mr), RP_ERR_LIMIT, "up to 1 TiB");
     assert_fails(try_register(rig, (void *)(UINTPTR_MAX - 9), 20, 0), RP_ERR_BAD_MEMORY, "leaves");
