@@ -27,7 +27,7 @@ rp_status rp__connection_create(struct rp__hub_context *context, struct rp__conn
     rp_hub *hub = context->hub;
     if (context->connections == context->connections_max)
         return rp_fail(RP_ERR_LIMIT, "the hub's queues are full until an old QP has drained");
-    const size_t buffers = rp__receive_depth(hub) + copy_buffers(hub);
+    const size_t buffers = rp__receive_depth(hub) + copy_buffers(hub) + hub->attr.window;
     struct rp__connection *created = calloc(1, sizeof(*created) + buffers * sizeof(rp_buffer *));
     uint32_t handle = 0;
     if (created == NULL || rp__handles_add(&hub->connections, created, &handle) != RP_OK) {
@@ -35,6 +35,7 @@ rp_status rp__connection_create(struct rp__hub_context *context, struct rp__conn
         return rp_fail(RP_ERR_NO_MEMORY, "no memory for a channel's QP");
     }
     created->context = context;
+    created->is_iwarp = (context->caps & RP_CAP_RNR_RETRY) == 0;
     created->id = (uint64_t)handle << RP__ID_HANDLE_SHIFT;
     created->data_slots = rp__data_slots(hub);
     created->data_wr = (rp_send_wr){.sges = &created->data_sge, .sge_count = 1};

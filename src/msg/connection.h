@@ -65,6 +65,8 @@ struct rp__connection {
     bool failed;  /* and its event, which says why, is expected in a moment */
     bool has_inline;
     bool peer_owns_qp;
+    bool is_iwarp;
+    bool confirming; /* a segment has been read, and the read that is out confirms it */
 
     /* Ready-made, since clearing a request costs as much as the rest of a small send. */
     rp_send_wr data_wr;
@@ -79,7 +81,8 @@ struct rp__connection {
     struct rp__teardown teardown;
 
     /* A buffer for each receive slot; null where a frame has taken it along. Without inline data,
-     * further buffers follow, from which small frames are sent. */
+     * further buffers follow, from which small frames are sent. Last come the frames that were in
+     * flight when its channel ended. */
     uint32_t buffer_count;
     const rp_buffer *buffers[];
 };

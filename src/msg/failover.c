@@ -68,11 +68,9 @@ static bool leave_rendezvous(struct rp__rendezvous *rendezvous, struct rp__conne
     return moving;
 }
 
-void rp__channel_disconnect(rp_channel *channel)
+static void drop_connection(rp_channel *channel)
 {
     struct rp__connection *conn = channel->conn;
-    if (conn == NULL)
-        return;
     rp__frames_outlive_connection(channel);
     const bool landing = leave_rendezvous(&channel->taking, conn);
     const bool lent = leave_rendezvous(&channel->lending, conn);
@@ -96,6 +94,35 @@ void rp__channel_disconnect(rp_channel *channel)
         rp__worker_submit_urgent(worker, &conn->job);
     else
         rp__worker_submit(worker, &conn->job);
+}
+
+/* The device may still be sending an ended channel's frames, so their buffers must not go to
+ * another channel before the QP has drained. */
+static void leave_sent_frames(rp_channel *channel)
+{
+    struct rp__connection *sender = NULL;
+    RP__LIST_EACH (node, &channel->route.dropped) {
+        struct rp__connection *conn =
+            RP__CONTAINER(node, struct rp__connection, teardown.channel_node);
+        sender = conn->established ? conn : sender;
+    }
+    for (struct rp__sent_frames *tx = &channel->tx; sender != NULL && tx->acked != tx->sent;) {
+        struct rp__sent_frame *frame = rp__sent_frame(channel, tx->acked);
+        if (frame->buffer != NULL && frame->context == sender->context) {
+            sender->buffers[sender->buffer_count++] = frame->buffer;
+            frame->buffer = NULL;
+            tx->buffers--;
+        }
+        rp__frames_acknowledge(channel, tx->acked + 1);
+    }
+}
+
+void rp__channel_disconnect(rp_channel *channel)
+{
+    if (channel->conn != NULL)
+        drop_connection(channel);
+    if (channel->state == RP_CHANNEL_FAILED)
+        leave_sent_frames(channel);
 }
 
 /* Releases the lock. */
@@ -205,6 +232,28 @@ void rp__channel_revoke(rp_channel *channel)
     go_down(channel, "a call had to take its buffer back in mid-transfer");
 }
 
+/* Software iWARP gives TCP the lender's pages and not a copy, so a read can succeed with bytes that
+ * were written after the lender had drained its QP and taken the buffer back. A second read, of one
+ * byte, succeeds only if that QP still worked after the first had landed. */
+void rp__channel_on_read(rp_channel *channel)
+{
+    struct rp__connection *conn = channel->conn;
+    conn->confirming = conn->is_iwarp && !conn->confirming;
+    if (!conn->confirming) {
+        rp__incoming_on_read(channel);
+        return;
+    }
+    const struct rp__rendezvous *segment = &channel->taking;
+    const rp_sge first_byte = {segment->pin.sge.addr, 1, segment->pin.sge.lkey};
+    rp__frames_post(channel, &(rp_send_wr){.id = RP__ID_READ,
+                                           .sges = &first_byte,
+                                           .sge_count = 1,
+                                           .opcode = RP_OP_READ,
+                                           .flags = RP_SEND_SIGNALED,
+                                           .remote_addr = segment->address,
+                                           .rkey = segment->rkey});
+}
+
 static uint32_t traffic_of(const rp_channel *channel)
 {
     return channel->tx.sent + channel->rx.next + channel->lending.offer + channel->taking.offer +
@@ -241,7 +290,7 @@ void rp__channels_probe(struct rp__timer *timer)
         rp__list_remove(&channel->route.active_node);
         /* An iWARP peer may leave a greeting that overtook its accept call unread until more bytes
          * follow, so there the probe is repeated until the peer has answered. */
-        const bool unanswered = !conn->greeted && (conn->context->caps & RP_CAP_RNR_RETRY) == 0;
+        const bool unanswered = !conn->greeted && conn->is_iwarp;
         const bool fell_quiet = traffic_of(channel) == channel->route.traffic_at_probe;
         channel->is_quiet = fell_quiet && !unanswered;
         channel->route.traffic_at_probe = traffic_of(channel);

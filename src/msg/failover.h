@@ -22,6 +22,9 @@ void rp__channel_on_event(rp_channel *channel, const rp_event *event);
 /* The callback of a channel's timer. */
 void rp__channel_tick(struct rp__timer *timer);
 
+/* Handles the completion of a segment's read. */
+void rp__channel_on_read(rp_channel *channel);
+
 /* For a quiet channel: makes it active if it has had traffic. */
 void rp__channel_note_traffic(rp_channel *channel);
 /* The callback of the hub's probe timer. */

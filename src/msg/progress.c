@@ -36,10 +36,12 @@ RP__INLINE void complete(const rp_hub *hub, const rp_wc *wc)
         rp__frames_on_receive(channel, rp__id_number(wc->id),
                               wc->opcode == RP_WC_RECV ? wc->length : 0);
     } else {
-        /* The id holds only the low bits of the count. */
-        conn->completed += rp__id_number(wc->id - (conn->completed << RP__ID_NUMBER_SHIFT));
+        /* The id holds only the low bits of the count, and may be older than one already seen. */
+        const uint32_t behind = rp__id_number((conn->posted << RP__ID_NUMBER_SHIFT) -
+                                              (rp__id_number(wc->id) << RP__ID_NUMBER_SHIFT));
+        conn->completed = conn->posted - RP__MIN(behind, conn->posted - conn->completed);
         if ((wc->id & RP__ID_READ) != 0)
-            rp__incoming_on_read(channel);
+            rp__channel_on_read(channel);
     }
     if (RP__UNLIKELY(rp__channel_has_waiters(channel)))
         rp__channel_advance(channel);

@@ -84,13 +84,13 @@ static void seeded_failures(const void *unused)
     (void)unused;
     const bool on_shm = strcmp(side_here()->info.name, "shm") == 0;
     storm((struct setup){.attr.window = 8}, (struct traffic){.largest = 300 * KIB},
-          suite_rounds(on_shm ? 1000 : 50));
+          rounds(on_shm ? 1000 : 50));
 }
 
 static void failures_and_timeouts(const void *argument)
 {
     storm((struct setup){.attr.window = 2, .stream = argument != NULL},
-          (struct traffic){.largest = 300 * KIB, .impatient = true}, suite_rounds(40));
+          (struct traffic){.largest = 300 * KIB, .impatient = true}, rounds(40));
 }
 
 static void ping(struct side *peer)

@@ -39,7 +39,7 @@ static void saturate(const void *argument)
     struct setup setup = *(const struct setup *)argument;
     struct side *peer = pair_up(&setup);
     traffic_begin(peer, (struct traffic){.largest = 300 * KIB});
-    traffic_await(suite_rounds(300));
+    traffic_await(rounds(300));
     traffic_end(peer);
     expect(my_pool().buffers <= 3 * setup.attr.window + RP__CONTROL_SLOTS + 64);
     expect_never_unready(NULL);

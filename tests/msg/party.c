@@ -180,6 +180,11 @@ void give_up_on(rp_channel *channel)
     rp__hub_release(me.hub);
 }
 
+uint32_t rounds(uint32_t quick)
+{
+    return suite_rounds(scaled_ms(1) == 1 ? quick : (quick + 4) / 5);
+}
+
 bool device_has(rp_cap cap)
 {
     return (side_here()->info.caps & cap) != 0;

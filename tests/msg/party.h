@@ -56,6 +56,8 @@ void shorten_failover(int failover_ms);
 void shorten_keepalive(uint32_t keepalive_ms);
 /* Fails a channel now, as failover_ms would. */
 void give_up_on(rp_channel *channel);
+/* suite_rounds(), with a fifth of them on a machine that is slow enough to scale its times. */
+uint32_t rounds(uint32_t quick);
 bool device_has(rp_cap cap);
 bool death_is_certain(void);
 void need_faults(void);

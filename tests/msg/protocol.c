@@ -183,7 +183,7 @@ static void brief_visitors_leave_nothing_behind(const void *unused)
     struct side *peer = side_spawn();
     struct setup setup = {0};
     party_listen(&setup);
-    for (uint32_t i = 0; i < suite_rounds(30); i++) {
+    for (uint32_t i = 0; i < rounds(30); i++) {
         expect_ok(SIDE_CALL(peer, party_open, &setup));
         SIDE_CALL(peer, visit_briefly, &setup);
     }

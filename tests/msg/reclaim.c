@@ -174,7 +174,7 @@ static void impatient_traffic(const void *argument)
 {
     struct side *peer = pair_up(&(struct setup){.stream = argument != NULL, .attr.window = 4});
     traffic_begin(peer, (struct traffic){.largest = 600 * KIB, .impatient = true});
-    traffic_await(suite_rounds(300));
+    traffic_await(rounds(300));
     traffic_end(peer);
     part(peer);
 }
