@@ -65,6 +65,7 @@ struct rp__connection {
     bool failed;  /* and its event, which says why, is expected in a moment */
     bool has_inline;
     bool peer_owns_qp;
+    uint8_t peer_flags; /* RP__HELLO_ bits */
     bool is_iwarp;
     bool confirming; /* a segment has been read, and the read that is out confirms it */
 

@@ -46,6 +46,7 @@ bool rp__channel_adopt_hello(rp_channel *channel, const struct rp__hello *hello)
     if (hello->received - tx->acked > RP__MIN(tx->next - tx->acked, channel->window))
         return rp__channel_violated(channel, "claims frames that were never sent");
     tx->sent = hello->received;
+    channel->conn->peer_flags = (uint8_t)hello->flags;
     channel->conn->peer_owns_qp = (hello->flags & RP__HELLO_OWNS_QP) != 0;
     channel->route.tick_ms =
         RP__MIN(hello->keepalive_ms, channel->hub->attr.keepalive_ms) / TICKS_PER_KEEPALIVE;

@@ -90,7 +90,7 @@ static void smaller_window_holds(const void *unused)
     expect_ok(party_connect(&setup));
     expect_ok(SIDE_CALL(peer, party_accept, &setup));
     expect_equal(my_info().window, 3);
-    struct parcel parcel = {.length = 5, .count = send_until_refused(5)};
+    struct parcel parcel = {.length = 5000, .count = send_until_refused(5000)};
     expect_equal(parcel.count, 6);
     SIDE_CALL(peer, expect_parcel, &parcel);
     part(peer);
@@ -101,14 +101,14 @@ static void dump_shows_queues(const void *unused)
     (void)unused;
     struct side *peer = pair_up(&(struct setup){.attr.window = 2});
     SIDE_CALL(peer, send_parcel, (&(struct parcel){.length = 77}));
-    send_parcel(&(struct parcel){.length = 5, .count = 3});
-    expect_ok(rp_channel_start_send(me.channel, memory_get(MIB, true), MIB));
+    send_parcel(&(struct parcel){.length = 5000, .count = 3});
+    uint8_t *memory = memory_get(MIB, true);
+    expect_ok(rp_channel_start_send(me.channel, memory, MIB));
     await_dump("credits: 0 of 2");
-    await_dump("sent, not consumed: #0(5) #1(5)\n  waiting to be sent: #2(5)\n");
+    await_dump("sent, not consumed: #0(5000) #1(5000)\n  waiting to be sent: #2(5000)\n");
     await_dump("received, not read: #0(77)\n  sending: 0 of 1048576 bytes");
     char cut[10];
     expect(rp_hub_dump(me.hub, cut, sizeof cut) > 100 && strcmp(cut, "hub: chan") == 0);
-    uint8_t *memory = (uint8_t *)me.channel->out.data;
     expect_status(rp_channel_cancel(me.channel, RP_SENDING), RP_ERR_CANCELED);
     memory_put(memory, true);
     part(peer);

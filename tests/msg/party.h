@@ -86,6 +86,7 @@ void add_flow_cases(void);
 void add_reclaim_cases(void);
 void add_failover_cases(void);
 void add_protocol_cases(void);
+void add_server_cases(void);
 void add_stream_cases(void);
 void add_thread_cases(void);
 void add_isolation_cases(void);
