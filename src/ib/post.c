@@ -12,6 +12,8 @@
 #include "base/sleep.h"
 #include "ib/ib.h"
 
+#define IB_SMALLEST_PAGE 4096
+
 _Static_assert(sizeof(rp_sge) == sizeof(struct ibv_sge) &&
                    offsetof(rp_sge, addr) == offsetof(struct ibv_sge, addr) &&
                    offsetof(rp_sge, length) == offsetof(struct ibv_sge, length),
@@ -206,7 +208,7 @@ static rp_status fail_send(rp_qp *qp, int error, uint32_t index)
     return error == ENOMEM ? rp__send_queue_full(qp) : fail_post(&qp->object, error, index);
 }
 
-static void adapt_flags(struct ib_qp *qp, struct ibv_send_wr *wr)
+static void adapt_flags(struct ib_qp *qp, uint64_t length, struct ibv_send_wr *wr)
 {
     const struct rp__object *object = &qp->handle.object;
     const bool is_read = wr->opcode == IBV_WR_RDMA_READ;
@@ -214,6 +216,8 @@ static void adapt_flags(struct ib_qp *qp, struct ibv_send_wr *wr)
         wr->send_flags = (wr->send_flags & IBV_SEND_INLINE) | IBV_SEND_SIGNALED;
     /* Later completions are kept back until the read has its own. */
     if (is_read && ib_has_quirk(object, IB_OVERTAKES_READS))
+        wr->send_flags |= IBV_SEND_SIGNALED;
+    if (length >= IB_SMALLEST_PAGE && ib_has_quirk(object, IB_LENDS_UNSIGNALED_PAGES))
         wr->send_flags |= IBV_SEND_SIGNALED;
     /* Reads keep their order without a fence, so it moves to the next request of another kind. */
     if (ib_has_quirk(object, IB_NO_FENCED_READS)) {
@@ -241,7 +245,7 @@ static rp_status chain_send(struct ib_qp *qp, const rp_send_wr *wr, struct ibv_s
             return (rp_status)out->num_sge;
         *sges += RP__MAX(out->num_sge, 1);
     }
-    adapt_flags(qp, out);
+    adapt_flags(qp, rp__sge_bytes(wr->sges, wr->sge_count), out);
     const bool all = (qp->handle.attr.flags & RP_QP_SIGNAL_ALL) != 0;
     const bool signaled = all || (out->send_flags & IBV_SEND_SIGNALED) != 0;
     add_pending(&qp->members[IB_SEND].pending,

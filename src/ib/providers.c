@@ -34,12 +34,13 @@ static const struct ib_provider providers[] = {
      * Ignores the iova: k:sw/siw/siw_verbs.c siw_reg_user_mr().
      * A read's target needs only local write: k:sw/siw/siw_qp_rx.c siw_proc_rresp().
      * Completes a send or a write once TCP has it: k:sw/siw/siw_qp_tx.c siw_qp_sq_process().
+     * Sends unsignaled pages in place: siw_qp_prepare_tx() there.
      * Fenced reads, and no receive counts as solicited: k:sw/siw/siw_qp.c
      * siw_activate_tx_from_sq(), siw_rqe_complete(). */
     {"siw", 0x626d74,
      LOSES_LATE_WORK | IB_NO_LAST_WQE_EVENT | IB_NEEDS_AN_SGE | IB_REMOVAL_WAITS |
          IB_CONNECT_BLOCKS | IB_REJECTS_WITH_RESET | IB_SENDS_BY_SYSCALL | IB_OVERTAKES_READS |
-         IB_NO_FENCED_READS,
+         IB_NO_FENCED_READS | IB_LENDS_UNSIGNALED_PAGES,
      .lacks = RP_CAP_IOVA | RP_CAP_ARM_SOLICITED, .adds = RP_CAP_READ_TO_LOCAL},
 
     /* Flushes a late post only once libibverbs knows of the failure: rc:irdma/uverbs.c.

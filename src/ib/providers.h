@@ -41,6 +41,9 @@ enum ib_quirk {
     IB_OVERTAKES_READS = 0x8000,
     /* A fenced read fails the QP. It must have no atomics, and serve reads in order. */
     IB_NO_FENCED_READS = 0x10000,
+    /* An unsignaled request of a page or more is not copied, so TCP may still read its buffer after
+     * a later request has completed. Needs IB_LOSES_LATE_SENDS. */
+    IB_LENDS_UNSIGNALED_PAGES = 0x20000,
 };
 
 struct ib_provider {

@@ -287,6 +287,26 @@ static void moves_the_fence_of_a_read_to_the_next_write(void **state)
         assert_int_equal(fake.sends[i].send_flags & IBV_SEND_FENCE, i == 2 ? IBV_SEND_FENCE : 0);
 }
 
+static void makes_siw_copy_a_large_unsignalled_send(void **state)
+{
+    (void)state;
+    rp_mr *mr;
+    fake.device.vendor_id = FAKE_SIW;
+    fake.discards_work = true;
+    make_connected_qp((rp_qp_attr){0});
+    assert_ok(rp_mr_alloc(rig.pd, 4096, 0, &mr));
+    for (uint32_t length = 4095; length <= 4096; length++) {
+        const rp_sge sge = rp_mr_sge(mr, 0, length);
+        const rp_send_wr wr = {.id = length, .sges = &sge, .sge_count = 1};
+        assert_ok(rp_post_send(rig.qp, &wr, 1, NULL));
+        assert_int_equal(fake.sends[0].send_flags, length == 4096 ? IBV_SEND_SIGNALED : 0);
+    }
+    complete_send(4096, IBV_WC_SEND, IBV_WC_SUCCESS);
+    assert_ok(rp_qp_drain(rig.qp, 0));
+    assert_flushed(NULL, 0);
+    assert_ok(rp_mr_destroy(mr));
+}
+
 static void completes_what_was_skipped_when_the_peer_disconnects(void **state)
 {
     (void)state;
@@ -379,6 +399,7 @@ int main(void)
         TEST(completes_a_send_that_the_provider_skipped),
         TEST(keeps_back_completions_that_overtake_a_read),
         TEST(moves_the_fence_of_a_read_to_the_next_write),
+        TEST(makes_siw_copy_a_large_unsignalled_send),
         TEST(completes_what_was_skipped_when_the_peer_disconnects),
         TEST(leaves_no_cqe_for_the_next_qp_with_its_number),
         TEST(keeps_a_slot_until_its_completion_is_polled),
