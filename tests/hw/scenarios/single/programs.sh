@@ -1,7 +1,6 @@
 #!/usr/bin/env bash
 # Every test of rdmaproxy perf with a peer of its own, and the examples.
 # Safe on real hardware.
-# Also on siw.
 source tests/hw/scenario.sh
 
 perf() {
