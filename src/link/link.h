@@ -120,11 +120,18 @@ struct rp__link_process {
                       size_t length);
 };
 
+/* What a sender has learnt of a group's members. It starts as zeros, and threads may share it. */
+struct rp__link_members {
+    _Atomic uint64_t present;
+    _Atomic uint64_t expires_ns;
+};
+
 /* Multicast. A member is a socket whose `recv` gives one whole datagram and sets the sender's
  * credentials. Sending drops the datagram for a member that has no room. */
 struct rp__link_groups {
     rp_status (*join)(const char *fabric, const rp_gid *group, struct rp__link_socket **member);
-    void (*send)(const char *fabric, const rp_gid *group, const uint8_t *bytes, size_t length);
+    void (*send)(const char *fabric, const rp_gid *group, struct rp__link_members *members,
+                 const uint8_t *bytes, size_t length);
 };
 
 /* Programs poll the last bytes of a write to learn that all of it has arrived. */

@@ -1,5 +1,5 @@
 /* Multicast with no directory to keep: a group is a fixed set of socket names, each member binds a
- * free one, and a sender tries them all. The kernel holds all the state. */
+ * free one, and a sender tries those that may be bound. The kernel holds all the state. */
 #include "shm/shm.h"
 
 #include <endian.h>
@@ -13,6 +13,8 @@
 #include "base/sleep.h"
 
 #define MEMBERS_MAX 64
+#define VACANCIES_TRIED 2
+#define SEARCH_PERIOD_NS (10 * RP__NS_PER_MS)
 
 static rp_status name_member(const char *fabric, const rp_gid *group, int slot,
                              struct shm_name *name)
@@ -55,16 +57,42 @@ static rp_status join(const char *fabric, const rp_gid *group, struct rp__link_s
     return status;
 }
 
-static void send_to_group(const char *fabric, const rp_gid *group, const uint8_t *bytes,
-                          size_t length)
+/* False if nobody has the slot. */
+static bool send_to_slot(int fd, const char *fabric, const rp_gid *group, int slot,
+                         const uint8_t *bytes, size_t length)
 {
+    struct shm_name name;
+    return name_member(fabric, group, slot, &name) == RP_OK &&
+           (sendto(fd, bytes, length, MSG_NOSIGNAL, (const struct sockaddr *)&name.address,
+                   name.length) >= 0 ||
+            (errno != ECONNREFUSED && errno != ENOENT));
+}
+
+/* A new member takes the lowest free slot, so the first vacancies show whether anybody has joined.
+ * Only if several have joined and left again can one be missed, until the next full search. */
+static void send_to_group(const char *fabric, const rp_gid *group, struct rp__link_members *members,
+                          const uint8_t *bytes, size_t length)
+{
+    const uint64_t now_ns = rp__now_ns();
+    const bool expired = now_ns >= members->expires_ns;
+    const uint64_t candidates = expired ? UINT64_MAX : members->present;
+    uint64_t present = 0;
+    int vacancies = 0;
     rp__cancel_defer(); /* the caller is posting, and holds locks */
     int fd = rp__fd_adopt(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-    struct shm_name name;
-    for (int slot = 0; fd >= 0 && slot < MEMBERS_MAX; slot++)
-        if (name_member(fabric, group, slot, &name) == RP_OK)
-            sendto(fd, bytes, length, MSG_NOSIGNAL, (const struct sockaddr *)&name.address,
-                   name.length);
+    for (int slot = 0; fd >= 0 && slot < MEMBERS_MAX; slot++) {
+        const uint64_t bit = UINT64_C(1) << slot;
+        if ((candidates & bit) == 0 && vacancies == VACANCIES_TRIED)
+            continue;
+        if (send_to_slot(fd, fabric, group, slot, bytes, length))
+            present |= bit;
+        else
+            vacancies += (candidates & bit) == 0;
+    }
+    if (fd >= 0)
+        members->present = present;
+    if (fd >= 0 && expired)
+        members->expires_ns = now_ns + SEARCH_PERIOD_NS;
     rp__fd_close(&fd);
     rp__cancel_allow();
 }

@@ -107,7 +107,8 @@ void rp__soft_datagram_lose_peer(struct soft_peer *peer, rp_status status)
 
 /* ---- Sending ---- */
 
-static rp_wc_status send_datagram(struct soft_qp *qp, const rp_send_wr *wr, uint32_t length)
+static rp_wc_status send_datagram(struct soft_qp *qp, const rp_send_wr *wr, uint32_t length,
+                                  soft_datagram_carrier *carrier)
 {
     const struct soft_device *device = qp->device;
     const rp_wc_status injected =
@@ -119,7 +120,9 @@ static rp_wc_status send_datagram(struct soft_qp *qp, const rp_send_wr *wr, uint
         return RP_WC_LOC_LEN_ERR;
     if (!soft_check_buffers(qp, wr, &source))
         return RP_WC_LOC_PROT_ERR;
-    if (qp->paused)
+    struct soft_ah *ah = (struct soft_ah *)wr->ah;
+    struct soft_peer *peer = ah->peer;
+    if (qp->paused || (peer != NULL && carrier != NULL && carrier(qp, peer, wr, &source)))
         return RP_WC_SUCCESS;
     struct soft_datagram datagram; /* no initializer, which would clear all of `data` */
     datagram.from = device->gid;
@@ -133,17 +136,16 @@ static rp_wc_status send_datagram(struct soft_qp *qp, const rp_send_wr *wr, uint
     datagram.solicited = (wr->flags & RP_SEND_SOLICITED) != 0;
     rp__iov_gather(&source, datagram.data, length);
 
-    struct soft_peer *peer = ((const struct soft_ah *)wr->ah)->peer;
     if (peer != NULL)
         rp__soft_peer_send_lossy(peer, SOFT_DATAGRAM, &datagram, DATAGRAM_PREFIX + length);
     else if (is_multicast(&datagram.to) && device->link->groups != NULL)
-        device->link->groups->send(device->base.info.name, &datagram.to, (const uint8_t *)&datagram,
-                                   DATAGRAM_PREFIX + length);
+        device->link->groups->send(device->base.info.name, &datagram.to, &ah->members,
+                                   (const uint8_t *)&datagram, DATAGRAM_PREFIX + length);
     return RP_WC_SUCCESS;
 }
 
 rp_status rp__soft_post_datagrams(rp_qp *base, const rp_send_wr *wrs, uint32_t count,
-                                  uint32_t *posted)
+                                  uint32_t *posted, soft_datagram_carrier *carrier)
 {
     struct soft_qp *qp = (struct soft_qp *)base;
     const struct soft_hold held = soft_lock(&qp->member);
@@ -155,7 +157,8 @@ rp_status rp__soft_post_datagrams(rp_qp *base, const rp_send_wr *wrs, uint32_t c
         if (status != RP_OK)
             break;
         const bool running = soft_qp_state(qp) == RP_QP_RTS;
-        const rp_wc_status result = running ? send_datagram(qp, wr, length) : RP_WC_FLUSH_ERR;
+        const rp_wc_status result =
+            running ? send_datagram(qp, wr, length, carrier) : RP_WC_FLUSH_ERR;
         /* A failed datagram stops only the send queue. */
         if (running && result != RP_WC_SUCCESS)
             rp__qp_set_state(base, RP_QP_SQE);
@@ -169,7 +172,8 @@ rp_status rp__soft_post_datagrams(rp_qp *base, const rp_send_wr *wrs, uint32_t c
 
 /* ---- Receiving ---- */
 
-static void fill_receive(struct soft_qp *qp, const struct soft_datagram *datagram)
+static void fill_receive(struct soft_qp *qp, const struct soft_datagram *datagram,
+                         const uint8_t *data)
 {
     const uint32_t length = datagram->length;
     struct rp__iov target;
@@ -191,7 +195,7 @@ static void fill_receive(struct soft_qp *qp, const struct soft_datagram *datagra
         .destination = is_multicast(&datagram->to) ? datagram->to : qp->device->gid,
     };
     rp__iov_scatter(&target, (const uint8_t *)&route, sizeof route);
-    rp__iov_scatter(&target, datagram->data, length);
+    rp__iov_scatter(&target, data, length);
     rp_wc wc;
     soft_write_receive_wc(&wc, qp, qp->rx.claimed->id, datagram->opcode, RP_GRH_SIZE + length,
                           datagram->imm);
@@ -201,16 +205,22 @@ static void fill_receive(struct soft_qp *qp, const struct soft_datagram *datagra
     rp__soft_complete_claimed(qp, &wc, datagram->solicited != 0);
 }
 
+void rp__soft_deliver_datagram(struct soft_qp *qp, const struct soft_datagram *datagram,
+                               const uint8_t *data)
+{
+    const rp_qp_state state = soft_qp_state(qp);
+    if (state < RP_QP_RTR || state == RP_QP_ERROR || qp->paused || datagram->qkey != qp->qkey)
+        return;
+    if (rp__soft_claim_receive(qp))
+        fill_receive(qp, datagram, data);
+    else
+        rp__count(&qp->base.counters.stalls[RP__STALL_NO_RECEIVE], 1);
+}
+
 static void deliver(struct soft_qp *qp, const struct soft_datagram *datagram)
 {
     const struct soft_hold held = soft_visit(qp->member.group);
-    const rp_qp_state state = soft_qp_state(qp);
-    if (state >= RP_QP_RTR && state != RP_QP_ERROR && !qp->paused && datagram->qkey == qp->qkey) {
-        if (rp__soft_claim_receive(qp))
-            fill_receive(qp, datagram);
-        else
-            rp__count(&qp->base.counters.stalls[RP__STALL_NO_RECEIVE], 1);
-    }
+    rp__soft_deliver_datagram(qp, datagram, datagram->data);
     soft_unlock(held);
 }
 

@@ -49,6 +49,8 @@ void rp__mapped_publish(struct soft_qp *soft)
         running && !soft->paused && soft->tx.attached && !qp->in.disabled ? ring->slots : no_slots;
     if (!running)
         qp->out.fragment_head = qp->out.fragment_tail;
+    RP__LIST_EACH (node, &qp->datagrams.inbound)
+        atomic_store(&mapped_ud_memory(node)->group, soft_group_of(&soft->member)->index);
     if (ring == NULL)
         return;
     if (soft->rx.nak != RP_WC_SUCCESS) {

@@ -14,6 +14,7 @@
 #include "soft/mapped/doorbell.h"
 #include "soft/mapped/receive.h"
 #include "soft/mapped/send.h"
+#include "soft/mapped/ud.h"
 #include "soft/ops.h"
 
 #define QP_TABLE_SIZE (SOFT_MAX_QPS * sizeof(struct mapped_qp *))
@@ -198,8 +199,11 @@ static rp_status cq_create(rp_cq *base)
 static rp_status qp_create(rp_qp *base)
 {
     struct mapped_qp *qp = (struct mapped_qp *)base;
-    base->post_send = base->attr.type == RP_QP_UD ? rp__soft_post_datagrams : rp__mapped_post_send;
+    base->post_send =
+        base->attr.type == RP_QP_UD ? rp__mapped_post_datagrams : rp__mapped_post_send;
     rp__list_init(&qp->offers);
+    rp__list_init(&qp->datagrams.inbound);
+    rp__list_init(&qp->datagrams.outbound);
     const rp_status status = rp__soft_qp_create(base);
     if (status == RP_OK)
         rp__mapped_set_doorbell(device_of(&base->object), base->local.qp_num, qp);
@@ -216,9 +220,16 @@ static void await_ring(struct mapped_qp *qp)
 
 static rp_status qp_modify(rp_qp *base, struct rp__transition *transition)
 {
+    /* Datagrams that have arrived meet the state that they arrived in. */
+    struct mapped_qp *qp = (struct mapped_qp *)base;
+    if (qp->datagrams.inbound_count != 0) {
+        const struct soft_hold held = soft_visit(qp->soft.member.group);
+        rp__soft_progress_qp(&qp->soft);
+        soft_unlock(held);
+    }
     const rp_status status = rp__soft_qp_modify(base, transition);
     if (transition->to == RP_QP_RESET)
-        await_ring((struct mapped_qp *)base);
+        await_ring(qp);
     return status;
 }
 
@@ -226,6 +237,8 @@ static void qp_destroy(rp_qp *base)
 {
     struct mapped_qp *qp = (struct mapped_qp *)base;
     rp__mapped_set_doorbell(device_of(&base->object), base->local.qp_num, NULL);
+    if (base->attr.type == RP_QP_UD)
+        rp__mapped_ud_close(qp);
     rp__soft_qp_reset(&qp->soft);
     await_ring(qp);
     rp__mapped_drop_offers(qp);
@@ -258,6 +271,8 @@ static void add_peer(struct soft_peer *soft)
     rp__list_init(&peer->shares);
     rp__list_init(&peer->own_rings);
     rp__list_init(&peer->offers);
+    rp__list_init(&peer->ud_rings);
+    rp__list_init(&peer->withdrawn_ud_rings);
 }
 
 static rp_status greet(struct soft_peer *peer)
@@ -271,9 +286,11 @@ static rp_status on_handshake(struct mapped_peer *peer, const struct rp__wire_me
     rp_status status = rp__mapped_on_control_block(peer, message);
     if (status == RP_OK)
         status = rp__soft_peer_ready(&peer->soft);
-    if (status == RP_OK)
-        rp__mapped_meet_peer(peer);
-    return status;
+    if (status != RP_OK)
+        return status;
+    peer->takes_ud_rings = mapped_device_of(peer->soft.device)->memory->coherent;
+    rp__mapped_meet_peer(peer);
+    return RP_OK;
 }
 
 static rp_status on_message(struct soft_peer *soft, const struct rp__wire_message *message)
@@ -301,6 +318,13 @@ static rp_status on_message(struct soft_peer *soft, const struct rp__wire_messag
     case MAPPED_RELAY_REQUEST:
     case MAPPED_RELAY:
         return rp__mapped_on_relay_message(peer, message);
+    case MAPPED_UD_REQUEST:
+    case MAPPED_UD_OFFER:
+    case MAPPED_UD_START:
+    case MAPPED_UD_FULL:
+    case MAPPED_UD_WITHDRAW:
+    case MAPPED_UD_CLOSE:
+        return rp__mapped_on_ud_message(peer, message);
     case MAPPED_CAN_READ:
         peer->reaches_our_process = true;
         return message->length == 0 ? RP_OK : rp__soft_malformed(message);
@@ -312,6 +336,7 @@ static rp_status on_message(struct soft_peer *soft, const struct rp__wire_messag
 static void lose_peer(struct soft_peer *peer, bool hung_up)
 {
     rp__mapped_rings_lose_peer((struct mapped_peer *)peer, hung_up);
+    rp__mapped_ud_lose_peer((struct mapped_peer *)peer, hung_up);
     rp__mapped_segments_lose_peer((struct mapped_peer *)peer);
 }
 

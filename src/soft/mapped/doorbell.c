@@ -10,17 +10,21 @@
 
 /* ---- Ringing ---- */
 
-void rp__mapped_wake_peer(struct soft_qp *soft)
+static void send_wake_up(struct mapped_peer *peer, uint32_t qp_num)
 {
-    rp__soft_peer_send_lossy(&mapped_qp_of(soft)->peer->soft, MAPPED_WAKE_UP, &soft->peer.qp_num,
-                             sizeof soft->peer.qp_num);
+    rp__soft_peer_send_lossy(&peer->soft, MAPPED_WAKE_UP, &qp_num, sizeof qp_num);
 }
 
-void rp__mapped_set_peer_doorbells(struct mapped_qp *qp)
+void rp__mapped_wake_peer(struct soft_qp *soft)
 {
-    const struct rp__link_memory *memory = mapped_memory_of(qp);
-    struct mapped_control *control = qp->peer->control;
-    const uint32_t index = SOFT_QP_INDEX(qp->soft.peer.qp_num);
+    send_wake_up(mapped_qp_of(soft)->peer, soft->peer.qp_num);
+}
+
+static void set_doorbells(struct mapped_peer *peer, uint32_t qp_num)
+{
+    const struct rp__link_memory *memory = mapped_device_of(peer->soft.device)->memory;
+    struct mapped_control *control = peer->control;
+    const uint32_t index = SOFT_QP_INDEX(qp_num);
     atomic_store_explicit(&control->qp_doorbells[index], 1, memory_order_release);
     memory->flush();
     atomic_store_explicit(&control->row_doorbells[index / MAPPED_DOORBELLS_PER_ROW], 1,
@@ -31,20 +35,26 @@ void rp__mapped_set_peer_doorbells(struct mapped_qp *qp)
     mapped_full_fence();
 }
 
+void rp__mapped_set_peer_doorbells(struct mapped_qp *qp)
+{
+    set_doorbells(qp->peer, qp->soft.peer.qp_num);
+}
+
 bool rp__mapped_peer_answered(const struct mapped_qp *qp)
 {
     return atomic_load(&qp->peer->control->qp_doorbells[SOFT_QP_INDEX(qp->soft.peer.qp_num)]) == 0;
 }
 
-static struct soft_group_signal *peer_signal(const struct mapped_qp *qp)
+static struct soft_group_signal *signal_of(const struct mapped_peer *peer,
+                                           const struct mapped_ring *ring)
 {
-    const uint32_t group = atomic_load_explicit(&qp->remote->group, memory_order_relaxed);
-    return &qp->peer->control->groups[group % SOFT_MAX_GROUPS];
+    const uint32_t group = atomic_load_explicit(&ring->group, memory_order_relaxed);
+    return &peer->control->groups[group % SOFT_MAX_GROUPS];
 }
 
 bool rp__mapped_peer_claims_to_poll(const struct mapped_qp *qp)
 {
-    return atomic_load(&peer_signal(qp)->poll_state) == SOFT_POLLING;
+    return atomic_load(&signal_of(qp->peer, qp->remote)->poll_state) == SOFT_POLLING;
 }
 
 bool rp__mapped_would_wake_peer(const struct mapped_qp *qp)
@@ -54,15 +64,15 @@ bool rp__mapped_would_wake_peer(const struct mapped_qp *qp)
            !rp__mapped_peer_claims_to_poll(qp);
 }
 
-static void ring(struct mapped_qp *qp)
+void rp__mapped_ring(struct mapped_peer *peer, uint32_t qp_num, const struct mapped_ring *ring)
 {
-    rp__mapped_set_peer_doorbells(qp);
-    struct soft_group_signal *signal = peer_signal(qp);
+    set_doorbells(peer, qp_num);
+    struct soft_group_signal *signal = signal_of(peer, ring);
     const uint32_t state = atomic_load_explicit(&signal->poll_state, memory_order_acquire);
-    if (state == SOFT_SLEEPING && mapped_memory_of(qp)->coherent)
+    if (state == SOFT_SLEEPING && mapped_device_of(peer->soft.device)->memory->coherent)
         rp__soft_wake_sleepers(signal);
     else if (state != SOFT_POLLING)
-        rp__mapped_wake_peer(&qp->soft);
+        send_wake_up(peer, qp_num);
 }
 
 void rp__mapped_notify(struct mapped_qp *qp, enum mapped_news news)
@@ -74,7 +84,7 @@ void rp__mapped_notify(struct mapped_qp *qp, enum mapped_news news)
         return;
     qp->waking.rung = wake;
     qp->waking.rung_at = qp->soft.tx.position;
-    ring(qp);
+    rp__mapped_ring(qp->peer, qp->soft.peer.qp_num, qp->remote);
 }
 
 void rp__mapped_doorbell(struct soft_qp *soft)
@@ -148,10 +158,13 @@ rp_status rp__mapped_on_wake_up(struct mapped_peer *peer, const struct rp__wire_
 
 static void ask(struct mapped_qp *qp, uint32_t wake)
 {
-    if (qp->remote == NULL || qp->waking.asked == wake)
+    if (qp->waking.asked == wake)
         return;
     qp->waking.asked = wake;
-    atomic_store_explicit(&qp->remote->wake, wake, memory_order_relaxed);
+    if (qp->remote != NULL)
+        atomic_store_explicit(&qp->remote->wake, wake, memory_order_relaxed);
+    RP__LIST_EACH (node, &qp->datagrams.inbound)
+        atomic_store_explicit(&mapped_ud_memory(node)->wake, wake, memory_order_relaxed);
 }
 
 void rp__mapped_cancel_doorbell(struct mapped_qp *qp)
@@ -243,7 +256,7 @@ static void scan_for_idle(struct soft_group *group)
     RP__LIST_EACH (node, &group->active) {
         struct mapped_qp *qp = mapped_active_qp(node);
         struct soft_qp *soft = &qp->soft;
-        const uint32_t activity = qp->in.position + soft->sq.tail;
+        const uint32_t activity = qp->in.position + qp->datagrams.received + soft->sq.tail;
         const bool quiet = activity == qp->waking.activity_at_scan && !soft_has_outstanding(soft);
         qp->waking.activity_at_scan = activity;
         soft->idle_scans = quiet ? RP__MIN(soft->idle_scans + 1, IDLE_SCAN_BUDGET) : 0;

@@ -42,6 +42,9 @@ void rp__mapped_review_active(struct soft_group *group);
 /* Tells the peer of a QP that is about to be polled that it need not ring. */
 void rp__mapped_cancel_doorbell(struct mapped_qp *qp);
 
+/* Rings the doorbell of the peer's QP that owns `ring`, and wakes whoever should answer it. */
+void rp__mapped_ring(struct mapped_peer *peer, uint32_t qp_num, const struct mapped_ring *ring);
+
 /* For an attached QP. The first wakes the peer's service thread; the second wakes nobody. */
 void rp__mapped_wake_peer(struct soft_qp *soft);
 void rp__mapped_set_peer_doorbells(struct mapped_qp *qp);

@@ -180,6 +180,7 @@ struct mapped_ring {
     /* Written by the owner. The peer reads `consumed` when it wants an acknowledgement, so an owner
      * that has returned from a poll has nothing left to send. */
     alignas(2 * RP__CACHE_LINE) _Atomic uint32_t consumed;
+    _Atomic uint32_t data_consumed; /* of the bounce buffer, in a ring for datagrams */
     alignas(2 * RP__CACHE_LINE) _Atomic uint32_t state;
     _Atomic uint32_t nak; /* the status of the message at `consumed`, if it has failed */
     _Atomic uint32_t rnr; /* 1 while the message at `consumed` has no receive */
@@ -201,6 +202,11 @@ _Static_assert(sizeof(struct mapped_ring) + sizeof(struct mapped_slot) <= MAPPED
 _Static_assert(RP__FIRST_POSITION % MAPPED_RING_LENGTH == 0,
                "the first position is the first slot");
 
+/* A ring for datagrams has one in each slot, with its Q_Key in place of `ack`. Data that does not
+ * fit the slot goes to the next free cache lines of the bounce buffer, of which it uses this much.
+ * The receiver owns the ring and also writes `wake`; the other words of the header are unused. */
+#define MAPPED_UD_DATA_BYTES (128U << 10)
+
 /* ---- Control messages ---- */
 
 enum mapped_message_type {
@@ -217,6 +223,13 @@ enum mapped_message_type {
     MAPPED_RELAY_REQUEST, /* mapped_relay_message; an empty SGE frees the last relayed copy */
     MAPPED_RELAY,         /* mapped_relay_message */
     MAPPED_CAN_READ,      /* no body: the sender can read the receiver's process */
+    /* For rings of datagrams. Each is a mapped_ring_message. */
+    MAPPED_UD_REQUEST,  /* sender: give me a ring */
+    MAPPED_UD_OFFER,    /* receiver: here is one, and it is empty */
+    MAPPED_UD_START,    /* sender: my next datagrams are in the ring */
+    MAPPED_UD_FULL,     /* sender: my next datagrams are on the socket */
+    MAPPED_UD_WITHDRAW, /* receiver: stop using it */
+    MAPPED_UD_CLOSE,    /* sender: I have stopped for good */
 };
 
 struct mapped_segment_message {

@@ -1,4 +1,4 @@
-/* A connected QP on the mapped transport. Its group's lock guards these fields, and each part names
+/* A QP on the mapped transport. Its group's lock guards these fields, and each part names
  * the file that owns it. */
 #ifndef RP_SOFT_MAPPED_QP_H
 #define RP_SOFT_MAPPED_QP_H
@@ -8,6 +8,8 @@
 #include "soft/responder.h"
 
 #define MAPPED_FRAGMENTS_MAX 64U
+/* In half slots. Between cores that share no cache, twice this gives half the message rate. */
+#define MAPPED_PREFETCH_DISTANCE 8U
 
 /* send.c */
 struct mapped_sender {
@@ -81,6 +83,22 @@ struct mapped_delegation {
     uint64_t ended_ns;
 };
 
+/* ud.c, for a UD QP */
+struct mapped_datagrams {
+    uint32_t inbound_count;
+    uint32_t outbound_count;
+    struct rp__list inbound; /* both of `mapped_ud_end` */
+    struct rp__list outbound;
+    uint32_t received;  /* from rings */
+    uint32_t by_socket; /* sent to QPs that have no ring */
+};
+
+/* The part of a ring for datagrams that other modules see. */
+struct mapped_ud_end {
+    struct rp__list node;
+    struct mapped_ring *memory;
+};
+
 struct mapped_qp {
     struct soft_qp soft;
 
@@ -109,6 +127,7 @@ struct mapped_qp {
     struct mapped_receiver in;
     struct mapped_waking waking;
     struct mapped_delegation delegation;
+    struct mapped_datagrams datagrams;
     _Atomic uint32_t wanted_segment; /* the service thread reads it without the lock */
     struct mapped_block relayed;     /* our copy of an SGE that the peer could not read */
     struct mapped_sent_fragment fragments[MAPPED_FRAGMENTS_MAX];
@@ -122,6 +141,11 @@ RP__INLINE struct mapped_qp *mapped_qp_of(const struct soft_qp *qp)
 RP__INLINE struct mapped_qp *mapped_active_qp(const struct rp__list *node)
 {
     return RP__CONTAINER(node, struct mapped_qp, soft.active_node);
+}
+
+RP__INLINE struct mapped_ring *mapped_ud_memory(const struct rp__list *node)
+{
+    return RP__CONTAINER(node, struct mapped_ud_end, node)->memory;
 }
 
 RP__INLINE const struct rp__link_memory *mapped_memory_of(const struct mapped_qp *qp)

@@ -3,6 +3,7 @@
 #include "soft/mapped/doorbell.h"
 #include "soft/mapped/remote.h"
 #include "soft/mapped/send.h"
+#include "soft/mapped/ud.h"
 
 /* Completions that are ready do not wait behind more copying than this. */
 #define BATCH_BYTES (64U << 10)
@@ -532,6 +533,7 @@ static void take_messages(struct mapped_qp *qp, bool polling)
 void rp__mapped_receive(struct soft_qp *soft)
 {
     take_messages(mapped_qp_of(soft), false);
+    rp__mapped_receive_datagrams(mapped_qp_of(soft), MAPPED_RING_SLOTS);
 }
 
 /* ---- Polling ---- */
@@ -579,6 +581,8 @@ RP__INLINE uint32_t walk_active(struct soft_group *group, struct rp__swcq *cq, r
             else
                 take_messages(qp, true);
             count += delivered;
+        } else if (RP__UNLIKELY(qp->datagrams.inbound_count != 0)) {
+            rp__mapped_receive_datagrams(qp, BATCH_TO_CQ);
         }
         if (mapped_sender_is_due(qp))
             rp__mapped_advance(qp);
@@ -702,7 +706,7 @@ static RP__NOINLINE int poll_empty(struct soft_cq *cq, rp_wc *wcs, uint32_t max,
                        ? poll_message(cq, wcs, max, hold, qp)
                        : poll_locked(cq, wcs, max, hold);
         }
-        if (mapped_sender_is_due(qp))
+        if (mapped_sender_is_due(qp) || RP__UNLIKELY(qp->datagrams.inbound_count != 0))
             return poll_locked(cq, wcs, max, hold);
         /* So that all the cache lines of the next message arrive together. */
         for (uint32_t i = 1; RP__UNLIKELY(i <= qp->in.more_slots); i++)

@@ -81,6 +81,12 @@ struct mapped_peer {
     /* attach.c */
     struct rp__list own_rings; /* those that it has been, or will be, offered */
     struct rp__list offers;
+
+    /* ud.c */
+    _Atomic bool takes_ud_rings; /* it is ready, and the link is coherent */
+    uint32_t ud_rings_offered;
+    struct rp__list ud_rings; /* in both directions */
+    struct rp__list withdrawn_ud_rings;
 };
 
 RP__INLINE struct mapped_device *mapped_device_of(const struct soft_device *device)

@@ -21,8 +21,6 @@
 #define SHORT_COPY_MAX 64U
 /* With this many requests in flight a QP is streaming, and limited by the cache lines moved. */
 #define STREAMING_REQUESTS 16U
-/* In half slots. Between cores that share no cache, twice this gives half the message rate. */
-#define PREFETCH_DISTANCE 8U
 /* A page of the ring. */
 #define TRIM_LENGTH_LEAST 128U
 
@@ -84,7 +82,7 @@ static bool put(struct mapped_qp *qp, struct mapped_header header, const uint8_t
     uint32_t end = mapped_next_slot(position);
     const bool streaming = is_streaming(qp);
     const uint32_t ahead =
-        RP__MAX(mapped_message_end(position, header) - position, PREFETCH_DISTANCE);
+        RP__MAX(mapped_message_end(position, header) - position, MAPPED_PREFETCH_DISTANCE);
     struct mapped_slot *slots = qp->remote->slots;
     if (streaming)
         rp__prefetch_for_write(mapped_slot_at(slots, position + ahead));
@@ -499,7 +497,7 @@ RP__INLINE bool send_in_slot(struct mapped_qp *qp, const rp_send_wr *wr)
     uint64_t header = mapped_header_pack(header_of(wr, MAPPED_INLINE, length));
     uint32_t end = mapped_next_slot(position);
     if (is_streaming(qp)) {
-        rp__prefetch_for_write(mapped_remote_slot(qp, position + PREFETCH_DISTANCE));
+        rp__prefetch_for_write(mapped_remote_slot(qp, position + MAPPED_PREFETCH_DISTANCE));
         if (position % 2 == 0 && length <= MAPPED_HALF_SLOT_BODY) {
             header |= mapped_header_pack((struct mapped_header){.form = MAPPED_FORM_HALF});
             atomic_store_explicit(&mapped_slot_at(slot, 1)->marker, 0, memory_order_relaxed);
