@@ -41,8 +41,10 @@ void rp__mapped_publish(struct soft_qp *soft)
     /* In RTR everything takes the general path, so that the first arrival raises its event. */
     const bool unhindered = state == RP_QP_RTS && !soft->paused;
     soft->tx.attached = qp->remote != NULL;
+    soft->tx.mismatched =
+        soft->tx.attached && !soft_meets_expectation(soft, atomic_load(&qp->remote->expectation));
     qp->in.was_stalled |= soft->paused;
-    qp->fast_send = unhindered && soft->tx.attached && !soft->screened &&
+    qp->fast_send = unhindered && soft->tx.attached && !soft->tx.mismatched && !soft->screened &&
                     soft->read_delay_ns == 0 && mapped_memory_of(qp)->coherent;
     qp->fast_receive = unhindered && !qp->in.was_stalled && !soft->rx.has_claim;
     qp->slots =
@@ -314,6 +316,7 @@ void rp__mapped_attach(struct soft_qp *soft)
     qp->ring = (struct mapped_ring *)(void *)mapped_block_data(qp->own->block);
     qp->ring->consumed = RP__FIRST_POSITION;
     qp->ring->pd = soft->pd;
+    qp->ring->expectation = soft_expectation(soft);
     qp->ring->wake = MAPPED_WAKE_FENCE;
     rp__mapped_publish(soft);
     if (qp->own->peer != NULL && qp->own->peer->soft.state == SOFT_PEER_READY)

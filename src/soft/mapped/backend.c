@@ -404,6 +404,7 @@ static rp_status open_device(rp_device *base)
         device->soft.link = link;
         device->soft.signals = device->control->groups;
         status = rp__soft_open(&device->soft, mapped_key_capacity(device->memory));
+        base->info.caps |= RP_CAP_EXACT | RP_CAP_UC;
     }
     if (status != RP_OK)
         close_device(base);

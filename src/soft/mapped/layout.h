@@ -187,6 +187,7 @@ struct mapped_ring {
     _Atomic uint32_t rnr_delay_us;
     _Atomic uint32_t direct_access; /* the rights that the peer may use without asking */
     _Atomic uint32_t pd;
+    _Atomic uint32_t expectation; /* soft_expectation(); stored before the ring is offered */
     _Atomic uint32_t group;
     _Atomic uint32_t attached_to; /* the id of the peer's ring that the owner sends to, or 0 */
 

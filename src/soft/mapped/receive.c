@@ -265,6 +265,7 @@ static bool execute(struct mapped_qp *qp, struct mapped_header header)
         .length = message.body.length,
         .imm = header.imm,
         .solicited = (header.form & MAPPED_FORM_SOLICITED) != 0,
+        .continues = message.protocol == MAPPED_BOUNCE && message.body.fragment.offset != 0,
         .rkey = message.body.rkey,
         .remote_addr = message.body.remote_addr,
     };
@@ -275,7 +276,7 @@ static bool execute(struct mapped_qp *qp, struct mapped_header header)
     if (soft->rx.rnr != was_rnr)
         atomic_store_explicit(&qp->ring->rnr, soft->rx.rnr, memory_order_release);
     if (!admitted)
-        return false;
+        return soft->rx.dropping;
 
     if (message.protocol == MAPPED_INLINE)
         rp__iov_scatter(&target, message.body.data, request.length);

@@ -105,8 +105,8 @@ static void a_datagram_may_come_before_the_greeting(void **state)
     const rp_qp_attr attr = {.size = sizeof attr, .send_cq = loop.cqs[0], .type = RP_QP_UD};
     assert_ok(rp_qp_create(loop.pd, &attr, &loop.qps[0]));
     assert_ok(loopback_post_recv(&loop, 0, 0, 64));
-    const struct soft_datagram datagram = {.to_qp = rp_qp_num(loop.qps[0]),
-                                           .qkey = RP_DEFAULT_QKEY};
+    const struct soft_datagram datagram = {
+        .to = loop.qps[0]->local.gid, .to_qp = rp_qp_num(loop.qps[0]), .qkey = RP_DEFAULT_QKEY};
     stranger_dial(&stranger, loop.device);
     assert_ok(rp__wire_send(&stranger.wire, SOFT_DATAGRAM, &datagram,
                             offsetof(struct soft_datagram, data), -1));
