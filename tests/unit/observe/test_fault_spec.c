@@ -117,7 +117,7 @@ static void mistakes_in_structs_are_refused(void **state)
         {.kind = 99},
         {.kind = RP_FAULT_FAIL_WORK, .probability = NAN},
         {.kind = RP_FAULT_FAIL_WORK, .work_status = 3},
-        {.kind = RP_FAULT_FAIL_WORK, .opcodes = 0x80},
+        {.kind = RP_FAULT_FAIL_WORK, .opcodes = 0x8000},
         {.kind = RP_FAULT_FAIL_CREATE, .create_status = 1},
         {.kind = RP_FAULT_FAIL_CREATE, .objects = 0x80},
         {.kind = RP_FAULT_REMOVE, .delay_us = 1},
