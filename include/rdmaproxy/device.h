@@ -25,7 +25,7 @@ RP_BEGIN_DECLS
     X(RP_CAP_QP_RESET, 0x2000, "resetting a QP to use it again")                   \
     X(RP_CAP_ARM_SOLICITED, 0x4000, "arming a CQ for solicited completions")       \
     X(RP_CAP_READ_TO_LOCAL, 0x8000, "reading into a region without remote write")  \
-    X(RP_CAP_IOVA, 0x10000, "choosing the address of an imported region")          \
+    X(RP_CAP_IOVA, 0x10000, "choosing the address of a region")                    \
     X(RP_CAP_ON_DEMAND, 0x20000, "on-demand paging")                               \
     X(RP_CAP_DMABUF, 0x40000, "registering dma-buf memory")                        \
     X(RP_CAP_SOURCE_ADDRESS, 0x80000, "choosing a connection's source address")    \

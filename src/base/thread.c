@@ -63,15 +63,24 @@ static void before_fork(void)
     for (const struct rp__fork_hook *hook = locked_hooks; hook != NULL; hook = hook->next) {
         if (hook->mutex != NULL)
             pthread_mutex_lock(hook->mutex);
+        if (hook->before != NULL)
+            hook->before();
+    }
+}
+
+static void unlock_hooks(bool is_parent)
+{
+    for (const struct rp__fork_hook *hook = locked_hooks; hook != NULL; hook = hook->next) {
+        if (is_parent && hook->in_parent != NULL)
+            hook->in_parent();
+        if (hook->mutex != NULL)
+            pthread_mutex_unlock(hook->mutex);
     }
 }
 
 static void in_parent(void)
 {
-    for (const struct rp__fork_hook *hook = locked_hooks; hook != NULL; hook = hook->next) {
-        if (hook->mutex != NULL)
-            pthread_mutex_unlock(hook->mutex);
-    }
+    unlock_hooks(true);
 }
 
 static void in_child(void)
@@ -83,7 +92,7 @@ static void in_child(void)
         if (hook->mutex != NULL)
             pthread_mutex_init(hook->mutex, NULL);
     }
-    in_parent();
+    unlock_hooks(false);
     for (const struct rp__fork_hook *hook = hooks; hook != NULL; hook = hook->next) {
         if (hook->in_child != NULL)
             hook->in_child();

@@ -13,11 +13,14 @@ rp_status rp__thread_start(pthread_t *thread, const char *name, void *(*run)(voi
 /* The kernel's id of the calling thread. */
 int32_t rp__thread_id(void);
 
-/* What a module needs from fork(). Make it static, and set either or both of the first fields. */
+/* What a module needs from fork(). Make it static, and set any of the first four fields. */
 struct rp__fork_hook {
     /* Held across the fork, so that the child finds it unlocked and its data whole. Hooks are
      * locked newest first, so its holder may take only the mutexes of hooks registered earlier. */
     pthread_mutex_t *mutex;
+    /* These run in the forking thread with `mutex` held. `in_parent` also follows a failed fork. */
+    void (*before)(void);
+    void (*in_parent)(void);
     /* Runs in the child, which has one thread, once every hook's mutex is unlocked. */
     void (*in_child)(void);
     struct rp__fork_hook *next;

@@ -61,6 +61,8 @@ struct rp_device {
     struct rp__device_counters counters;
     /* Set by `open` if a driver may accept memory that the CPU cannot read. */
     bool driver_judges_memory;
+    /* Peers map imported memory, so they reach it faster than registered memory. */
+    bool peers_map_imports;
     struct {
         struct rp__list node; /* among this process's open devices */
         uint32_t fork_generation;
@@ -92,11 +94,13 @@ struct rp_mr {
     uint32_t lkey;
     uint32_t rkey;
     uint64_t file_offset; /* of the first byte, in an imported file or a dma-buf */
+    bool in_place;        /* imported, but `data` is the caller's own mapping of the file */
     bool cpu_unreadable;  /* only the device can reach the memory */
     struct {
         int fd;        /* the caller's, while the region is being made */
         void *mapping; /* of an imported file */
         size_t mapped_length;
+        struct rp__page_claim *claim; /* on the caller's pages; see core/remap.h */
     } core;
 };
 

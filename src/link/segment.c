@@ -15,16 +15,16 @@
 #endif
 
 /* Maps the file, or reserves address space if `fd` is -1. It goes at `at` unless that is null. */
-static uint8_t *map_unlocked(uint8_t *at, size_t size, int fd, bool would_lock)
+static uint8_t *map_unlocked(uint8_t *at, size_t size, int fd, off_t start, bool would_lock)
 {
     const int protection = fd < 0 ? PROT_NONE : PROT_READ | PROT_WRITE;
     const int flags = fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
     if (!would_lock)
-        return mmap(at, size, protection, flags | (at != NULL ? MAP_FIXED : 0), fd, 0);
+        return mmap(at, size, protection, flags | (at != NULL ? MAP_FIXED : 0), fd, start);
     /* mlockall(MCL_FUTURE) locks what mmap() makes, but not what mremap() adds to an unlocked
      * mapping. */
     const size_t page = rp__whole_pages(1);
-    void *seed = mmap(NULL, page, protection, flags, fd, 0);
+    void *seed = mmap(NULL, page, protection, flags, fd, start);
     if (seed == MAP_FAILED)
         return seed;
     munlock(seed, page);
@@ -35,15 +35,15 @@ static uint8_t *map_unlocked(uint8_t *at, size_t size, int fd, bool would_lock)
 }
 
 /* Aligned to a huge page, because only then can the kernel map one with a single entry. */
-static rp_status map_shared(int fd, size_t size, uint8_t **base)
+static rp_status map_shared(int fd, off_t start, size_t size, uint8_t **base)
 {
     const bool would_lock = rp__locks_all_memory();
     const size_t slack = size >= RP__HUGE_PAGE ? RP__HUGE_PAGE : 0;
-    uint8_t *room = slack == 0 ? NULL : map_unlocked(NULL, size + slack, -1, would_lock);
+    uint8_t *room = slack == 0 ? NULL : map_unlocked(NULL, size + slack, -1, 0, would_lock);
     if (room == MAP_FAILED)
         return rp__fail_errno(errno, "cannot map %s of shared memory", rp__size_text(size).text);
     const size_t lead = rp__align_up((uintptr_t)room, RP__HUGE_PAGE) - (uintptr_t)room;
-    uint8_t *mapped = map_unlocked(room != NULL ? room + lead : NULL, size, fd, would_lock);
+    uint8_t *mapped = map_unlocked(room != NULL ? room + lead : NULL, size, fd, start, would_lock);
     if (mapped == MAP_FAILED) {
         const int error = errno;
         if (room != NULL)
@@ -94,7 +94,7 @@ rp_status rp__segment_create(const char *label, size_t size, struct rp__segment 
     uint8_t *base = NULL;
     rp_status status = size_and_seal(fd, size);
     if (status == RP_OK)
-        status = map_shared(fd, size, &base);
+        status = map_shared(fd, 0, size, &base);
     if (status != RP_OK) {
         close(fd);
         return status;
@@ -103,18 +103,18 @@ rp_status rp__segment_create(const char *label, size_t size, struct rp__segment 
     return RP_OK;
 }
 
-rp_status rp__segment_map_sealed(int fd, size_t size, uint8_t **base)
+rp_status rp__segment_map_sealed(int fd, uint64_t start, size_t size, uint8_t **base)
 {
     if (fd == RP__FD_LOST)
         return rp__fail_errno(EMFILE, "cannot take a descriptor from the peer");
     struct stat file;
     const int seals = fcntl(fd, F_GET_SEALS);
     if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(fd, &file) != 0 || size == 0 ||
-        size > rp__whole_pages((size_t)file.st_size))
+        start > (uint64_t)file.st_size || size > rp__whole_pages((uint64_t)file.st_size - start))
         return rp_fail(RP_ERR_PROTOCOL,
                        "cannot map %s of the peer's memory: it is not a sealed memfd of that size",
                        rp__size_text(size).text);
-    return map_shared(fd, rp__whole_pages(size), base);
+    return map_shared(fd, (off_t)start, rp__whole_pages(size), base);
 }
 
 void rp__segment_destroy(struct rp__segment *segment)

@@ -21,6 +21,7 @@ struct rp__segment {
     uint8_t *base;
     size_t size;
     int fd;
+    uint64_t start; /* in the file; 0 unless the segment is part of an imported one */
 };
 
 static inline size_t rp__whole_pages(size_t size)
@@ -30,8 +31,8 @@ static inline size_t rp__whole_pages(size_t size)
 
 /* Zeroed, and resident only where touched. The size is rounded up to whole pages. */
 rp_status rp__segment_create(const char *label, size_t size, struct rp__segment *segment);
-/* Maps someone else's memfd, once it is sure that `size` bytes are there and cannot shrink. */
-rp_status rp__segment_map_sealed(int fd, size_t size, uint8_t **base);
+/* Maps someone else's memfd, once it is sure that the range is there and cannot shrink. */
+rp_status rp__segment_map_sealed(int fd, uint64_t start, size_t size, uint8_t **base);
 /* For whole pages of a mapping that hold the program's own data: puts them in core dumps, and locks
  * them if the program has asked for that. Fails with RP_ERR_NO_MEMORY at RLIMIT_MEMLOCK. */
 rp_status rp__segment_mark_used(uint8_t *start, size_t length);

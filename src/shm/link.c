@@ -15,7 +15,7 @@ static rp_status share(struct rp__link_socket *socket, const struct rp__segment 
                        struct rp__link_ticket *ticket)
 {
     (void)socket;
-    *ticket = (struct rp__link_ticket){.fd = segment->fd};
+    *ticket = (struct rp__link_ticket){.token = segment->start, .fd = segment->fd};
     return RP_OK;
 }
 
@@ -31,7 +31,7 @@ static rp_status map(struct rp__link_socket *socket, const struct rp__link_ticke
                      size_t size, struct rp__link_mapping *mapping)
 {
     uint8_t *base = NULL;
-    const rp_status status = rp__segment_map_sealed(ticket->fd, size, &base);
+    const rp_status status = rp__segment_map_sealed(ticket->fd, ticket->token, size, &base);
     if (status == RP_OK)
         *mapping = (struct rp__link_mapping){.socket = socket, .base = base, .size = size};
     return status;

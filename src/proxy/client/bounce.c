@@ -46,7 +46,7 @@ static rp_status on_memory_made(void *subject, rp_status status,
 }
 
 rp_status rp__proxy_memory_create(struct proxy_device *device, uint64_t size, int fd,
-                                  struct proxy_memory **created)
+                                  uint64_t start, struct proxy_memory **created)
 {
     struct proxy_memory *memory = new_memory(device, size);
     if (memory == NULL) {
@@ -56,6 +56,7 @@ rp_status rp__proxy_memory_create(struct proxy_device *device, uint64_t size, in
     struct rp__proxy_call call;
     rp__proxy_prepare(&call, fd < 0 ? RP__PROXY_MEMORY_CREATE : RP__PROXY_MEMORY_ADOPT, 0)
         ->memory_size = size;
+    call.memory_start = start;
     const rp_status status =
         rp__proxy_call_with(device, &call, fd, fd < 0 ? on_memory_made : on_file_adopted, memory);
     if (status == RP_OK)

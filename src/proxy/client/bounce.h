@@ -59,9 +59,9 @@ struct proxy_pd {
 
 /* These need the device's mutex, and not its lock. */
 
-/* The daemon makes the memory, unless `fd` is a file of it. */
+/* The daemon makes the memory, unless it is in the file `fd`, from offset `start`. */
 rp_status rp__proxy_memory_create(struct proxy_device *device, uint64_t size, int fd,
-                                  struct proxy_memory **created);
+                                  uint64_t start, struct proxy_memory **created);
 void rp__proxy_memory_drop(struct proxy_memory *memory);
 /* The call that registers `range`, which starts `offset` bytes into `memory`. */
 struct rp__proxy_call rp__proxy_bind_call(const struct proxy_pd *pd,

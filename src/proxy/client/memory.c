@@ -60,6 +60,11 @@ static int compare_ranges(const void *left, const void *right)
     return (uintptr_t)b->data + b->length <= (uintptr_t)a->data;
 }
 
+static bool owns_mapping(const rp_mr *mr)
+{
+    return mr->origin != RP__MR_REGISTERED && !mr->in_place;
+}
+
 /* Gives the region its lkey, or destroys it. */
 static rp_status publish(struct proxy_mr *mr)
 {
@@ -69,7 +74,7 @@ static rp_status publish(struct proxy_mr *mr)
     if (status == RP_OK)
         rp__regions_add(&device->regions, &mr->base, mr->memory != NULL ? mr->real_lkey : 0);
     rp__unlock(&device->lock, NULL);
-    if (status == RP_OK && mr->base.origin != RP__MR_REGISTERED &&
+    if (status == RP_OK && owns_mapping(&mr->base) &&
         tsearch(&mr->base, &device->shared_regions, compare_ranges) == NULL)
         status = rp__fail_errno(ENOMEM, "cannot make a region");
     if (status != RP_OK)
@@ -87,7 +92,7 @@ static rp_status share_own(struct proxy_mr *mr, struct proxy_memory *memory, uin
 rp_status rp__proxy_mr_alloc(rp_mr *base)
 {
     struct proxy_memory *memory = NULL;
-    RP__TRY(rp__proxy_memory_create(device_of(&base->object), base->length, -1, &memory));
+    RP__TRY(rp__proxy_memory_create(device_of(&base->object), base->length, -1, 0, &memory));
     const struct rp__link_mapping *mapping = &memory->mapping;
     rp_status status = RP_OK;
     if (memory->device->link->coherent) {
@@ -108,10 +113,20 @@ rp_status rp__proxy_mr_alloc(rp_mr *base)
 
 rp_status rp__proxy_mr_import(rp_mr *base, int fd)
 {
+    struct proxy_device *device = device_of(&base->object);
+    /* A daemon of revision 0 counts everything before the region against the quota, and moved pages
+     * lie terabytes into their file. */
+    const uint64_t lead =
+        device->revision == 0 ? base->file_offset : base->file_offset % (uint64_t)getpagesize();
     struct proxy_memory *memory = NULL;
-    RP__TRY(rp__proxy_memory_create(device_of(&base->object), base->file_offset + base->length, fd,
-                                    &memory));
-    return share_own((struct proxy_mr *)base, memory, base->file_offset);
+    const rp_status status =
+        rp__proxy_memory_create(device, lead + base->length, fd, base->file_offset - lead, &memory);
+    if (status != RP_OK && base->in_place && device->revision == 0)
+        return rp_fail(RP_ERR_UNSUPPORTED,
+                       "cannot register moved pages on %s: the daemon is too old for them; upgrade "
+                       "it, or get the memory from rp_mr_alloc",
+                       device->base.info.name);
+    return status == RP_OK ? share_own((struct proxy_mr *)base, memory, lead) : status;
 }
 
 /* The allocated or imported region that a range lies wholly inside, or null. */
@@ -166,7 +181,8 @@ rp_status rp__proxy_mr_register(rp_mr *base)
     if (remote)
         return rp_fail(RP_ERR_UNSUPPORTED,
                        "cannot register memory with remote rights on %s: the daemon cannot reach "
-                       "this process's private pages; get the memory from rp_mr_alloc",
+                       "this process's private pages or unsealed files; get the memory from "
+                       "rp_mr_alloc, or add RP_ACCESS_MOVE_PAGES for private pages",
                        device->base.info.name);
     return stage(mr);
 }
@@ -197,7 +213,7 @@ rp_status rp__proxy_mr_destroy(rp_mr *base)
     if (base->lkey != 0)
         rp__regions_remove(&device->regions, base->lkey);
     rp__unlock(&device->lock, NULL);
-    if (base->origin != RP__MR_REGISTERED)
+    if (owns_mapping(base))
         tdelete(base, &device->shared_regions, compare_ranges);
     if (mr->memory == NULL)
         return RP_OK;

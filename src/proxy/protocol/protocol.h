@@ -123,7 +123,10 @@ struct rp__proxy_call {
     union {
         char device[RP_NAME_MAX];
         uint32_t port;
-        uint64_t memory_size;
+        struct {
+            uint64_t memory_size;
+            uint64_t memory_start; /* in an adopted file, where offsets count from; revision 1 */
+        };
         uint32_t cq_vector;
         uint32_t srq_max_sge;
         rp_ah_attr ah;

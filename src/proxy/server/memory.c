@@ -68,8 +68,10 @@ rp_status rp__serve_memory_create(struct rp__session *session, struct served_obj
     return rp__memory_share(session, &object->memory, call->memory_size, reply);
 }
 
-/* `size` is how much of the file regions may cover. rp_mr_import() checks its seals and length. */
-static rp_status adopt(struct rp__session *session, int fd, uint64_t size, uint32_t *handle)
+/* Regions may cover `size` bytes from `start`. rp_mr_import() checks the file's seals and length.
+ */
+static rp_status adopt(struct rp__session *session, int fd, uint64_t start, uint64_t size,
+                       uint32_t *handle)
 {
     /* Touching a hole in a huge-page file raises SIGBUS once the system has no such pages left. */
     struct statfs filesystem;
@@ -79,9 +81,11 @@ static rp_status adopt(struct rp__session *session, int fd, uint64_t size, uint3
         rp_fail(RP_ERR_BAD_MEMORY, "the proxy imports only ordinary memfds, not MFD_HUGETLB");
         return RP_ERR_BAD_MEMORY;
     }
+    if (start > MEMORY_SIZE_MAX)
+        return rp_fail(RP_ERR_LIMIT, "cannot share memory at offset %" PRIu64 " of a file", start);
     struct served_object *memory = NULL;
     RP__TRY(add_memory(session, size, handle, &memory));
-    memory->memory.segment = (struct rp__segment){.size = size, .fd = fd};
+    memory->memory.segment = (struct rp__segment){.size = size, .fd = fd, .start = start};
     return RP_OK;
 }
 
@@ -92,7 +96,8 @@ rp_status rp__serve_memory_adopt(struct rp__session *session, struct served_obje
     const int fd = rp__wire_take_fd(&session->wire);
     if (fd < 0)
         return rp_fail(RP_ERR_INVALID, "the memory's descriptor did not arrive");
-    const rp_status status = adopt(session, fd, call->memory_size, &reply->handle);
+    const rp_status status = adopt(session, fd, session->revision != 0 ? call->memory_start : 0,
+                                   call->memory_size, &reply->handle);
     if (status != RP_OK)
         close(fd);
     return status;
@@ -100,8 +105,9 @@ rp_status rp__serve_memory_adopt(struct rp__session *session, struct served_obje
 
 /* Only peers need the device to know the client's address, since the daemon translates SGEs. Where
  * the device ignores an iova, they must use the daemon's address, and the client is told it. */
-static rp_status import(const struct rp__session *session, rp_pd *pd, int fd,
-                        const struct rp__proxy_call *call, struct served_mr *mr)
+static rp_status import(const struct rp__session *session, rp_pd *pd,
+                        const struct rp__segment *file, const struct rp__proxy_call *call,
+                        struct served_mr *mr)
 {
     const bool remote = (call->mr.access & REMOTE_ACCESS) != 0;
     const bool has_iova = (session->caps & RP_CAP_IOVA) != 0;
@@ -112,7 +118,7 @@ static rp_status import(const struct rp__session *session, rp_pd *pd, int fd,
             "program's library is too old to work without one; link it with the daemon's release",
             session->device_name);
     const rp_status status =
-        rp_mr_import(pd, fd, call->mr.offset, call->mr.length,
+        rp_mr_import(pd, file->fd, file->start + call->mr.offset, call->mr.length,
                      remote && has_iova ? call->mr.iova : 0, call->mr.access, &mr->real);
     mr->length = call->mr.length;
     mr->iova = call->mr.iova;
@@ -136,7 +142,7 @@ rp_status rp__serve_mr_create(struct rp__session *session, struct served_object 
     struct served_object *region = NULL;
     const uint64_t bytes = memory->memory.regions != 0 ? call->mr.length / REBINDING_SHARE : 0;
     RP__TRY(rp__object_add(session, RP__PROXY_MR, bytes, &reply->handle, &region));
-    RP__TRY(import(session, pd->pd, segment->fd, call, &region->mr));
+    RP__TRY(import(session, pd->pd, segment, call, &region->mr));
     region->mr.memory = memory;
     memory->memory.regions++;
     reply->mr.lkey = region->handle;

@@ -128,8 +128,7 @@ static rp_status mr_import(rp_mr *base, int fd)
     if (!device->memory->coherent)
         return mr_register(base);
     const rp_status status =
-        rp__mapped_import(device, fd, base->file_offset + base->length, &mr->block);
-    mr->block.offset = base->file_offset;
+        rp__mapped_import(device, fd, base->file_offset, base->length, &mr->block);
     return status == RP_OK ? mr_register(base) : status;
 }
 
@@ -390,6 +389,7 @@ static rp_status open_device(rp_device *base)
     const struct rp__link *link =
         base->backend == &rp__shm_backend ? &rp__shm_link : &rp__scif_link;
     device->memory = link->memory;
+    base->peers_map_imports = link->memory->coherent;
     device->release_timer.fire = release_regions;
     rp__list_init(&device->held_regions);
     device->process = rp__setting(RP__SETTING_SHM_CROSS_PROCESS_COPY) != 0 ? link->process : NULL;

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #include "base/error.h"
 #include "base/fd.h"
@@ -191,20 +192,26 @@ void rp__mapped_prefault(struct mapped_device *device, size_t block_size)
         *mapped_block_data(next_block(open)) = 0;
 }
 
-rp_status rp__mapped_import(struct mapped_device *device, int fd, size_t size,
+rp_status rp__mapped_import(struct mapped_device *device, int fd, uint64_t offset, size_t length,
                             struct mapped_block *block)
 {
+    /* Peers map only this part of the file, from a boundary that lets them use huge pages. */
+    struct stat file;
+    if (fstat(fd, &file) != 0)
+        return rp__fail_errno(errno, "cannot import descriptor %d", fd);
+    const size_t lead = offset % RP__MAX((uint64_t)file.st_blksize, RP__HUGE_PAGE);
     const int copy = rp__fd_dup(fd);
     if (copy < 0)
         return rp__fail_errno(errno, "cannot keep the descriptor of an imported region");
     rp_status status;
-    *block = (struct mapped_block){segment_new(device, 0, &status), 0};
+    *block = (struct mapped_block){segment_new(device, 0, &status), lead};
     if (block->segment == NULL) {
         close(copy);
         return status;
     }
     block->segment->imported = true;
-    block->segment->memory = (struct rp__segment){.size = size, .fd = copy};
+    block->segment->memory =
+        (struct rp__segment){.size = lead + length, .fd = copy, .start = offset - lead};
     return RP_OK;
 }
 

@@ -129,8 +129,8 @@ void rp__mapped_segments_close(struct mapped_device *device);
 
 /* Zeroed and page-aligned. */
 rp_status rp__mapped_alloc(struct mapped_device *device, size_t size, struct mapped_block *block);
-/* Makes a block of a file whose first `size` bytes peers may map. */
-rp_status rp__mapped_import(struct mapped_device *device, int fd, size_t size,
+/* Makes a block of a range of a file, which peers may map. */
+rp_status rp__mapped_import(struct mapped_device *device, int fd, uint64_t offset, size_t length,
                             struct mapped_block *block);
 /* Harmless on a zeroed block. */
 void rp__mapped_free(struct mapped_device *device, struct mapped_block block);

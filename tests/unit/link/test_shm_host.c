@@ -228,7 +228,7 @@ static void keep_unused_pages_out_of_core_dumps(void)
     struct rp__segment segment;
     uint8_t *peers = NULL;
     require(rp__segment_create("test", SEGMENT_SIZE, &segment) == RP_OK);
-    require(rp__segment_map_sealed(segment.fd, segment.size, &peers) == RP_OK);
+    require(rp__segment_map_sealed(segment.fd, 0, segment.size, &peers) == RP_OK);
     require((uintptr_t)peers % RP__HUGE_PAGE == 0);
     require(rp__segment_mark_used(segment.base, page) == RP_OK);
     require(!has_flag(segment.base, " dd") && !has_flag(segment.base, " lo"));

@@ -97,14 +97,15 @@ static void only_sealed_memory_of_the_stated_size_is_mapped(void **state)
     uint8_t *base = NULL;
     struct rp__segment segment;
     assert_ok(rp__segment_create("test", 1, &segment));
-    assert_int_equal(rp__segment_map_sealed(segment.fd, segment.size + 1, &base), RP_ERR_PROTOCOL);
-    assert_int_equal(rp__segment_map_sealed(-1, segment.size, &base), RP_ERR_PROTOCOL);
+    assert_int_equal(rp__segment_map_sealed(segment.fd, 0, segment.size + 1, &base),
+                     RP_ERR_PROTOCOL);
+    assert_int_equal(rp__segment_map_sealed(-1, 0, segment.size, &base), RP_ERR_PROTOCOL);
     const int unsealed = memfd_create("test", MFD_CLOEXEC);
     assert_int_equal(ftruncate(unsealed, (off_t)segment.size), 0);
-    assert_int_equal(rp__segment_map_sealed(unsealed, segment.size, &base), RP_ERR_PROTOCOL);
+    assert_int_equal(rp__segment_map_sealed(unsealed, 0, segment.size, &base), RP_ERR_PROTOCOL);
     close(unsealed);
 
-    assert_ok(rp__segment_map_sealed(segment.fd, segment.size, &base));
+    assert_ok(rp__segment_map_sealed(segment.fd, 0, segment.size, &base));
     segment.base[5] = 42;
     assert_int_equal(base[5], 42);
     rp__segment_discard(&segment, 0, segment.size);
