@@ -13,8 +13,9 @@
 #include "core/mapping.h"
 #include "core/qp.h"
 
-#define KNOWN_ACCESS \
-    (RP__REMOTE_ACCESS | RP_ACCESS_LOCAL_WRITE | RP_ACCESS_ON_DEMAND | RP_ACCESS_RELAXED_ORDERING)
+#define KNOWN_ACCESS                                                   \
+    (RP__REMOTE_ACCESS | RP_ACCESS_LOCAL_WRITE | RP_ACCESS_ON_DEMAND | \
+     RP_ACCESS_RELAXED_ORDERING | RP_ACCESS_BIND)
 #define NEEDS_LOCAL_WRITE (RP_ACCESS_REMOTE_WRITE | RP_ACCESS_REMOTE_ATOMIC)
 
 static rp_status start_pd(struct rp__object *object)
@@ -67,6 +68,8 @@ static rp_status check_region(const rp_pd *pd, size_t length, uint32_t access, r
                        "cannot make a region with remote %s but no local write; add "
                        "RP_ACCESS_LOCAL_WRITE",
                        (access & RP_ACCESS_REMOTE_WRITE) != 0 ? "write" : "atomic");
+    if ((access & RP_ACCESS_BIND) != 0)
+        RP__TRY(rp__device_check_cap(pd->object.device, RP_CAP_WINDOWS));
     if ((access & RP_ACCESS_ON_DEMAND) != 0)
         RP__TRY(rp__device_check_cap(pd->object.device, RP_CAP_ON_DEMAND));
     if (length == 0)
