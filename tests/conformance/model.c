@@ -85,8 +85,12 @@ static void shape_entries(struct model *model, struct step *step)
         work->sges[1] = buffer_sge(buffer, step->local + first, step->length - first);
     }
     if (step->flaw == FLAW_NONE && !opcode_fetches(opcode) &&
-        step->length <= model->from->end.info.max_inline && below(model, 2) == 0)
+        step->length <= model->from->end.info.max_inline && below(model, 2) == 0) {
         work->wr.flags |= RP_SEND_INLINE;
+        /* Inline SGEs are pointers, which a region's address need not be. */
+        for (uint32_t i = 0; i < work->wr.sge_count; i++)
+            work->sges[i].addr += (uintptr_t)buffer->data - buffer->addr;
+    }
 }
 
 /* `slot` is the part of the remote buffer to use. */
