@@ -1,4 +1,5 @@
-/* An echo server for many clients, in one thread around epoll. It stops at SIGINT or SIGTERM.
+/* An echo server for many clients, in one thread around epoll. One descriptor stands for all of
+ * them, and the hub lists those that are ready. It stops at SIGINT or SIGTERM.
  *
  *     epoll_server 127.0.0.1:7471 &
  *     echo hello | netcat 127.0.0.1:7471
@@ -11,7 +12,7 @@
 
 #include <rdmaproxy/rdmaproxy.h>
 
-enum { CLIENTS = 256, BUFFER_SIZE = 32768, ACCEPTOR = CLIENTS, SIGNALS };
+enum { CLIENTS = 256, BUFFER_SIZE = 32768, BATCH = 64 };
 
 struct client {
     rp_stream *stream; /* null while the place is free */
@@ -21,7 +22,6 @@ struct client {
 };
 
 static struct client clients[CLIENTS];
-static int epoll_fd;
 
 static int check(int result)
 {
@@ -32,11 +32,11 @@ static int check(int result)
     return result;
 }
 
-static void watch(int operation, int fd, uint32_t events, uint32_t id)
+static void add_to_epoll(int epoll_fd, int fd)
 {
-    struct epoll_event event = {.events = events, .data.u32 = id};
+    struct epoll_event event = {.events = EPOLLIN, .data.fd = fd};
 
-    if (epoll_ctl(epoll_fd, operation, fd, &event) != 0) {
+    if (epoll_ctl(epoll_fd, EPOLL_CTL_ADD, fd, &event) != 0) {
         perror("epoll_server: epoll");
         exit(1);
     }
@@ -51,30 +51,20 @@ static void drop(struct client *client)
 
 static void admit(rp_acceptor *acceptor)
 {
-    rp_stream *stream;
-
     /* The hub holds at most CLIENTS streams, so there is always a free place. */
-    for (uint32_t id = 0; id < CLIENTS; id++) {
-        if (clients[id].stream != NULL)
+    for (struct client *client = clients; client < clients + CLIENTS; client++) {
+        if (client->stream != NULL)
             continue;
-        if (rp_stream_accept(acceptor, &stream, 0) != RP_OK)
+        if (rp_stream_accept(acceptor, &client->stream, 0) != RP_OK)
             return;
-        clients[id].stream = stream;
-        clients[id].length = clients[id].echoed = 0;
-        const int fd = rp_stream_fd(stream);
-        if (fd >= 0) {
-            watch(EPOLL_CTL_ADD, fd, EPOLLIN, id);
-        } else {
-            fprintf(stderr, "epoll_server: %s\n", rp_last_error());
-            drop(&clients[id]);
-        }
+        client->length = client->echoed = 0;
+        check(rp_stream_watch(client->stream, RP_READY_IN, client));
     }
 }
 
 /* One buffer a turn, so that no client holds up the others. One that does not read is not read. */
-static void serve(uint32_t id)
+static void serve(struct client *client)
 {
-    struct client *client = &clients[id];
     const bool was_blocked = client->echoed < client->length;
     int result = 0;
 
@@ -93,24 +83,20 @@ static void serve(uint32_t id)
             fprintf(stderr, "epoll_server: %s\n", rp_last_error());
         drop(client);
     } else if (was_blocked != (client->echoed < client->length)) {
-        watch(EPOLL_CTL_MOD, rp_stream_fd(client->stream), was_blocked ? EPOLLIN : EPOLLOUT, id);
+        check(rp_stream_watch(client->stream, was_blocked ? RP_READY_IN : RP_READY_OUT, client));
     }
 }
 
-static void run(rp_acceptor *acceptor)
+static void serve_those_ready(rp_hub *hub, rp_acceptor *acceptor)
 {
-    for (;;) {
-        struct epoll_event events[64];
-        const int count = epoll_wait(epoll_fd, events, 64, -1);
+    rp_ready ready[BATCH];
+    const int count = check(rp_hub_wait_ready(hub, ready, BATCH, 0));
 
-        for (int i = 0; i < count; i++) {
-            if (events[i].data.u32 == SIGNALS)
-                return;
-            if (events[i].data.u32 == ACCEPTOR)
-                admit(acceptor);
-            else
-                serve(events[i].data.u32);
-        }
+    for (int i = 0; i < count; i++) {
+        if (ready[i].context == acceptor)
+            admit(acceptor);
+        else
+            serve(ready[i].context);
     }
 }
 
@@ -128,17 +114,21 @@ int main(int argc, char **argv)
     sigaddset(&signals, SIGINT);
     sigaddset(&signals, SIGTERM);
     sigprocmask(SIG_BLOCK, &signals, NULL);
-    epoll_fd = epoll_create1(EPOLL_CLOEXEC);
-    watch(EPOLL_CTL_ADD, signalfd(-1, &signals, SFD_CLOEXEC), EPOLLIN, SIGNALS);
+    const int epoll_fd = epoll_create1(EPOLL_CLOEXEC);
+    const int signal_fd = signalfd(-1, &signals, SFD_CLOEXEC);
+    add_to_epoll(epoll_fd, signal_fd);
 
     const rp_hub_attr attr = {.size = sizeof(attr), .max_channels = CLIENTS, .window = 8};
     check(rp_hub_open(NULL, &attr, &hub));
     check(rp_stream_listen(hub, argv[1], CLIENTS, &acceptor));
-    watch(EPOLL_CTL_ADD, check(rp_acceptor_fd(acceptor)), EPOLLIN, ACCEPTOR);
+    check(rp_acceptor_watch(acceptor, RP_READY_IN, acceptor));
+    add_to_epoll(epoll_fd, check(rp_hub_ready_fd(hub)));
     printf("listening on %s\n", rp_acceptor_address(acceptor));
     fflush(stdout);
 
-    run(acceptor);
+    for (struct epoll_event event;
+         epoll_wait(epoll_fd, &event, 1, -1) != 1 || event.data.fd != signal_fd;)
+        serve_those_ready(hub, acceptor);
 
     for (uint32_t id = 0; id < CLIENTS; id++)
         drop(&clients[id]);

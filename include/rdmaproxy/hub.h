@@ -64,6 +64,16 @@ typedef struct rp_hub_event {
     char text[RP_TEXT_MAX]; /**< A message for people. */
 } rp_hub_event;
 
+#define RP_READY_IN 0x1U  /**< A receive or an accept would get somewhere. */
+#define RP_READY_OUT 0x2U /**< A send would get somewhere. */
+
+/** A channel, a stream or an acceptor that is ready. */
+typedef struct rp_ready {
+    void *context;   /**< As given to the call that watches it. */
+    uint32_t events; /**< RP_READY_ bits, of those that are watched. */
+    uint32_t reserved;
+} rp_ready;
+
 /**
  * Opens a hub on `devices`, a list of names with commas between; null means the default device.
  * A name may be followed by `@` and the local IP address to dial from. A device that is lost later
@@ -100,6 +110,21 @@ RP_API rp_status rp_hub_register(rp_hub *hub, void *memory, size_t length);
  * Errors: RP_ERR_NOT_FOUND; RP_ERR_BUSY while a transfer uses it, or as for rp_mr_destroy().
  */
 RP_API rp_status rp_hub_free(rp_hub *hub, void *memory);
+
+/**
+ * Stores up to `max` of the watched channels, streams and acceptors that are ready, and returns how
+ * many, or 0 at the timeout. Each is listed for as long as it stays ready, in turn with the others.
+ * The calling thread polls the devices itself, for `spin_us` before it sleeps.
+ * Thread-safe; blocks up to the timeout. Errors: RP_ERR_CANCELED.
+ */
+RP_API int rp_hub_wait_ready(rp_hub *hub, rp_ready *ready, int max, int timeout_ms);
+
+/**
+ * A descriptor that turns readable when something watched is ready, and stays so until
+ * rp_hub_wait_ready() finds nothing. Poll it by level. The hub owns it. Control call.
+ * Errors: the common ones.
+ */
+RP_API int rp_hub_ready_fd(rp_hub *hub);
 
 /**
  * Takes the oldest event. Thread-safe; blocks up to the timeout.

@@ -19,6 +19,7 @@ RP_API rp_status rp_stream_accept(rp_acceptor *acceptor, rp_stream **stream, int
 RP_API rp_status rp_stream_connect(rp_hub *hub, const char *paths, rp_stream **stream,
                                    int timeout_ms);
 RP_API int rp_stream_fd(rp_stream *stream);
+RP_API rp_status rp_stream_watch(rp_stream *stream, uint32_t events, void *context);
 RP_API rp_status rp_stream_query(rp_stream *stream, rp_channel_info *info);
 RP_API rp_status rp_stream_close(rp_stream *stream, int timeout_ms);
 /** @} */

@@ -35,11 +35,14 @@ struct attempt {
     struct rp__hello hello;
 };
 
-static void announce(rp_acceptor *acceptor)
+void rp__acceptor_announce(rp_acceptor *acceptor)
 {
-    rp__wake(acceptor->hub, &acceptor->waiters);
+    rp_hub *hub = acceptor->hub;
+    const bool has_channel = !rp__list_empty(&acceptor->queue);
+    rp__wake(hub, &acceptor->waiters);
+    rp__ready_report(hub, &hub->ready, &acceptor->ready, has_channel ? RP_READY_IN : 0);
     if (acceptor->flag.fd >= 0)
-        rp__flag_set(&acceptor->flag, !rp__list_empty(&acceptor->queue));
+        rp__flag_set(&acceptor->flag, has_channel);
 }
 
 void rp__acceptor_enqueue(rp_channel *channel)
@@ -47,7 +50,7 @@ void rp__acceptor_enqueue(rp_channel *channel)
     channel->in_backlog = true;
     rp__list_remove(&channel->acceptor_node);
     rp__list_append(&channel->acceptor->queue, &channel->acceptor_node);
-    announce(channel->acceptor);
+    rp__acceptor_announce(channel->acceptor);
 }
 
 static void leave_backlog(rp_channel *channel, enum rp__holder holder)
@@ -56,7 +59,7 @@ static void leave_backlog(rp_channel *channel, enum rp__holder holder)
     rp__list_remove(&channel->acceptor_node);
     channel->acceptor->unaccepted--;
     rp__channel_set_holder(channel, holder);
-    announce(channel->acceptor);
+    rp__acceptor_announce(channel->acceptor);
 }
 
 /* Releases the lock, and the channel may drop the connection or be destroyed meanwhile. */
@@ -517,7 +520,7 @@ int rp_acceptor_fd(rp_acceptor *acceptor)
     struct rp__call call;
     RP__TRY(rp__call_begin(&call, acceptor->hub, 0));
     const rp_status status = acceptor->flag.fd < 0 ? rp__flag_open(&acceptor->flag) : RP_OK;
-    announce(acceptor);
+    rp__acceptor_announce(acceptor);
     const int fd = acceptor->flag.fd;
     rp__call_end(&call);
     return status == RP_OK ? fd : status;

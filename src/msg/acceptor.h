@@ -17,6 +17,7 @@ struct rp_acceptor {
     rp_channel *handover; /* whose peer waits to hear this acceptor's port */
     struct rp__wait_queue waiters;
     struct rp__flag flag;
+    struct rp__ready_entry ready;
     struct rp__list hub_node;
     struct rp__paths paths;
     struct rp__hub_listener *listeners[RP_HUB_PATHS_MAX];
@@ -29,6 +30,8 @@ rp_status rp__acceptor_listen(rp_hub *hub, const char *paths, uint32_t backlog, 
 rp_status rp__acceptor_take(rp_acceptor *acceptor, bool is_stream, rp_channel **channel,
                             int timeout_ms);
 
+/* Tells sleepers, the descriptor and the ready list whether there is something to accept. */
+void rp__acceptor_announce(rp_acceptor *acceptor);
 /* Makes a channel that has come up ready to be accepted. */
 void rp__acceptor_enqueue(rp_channel *channel);
 /* Ends a channel's ties with its acceptor, if it has one. */

@@ -22,8 +22,13 @@ static void free_copy(struct rp__job *job)
 struct rp__copy *rp__copy_create(rp_hub *hub, uint32_t length)
 {
     struct rp__copy *copy = malloc(sizeof(*copy) + length);
-    if (copy != NULL)
-        *copy = (struct rp__copy){.job.run = free_copy, .hub = hub, .length = length};
+    if (copy == NULL)
+        return NULL;
+    *copy = (struct rp__copy){.job.run = free_copy,
+                              .hub = hub,
+                              .length = length,
+                              .transfer = {.owner = RP__OWNER_CHANNEL,
+                                           .vector = {length, 1, {{NULL, copy->bytes, length}}}}};
     return copy;
 }
 
@@ -38,6 +43,27 @@ void rp__copy_destroy(rp_channel *channel, struct rp__copy *copy,
         rp__worker_submit(&channel->hub->devices[channel->route.device].worker, &copy->job);
     else
         free(copy);
+}
+
+bool rp__transfers_can_finish(const rp_channel *channel, rp_direction direction)
+{
+    const struct rp__transfer *oldest = rp__transfers_oldest(&channel->transfers[direction]);
+    if (oldest == NULL || oldest->result != RP_ERR_AGAIN)
+        return oldest != NULL;
+    if (direction == RP_SENDING)
+        return channel->out.transfer == oldest && !channel->out.active;
+    return channel->request.transfer == oldest && rp__incoming_result(channel) != RP_ERR_AGAIN;
+}
+
+int rp__transfers_collect(rp_channel *channel, rp_direction direction)
+{
+    struct rp__transfers *transfers = &channel->transfers[direction];
+    struct rp__transfer *oldest = rp__transfers_oldest(transfers);
+    rp__vector_release(&oldest->vector);
+    rp__list_remove(&oldest->started_node);
+    rp__list_append(&channel->hub->spare_transfers, &oldest->started_node);
+    transfers->started_count--;
+    return oldest->result;
 }
 
 rp_status rp__channel_create(rp_hub *hub, bool is_stream, rp_channel **channel)
@@ -63,6 +89,10 @@ rp_status rp__channel_create(rp_hub *hub, bool is_stream, rp_channel **channel)
                             .holder = RP__HELD_BY_HUB,
                             .route.timer.fire = rp__channel_tick};
     rp__list_init(&created->route.dropped);
+    for (size_t i = 0; i < RP__COUNT(created->transfers); i++) {
+        rp__list_init(&created->transfers[i].started);
+        rp__list_init(&created->transfers[i].waiting);
+    }
     *channel = created;
     return RP_OK;
 }
@@ -111,8 +141,11 @@ void rp__channel_set_holder(rp_channel *channel, enum rp__holder holder)
     channel->holder = holder;
 }
 
-void rp__channel_close_descriptor(rp_channel *channel)
+void rp__channel_stop_observing(rp_channel *channel)
 {
+    channel->is_observed = false;
+    channel->ready.watched = 0;
+    rp__ready_report(channel->hub, &channel->hub->ready, &channel->ready, 0);
     channel->hub->descriptors -= channel->readiness.open;
     rp__readiness_close(&channel->readiness);
 }
@@ -125,14 +158,15 @@ void rp__channel_destroy(rp_channel *channel)
     rp__frames_release(channel);
     rp__frames_acknowledge(channel, channel->tx.next);
     rp__incoming_reset(channel);
-    rp__outgoing_reset(channel);
+    while (channel->out.owner != RP__OWNER_NONE)
+        rp__outgoing_next(channel);
     RP__LIST_EACH (node, &channel->route.dropped) {
         RP__CONTAINER(node, struct rp__teardown, channel_node)->channel = NULL;
         rp__list_remove(node);
     }
     rp__acceptor_forget(channel);
     rp__channel_set_holder(channel, RP__HELD_BY_HUB);
-    rp__channel_close_descriptor(channel);
+    rp__channel_stop_observing(channel);
     rp__timer_stop(&channel->route.timer);
     channel->hub->channels.count -= rp__list_linked(&channel->table_node);
     rp__list_remove(&channel->table_node);
@@ -155,10 +189,17 @@ bool rp__channel_is_spent(const rp_channel *channel)
            !channel->in_backlog;
 }
 
+static bool readable(const rp_channel *channel)
+{
+    if (channel->transfers[RP_RECEIVING].started_count > 0)
+        return rp__transfers_can_finish(channel, RP_RECEIVING);
+    return rp__incoming_readable(channel);
+}
+
 static bool writable(const rp_channel *channel)
 {
-    if (channel->out.owner == RP__OWNER_STARTED)
-        return !channel->out.active;
+    if (channel->transfers[RP_SENDING].started_count > 0)
+        return rp__transfers_can_finish(channel, RP_SENDING);
     return rp__outgoing_refusal(channel) != RP_OK ||
            (channel->out.owner == RP__OWNER_NONE && rp__frames_have_room(channel));
 }
@@ -166,8 +207,14 @@ static bool writable(const rp_channel *channel)
 void rp__channel_notify(rp_channel *channel)
 {
     rp__wake(channel->hub, &channel->waiters);
-    if (channel->readiness.open)
-        rp__readiness_set(&channel->readiness, rp__incoming_readable(channel), writable(channel));
+    if (channel->is_observed) {
+        const bool in = readable(channel);
+        const bool out = writable(channel);
+        rp__ready_report(channel->hub, &channel->hub->ready, &channel->ready,
+                         (in ? RP_READY_IN : 0) | (out ? RP_READY_OUT : 0));
+        if (channel->readiness.open)
+            rp__readiness_set(&channel->readiness, in, out);
+    }
     if (channel->holder != RP__HELD_BY_CALLER && rp__channel_is_spent(channel))
         rp__channel_set_timer(channel, 0);
 }

@@ -20,6 +20,7 @@ struct rp__sent_frame {
     struct rp__hub_context *context;
     uint32_t length;
     uint32_t remaining;
+    uint32_t batched; /* messages in a BATCH; 0 in a DATA frame */
     struct rp__header header;
     uint8_t payload[RP__INLINE_PAYLOAD];
 };
@@ -33,6 +34,7 @@ struct rp__received_frame {
     uint32_t slot;
     const rp_buffer *buffer;
     struct rp__hub_context *context;
+    uint32_t batched; /* in a BATCH, the bytes after the message that the fields above describe */
 };
 
 /* Frame numbers wrap: acked <= sent <= next. Up to a window is sent, and as much again waits. */
@@ -104,7 +106,8 @@ struct rp_channel {
      * among the hub's active ones. */
     bool is_quiet;
     bool lacks_inline;
-    uint8_t ends; /* RP__END_ bits that the application has asked for */
+    bool is_observed; /* by its descriptor or by the ready list */
+    uint8_t ends;     /* RP__END_ bits that the application has asked for */
     uint8_t ends_acked;
     uint8_t peer_ends;
     enum rp__buffer_need buffer_need;
@@ -116,6 +119,8 @@ struct rp_channel {
     struct rp__received_frames rx;
     struct rp__wait_queue waiters;
     struct rp__readiness readiness;
+    struct rp__ready_entry ready;
+    struct rp__transfers transfers[2]; /* by direction */
     struct rp__request request;
     struct rp__incoming in;
     struct rp__outgoing out;
@@ -170,7 +175,8 @@ rp_status rp__channel_join(rp_channel *channel);
 /* Not from within a poll. */
 void rp__channel_destroy(rp_channel *channel);
 void rp__channel_set_holder(rp_channel *channel, enum rp__holder holder);
-void rp__channel_close_descriptor(rp_channel *channel);
+/* Closes the descriptor and ends the watch. */
+void rp__channel_stop_observing(rp_channel *channel);
 /* A hub can hold both ends of a channel. */
 rp_channel *rp__channel_find(const rp_hub *hub, uint64_t id, bool is_opener);
 /* Releases the lock now and then. `visit` may destroy the channel that it is given. */

@@ -1,4 +1,4 @@
-/* The calls that concern both directions of a channel: connecting, started transfers, closing. */
+/* The calls that concern both directions of a channel: connecting, querying and closing. */
 #include <errno.h>
 #include <sys/random.h>
 
@@ -71,66 +71,6 @@ rp_status rp_channel_connect(rp_hub *hub, const char *paths, rp_channel **channe
     return RP__TRACED(rp__channel_connect(hub, paths, false, channel, timeout_ms));
 }
 
-static rp_status check_direction(const rp_channel *channel, rp_direction direction)
-{
-    RP__REQUIRE(channel);
-    if (direction != RP_SENDING && direction != RP_RECEIVING)
-        return rp_fail(RP_ERR_INVALID, "%d is not a direction", (int)direction);
-    return RP_OK;
-}
-
-static bool is_started(const rp_channel *channel, rp_direction direction)
-{
-    return (direction == RP_SENDING ? channel->out.owner : channel->request.owner) ==
-           RP__OWNER_STARTED;
-}
-
-static bool is_running(const rp_channel *channel, rp_direction direction)
-{
-    if (direction == RP_SENDING)
-        return channel->out.active;
-    return rp__incoming_result(channel) == RP_ERR_AGAIN;
-}
-
-static int conclude(rp_channel *channel, struct rp__call *call, rp_direction direction)
-{
-    const bool sending = direction == RP_SENDING;
-    const int result = sending ? rp__send_conclude(channel, call, RP_ERR_CANCELED)
-                               : rp__receive_conclude(channel, call, RP_ERR_CANCELED);
-    return result >= 0 ? result
-                       : rp__channel_explain(channel, sending ? "send" : "receive", result);
-}
-
-int rp_channel_finish(rp_channel *channel, rp_direction direction)
-{
-    RP__TRY(check_direction(channel, direction));
-    struct rp__call call = rp__call_enter(channel->hub, 0);
-    while (is_started(channel, direction) && is_running(channel, direction) &&
-           rp__call_wait(&call, &channel->waiters) == RP_OK)
-        continue;
-    int result = RP_OK;
-    if (!is_started(channel, direction))
-        result = rp_fail(RP_ERR_STATE, "cannot finish a transfer: none was started");
-    else if (is_running(channel, direction))
-        result = rp__fail_static(RP_ERR_AGAIN, "the transfer is still under way");
-    else
-        result = conclude(channel, &call, direction);
-    rp__call_leave(&call);
-    return result;
-}
-
-int rp_channel_cancel(rp_channel *channel, rp_direction direction)
-{
-    RP__TRY(check_direction(channel, direction));
-    struct rp__call call;
-    RP__TRY(rp__call_begin(&call, channel->hub, 0));
-    channel->cancels[direction]++;
-    rp__wake(channel->hub, &channel->waiters);
-    const int result = is_started(channel, direction) ? conclude(channel, &call, direction) : RP_OK;
-    rp__call_end(&call);
-    return result;
-}
-
 int rp_channel_fd(rp_channel *channel)
 {
     RP__REQUIRE(channel);
@@ -140,6 +80,7 @@ int rp_channel_fd(rp_channel *channel)
     if (!channel->readiness.open) {
         status = rp__readiness_open(&channel->readiness);
         channel->hub->descriptors += status == RP_OK;
+        channel->is_observed |= status == RP_OK;
         rp__loop_wake(channel->hub->loop);
     }
     if (status == RP_OK)
@@ -172,9 +113,9 @@ rp_status rp_channel_query(rp_channel *channel, rp_channel_info *info)
 /* The peer may take its buffer back as soon as it hears that this end is closing. */
 static void stop_receiving(rp_channel *channel, struct rp__call *call)
 {
+    rp__started_cancel_waiting(channel, RP_RECEIVING);
     channel->request.paused = true;
     rp__rendezvous_end(channel, call, &channel->taking);
-    rp__region_put(channel->request.region);
     channel->request = (struct rp__request){.paused = true};
     if (channel->taking.phase != RP__PHASE_IDLE)
         rp__incoming_decline(channel);
@@ -205,10 +146,13 @@ static rp_status close_channel(rp_channel *channel, int timeout_ms)
     const bool is_timeout = rp__check_timeout(timeout_ms) == RP_OK;
     struct rp__call call;
     RP__TRY(rp__call_begin(&call, channel->hub, 0));
-    rp__channel_close_descriptor(channel);
+    rp__channel_stop_observing(channel);
     stop_receiving(channel, &call);
-    if (is_started(channel, RP_SENDING))
-        rp__send_conclude(channel, &call, RP_ERR_CANCELED);
+    rp__started_cancel(channel, &call, RP_SENDING);
+    for (rp_direction direction = RP_SENDING; direction <= RP_RECEIVING; direction++) {
+        while (channel->transfers[direction].started_count > 0)
+            rp__transfers_collect(channel, direction);
+    }
     channel->ends = RP__END_BOTH;
     rp__channel_advance(channel);
     call = (struct rp__call){.hub = call.hub,

@@ -109,6 +109,7 @@ RP__INLINE bool rp__fast_send(rp_channel *channel, const void *data, uint32_t le
     struct rp__sent_frame *frame = rp__sent_frame(channel, tx->next);
     tx->sent = ++tx->next;
     frame->buffer = NULL;
+    frame->batched = 0;
     frame->length = frame->remaining = length;
     rp__copy_payload(frame->payload, small->payload, length);
     if (RP__UNLIKELY(status != RP_OK))

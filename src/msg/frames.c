@@ -40,7 +40,8 @@ void rp__frames_on_growth(rp_channel *channel, rp_status status)
 }
 
 /* A stream's small writes gather in the last frame while that waits for a credit. */
-static uint32_t top_up(rp_channel *channel, const uint8_t *data, uint32_t remaining)
+static uint32_t top_up(rp_channel *channel, const struct rp__vector *vector, uint32_t offset,
+                       uint32_t remaining)
 {
     if (!channel->is_stream || !channel->can_post || channel->tx.sent == channel->tx.next)
         return 0;
@@ -48,15 +49,16 @@ static uint32_t top_up(rp_channel *channel, const uint8_t *data, uint32_t remain
     if (last->buffer == NULL)
         return 0;
     const uint32_t length = RP__MIN(remaining, RP_HUB_FRAME_SIZE - last->length);
-    memcpy(rp__payload_of(last->buffer) + last->length, data, length);
+    rp__vector_gather(vector, offset, rp__payload_of(last->buffer) + last->length, length);
     last->length += length;
     last->remaining = last->length;
     return length;
 }
 
-int rp__frames_queue(rp_channel *channel, const uint8_t *data, uint32_t remaining)
+int rp__frames_queue(rp_channel *channel, const struct rp__vector *vector, uint32_t offset,
+                     uint32_t remaining)
 {
-    uint32_t length = top_up(channel, data, remaining);
+    uint32_t length = top_up(channel, vector, offset, remaining);
     if (length > 0)
         return (int)length;
     if (!rp__frames_have_room(channel))
@@ -64,6 +66,7 @@ int rp__frames_queue(rp_channel *channel, const uint8_t *data, uint32_t remainin
     length = RP__MIN(remaining, RP_HUB_FRAME_SIZE);
     struct rp__sent_frame *frame = rp__sent_frame(channel, channel->tx.next);
     frame->buffer = NULL;
+    frame->batched = 0;
     if (length > RP__INLINE_PAYLOAD || (channel->is_stream && !rp__frames_may_post(channel))) {
         frame->buffer = borrow_buffer(channel);
         if (frame->buffer == NULL)
@@ -71,13 +74,44 @@ int rp__frames_queue(rp_channel *channel, const uint8_t *data, uint32_t remainin
         frame->context = channel->conn->context;
         channel->tx.buffers++;
     }
-    rp__copy_payload(frame->buffer != NULL ? rp__payload_of(frame->buffer) : frame->payload, data,
-                     length);
+    rp__vector_gather(vector, offset,
+                      frame->buffer != NULL ? rp__payload_of(frame->buffer) : frame->payload,
+                      length);
     frame->length = length;
     frame->remaining = channel->is_stream ? length : remaining;
     channel->tx.next++;
     rp__frames_post_data(channel);
     return (int)length;
+}
+
+static struct rp__sent_frame *begin_batch(rp_channel *channel)
+{
+    if (!rp__frames_have_room(channel) || (channel->conn->peer_flags & RP__HELLO_BATCHES) == 0)
+        return NULL;
+    const rp_buffer *buffer = borrow_buffer(channel);
+    if (buffer == NULL)
+        return NULL;
+    struct rp__sent_frame *frame = rp__sent_frame(channel, channel->tx.next++);
+    *frame = (struct rp__sent_frame){.buffer = buffer, .context = channel->conn->context};
+    channel->tx.buffers++;
+    return frame;
+}
+
+bool rp__frames_batch(rp_channel *channel, const struct rp__vector *vector)
+{
+    if (vector->length > RP__BATCH_MESSAGE_MAX || rp__frames_may_post(channel))
+        return false;
+    struct rp__sent_frame *frame = rp__frames_open_batch(channel, vector->length);
+    if (frame == NULL && (frame = begin_batch(channel)) == NULL)
+        return false;
+    uint8_t *end = rp__payload_of(frame->buffer) + frame->length;
+    const uint16_t prefix = htole16((uint16_t)vector->length);
+    memcpy(end, &prefix, sizeof(prefix));
+    rp__vector_gather(vector, 0, end + RP__BATCH_PREFIX, vector->length);
+    frame->length += RP__BATCH_PREFIX + vector->length;
+    frame->remaining = frame->length;
+    frame->batched++;
+    return true;
 }
 
 RP__COLD static bool move_to_current_context(rp_channel *channel, struct rp__sent_frame *frame)
@@ -140,7 +174,8 @@ void rp__frames_outlive_connection(rp_channel *channel)
 /* A FIN follows the last data frame, unless the peer has stopped reading. */
 static uint8_t ends_to_tell(const rp_channel *channel)
 {
-    const bool all_sent = channel->tx.sent == channel->tx.next && !channel->out.active;
+    const bool all_sent = channel->tx.sent == channel->tx.next && !channel->out.active &&
+                          rp__list_empty(&channel->transfers[RP_SENDING].waiting);
     if (all_sent || (channel->peer_ends & RP__END_CLOSING) != 0)
         return channel->ends;
     return channel->ends & RP__END_CLOSING;
@@ -305,21 +340,40 @@ RP__NOINLINE static void on_other_frame(rp_channel *channel, uint32_t slot, uint
         on_control(channel, &control);
 }
 
+static bool accept_batch(rp_channel *channel, const uint8_t *payload, uint32_t length,
+                         uint32_t remaining)
+{
+    uint32_t offset = 0;
+    while (offset + RP__BATCH_PREFIX <= length)
+        offset += RP__BATCH_PREFIX + rp__batch_length_at(payload + offset);
+    if (offset != length || length == 0 || length != remaining || channel->rx.expected != 0 ||
+        channel->is_stream)
+        return rp__channel_violated(channel, "sent a batch whose lengths do not add up");
+    return true;
+}
+
 void rp__frames_on_receive(rp_channel *channel, uint32_t slot, uint32_t length)
 {
     const rp_buffer *buffer = channel->conn->buffers[slot];
     const struct rp__header header = rp__header_read(buffer->data);
-    if (header.kind != RP__FRAME_DATA || length < sizeof(header) || !channel->conn->greeted) {
+    const bool is_batch = header.kind == RP__FRAME_BATCH;
+    if ((header.kind != RP__FRAME_DATA && !is_batch) || length < sizeof(header) ||
+        !channel->conn->greeted) {
         on_other_frame(channel, slot, length);
         return;
     }
     length -= (uint32_t)sizeof(header);
     if (RP__UNLIKELY(!take_credits(channel, &header) || !accept_data(channel, &header, length)))
         return;
+    if (is_batch && !accept_batch(channel, rp__payload_of(buffer), length, header.remaining))
+        return;
     channel->rx.expected = header.remaining - length;
     struct rp__received_frame *frame = rp__received_frame(channel, channel->rx.next++);
     frame->payload = rp__payload_of(buffer);
-    frame->length = length;
+    frame->length = is_batch ? 0 : length;
     frame->remaining = header.remaining;
+    frame->batched = is_batch ? length : 0;
     frame->slot = slot;
+    if (is_batch)
+        rp__batch_step(frame);
 }

@@ -5,6 +5,9 @@
 
 #include "msg/failover.h"
 
+#define RP__BATCH_PREFIX 2U
+#define RP__BATCH_MESSAGE_MAX (RP_HUB_FRAME_SIZE / 4)
+
 RP__INLINE struct rp__sent_frame *rp__sent_frame(const rp_channel *channel, uint32_t sequence)
 {
     return &channel->tx.frames[sequence & channel->tx.mask];
@@ -24,6 +27,31 @@ RP__INLINE uint8_t *rp__payload_of(const rp_buffer *buffer)
 RP__INLINE bool rp__frames_waiting(const rp_channel *channel)
 {
     return channel->rx.consumed != channel->rx.next;
+}
+
+RP__INLINE uint32_t rp__batch_length_at(const uint8_t *bytes)
+{
+    uint16_t length;
+    memcpy(&length, bytes, sizeof(length));
+    return le16toh(length);
+}
+
+/* Moves on to a batch's next message. */
+RP__INLINE void rp__batch_step(struct rp__received_frame *frame)
+{
+    const uint8_t *next = frame->payload + frame->length;
+    frame->length = frame->remaining = rp__batch_length_at(next);
+    frame->payload = next + RP__BATCH_PREFIX;
+    frame->batched -= RP__BATCH_PREFIX + frame->length;
+}
+
+/* Moves past the message, or the part of one, that the oldest unread frame shows. */
+RP__INLINE void rp__frames_consume(rp_channel *channel, struct rp__received_frame *frame)
+{
+    if (frame->batched > 0)
+        rp__batch_step(frame);
+    else
+        channel->rx.consumed++;
 }
 
 RP__INLINE bool rp__frames_have_room(const rp_channel *channel)
@@ -91,7 +119,8 @@ RP__INLINE void rp__frames_post(rp_channel *channel, rp_send_wr *wr)
 /* Posts the frame at `tx.sent`, whose buffer, if it has one, is on the connection's device. */
 RP__INLINE void rp__frame_post(rp_channel *channel, struct rp__sent_frame *frame)
 {
-    frame->header = rp__header_swap(rp__header_for(channel, RP__FRAME_DATA, frame->remaining));
+    frame->header = rp__header_swap(rp__header_for(
+        channel, frame->batched > 0 ? RP__FRAME_BATCH : RP__FRAME_DATA, frame->remaining));
     rp_send_wr *wr = &channel->conn->data_wr;
     rp_sge *sge = &channel->conn->data_sge;
     wr->id = 0;
@@ -128,12 +157,26 @@ RP__INLINE bool rp__channel_has_waiters(const rp_channel *channel)
 {
     return (channel->pending | (channel->tx.next ^ channel->tx.sent) | channel->waiters.sleepers |
             channel->request.owner | channel->out.owner | channel->in.active |
-            channel->readiness.open | channel->ends | channel->is_quiet) != 0;
+            channel->is_observed | channel->ends | channel->is_quiet) != 0;
 }
 
-/* Queues up to a frame's worth of the `remaining` bytes at `data` and returns how many, or
+/* Queues up to a frame's worth of the `remaining` bytes at `offset` and returns how many, or
  * RP_ERR_AGAIN if there is no room. */
-int rp__frames_queue(rp_channel *channel, const uint8_t *data, uint32_t remaining);
+int rp__frames_queue(rp_channel *channel, const struct rp__vector *vector, uint32_t offset,
+                     uint32_t remaining);
+/* The last frame, if it is a batch that has yet to be sent and has room for such a message. */
+RP__INLINE struct rp__sent_frame *rp__frames_open_batch(const rp_channel *channel, uint32_t length)
+{
+    struct rp__sent_frame *last = rp__sent_frame(channel, channel->tx.next - 1);
+    const bool is_open = channel->can_post && channel->tx.sent != channel->tx.next &&
+                         last->batched > 0 &&
+                         last->length + RP__BATCH_PREFIX + length <= RP_HUB_FRAME_SIZE;
+    return is_open ? last : NULL;
+}
+
+/* Packs a whole small message, which would have to wait for a credit anyway, with others of its
+ * kind. False if it cannot. */
+bool rp__frames_batch(rp_channel *channel, const struct rp__vector *vector);
 /* Posts the queued data frames that credits and send slots allow. */
 void rp__frames_post_data(rp_channel *channel);
 /* Posts the control frames that are due. */

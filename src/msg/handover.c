@@ -265,7 +265,7 @@ static rp_status read_frames(rp_channel *channel, struct file *file, const struc
     while (rx->next != head->rx_next) {
         RP__TRY(get_frame(file, context, &buffer, &length));
         *rp__received_frame(channel, rx->next++) = (struct rp__received_frame){
-            rp__payload_of(buffer), length, length, RP__NO_SLOT, buffer, context};
+            rp__payload_of(buffer), length, length, RP__NO_SLOT, buffer, context, 0};
     }
     return RP_OK;
 }

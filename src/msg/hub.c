@@ -87,6 +87,9 @@ static rp_status destroy(rp_hub *hub)
     if (hub->loop != NULL)
         rp__loop_close(hub->loop);
     rp__flag_close(&hub->events.flag);
+    rp__flag_close(&hub->ready.flag);
+    RP__LIST_EACH (node, &hub->spare_transfers)
+        free(RP__CONTAINER(node, struct rp__transfer, started_node));
     rp__handles_destroy(&hub->connections);
     rp__lock_destroy(&hub->lock);
     free(hub->channels.buckets);
@@ -101,9 +104,12 @@ static rp_status open_hub(const char *devices, const rp_hub_attr *attr, rp_hub *
     if (hub == NULL)
         return rp_fail(RP_ERR_NO_MEMORY, "cannot open a hub: memory ran out");
     hub->process = getpid();
-    hub->events.flag.fd = -1;
+    hub->events.flag.fd = hub->ready.flag.fd = -1;
+    hub->ready.waiters.needs_cqs = true;
     hub->probe_timer.fire = rp__channels_probe;
     rp__lock_init(&hub->lock, false);
+    rp__list_init(&hub->ready.entries);
+    rp__list_init(&hub->spare_transfers);
     rp__list_init(&hub->acceptors);
     rp__list_init(&hub->memory.regions);
     rp__list_init(&hub->active_channels);

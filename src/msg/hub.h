@@ -13,6 +13,7 @@
 #include "base/lock.h"
 #include "msg/events.h"
 #include "msg/paths.h"
+#include "msg/ready.h"
 #include "msg/worker.h"
 
 /* One of the devices that a hub was opened on. It outlives each opening of the device. */
@@ -53,6 +54,8 @@ struct rp_hub {
     uint32_t sleepers;
     uint32_t descriptors;
     struct rp__hub_context *contexts[RP_HUB_DEVICES_MAX]; /* null while the device is lost */
+    struct rp__ready_list ready;
+    struct rp__list spare_transfers; /* records of started transfers, to be used again */
     struct rp__handles connections;
     struct rp__hub_memory memory;
     struct rp__channel_table channels;

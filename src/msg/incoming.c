@@ -27,7 +27,7 @@ int rp__incoming_result(const rp_channel *channel)
 {
     const struct rp__incoming *in = &channel->in;
     const int length = rp__incoming_peek(channel);
-    if (!channel->is_stream && length >= 0 && (uint32_t)length > channel->request.capacity)
+    if (!channel->is_stream && length >= 0 && (uint32_t)length > channel->request.vector->length)
         return RP_ERR_LIMIT;
     if (in->complete)
         return (int)in->offset;
@@ -36,8 +36,6 @@ int rp__incoming_result(const rp_channel *channel)
 
 bool rp__incoming_readable(const rp_channel *channel)
 {
-    if (channel->request.owner == RP__OWNER_STARTED)
-        return rp__incoming_result(channel) != RP_ERR_AGAIN;
     if (channel->taking.exposed_by != NULL)
         return false;
     if (channel->in.active || channel->is_stream)
@@ -73,16 +71,40 @@ void rp__incoming_decline(rp_channel *channel)
     rp__queue_control(channel, RP__FRAME_DONE);
 }
 
+static void make_current(rp_channel *channel, struct rp__transfer *transfer)
+{
+    channel->request = (struct rp__request){
+        .owner = RP__OWNER_STARTED, .vector = &transfer->vector, .transfer = transfer};
+    channel->taking.pin.has_helper = false;
+}
+
+void rp__incoming_submit(rp_channel *channel, struct rp__transfer *transfer)
+{
+    if (channel->request.owner == RP__OWNER_NONE)
+        make_current(channel, transfer);
+    else
+        rp__list_append(&channel->transfers[RP_RECEIVING].waiting, &transfer->waiting_node);
+}
+
+void rp__incoming_next(rp_channel *channel)
+{
+    struct rp__transfer *next = rp__transfers_next(&channel->transfers[RP_RECEIVING]);
+    if (next != NULL)
+        make_current(channel, next);
+    else
+        channel->request = (struct rp__request){.owner = RP__OWNER_NONE};
+}
+
 static void begin(rp_channel *channel)
 {
-    const struct rp__request *request = &channel->request;
+    const struct rp__vector *vector = channel->request.vector;
     const int length = rp__incoming_peek(channel);
-    if (length < 0 || (!channel->is_stream && (uint32_t)length > request->capacity))
+    if (length < 0 || (!channel->is_stream && (uint32_t)length > vector->length))
         return;
     channel->in =
         (struct rp__incoming){.active = true,
-                              .data = request->buffer,
-                              .length = channel->is_stream ? request->capacity : (uint32_t)length};
+                              .vector = vector,
+                              .length = channel->is_stream ? vector->length : (uint32_t)length};
 }
 
 static void gather_frames(rp_channel *channel)
@@ -91,13 +113,12 @@ static void gather_frames(rp_channel *channel)
     while (!in->complete && rp__frames_waiting(channel)) {
         struct rp__received_frame *frame = rp__received_frame(channel, channel->rx.consumed);
         const uint32_t length = RP__MIN(frame->length, in->length - in->offset);
-        if (length > 0)
-            memcpy(in->data + in->offset, frame->payload, length);
+        rp__vector_scatter(in->vector, in->offset, frame->payload, length);
         frame->payload += length;
         frame->length -= length;
         in->offset += length;
         if (frame->length == 0)
-            channel->rx.consumed++;
+            rp__frames_consume(channel, frame);
         in->complete =
             in->offset == in->length || (channel->is_stream && !rp__frames_waiting(channel));
     }
@@ -105,9 +126,7 @@ static void gather_frames(rp_channel *channel)
 
 static struct rp__bytes landing_place(const rp_channel *channel)
 {
-    const struct rp__incoming *in = &channel->in;
-    return (struct rp__bytes){in->copy == NULL ? channel->request.region : NULL,
-                              in->data + in->offset, channel->taking.length};
+    return rp__vector_at(channel->in.vector, channel->in.offset, channel->taking.length);
 }
 
 static void read_segment(rp_channel *channel)
@@ -133,19 +152,33 @@ static void answer_offer(rp_channel *channel)
 {
     struct rp__rendezvous *segment = &channel->taking;
     const struct rp__incoming *in = &channel->in;
-    if (channel->is_stream)
-        segment->length = RP__MIN(segment->length, in->length);
-    else if (channel->request.frames_only && in->copy == NULL)
+    if (!channel->is_stream && channel->request.frames_only && in->copy == NULL)
         return;
     const struct rp__bytes place = landing_place(channel);
-    if ((in->copy == NULL && !rp__bytes_suit_landing(channel->conn->context, place)) ||
-        (channel->is_stream &&
-         (channel->request.frames_only || !rp__bytes_are_large(channel->hub, place)))) {
+    const bool suits =
+        channel->is_stream
+            ? !channel->request.frames_only && rp__bytes_are_large(channel->hub, place)
+            : place.length == segment->length ||
+                  (channel->conn->peer_flags & RP__HELLO_ANY_SEGMENT) != 0;
+    if (!suits || (in->copy == NULL && !rp__bytes_suit_landing(channel->conn->context, place))) {
         rp__incoming_decline(channel);
         return;
     }
+    segment->length = place.length;
     segment->phase = RP__PHASE_WANTED;
     rp__queue_control(channel, RP__FRAME_WANT);
+}
+
+/* Ends a started receive whose message is in its buffer, unless a call has to see to that. */
+static bool move_on(rp_channel *channel)
+{
+    if (channel->request.transfer == NULL || !channel->in.complete || channel->in.copy != NULL ||
+        channel->taking.pin.registration != NULL)
+        return false;
+    channel->request.transfer->result = (int)channel->in.offset;
+    rp__incoming_reset(channel);
+    rp__incoming_next(channel);
+    return true;
 }
 
 void rp__incoming_advance(rp_channel *channel)
@@ -154,10 +187,12 @@ void rp__incoming_advance(rp_channel *channel)
     /* The read of a dropped connection could still land on top of newer bytes. */
     if (channel->request.paused || channel->taking.exposed_by != NULL)
         return;
-    if (!in->active && channel->request.owner != RP__OWNER_NONE)
-        begin(channel);
-    if (in->active)
-        gather_frames(channel);
+    do {
+        if (!in->active && channel->request.owner != RP__OWNER_NONE)
+            begin(channel);
+        if (in->active)
+            gather_frames(channel);
+    } while (move_on(channel));
     if (RP__LIKELY(channel->taking.phase == RP__PHASE_IDLE))
         return;
     if (channel->taking.phase == RP__PHASE_PINNING && channel->can_post)
@@ -166,15 +201,15 @@ void rp__incoming_advance(rp_channel *channel)
         return;
     if (in->active && !in->complete)
         answer_offer(channel);
-    else if (channel->is_stream && channel->readiness.open && !in->active)
+    else if (channel->is_stream && channel->is_observed && !in->active)
         rp__incoming_decline(channel); /* its reader waits for bytes, not for offers */
 }
 
 bool rp__incoming_on_offer(rp_channel *channel, const struct rp__control *offer)
 {
     const uint32_t remaining = offer->header.remaining;
-    if (remaining == 0 || remaining > RP_MESSAGE_MAX ||
-        offer->length != RP__MIN(remaining, RP__SEGMENT_MAX) ||
+    if (remaining == 0 || remaining > RP_MESSAGE_MAX || offer->length == 0 ||
+        offer->length > RP__MIN(remaining, RP__SEGMENT_MAX) ||
         (channel->rx.expected != 0 && remaining != channel->rx.expected) ||
         (channel->peer_ends & RP__END_FIN) != 0)
         return rp__channel_violated(channel, "offered a segment that does not fit");

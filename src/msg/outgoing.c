@@ -10,14 +10,39 @@ rp_status rp__outgoing_refusal(const rp_channel *channel)
     return channel->state == RP_CHANNEL_FAILED ? channel->problem : RP_OK;
 }
 
-void rp__outgoing_reset(rp_channel *channel)
+static void make_current(rp_channel *channel, struct rp__transfer *transfer)
 {
-    if (RP__UNLIKELY(channel->out.copy != NULL)) {
-        rp__copy_destroy(channel, channel->out.copy, &channel->lending);
+    channel->out = (struct rp__outgoing){.owner = transfer->owner,
+                                         .active = true,
+                                         .length = transfer->vector.length,
+                                         .vector = &transfer->vector,
+                                         .transfer = transfer};
+    channel->lending.pin.has_helper = false;
+}
+
+void rp__outgoing_submit(rp_channel *channel, struct rp__transfer *transfer)
+{
+    struct rp__transfers *sends = &channel->transfers[RP_SENDING];
+    if (channel->out.owner == RP__OWNER_NONE) {
+        make_current(channel, transfer);
+    } else {
+        rp__list_append(&sends->waiting, &transfer->waiting_node);
+        sends->waiting_copies += transfer->owner == RP__OWNER_CHANNEL;
+    }
+}
+
+void rp__outgoing_next(rp_channel *channel)
+{
+    if (RP__UNLIKELY(channel->out.owner == RP__OWNER_CHANNEL)) {
+        rp__copy_destroy(channel, RP__CONTAINER(channel->out.transfer, struct rp__copy, transfer),
+                         &channel->lending);
         channel->lending.exposed_by = NULL;
     }
-    rp__region_put(channel->out.region);
-    channel->out = (struct rp__outgoing){.owner = RP__OWNER_NONE};
+    struct rp__transfer *next = rp__transfers_next(&channel->transfers[RP_SENDING]);
+    if (next != NULL)
+        make_current(channel, next);
+    else
+        channel->out = (struct rp__outgoing){.owner = RP__OWNER_NONE};
 }
 
 static void finish(rp_channel *channel, rp_status status)
@@ -26,8 +51,6 @@ static void finish(rp_channel *channel, rp_status status)
     out->active = false;
     out->status = status;
     channel->lending.phase = RP__PHASE_IDLE;
-    if (out->owner == RP__OWNER_CHANNEL)
-        rp__outgoing_reset(channel);
 }
 
 static void count_sent(rp_channel *channel, uint32_t length)
@@ -39,13 +62,13 @@ static void count_sent(rp_channel *channel, uint32_t length)
         finish(channel, RP_OK);
 }
 
-static void offer(rp_channel *channel, uint32_t remaining)
+static void offer(rp_channel *channel, uint32_t length, uint32_t remaining)
 {
     struct rp__rendezvous *segment = &channel->lending;
     segment->phase = RP__PHASE_OFFERED;
     segment->offer++;
     segment->remaining = remaining;
-    segment->length = RP__MIN(remaining, RP__SEGMENT_MAX);
+    segment->length = RP__MIN(length, RP__SEGMENT_MAX);
     rp__queue_control(channel, RP__FRAME_OFFER);
 }
 
@@ -62,7 +85,7 @@ static void lend(rp_channel *channel)
 {
     const struct rp__outgoing *out = &channel->out;
     struct rp__rendezvous *segment = &channel->lending;
-    const struct rp__bytes bytes = {out->region, out->data + out->offset, segment->length};
+    const struct rp__bytes bytes = rp__vector_at(out->vector, out->offset, segment->length);
     const rp_status status = rp__pin(&segment->pin, channel->conn->context, bytes, true);
     if (status == RP_OK) {
         segment->phase = RP__PHASE_MOVING;
@@ -72,7 +95,7 @@ static void lend(rp_channel *channel)
     }
 }
 
-void rp__outgoing_advance(rp_channel *channel)
+static void advance_current(rp_channel *channel)
 {
     struct rp__outgoing *out = &channel->out;
     if (!out->active)
@@ -83,20 +106,38 @@ void rp__outgoing_advance(rp_channel *channel)
         lend(channel);
     while (out->active && !out->paused && channel->can_post &&
            channel->lending.phase == RP__PHASE_IDLE) {
-        const uint8_t *data = out->data + out->offset;
         const uint32_t remaining = out->length - out->offset;
-        if (!out->frames_only &&
-            rp__bytes_suit_rdma(channel->conn->context,
-                                (struct rp__bytes){out->region, data, remaining})) {
+        const struct rp__bytes piece = rp__vector_at(out->vector, out->offset, remaining);
+        if (!out->frames_only && rp__bytes_suit_rdma(channel->conn->context, piece) &&
+            (piece.length == remaining ||
+             (channel->conn->peer_flags & RP__HELLO_ANY_SEGMENT) != 0)) {
             /* An offer must not overtake a frame. */
             if (channel->tx.sent == channel->tx.next)
-                offer(channel, remaining);
+                offer(channel, piece.length, remaining);
             return;
         }
-        const int queued = rp__frames_queue(channel, data, remaining);
+        const int queued = rp__frames_queue(channel, out->vector, out->offset, remaining);
         if (queued < 0 || !out->active)
             return;
         count_sent(channel, (uint32_t)queued);
+    }
+}
+
+/* Whether the current transfer has ended, and no call has to see to its buffer. */
+static bool can_move_on(const rp_channel *channel)
+{
+    const struct rp__rendezvous *segment = &channel->lending;
+    if (channel->out.active || channel->out.transfer == NULL)
+        return false;
+    return channel->out.owner == RP__OWNER_CHANNEL ||
+           (segment->pin.registration == NULL && segment->exposed_by == NULL);
+}
+
+void rp__outgoing_advance(rp_channel *channel)
+{
+    for (advance_current(channel); can_move_on(channel); advance_current(channel)) {
+        channel->out.transfer->result = channel->out.status;
+        rp__outgoing_next(channel);
     }
 }
 
@@ -124,8 +165,7 @@ bool rp__outgoing_on_want(rp_channel *channel, const struct rp__control *want)
     struct rp__rendezvous *segment = &channel->lending;
     if (segment->phase != RP__PHASE_OFFERED || want->offer != segment->offer)
         return true;
-    if (want->length == 0 || want->length > segment->length ||
-        (!channel->is_stream && want->length != segment->length))
+    if (want->length == 0 || want->length > segment->length)
         return rp__channel_violated(channel, "wants another length than was offered");
     segment->length = want->length;
     segment->phase = RP__PHASE_PINNING;

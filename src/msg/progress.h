@@ -106,6 +106,11 @@ RP__INLINE void rp__rendezvous_end(rp_channel *channel, struct rp__call *call,
 int rp__send_conclude(rp_channel *channel, struct rp__call *call, rp_status status);
 int rp__receive_conclude(rp_channel *channel, struct rp__call *call, rp_status status);
 
+/* started.c. The first cancels the started transfers that wait for their turn. The second also ends
+ * the current one as a timeout would, and may release the lock. */
+void rp__started_cancel_waiting(rp_channel *channel, rp_direction direction);
+void rp__started_cancel(rp_channel *channel, struct rp__call *call, rp_direction direction);
+
 /* control.c. It takes the lock itself. */
 rp_status rp__channel_connect(rp_hub *hub, const char *paths, bool is_stream, rp_channel **channel,
                               int timeout_ms);

@@ -9,15 +9,15 @@ static rp_status collect_in_copy(rp_channel *channel, struct rp__call *call)
     const uint32_t length = in->complete ? in->offset : in->length;
     rp__call_leave(call);
     struct rp__copy *copy = rp__copy_create(channel->hub, length);
-    if (copy != NULL && arrived.offset > 0)
-        memcpy(copy->bytes, arrived.data, arrived.offset);
+    if (copy != NULL)
+        rp__vector_gather(arrived.vector, 0, copy->bytes, arrived.offset);
     rp__call_relock(call);
     if (!in->active) {
         /* The sender has taken the message back meanwhile. */
         rp__copy_destroy(channel, copy, &channel->taking);
     } else if (copy != NULL) {
         in->copy = copy;
-        in->data = copy->bytes;
+        in->vector = &copy->transfer.vector;
         in->length = length;
     } else if (in->offset == 0 && !in->complete) {
         rp__incoming_decline(channel);
@@ -36,12 +36,14 @@ static rp_status collect_in_copy(rp_channel *channel, struct rp__call *call)
 static int deliver(rp_channel *channel, struct rp__call *call)
 {
     struct rp__incoming *in = &channel->in;
-    const uint32_t length = RP__MIN(in->offset, channel->request.capacity);
+    const struct rp__vector *vector = channel->request.vector;
+    const uint32_t length = RP__MIN(in->offset, vector->length);
     if (in->copy != NULL && length > 0) {
+        const uint8_t *unread = in->vector->pieces[0].data;
         rp__call_leave(call);
-        memcpy(channel->request.buffer, in->data, length);
+        rp__vector_scatter(vector, 0, unread, length);
         rp__call_relock(call);
-        in->data += length;
+        rp__vector_of(&in->copy->transfer.vector, unread + length, in->offset - length);
     }
     in->offset -= length;
     if (in->offset == 0)
@@ -53,6 +55,7 @@ static void pause_request(rp_channel *channel, struct rp__call *call)
 {
     struct rp__pin *pin = &channel->taking.pin;
     channel->request.owner = RP__OWNER_CALL;
+    channel->request.transfer = NULL;
     channel->request.paused = true;
     if (channel->in.copy == NULL) {
         rp__rendezvous_end(channel, call, &channel->taking);
@@ -65,8 +68,7 @@ static void pause_request(rp_channel *channel, struct rp__call *call)
 
 static void end_request(rp_channel *channel)
 {
-    rp__region_put(channel->request.region);
-    channel->request = (struct rp__request){.owner = RP__OWNER_NONE};
+    rp__incoming_next(channel);
     rp__channel_advance(channel);
 }
 
@@ -91,42 +93,37 @@ int rp__receive_conclude(rp_channel *channel, struct rp__call *call, rp_status s
 static void conclude_on_cancel(struct rp__call *call, struct rp__wait_queue *queue)
 {
     rp_channel *channel = RP__CONTAINER(queue, rp_channel, waiters);
+    const struct rp__vector *vector = channel->request.vector;
     pause_request(channel, call);
     if (!channel->in.complete) {
         rp__receive_conclude(channel, call, RP_ERR_CANCELED);
-        return;
+    } else {
+        if (channel->in.copy == NULL)
+            collect_in_copy(channel, call);
+        end_request(channel);
     }
-    if (channel->in.copy == NULL)
-        collect_in_copy(channel, call);
-    end_request(channel);
+    rp__vector_release(vector);
 }
 
-static void begin(rp_channel *channel, enum rp__owner owner, void *buffer, size_t capacity,
-                  bool frames_only)
-{
-    channel->request =
-        (struct rp__request){.owner = owner,
-                             .frames_only = frames_only,
-                             .buffer = buffer,
-                             .region = rp__region_get(channel->hub, buffer),
-                             .capacity = (uint32_t)RP__MIN(capacity, RP_MESSAGE_MAX)};
-    channel->taking.pin.has_helper = owner == RP__OWNER_CALL;
-    rp__channel_advance(channel);
-}
-
-RP__NOINLINE static int receive_any(rp_channel *channel, struct rp__call *call, void *buffer,
-                                    size_t capacity, uint32_t cancels)
+RP__NOINLINE static int receive_vector(rp_channel *channel, struct rp__call *call,
+                                       struct rp__vector *vector, uint32_t cancels)
 {
     while (channel->request.owner != RP__OWNER_NONE)
         RP__TRY(rp__channel_wait(channel, call, RP_RECEIVING, cancels));
-    begin(channel, RP__OWNER_CALL, buffer, capacity, call->timeout_ms == 0);
+    rp__vector_hold(vector, channel->hub);
+    channel->request = (struct rp__request){
+        .owner = RP__OWNER_CALL, .frames_only = call->timeout_ms == 0, .vector = vector};
+    channel->taking.pin.has_helper = true;
+    rp__channel_advance(channel);
     rp_status status = RP_OK;
     call->undo = conclude_on_cancel;
     while (status == RP_OK && rp__incoming_result(channel) == RP_ERR_AGAIN) {
         if (!rp__pin_help(&channel->taking.pin, call))
             status = rp__channel_wait(channel, call, RP_RECEIVING, cancels);
     }
-    return rp__receive_conclude(channel, call, status);
+    const int result = rp__receive_conclude(channel, call, status);
+    rp__vector_release(vector);
+    return result;
 }
 
 /* A frame that is a whole message, or all that a stream holds, needs no request. */
@@ -136,15 +133,17 @@ RP__INLINE int receive(rp_channel *channel, struct rp__call *call, void *buffer,
     for (bool is_answer = rp__fast_awaits_answer(channel, call);
          channel->request.owner == RP__OWNER_NONE && !channel->in.active; is_answer = false) {
         if (rp__frames_waiting(channel)) {
-            const struct rp__received_frame *frame =
-                rp__received_frame(channel, channel->rx.consumed);
+            struct rp__received_frame *frame = rp__received_frame(channel, channel->rx.consumed);
             const uint32_t length = frame->length;
             if (length != frame->remaining || length > capacity ||
                 (channel->is_stream && channel->rx.next - channel->rx.consumed > 1))
                 break;
             rp__copy_payload(buffer, frame->payload, length);
-            channel->rx.consumed++;
-            if (RP__UNLIKELY(rp__credits_due(channel) || channel->readiness.open))
+            rp__frames_consume(channel, frame);
+            /* A server's answer can then carry the credit, which spares a frame for it. */
+            if (channel->is_observed)
+                rp__frames_release(channel);
+            if (RP__UNLIKELY(rp__credits_due(channel) || channel->is_observed))
                 rp__channel_advance(channel);
             return (int)length;
         }
@@ -164,7 +163,9 @@ RP__INLINE int receive(rp_channel *channel, struct rp__call *call, void *buffer,
             RP__TRY(rp__channel_wait(channel, call, RP_RECEIVING, cancels));
         }
     }
-    return receive_any(channel, call, buffer, capacity, cancels);
+    struct rp__vector vector;
+    rp__vector_of(&vector, buffer, capacity);
+    return receive_vector(channel, call, &vector, cancels);
 }
 
 RP__INLINE int receive_locking(rp_channel *channel, void *buffer, size_t capacity, int timeout_ms)
@@ -190,6 +191,21 @@ int rp_channel_recv(rp_channel *channel, void *buffer, size_t capacity, int time
     return receive_locking(channel, buffer, capacity, timeout_ms);
 }
 
+int rp_channel_recvv(rp_channel *channel, const struct iovec *pieces, uint32_t count,
+                     int timeout_ms)
+{
+    RP__REQUIRE(channel);
+    RP__TRY(rp__check_timeout(timeout_ms));
+    struct rp__vector vector;
+    RP__TRY(rp__vector_parse(&vector, pieces, count, RP_RECEIVING));
+    struct rp__call call = rp__call_enter(channel->hub, timeout_ms);
+    const int result = receive_vector(channel, &call, &vector, channel->cancels[RP_RECEIVING]);
+    if (result < 0)
+        rp__channel_explain(channel, "receive", result);
+    rp__call_leave(&call);
+    return result;
+}
+
 int rp_stream_read(rp_stream *stream, void *buffer, size_t capacity, int timeout_ms)
 {
     RP__REQUIRE(stream);
@@ -213,17 +229,4 @@ int rp_channel_peek(rp_channel *channel, int timeout_ms)
         rp__channel_explain(channel, "receive", result);
     rp__call_leave(&call);
     return result;
-}
-
-rp_status rp_channel_start_recv(rp_channel *channel, void *buffer, size_t capacity)
-{
-    RP__REQUIRE(channel);
-    if (capacity > 0)
-        RP__REQUIRE(buffer);
-    struct rp__call call = rp__call_enter(channel->hub, 0);
-    const bool is_free = channel->request.owner == RP__OWNER_NONE;
-    if (is_free)
-        begin(channel, RP__OWNER_STARTED, buffer, capacity, false);
-    rp__call_leave(&call);
-    return is_free ? RP_OK : rp__fail_static(RP_ERR_AGAIN, "another receive is under way");
 }

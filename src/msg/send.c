@@ -3,6 +3,7 @@
 
 /* A write must not depend on the peer reading, so it soon gives up on zero copy. */
 #define STREAM_OFFER_TIMEOUT_NS RP__NS_PER_MS
+#define MESSAGES_PER_POLL 128
 
 /* Makes the channel the owner of the rest. The paused transfer can still learn, while the lock is
  * let go, that its last segment arrived or that the channel failed. */
@@ -11,11 +12,11 @@ static rp_status copy_the_rest(rp_channel *channel, struct rp__call *call)
     struct rp__outgoing *out = &channel->out;
     const uint32_t start = out->offset;
     const uint32_t length = out->length - start;
-    const uint8_t *rest = out->data + start;
+    const struct rp__vector *vector = out->vector;
     rp__call_leave(call);
     struct rp__copy *copy = rp__copy_create(channel->hub, length);
     if (copy != NULL)
-        memcpy(copy->bytes, rest, length);
+        rp__vector_gather(vector, start, copy->bytes, length);
     rp__call_relock(call);
     if (!out->active) {
         rp__copy_destroy(channel, copy, &channel->lending);
@@ -26,12 +27,11 @@ static rp_status copy_the_rest(rp_channel *channel, struct rp__call *call)
                          rp__size_text(length).text);
         return RP_ERR_NO_MEMORY;
     }
-    rp__region_put(out->region);
     *out = (struct rp__outgoing){.owner = RP__OWNER_CHANNEL,
                                  .active = true,
                                  .frames_only = channel->is_stream,
-                                 .data = copy->bytes,
-                                 .copy = copy,
+                                 .vector = &copy->transfer.vector,
+                                 .transfer = &copy->transfer,
                                  .length = length,
                                  .offset = out->offset - start};
     return RP_OK;
@@ -41,6 +41,7 @@ int rp__send_conclude(rp_channel *channel, struct rp__call *call, rp_status stat
 {
     struct rp__outgoing *out = &channel->out;
     out->owner = RP__OWNER_CALL;
+    out->transfer = NULL;
     out->paused = true;
     rp__outgoing_withdraw(channel);
     rp__rendezvous_end(channel, call, &channel->lending);
@@ -57,31 +58,40 @@ int rp__send_conclude(rp_channel *channel, struct rp__call *call, rp_status stat
         written = status == RP_OK ? length : written;
     }
     if (out->owner != RP__OWNER_CHANNEL)
-        rp__outgoing_reset(channel);
+        rp__outgoing_next(channel);
     rp__channel_advance(channel);
     return channel->is_stream && written > 0 ? (int)written : status;
 }
 
-static rp_status begin(rp_channel *channel, enum rp__owner owner, const void *data, uint32_t length,
-                       bool frames_only)
+static rp_status refusal(const rp_channel *channel)
 {
-    if (channel->ends != 0)
-        return RP_ERR_STATE;
-    RP__TRY(rp__outgoing_refusal(channel));
+    return channel->ends != 0 ? RP_ERR_STATE : rp__outgoing_refusal(channel);
+}
+
+static void begin(rp_channel *channel, struct rp__vector *vector, bool frames_only)
+{
     if (channel->is_stream && channel->lending.writes_until_offer > 0 &&
-        length >= channel->hub->memory.threshold) {
+        vector->length >= channel->hub->memory.threshold) {
         channel->lending.writes_until_offer--;
         frames_only = true;
     }
-    channel->out = (struct rp__outgoing){.owner = owner,
+    rp__vector_hold(vector, channel->hub);
+    channel->out = (struct rp__outgoing){.owner = RP__OWNER_CALL,
                                          .active = true,
                                          .frames_only = frames_only,
-                                         .data = data != NULL ? data : "",
-                                         .region = rp__region_get(channel->hub, data),
-                                         .length = length};
-    channel->lending.pin.has_helper = owner == RP__OWNER_CALL;
+                                         .length = vector->length,
+                                         .vector = vector};
+    channel->lending.pin.has_helper = true;
     rp__channel_advance(channel);
-    return RP_OK;
+}
+
+/* Ends the transfer that begin() began. */
+static int end(rp_channel *channel, struct rp__call *call, rp_status status)
+{
+    const struct rp__vector *vector = channel->out.vector;
+    const int result = rp__send_conclude(channel, call, status);
+    rp__vector_release(vector);
+    return result;
 }
 
 /* Does the slow work that the send waits for, which spares a hand-off to the worker. */
@@ -98,7 +108,7 @@ static bool help(rp_channel *channel, struct rp__call *call)
 
 static void conclude_on_cancel(struct rp__call *call, struct rp__wait_queue *queue)
 {
-    rp__send_conclude(RP__CONTAINER(queue, rp_channel, waiters), call, RP_ERR_CANCELED);
+    end(RP__CONTAINER(queue, rp_channel, waiters), call, RP_ERR_CANCELED);
 }
 
 static rp_status wait_until_sent(rp_channel *channel, struct rp__call *call, uint32_t cancels)
@@ -130,25 +140,68 @@ static rp_status wait_until_sent(rp_channel *channel, struct rp__call *call, uin
     return RP_OK;
 }
 
-static int send_any(rp_channel *channel, struct rp__call *call, const void *data, uint32_t length)
+/* Has a small message wait, as a copy, behind the transfers that are under way. */
+static bool queue_copy(rp_channel *channel, const struct rp__vector *vector)
 {
-    const uint32_t cancels = channel->cancels[RP_SENDING];
-    rp_status status = RP_OK;
-    while (status == RP_OK && channel->out.owner != RP__OWNER_NONE)
-        status = rp__channel_wait(channel, call, RP_SENDING, cancels);
-    if (status == RP_OK)
-        status = begin(channel, RP__OWNER_CALL, data, length, call->timeout_ms == 0);
-    int result = status;
-    if (status == RP_OK)
-        result = rp__send_conclude(channel, call, wait_until_sent(channel, call, cancels));
-    return result >= 0 ? result : rp__channel_explain(channel, "send", result);
+    if (channel->is_stream || vector->length > RP_HUB_FRAME_SIZE || refusal(channel) != RP_OK ||
+        channel->transfers[RP_SENDING].waiting_copies >= channel->window)
+        return false;
+    struct rp__copy *copy = rp__copy_create(channel->hub, vector->length);
+    if (copy == NULL)
+        return false;
+    rp__vector_gather(vector, 0, copy->bytes, vector->length);
+    rp__outgoing_submit(channel, &copy->transfer);
+    return true;
 }
 
-RP__NOINLINE static int send_and_unlock(rp_channel *channel, const void *data, uint32_t length,
+/* A message that needs one frame, and finds room for it, is never the current transfer. */
+static bool queue_frame(rp_channel *channel, const struct rp__vector *vector)
+{
+    if (channel->is_stream || vector->length > RP_HUB_FRAME_SIZE ||
+        vector->length >= channel->hub->memory.threshold ||
+        (!rp__frames_batch(channel, vector) &&
+         rp__frames_queue(channel, vector, 0, vector->length) < 0))
+        return false;
+    if (RP__UNLIKELY(channel->is_quiet) || (channel->is_observed && !rp__frames_have_room(channel)))
+        rp__channel_advance(channel);
+    return true;
+}
+
+/* A sender that is out of credits looks for new ones before each frame, and now and then within a
+ * batch. Otherwise its messages would wait until its queue is full, with the receiver idle. */
+static void poll_for_credits(rp_channel *channel, uint32_t length)
+{
+    const struct rp__sent_frame *batch = rp__frames_open_batch(channel, length);
+    if (batch != NULL ? batch->batched % MESSAGES_PER_POLL == 0 : !rp__frames_may_post(channel)) {
+        atomic_store_explicit(&channel->hub->polled, true, memory_order_relaxed);
+        rp__hub_poll(channel->hub, false);
+    }
+}
+
+static int send_vector(rp_channel *channel, struct rp__call *call, struct rp__vector *vector)
+{
+    const uint32_t cancels = channel->cancels[RP_SENDING];
+    if (!channel->is_stream)
+        poll_for_credits(channel, vector->length);
+    while (channel->out.owner != RP__OWNER_NONE) {
+        if (queue_copy(channel, vector))
+            return RP_OK;
+        RP__TRY(rp__channel_wait(channel, call, RP_SENDING, cancels));
+    }
+    RP__TRY(refusal(channel));
+    if (queue_frame(channel, vector))
+        return RP_OK;
+    begin(channel, vector, call->timeout_ms == 0);
+    return end(channel, call, wait_until_sent(channel, call, cancels));
+}
+
+RP__NOINLINE static int send_and_unlock(rp_channel *channel, struct rp__vector *vector,
                                         int timeout_ms, rp__lock_hold hold)
 {
     struct rp__call call = {.hub = channel->hub, .hold = hold, .timeout_ms = timeout_ms};
-    const int result = send_any(channel, &call, data, length);
+    int result = send_vector(channel, &call, vector);
+    if (result < 0)
+        result = rp__channel_explain(channel, "send", result);
     rp__call_leave(&call);
     return result;
 }
@@ -162,7 +215,9 @@ RP__INLINE int send_locking(rp_channel *channel, const void *data, uint32_t leng
         rp__hub_unlock(channel->hub, hold);
         return channel->is_stream ? (int)length : RP_OK;
     }
-    return send_and_unlock(channel, data, length, timeout_ms, hold);
+    struct rp__vector vector;
+    rp__vector_of(&vector, data, length);
+    return send_and_unlock(channel, &vector, timeout_ms, hold);
 }
 
 RP__INLINE rp_status check_message(const rp_channel *channel, const void *data, size_t length)
@@ -182,6 +237,16 @@ rp_status rp_channel_send(rp_channel *channel, const void *data, size_t length, 
     return (rp_status)send_locking(channel, data, (uint32_t)length, timeout_ms);
 }
 
+rp_status rp_channel_sendv(rp_channel *channel, const struct iovec *pieces, uint32_t count,
+                           int timeout_ms)
+{
+    RP__REQUIRE(channel);
+    RP__TRY(rp__check_timeout(timeout_ms));
+    struct rp__vector vector;
+    RP__TRY(rp__vector_parse(&vector, pieces, count, RP_SENDING));
+    return (rp_status)send_and_unlock(channel, &vector, timeout_ms, rp__hub_lock(channel->hub));
+}
+
 int rp_stream_write(rp_stream *stream, const void *data, size_t length, int timeout_ms)
 {
     RP__REQUIRE(stream);
@@ -190,17 +255,4 @@ int rp_stream_write(rp_stream *stream, const void *data, size_t length, int time
     RP__REQUIRE(data);
     return send_locking(&stream->channel, data, (uint32_t)RP__MIN(length, RP_MESSAGE_MAX),
                         timeout_ms);
-}
-
-rp_status rp_channel_start_send(rp_channel *channel, const void *data, size_t length)
-{
-    RP__TRY(check_message(channel, data, length));
-    struct rp__call call = rp__call_enter(channel->hub, 0);
-    rp_status status = RP_ERR_AGAIN;
-    if (channel->out.owner == RP__OWNER_NONE)
-        status = begin(channel, RP__OWNER_STARTED, data, (uint32_t)length, false);
-    if (status != RP_OK)
-        rp__channel_explain(channel, "send", status);
-    rp__call_leave(&call);
-    return status;
 }

@@ -243,8 +243,8 @@ static void *serve(void *argument)
         for (uint32_t i = 0; i < hub->names.count; i++)
             poll_to_the_end(hub, i);
         rp__loop_dispatch(hub->loop);
-        const bool standing_by =
-            atomic_exchange(&hub->polled, false) && hub->sleepers == 0 && hub->descriptors == 0;
+        const bool standing_by = atomic_exchange(&hub->polled, false) && hub->sleepers == 0 &&
+                                 hub->descriptors == 0 && !rp__ready_is_awaited(&hub->ready);
         const bool more = hub->service->stopping || (!standing_by && rp__hub_poll(hub, true));
         const int timeout_ms = more ? 0 : rp__loop_timeout(hub->loop);
         rp__hub_release(hub);

@@ -41,6 +41,12 @@ int rp_stream_fd(rp_stream *stream)
     return rp_channel_fd(&stream->channel);
 }
 
+rp_status rp_stream_watch(rp_stream *stream, uint32_t events, void *context)
+{
+    RP__REQUIRE(stream);
+    return rp_channel_watch(&stream->channel, events, context);
+}
+
 rp_status rp_stream_query(rp_stream *stream, rp_channel_info *info)
 {
     RP__REQUIRE(stream);

@@ -1,9 +1,10 @@
-/* The message that a channel is sending, and the one that it is receiving. Each goes in frames, or
- * by rendezvous, in segments that the receiver reads. The hub's lock guards all of it. */
+/* The message that a channel is sending, the one that it is receiving, and the transfers that wait
+ * behind them. Each goes in frames, or by rendezvous, in segments that the receiver reads. The
+ * hub's lock guards all of it. */
 #ifndef RP_MSG_TRANSFER_H
 #define RP_MSG_TRANSFER_H
 
-#include "msg/region.h"
+#include "msg/vector.h"
 
 /* Who collects a transfer's result. */
 enum rp__owner { RP__OWNER_NONE, RP__OWNER_CALL, RP__OWNER_STARTED, RP__OWNER_CHANNEL };
@@ -37,11 +38,29 @@ struct rp__rendezvous {
     uint32_t offer_interval;
 };
 
+/* A transfer that outlives its call: a started one, or a copy that the channel sends. */
+struct rp__transfer {
+    struct rp__list started_node;
+    struct rp__list waiting_node;
+    enum rp__owner owner;
+    int result; /* RP_ERR_AGAIN until it has ended and its buffer is free */
+    struct rp__vector vector;
+};
+
+/* One direction's transfers. Some wait only while another is current, in `out` or `request`. */
+struct rp__transfers {
+    struct rp__list started; /* and not finished, oldest first */
+    struct rp__list waiting;
+    uint32_t started_count;
+    uint32_t waiting_copies;
+};
+
 /* A message, or the rest of one, that the channel keeps because its call has returned. */
 struct rp__copy {
     struct rp__job job; /* frees it */
     rp_hub *hub;
     uint32_t length;
+    struct rp__transfer transfer; /* its vector is `bytes` */
     _Alignas(max_align_t) uint8_t bytes[];
 };
 
@@ -55,9 +74,8 @@ struct rp__outgoing {
     rp_status status; /* once it is not active */
     uint32_t length;
     uint32_t offset;
-    const uint8_t *data;
-    struct rp__region *region;
-    struct rp__copy *copy; /* what `data` points into, if the channel is the owner */
+    const struct rp__vector *vector;
+    struct rp__transfer *transfer; /* that holds the vector, unless a call does */
 };
 
 /* Where the application wants the next message. */
@@ -65,9 +83,8 @@ struct rp__request {
     enum rp__owner owner;
     bool frames_only;
     bool paused;
-    uint32_t capacity;
-    uint8_t *buffer;
-    struct rp__region *region;
+    const struct rp__vector *vector;
+    struct rp__transfer *transfer; /* that holds the vector, unless a call does */
 };
 
 /* The message that is being put together: in the request's buffer, or in `copy`. */
@@ -76,9 +93,29 @@ struct rp__incoming {
     bool complete;
     uint32_t length;
     uint32_t offset;
-    uint8_t *data;
+    const struct rp__vector *vector;
     struct rp__copy *copy;
 };
+
+/* Takes the next transfer out of the queue; null if none waits. */
+static inline struct rp__transfer *rp__transfers_next(struct rp__transfers *transfers)
+{
+    if (rp__list_empty(&transfers->waiting))
+        return NULL;
+    struct rp__transfer *next =
+        RP__CONTAINER(transfers->waiting.next, struct rp__transfer, waiting_node);
+    rp__list_remove(&next->waiting_node);
+    transfers->waiting_copies -= next->owner == RP__OWNER_CHANNEL;
+    return next;
+}
+
+/* Null if none was started. */
+static inline struct rp__transfer *rp__transfers_oldest(const struct rp__transfers *transfers)
+{
+    if (transfers->started_count == 0)
+        return NULL;
+    return RP__CONTAINER(transfers->started.next, struct rp__transfer, started_node);
+}
 
 /* channel.c */
 
@@ -88,8 +125,15 @@ struct rp__copy *rp__copy_create(rp_hub *hub, uint32_t length);
 void rp__copy_destroy(rp_channel *channel, struct rp__copy *copy,
                       const struct rp__rendezvous *rendezvous);
 
+/* Whether the oldest started transfer, if there is one, can be finished. */
+bool rp__transfers_can_finish(const rp_channel *channel, rp_direction direction);
+/* Forgets the oldest started transfer, which has ended, and returns its result. */
+int rp__transfers_collect(rp_channel *channel, rp_direction direction);
+
 /* outgoing.c: messages into frames and segments. */
 
+/* Makes a transfer the current one, or has it wait for its turn. */
+void rp__outgoing_submit(rp_channel *channel, struct rp__transfer *transfer);
 void rp__outgoing_advance(rp_channel *channel);
 /* The error that a send would give now, or RP_OK. */
 rp_status rp__outgoing_refusal(const rp_channel *channel);
@@ -101,10 +145,14 @@ void rp__outgoing_withdraw(rp_channel *channel);
 void rp__outgoing_fall_back(rp_channel *channel);
 /* Settles the segment that was in doubt by the count in the peer's hello. */
 bool rp__outgoing_resume(rp_channel *channel, uint32_t taken);
-void rp__outgoing_reset(rp_channel *channel);
+/* Lets go of the current transfer, and makes the next one current. */
+void rp__outgoing_next(rp_channel *channel);
 
 /* incoming.c: frames and segments into messages. */
 
+/* These two are to the request what their outgoing namesakes are to the message being sent. */
+void rp__incoming_submit(rp_channel *channel, struct rp__transfer *transfer);
+void rp__incoming_next(rp_channel *channel);
 void rp__incoming_advance(rp_channel *channel);
 /* The next message's length, RP_ERR_AGAIN, or the error with which the channel ended. */
 int rp__incoming_peek(const rp_channel *channel);

@@ -20,6 +20,8 @@
 /* Only data frames are numbered and sent again. Control frames state facts about one QP's lifetime,
  * and the hellos of the next QP settle whatever they left open. Pending ones go in this order.
  *
+ * A BATCH is a data frame of several whole messages, each behind its length in 16 bits.
+ *
  * A zero-copy segment takes four: OFFER, WANT, KEY, the read, DONE. The key is given only to a
  * receiver that is ready, so until then the sender can walk away with a WITHDRAW. */
 #define RP__FRAME_KIND_LIST(X) \
@@ -31,7 +33,8 @@
     X(PORT)                    \
     X(ASK_PORT)                \
     X(NOOP)                    \
-    X(DATA)
+    X(DATA)                    \
+    X(BATCH)
 
 #define RP__FRAME_ENUMERATOR(name) RP__FRAME_##name,
 enum rp__frame_kind { RP__FRAME_KIND_LIST(RP__FRAME_ENUMERATOR) };
@@ -75,6 +78,9 @@ enum rp__refusal {
 
 /* The speaker's QP is its own and not a daemon's, so if the QP's process dies, the speaker has. */
 #define RP__HELLO_OWNS_QP 0x1U
+/* The speaker lets a message's segments have any length. Otherwise each is as long as it can be. */
+#define RP__HELLO_ANY_SEGMENT 0x2U
+#define RP__HELLO_BATCHES 0x4U /* the speaker takes BATCH frames */
 
 /* The private data of a request, an acceptance or a rejection. */
 struct rp__hello {

@@ -1,5 +1,5 @@
 add_executable(messaging main.c party.c traffic.c channels.c fast_path.c failover.c flow.c isolation.c
-               protocol.c reclaim.c streams.c threads.c)
+               protocol.c reclaim.c servers.c streams.c threads.c)
 target_include_directories(messaging PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(messaging PRIVATE test_support)
 set_target_properties(messaging PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)

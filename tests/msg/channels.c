@@ -176,7 +176,7 @@ static void descriptor_polls_like_a_socket(const void *unused)
     expect_parcel(&parcel);
     expect(!polls(fd, POLLIN, 0));
 
-    parcel.count = 4;
+    parcel = (struct parcel){.length = RP_HUB_FRAME_SIZE, .count = 4};
     send_parcel(&parcel);
     expect(!polls(fd, POLLOUT, QUIET_MS));
     expect_status(rp_channel_send(me.channel, "x", 1, 0), RP_ERR_AGAIN);
@@ -200,7 +200,7 @@ static void large_messages_without_blocking(const void *unused)
     fill(data, parcel.length, 0, 0);
     expect_ok(rp_channel_send(me.channel, data, parcel.length, 0));
     memset(data, 0, parcel.length);
-    expect_status(rp_channel_send(me.channel, data, 1, 0), RP_ERR_AGAIN);
+    expect_status(rp_channel_send(me.channel, data, parcel.length, 0), RP_ERR_AGAIN);
     expect_status(rp_channel_start_send(me.channel, data, 1), RP_ERR_AGAIN);
     SIDE_CALL(peer, expect_parcel, &parcel);
 

@@ -9,6 +9,7 @@ static void add_cases(void)
     add_reclaim_cases();
     add_failover_cases();
     add_protocol_cases();
+    add_server_cases();
     add_stream_cases();
     add_thread_cases();
     add_isolation_cases();

@@ -1,0 +1,45 @@
+#include "msg/vector.h"
+
+rp_status rp__vector_parse(struct rp__vector *vector, const struct iovec *pieces, uint32_t count,
+                           rp_direction direction)
+{
+    if (count > 0)
+        RP__REQUIRE(pieces);
+    if (count > RP_CHANNEL_PIECES_MAX)
+        return rp_fail(RP_ERR_LIMIT, "a message in %u pieces is over the limit of %d", count,
+                       RP_CHANNEL_PIECES_MAX);
+    vector->length = 0;
+    vector->count = count;
+    for (uint32_t i = 0; i < count; i++) {
+        const uint32_t length =
+            (uint32_t)RP__MIN(pieces[i].iov_len, RP_MESSAGE_MAX - vector->length);
+        if (pieces[i].iov_base == NULL && pieces[i].iov_len > 0)
+            return rp_fail(RP_ERR_INVALID, "piece %u has %zu bytes and a null address", i,
+                           pieces[i].iov_len);
+        if (direction == RP_SENDING && length < pieces[i].iov_len)
+            return rp_fail(RP_ERR_LIMIT, "cannot send: piece %u takes the message over 1 GiB", i);
+        vector->pieces[i] = (struct rp__bytes){NULL, pieces[i].iov_base, length};
+        vector->length += length;
+    }
+    return RP_OK;
+}
+
+void rp__vector_gather(const struct rp__vector *vector, uint32_t offset, uint8_t *to,
+                       uint32_t length)
+{
+    for (uint32_t done = 0; done < length;) {
+        const struct rp__bytes piece = rp__vector_at(vector, offset + done, length - done);
+        memcpy(to + done, piece.data, piece.length);
+        done += piece.length;
+    }
+}
+
+void rp__vector_scatter(const struct rp__vector *vector, uint32_t offset, const uint8_t *from,
+                        uint32_t length)
+{
+    for (uint32_t done = 0; done < length;) {
+        const struct rp__bytes piece = rp__vector_at(vector, offset + done, length - done);
+        memcpy((uint8_t *)piece.data, from + done, piece.length);
+        done += piece.length;
+    }
+}
