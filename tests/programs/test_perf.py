@@ -46,6 +46,15 @@ class Transfers(PerfTest):
                         [(int(size), 21, True) for size in sizes.split(",")],
                     )
 
+    def test_every_rpc_is_answered_on_its_own_channel(self) -> None:
+        for options in [], ["--descriptors"]:
+            with self.subTest(options=options):
+                common = ["--qps", "5", "--wait", "sleep", "--verify"]
+                (result,) = self.results("rpc", "-n", 203, *common, *options)
+                self.assertEqual((result["size"], result["count"], result["qps"]), (128, 203, 5))
+                self.assertEqual(result["descriptors"], bool(options))
+                self.assertGreater(result["cpu_us"], 0)
+
     def test_listener_serves_the_test_that_the_client_chooses(self) -> None:
         listener, address = self.listen(*PERF, "send-lat", "--listen", ANY_PORT)
         results = self.results(
@@ -133,6 +142,8 @@ class Options(PerfTest):
             "send-lat --batch 2": "bandwidth tests",
             "msg-bw --qps 2": "not for channels",
             "msg-bw -s 2G": "the size must be",
+            "rpc -s 9K": "an RPC's size must be",
+            "msg-bw --descriptors": "only rpc",
             "atomic-lat -s 16": "8 bytes",
         }.items():
             with self.subTest(arguments=arguments):

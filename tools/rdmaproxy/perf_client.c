@@ -9,6 +9,7 @@
 #define PASS_NS                                                                       \
     250000000U /* passes are this short so that progress shows and silence stands out \
                 */
+#define WARM_UP_RPCS UINT64_C(64) /* on each channel, so that it has used all its buffers */
 #define MAX_SAMPLES 100000U
 
 struct run {
@@ -16,6 +17,7 @@ struct run {
     const struct perf_plan *plan;
     struct perf_side side;
     double operation_ns; /* in the latest pass */
+    uint64_t cpu_ns;     /* of both processes, in timed passes */
 };
 
 static rp_status begin_pass(struct run *run, uint64_t count)
@@ -30,13 +32,16 @@ static rp_status end_pass(struct run *run)
 {
     struct perf_message message = {.kind = PERF_END};
 
-    return perf_session_ask(run->session, &message);
+    PERF_TRY(perf_session_ask(run->session, &message));
+    run->cpu_ns += message.count;
+    return RP_OK;
 }
 
 static rp_status time_pass(struct run *run, uint64_t count, uint64_t *elapsed_ns)
 {
     PERF_TRY(begin_pass(run, count));
 
+    const uint64_t cpu_start = perf_cpu_ns();
     const uint64_t start = perf_now_ns();
 
     PERF_TRY(perf_side_run(&run->side, count));
@@ -44,6 +49,7 @@ static rp_status time_pass(struct run *run, uint64_t count, uint64_t *elapsed_ns
     const uint64_t elapsed = perf_now_ns() - start + 1; /* never 0, whatever the clock's step */
 
     run->operation_ns = (double)elapsed / (double)count;
+    run->cpu_ns += perf_cpu_ns() - cpu_start;
     *elapsed_ns += elapsed;
     return end_pass(run);
 }
@@ -62,10 +68,11 @@ static uint64_t pass_length(const struct run *run, uint64_t time_ns, uint64_t mo
 /* Faults pages in, fills caches, and learns how long an operation takes. */
 static rp_status warm_up(struct run *run, uint64_t most)
 {
+    const uint64_t first = run->plan->test == PERF_RPC ? WARM_UP_RPCS * run->plan->qps : 1;
     uint64_t elapsed_ns = 0;
 
     perf_progress_show(run->plan, "warming up", 0);
-    PERF_TRY(time_pass(run, 1, &elapsed_ns));
+    PERF_TRY(time_pass(run, first < most ? first : most, &elapsed_ns));
     elapsed_ns = 0;
     if (most > perf_side_pass_limit(&run->side))
         most = perf_side_pass_limit(&run->side);
@@ -81,6 +88,7 @@ static rp_status measure_mean(struct run *run, const struct perf_options *option
     const uint64_t time_ns = options->count != 0 ? UINT64_MAX : options->duration_ns;
 
     PERF_TRY(warm_up(run, count));
+    run->cpu_ns = 0;
     while (result->count < count && result->elapsed_ns < time_ns) {
         const uint64_t length =
             pass_length(run, time_ns - result->elapsed_ns, count - result->count);
@@ -91,6 +99,7 @@ static rp_status measure_mean(struct run *run, const struct perf_options *option
         PERF_TRY(time_pass(run, length, &result->elapsed_ns));
         result->count += length;
     }
+    result->cpu_ns = run->cpu_ns;
     return RP_OK;
 }
 

@@ -7,6 +7,7 @@
 
 #include "common/touch.h"
 #include "perf_pattern.h"
+#include "perf_rpc.h"
 
 #define PAGE 4096
 #define SPIN_US 1000000
@@ -45,7 +46,7 @@ static rp_status listen_beside_session(struct perf_hub *side, struct perf_target
 
     with_port(rp_listener_address(side->session->listener), 0, path);
     PERF_TRY(is_stream(side) ? rp_stream_listen(side->hub, path, 1, &side->acceptor)
-                             : rp_channel_listen(side->hub, path, 1, &side->acceptor));
+                             : rp_channel_listen(side->hub, path, side->plan.qps, &side->acceptor));
     target->addr = strtoul(strrchr(rp_acceptor_address(side->acceptor), ':') + 1, NULL, 10);
     return RP_OK;
 }
@@ -53,8 +54,10 @@ static rp_status listen_beside_session(struct perf_hub *side, struct perf_target
 rp_status perf_hub_open(struct perf_hub *side, struct perf_session *session,
                         const struct perf_plan *plan, struct perf_target *target)
 {
-    const rp_hub_attr attr = {
-        .size = sizeof(attr), .failover_ms = FAILOVER_MS, .spin_us = plan->sleep ? 0 : SPIN_US};
+    const rp_hub_attr attr = {.size = sizeof(attr),
+                              .max_channels = plan->test == PERF_RPC ? plan->qps : 0,
+                              .failover_ms = FAILOVER_MS,
+                              .spin_us = plan->sleep ? 0 : SPIN_US};
 
     *side = (struct perf_hub){
         .plan = *plan, .session = session, .timeout_ms = (int)(session->timeout_ns / 1000000)};
@@ -67,13 +70,16 @@ rp_status perf_hub_open(struct perf_hub *side, struct perf_session *session,
 
 rp_status perf_hub_connect(struct perf_hub *side, struct perf_target peer)
 {
-    char path[PATH_MAX_LENGTH];
+    char path[PATH_MAX_LENGTH] = "";
 
+    if (side->acceptor == NULL)
+        with_port(side->session->address, peer.addr, path);
+    if (side->plan.test == PERF_RPC)
+        return perf_rpc_connect(side, path);
     if (side->acceptor != NULL)
         return is_stream(side)
                    ? rp_stream_accept(side->acceptor, &side->stream, side->timeout_ms)
                    : rp_channel_accept(side->acceptor, &side->channel, side->timeout_ms);
-    with_port(side->session->address, peer.addr, path);
     return is_stream(side) ? rp_stream_connect(side->hub, path, &side->stream, side->timeout_ms)
                            : rp_channel_connect(side->hub, path, &side->channel, side->timeout_ms);
 }
@@ -172,8 +178,9 @@ static rp_status flood(struct perf_hub *side, uint64_t count)
 
 rp_status perf_hub_run(struct perf_hub *side, uint64_t count)
 {
-    const rp_status status =
-        perf_plan_shape(&side->plan) == PERF_FLOOD ? flood(side, count) : ping_pong(side, count);
+    const rp_status status = side->plan.test == PERF_RPC ? perf_rpc_run(side, count)
+                             : perf_plan_shape(&side->plan) == PERF_FLOOD ? flood(side, count)
+                                                                          : ping_pong(side, count);
 
     /* The peer's own account of a failure says more than its effect here. */
     if (status != RP_OK)
@@ -191,6 +198,7 @@ static void close_buffer(const struct perf_hub *side, uint8_t *buffer)
 
 void perf_hub_close(struct perf_hub *side)
 {
+    perf_rpc_close(side);
     rp_channel_close(side->channel, CLOSE_MS);
     rp_stream_close(side->stream, CLOSE_MS);
     rp_acceptor_close(side->acceptor);

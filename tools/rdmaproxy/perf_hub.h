@@ -1,4 +1,5 @@
-/* One side of a test on a channel or a stream. Each is used by plain blocking calls. */
+/* One side of a test on a channel or a stream. Each is used by plain blocking calls, except in
+ * the rpc test. */
 #ifndef RP_TOOLS_PERF_HUB_H
 #define RP_TOOLS_PERF_HUB_H
 
@@ -12,6 +13,7 @@ struct perf_hub {
     rp_acceptor *acceptor; /* null on the client */
     rp_channel *channel;
     rp_stream *stream;
+    struct perf_rpc *rpc;
     uint8_t *source;
     uint8_t *sink;
     uint64_t sent;

@@ -32,13 +32,17 @@ static rp_status serve_pass(struct perf_side *side, struct perf_session *session
     if (side->kind == PERF_CLOSED || count > perf_side_pass_limit(side))
         return out_of_turn();
     perf_side_begin(side, count);
+
+    struct perf_message ended = {.kind = PERF_OK, .count = perf_cpu_ns()};
+
     PERF_TRY(answer(session, (struct perf_target){0}));
     PERF_TRY(perf_side_run(side, count));
+    ended.count = perf_cpu_ns() - ended.count;
     PERF_TRY(perf_session_receive(session, &message));
     if (message.kind != PERF_END)
         return out_of_turn();
     PERF_TRY(perf_side_end(side));
-    return answer(session, (struct perf_target){0});
+    return perf_session_send(session, &ended);
 }
 
 static rp_status serve(struct perf_side *side, struct perf_session *session)

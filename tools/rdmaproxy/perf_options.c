@@ -20,7 +20,8 @@ void perf_options_print_help(void)
         "  send-lat, write-lat         half the round trip of a ping-pong\n"
         "  read-lat, atomic-lat        from post to completion\n"
         "  send-bw, write-bw, read-bw  one way, with many requests in flight\n"
-        "  msg-lat, msg-bw, stream-bw  the same on a channel or a stream\n\n"
+        "  msg-lat, msg-bw, stream-bw  the same on a channel or a stream\n"
+        "  rpc                         an echo on --qps channels, each with one call in flight\n\n"
         "Options:\n"
         "  -d, --device NAME       default: $RDMAPROXY_DEVICE, else an adapter, else shm\n"
         "  -s, --size BYTES        8, 4K, a doubling sweep such as 1:64M, or a list of these\n"
@@ -38,6 +39,7 @@ void perf_options_print_help(void)
         "      --verify            check every byte; the figures then include the checking\n"
         "      --touch             work as an application does: write each message, read it on\n"
         "                          arrival, and build and signal each request\n"
+        "      --descriptors       rpc: epoll on a descriptor for each channel\n"
         "      --json              print one JSON object for each size\n"
         "      --timeout SECONDS   give up on a silent peer (default: 30)\n"
         "      --listen ADDR       serve one client at HOST:PORT; it chooses the test\n"
@@ -150,6 +152,7 @@ enum {
     CPUS,
     VERIFY,
     TOUCH,
+    DESCRIPTORS,
     JSON,
     TIMEOUT,
     LISTEN,
@@ -170,6 +173,7 @@ static const struct option long_options[] = {
     {"cpus", required_argument, NULL, CPUS},
     {"verify", no_argument, NULL, VERIFY},
     {"touch", no_argument, NULL, TOUCH},
+    {"descriptors", no_argument, NULL, DESCRIPTORS},
     {"json", no_argument, NULL, JSON},
     {"timeout", required_argument, NULL, TIMEOUT},
     {"listen", required_argument, NULL, LISTEN},
@@ -220,6 +224,9 @@ static bool take_option(struct perf_options *options, int option, char **argv)
     case TOUCH:
         plan->touch = true;
         return true;
+    case DESCRIPTORS:
+        plan->descriptors = true;
+        return true;
     case JSON:
         options->json = true;
         return true;
@@ -264,12 +271,13 @@ static int complete(struct perf_options *options)
     if (!floods && (plan->depth != 0 || plan->batch != 1))
         return cli_usage("--depth and --batch are for bandwidth tests");
     if (perf_tests[plan->test].on_hub &&
-        (plan->depth != 0 || plan->batch != 1 || plan->qps != 1 || plan->single_thread))
+        (plan->depth != 0 || plan->batch != 1 || (plan->qps != 1 && plan->test != PERF_RPC) ||
+         plan->single_thread))
         return cli_usage("--depth, --batch, --qps and --threads are not for channels and streams");
     if (plan->touch && plan->depth != 0)
         return cli_usage("--touch chooses the depth itself");
     if (options->size_count == 0)
-        add_size(options, floods ? 64 << 10 : 8);
+        add_size(options, plan->test == PERF_RPC ? 128 : floods ? 64 << 10 : 8);
     if (options->duration_ns == 0)
         options->duration_ns = options->size_count == 1 ? NS_PER_SECOND : NS_PER_SECOND / 5;
     for (uint32_t i = 0; i < options->size_count; i++) {

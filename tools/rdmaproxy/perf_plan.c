@@ -17,6 +17,7 @@ const struct perf_test_info perf_tests[PERF_TEST_COUNT] = {
     [PERF_MSG_LAT] = {"msg-lat", PERF_PING_PONG, RP_OP_SEND, true},
     [PERF_MSG_BW] = {"msg-bw", PERF_FLOOD, RP_OP_SEND, true},
     [PERF_STREAM_BW] = {"stream-bw", PERF_FLOOD, RP_OP_SEND, true},
+    [PERF_RPC] = {"rpc", PERF_FLOOD, RP_OP_SEND, true},
 };
 
 /* A message is these little-endian 64-bit words, then the text. */
@@ -35,7 +36,15 @@ enum word {
     SPARE,
     WORD_COUNT
 };
-enum option { HEAP = 1, SLEEP = 2, SINGLE_THREAD = 4, VERIFY = 8, TOUCH = 16, ALL_OPTIONS = 31 };
+enum option {
+    HEAP = 1,
+    SLEEP = 2,
+    SINGLE_THREAD = 4,
+    VERIFY = 8,
+    TOUCH = 16,
+    DESCRIPTORS = 32,
+    ALL_OPTIONS = 63
+};
 
 _Static_assert(WORD_COUNT * sizeof(uint64_t) + PERF_TEXT_SIZE == PERF_MESSAGE_SIZE, "wire layout");
 
@@ -89,6 +98,10 @@ rp_status perf_plan_check(const struct perf_plan *plan)
     if (plan->touch && (plan->verify || plan->qps != 1 || plan->batch != 1 ||
                         plan->depth != touch_buffers(plan->size)))
         return rp_fail(RP_ERR_INVALID, "--touch goes with none of --verify, --qps and --batch");
+    if (plan->test == PERF_RPC && !within("an RPC's size", plan->size, 1, RP_HUB_FRAME_SIZE))
+        return RP_ERR_LIMIT;
+    if (plan->test == PERF_RPC ? plan->touch : plan->descriptors)
+        return rp_fail(RP_ERR_INVALID, "only rpc takes --descriptors, and it takes no --touch");
     if (plan->test == PERF_ATOMIC_LAT && plan->size != sizeof(uint64_t))
         return rp_fail(RP_ERR_INVALID, "an atomic operation is 8 bytes, not %u", plan->size);
     return RP_OK;
@@ -106,7 +119,7 @@ void perf_message_encode(const struct perf_message *message, uint8_t wire[PERF_M
         [BATCH] = plan->batch,
         [OPTIONS] = (plan->heap ? HEAP : 0U) | (plan->sleep ? SLEEP : 0U) |
                     (plan->single_thread ? SINGLE_THREAD : 0U) | (plan->verify ? VERIFY : 0U) |
-                    (plan->touch ? TOUCH : 0U),
+                    (plan->touch ? TOUCH : 0U) | (plan->descriptors ? DESCRIPTORS : 0U),
         [ADDR] = message->target.addr,
         [RKEY] = message->target.rkey,
         [NOT_HEAP] = message->target.not_heap,
@@ -135,6 +148,7 @@ static rp_status decode_plan(const uint64_t words[WORD_COUNT], struct perf_plan 
         .single_thread = words[OPTIONS] & SINGLE_THREAD,
         .verify = words[OPTIONS] & VERIFY,
         .touch = words[OPTIONS] & TOUCH,
+        .descriptors = words[OPTIONS] & DESCRIPTORS,
     };
     return perf_plan_check(plan);
 }

@@ -23,6 +23,7 @@ enum perf_test {
     PERF_MSG_LAT,
     PERF_MSG_BW,
     PERF_STREAM_BW,
+    PERF_RPC,
     PERF_TEST_COUNT
 };
 
@@ -52,6 +53,7 @@ struct perf_plan {
     bool sleep;
     bool single_thread;
     bool verify;
+    bool descriptors; /* rpc: epoll on a descriptor for each channel, not the hub's ready list */
     bool touch; /* write what is sent and read what arrives, in `depth` buffers taken in turn */
 };
 
@@ -74,7 +76,7 @@ rp_status perf_plan_check(const struct perf_plan *plan);
 enum perf_message_kind {
     PERF_PLAN = 1, /* set up for `plan`, and accept its QPs after answering */
     PERF_BEGIN,    /* serve `count` operations after answering */
-    PERF_END,      /* they are complete */
+    PERF_END,      /* they are complete; the answer's `count` is the listener's CPU time in ns */
     PERF_BYE,
     PERF_OK,
     PERF_FAILED

@@ -44,6 +44,11 @@ static double messages_per_second(const struct perf_result *result)
     return 1e6 / mean_us(result);
 }
 
+static double cpu_us(const struct perf_result *result)
+{
+    return (double)result->cpu_ns / (double)result->count / 1e3;
+}
+
 void perf_report_json(const struct perf_result *result)
 {
     const struct perf_plan *plan = &result->plan;
@@ -59,6 +64,9 @@ void perf_report_json(const struct perf_result *result)
         json_double(&json, "mean_us", mean_us(result));
         json_double(&json, "p50_us", latency_us(result, (double)result->p50_ns));
         json_double(&json, "p99_us", latency_us(result, (double)result->p99_ns));
+    } else if (plan->test == PERF_RPC) {
+        json_double(&json, "cpu_us", cpu_us(result));
+        json_bool(&json, "descriptors", plan->descriptors);
     } else if (!perf_tests[plan->test].on_hub) {
         json_uint(&json, "depth", plan->depth);
         json_uint(&json, "batch", plan->batch);
@@ -89,11 +97,15 @@ void perf_report_heading(const struct perf_result *result)
         printf(", data written and read");
     if (plan->qps > 1)
         printf(", %u QPs", plan->qps);
+    if (plan->descriptors)
+        printf(", a descriptor each");
     if (plan->batch > 1)
         printf(", batches of %u", plan->batch);
     printf("%s\n%12s %12s", plan->verify ? ", every byte verified" : "", "size", "count");
     if (has_latency(result))
         printf(" %12s %12s %12s\n", "mean (us)", "p50 (us)", "p99 (us)");
+    else if (plan->test == PERF_RPC)
+        printf(" %12s %12s\n", "CPU (us)", "RPCs/s");
     else
         printf(" %12s %12s\n", "MiB/s", "messages/s");
 }
@@ -107,6 +119,8 @@ void perf_report_row(const struct perf_result *result)
         printf(" %12.3f %12.3f %12.3f\n", mean_us(result),
                latency_us(result, (double)result->p50_ns),
                latency_us(result, (double)result->p99_ns));
+    else if (result->plan.test == PERF_RPC)
+        printf(" %12.3f %12.0f\n", cpu_us(result), messages_per_second(result));
     else
         printf(" %12.2f %12.0f\n", messages_per_second(result) * result->plan.size / (1 << 20),
                messages_per_second(result));

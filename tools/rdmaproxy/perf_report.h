@@ -10,6 +10,7 @@ struct perf_result {
     const char *address; /* the listener's */
     uint64_t count;
     uint64_t elapsed_ns;
+    uint64_t cpu_ns; /* of both processes */
     uint64_t p50_ns; /* of whole operations: round trips, in a ping-pong */
     uint64_t p99_ns;
     bool target_not_heap;

@@ -1,6 +1,7 @@
 #include "perf_side.h"
 
 #include <stdio.h>
+#include <time.h>
 
 rp_status perf_side_open(struct perf_side *side, struct perf_session *session,
                          const struct perf_plan *plan, struct perf_target *target)
@@ -53,4 +54,12 @@ rp_status perf_side_run(struct perf_side *side, uint64_t count)
 rp_status perf_side_end(struct perf_side *side)
 {
     return side->kind == PERF_ON_QPS ? perf_pass_end(&side->rig) : RP_OK;
+}
+
+uint64_t perf_cpu_ns(void)
+{
+    struct timespec used;
+
+    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &used);
+    return (uint64_t)used.tv_sec * 1000000000U + (uint64_t)used.tv_nsec;
 }

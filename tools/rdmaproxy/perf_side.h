@@ -26,4 +26,7 @@ void perf_side_begin(struct perf_side *side, uint64_t count);
 rp_status perf_side_run(struct perf_side *side, uint64_t count);
 rp_status perf_side_end(struct perf_side *side);
 
+/* The CPU time that all the threads of this process have used. */
+uint64_t perf_cpu_ns(void);
+
 #endif
