@@ -137,7 +137,7 @@ static int leave_after_lying(void *unused)
 static void lies_are_caught(const void *unused)
 {
     static const struct rp__header errors[] = {
-        {.kind = 1}, {.controls_seen = 9}, {.sequence = 1}, {.consumed = 9}, {.remaining = 1}};
+        {.kind = 100}, {.controls_seen = 9}, {.sequence = 1}, {.consumed = 9}, {.remaining = 1}};
     (void)unused;
     for (size_t i = 0; i < COUNT_OF(errors); i++) {
         suite_step("lie %zu", i);
