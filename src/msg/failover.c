@@ -24,17 +24,18 @@ static void act_at(rp_channel *channel, uint64_t when_ns)
 void rp__channel_write_hello(const rp_channel *channel, enum rp__hello_kind kind, uint32_t epoch,
                              uint8_t bytes[RP_CONNECT_DATA_MAX])
 {
-    const struct rp__hello hello = {.kind = (uint8_t)kind,
-                                    .is_stream = channel->is_stream,
-                                    .is_opener = channel->is_opener,
-                                    .id = channel->id,
-                                    .window = channel->window,
-                                    .keepalive_ms = channel->hub->attr.keepalive_ms,
-                                    .epoch = epoch,
-                                    .received = channel->rx.next,
-                                    .taken = channel->taking.finished,
-                                    .flags =
-                                        channel->conn->context->is_proxied ? 0 : RP__HELLO_OWNS_QP};
+    const struct rp__hello hello = {
+        .kind = (uint8_t)kind,
+        .is_stream = channel->is_stream,
+        .is_opener = channel->is_opener,
+        .id = channel->id,
+        .window = channel->window,
+        .keepalive_ms = channel->hub->attr.keepalive_ms,
+        .epoch = epoch,
+        .received = channel->rx.next,
+        .taken = channel->taking.finished,
+        .flags = RP__HELLO_ANY_SEGMENT | RP__HELLO_BATCHES |
+                 (channel->conn->context->is_proxied ? 0 : RP__HELLO_OWNS_QP)};
     rp__hello_encode(hello, channel->secret, bytes);
 }
 

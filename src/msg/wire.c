@@ -65,7 +65,6 @@ void rp__hello_encode(struct rp__hello hello, const uint8_t secret[RP__SECRET_SI
 {
     uint8_t *proof = bytes + offsetof(struct rp__hello, proof);
     hello.magic = HELLO_MAGIC;
-    hello.flags |= RP__HELLO_ANY_SEGMENT | RP__HELLO_BATCHES;
     hello = swap(hello);
     memcpy(bytes, &hello, sizeof(hello));
     memset(proof, 0, RP__SECRET_SIZE);
