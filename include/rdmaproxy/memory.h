@@ -23,6 +23,18 @@ typedef enum rp_access { RP_ACCESS_LIST(RP_ENUMERATOR) } rp_access;
 /** With the rights: let the device reorder its accesses, so that only a completion shows that data
  *  has arrived. A device that cannot ignores it. A setting adds it to every region. */
 #define RP_ACCESS_RELAXED_ORDERING 0x100000U
+/**
+ * With the rights, when registering: move the range's pages onto shared memory in place, until the
+ * last region on them is destroyed. That allows remote rights through the proxy, and on `shm` lets
+ * peers map the memory. Other devices ignore it, and a shared mapping is never moved.
+ *
+ * No thread's write is lost, and a forked child gets a copy. Moving, moving back and fork() each
+ * stop the process's threads briefly with ptrace(2), so calls such as epoll_wait() may fail with
+ * EINTR. No asynchronous I/O may be in flight on the pages. Errors: RP_ERR_UNSUPPORTED if threads
+ * cannot be stopped, as under a debugger; RP_ERR_BUSY if a device reaches one of the pages through
+ * a region without this flag; RP_ERR_BAD_MEMORY for executable pages; RP_ERR_TIMEOUT.
+ */
+#define RP_ACCESS_MOVE_PAGES 0x40000000U
 
 /** One piece of a local buffer. */
 typedef struct rp_sge {
@@ -59,6 +71,14 @@ RP_API rp_status rp_mr_alloc(rp_pd *pd, size_t length, uint32_t access, rp_mr **
  * is none with RP_CAP_REMOTE_REGISTERED.
  */
 RP_API rp_status rp_mr_register(rp_pd *pd, void *addr, size_t length, uint32_t access, rp_mr **mr);
+
+/**
+ * As rp_mr_register(), but work requests and peers address the first byte as `iova`, which lies as
+ * far into a page as `addr` does. 0 is an address like any other, except that the proxy takes it
+ * only for staged memory. Errors: also RP_ERR_UNSUPPORTED without RP_CAP_IOVA.
+ */
+RP_API rp_status rp_mr_register_iova(rp_pd *pd, void *addr, size_t length, uint64_t iova,
+                                     uint32_t access, rp_mr **mr);
 
 /**
  * Maps and registers any range of a memfd that is sealed against shrinking, so that the device

@@ -8,10 +8,12 @@
 #include <unistd.h>
 
 #include "base/api.h"
+#include "base/fd.h"
 #include "config/settings.h"
 #include "core/device.h"
 #include "core/mapping.h"
 #include "core/qp.h"
+#include "core/remap.h"
 
 #define KNOWN_ACCESS                                                   \
     (RP__REMOTE_ACCESS | RP_ACCESS_LOCAL_WRITE | RP_ACCESS_ON_DEMAND | \
@@ -125,10 +127,55 @@ rp_status rp_mr_alloc(rp_pd *pd, size_t length, uint32_t access, rp_mr **mr)
     return RP__CONTROL(allocate_region(pd, length, access, mr));
 }
 
-static rp_status register_region(rp_pd *pd, void *addr, size_t length, uint32_t access, rp_mr **mr)
+static rp_status check_iova(uint64_t offset, size_t length, uint64_t iova)
 {
+    const uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
+    if (iova % page != offset % page || length > UINT64_MAX - iova)
+        return rp_fail(
+            RP_ERR_INVALID,
+            "cannot register %s at iova 0x%" PRIx64
+            ": the range must not wrap, and must start as far into a page as its memory does",
+            rp__size_text(length).text, iova);
+    return RP_OK;
+}
+
+/* Makes a region on the caller's pages, by importing them if they are, or can be put, in a file. */
+static rp_status claim_and_create(rp_mr *model, bool may_move, rp_mr **mr)
+{
+    const rp_device *device = model->pd->object.device;
+    const bool reaches_private = (device->info.caps & RP_CAP_REMOTE_REGISTERED) != 0;
+    struct rp__page_file file = {.fd = -1};
+    if (may_move && (device->info.caps & RP_CAP_MR_IMPORT) != 0 &&
+        (device->peers_map_imports || !reaches_private))
+        RP__TRY(rp__pages_share(model->data, model->length, &file, &model->core.claim));
+    if (file.fd >= 0) {
+        model->origin = RP__MR_IMPORTED;
+        model->in_place = true;
+        model->core.fd = file.fd;
+        model->file_offset = file.offset;
+    } else if (reaches_private) {
+        RP__TRY(rp__pages_pin(model->data, model->length, &model->core.claim));
+    }
+    const rp_status status = create_region(model, mr);
+    rp__fd_close(&file.fd);
+    if (status == RP_OK)
+        return RP_OK;
+    const struct rp__saved_error error = rp__save_error();
+    rp__pages_release(model->core.claim);
+    return rp_fail(status, "%s", error.text);
+}
+
+static rp_status register_region(rp_pd *pd, void *addr, size_t length, uint64_t iova,
+                                 uint32_t access, rp_mr **mr)
+{
+    const bool may_move = (access & RP_ACCESS_MOVE_PAGES) != 0;
+    access &= ~RP_ACCESS_MOVE_PAGES;
     RP__TRY(check_region(pd, length, access, mr));
     RP__REQUIRE(addr);
+    if (iova != (uintptr_t)addr) {
+        RP__TRY(check_iova((uintptr_t)addr, length, iova));
+        RP__TRY(rp__device_check_cap(pd->object.device, RP_CAP_IOVA));
+    }
     const struct rp__mapping_flaw flaw = rp__mapping_check(addr, length, access);
     const bool ask_driver = flaw.unreadable && pd->object.device->driver_judges_memory;
     if (flaw.what != NULL && !ask_driver)
@@ -138,10 +185,10 @@ static rp_status register_region(rp_pd *pd, void *addr, size_t length, uint32_t 
                    .origin = RP__MR_REGISTERED,
                    .access = access,
                    .data = addr,
-                   .addr = (uintptr_t)addr,
+                   .addr = iova,
                    .length = length,
                    .cpu_unreadable = ask_driver};
-    const rp_status status = create_region(&model, mr);
+    const rp_status status = claim_and_create(&model, may_move && !ask_driver, mr);
     if (status == RP_ERR_BAD_MEMORY && ask_driver)
         return rp_fail(status,
                        "cannot register %s at %p: the page at 0x%" PRIxPTR
@@ -154,7 +201,13 @@ static rp_status register_region(rp_pd *pd, void *addr, size_t length, uint32_t 
 
 rp_status rp_mr_register(rp_pd *pd, void *addr, size_t length, uint32_t access, rp_mr **mr)
 {
-    return RP__CONTROL(register_region(pd, addr, length, access, mr));
+    return RP__CONTROL(register_region(pd, addr, length, (uintptr_t)addr, access, mr));
+}
+
+rp_status rp_mr_register_iova(rp_pd *pd, void *addr, size_t length, uint64_t iova, uint32_t access,
+                              rp_mr **mr)
+{
+    return RP__CONTROL(register_region(pd, addr, length, iova, access, mr));
 }
 
 /* The seal is read first: only after it does the size mean anything. */
@@ -196,18 +249,6 @@ static rp_status map_sealed_file(int fd, rp_mr *model)
     model->data = data + lead;
     model->core.mapping = data;
     model->core.mapped_length = length;
-    return RP_OK;
-}
-
-static rp_status check_iova(uint64_t offset, size_t length, uint64_t iova)
-{
-    const uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
-    if (iova % page != offset % page || length > UINT64_MAX - iova)
-        return rp_fail(
-            RP_ERR_INVALID,
-            "cannot import %s at iova 0x%" PRIx64
-            ": the range must not wrap, and must start as far into a page as `offset` does",
-            rp__size_text(length).text, iova);
     return RP_OK;
 }
 
@@ -267,9 +308,11 @@ static rp_status destroy_region(struct rp__object *object)
 {
     rp_mr *mr = RP__HANDLE(object, rp_mr);
     RP__TRY(RP__OP_IF_ANY(object->device, mr_destroy, mr));
-    if (mr->origin == RP__MR_IMPORTED) {
+    if (mr->core.mapping != NULL || mr->core.claim != NULL) {
         rp__device_unlock(object->device);
-        munmap(mr->core.mapping, mr->core.mapped_length);
+        if (mr->core.mapping != NULL)
+            munmap(mr->core.mapping, mr->core.mapped_length);
+        rp__pages_release(mr->core.claim);
         rp__device_relock(object->device);
     }
     RP_LOG(RP_LOG_MEM, "destroyed %s on %s", rp__object_name(object).text,

@@ -1,0 +1,241 @@
+/* RP_ACCESS_MOVE_PAGES keeps every byte and every write, and leaves ordinary memory behind. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "support/buffer.h"
+#include "support/check.h"
+
+#define MOVED (ACCESS_ALL | RP_ACCESS_MOVE_PAGES)
+#define PAGES 8U
+#define REGIONS 5U
+#define STEPS 60
+
+static rp_device *devices[2];
+static rp_pd *pds[2];
+static size_t page;
+
+static int open_devices(void **state)
+{
+    (void)state;
+    page = (size_t)getpagesize();
+    for (size_t i = 0; i < COUNT_OF(devices); i++) {
+        expect_ok(rp_device_open("shm", NULL, &devices[i]));
+        expect_ok(rp_pd_create(devices[i], &pds[i]));
+    }
+    return 0;
+}
+
+static int close_devices(void **state)
+{
+    (void)state;
+    for (size_t i = 0; i < COUNT_OF(devices); i++) {
+        expect_ok(rp_pd_destroy(pds[i]));
+        expect_ok(rp_device_close(devices[i]));
+    }
+    return 0;
+}
+
+static rp_mr *move_or_skip(void *addr, size_t length)
+{
+    rp_mr *mr = NULL;
+    const rp_status status = rp_mr_register(pds[0], addr, length, MOVED, &mr);
+    if (status == RP_ERR_UNSUPPORTED) {
+        print_message("skipped: %s\n", rp_last_error());
+        skip();
+    }
+    expect_ok(status);
+    return mr;
+}
+
+static bool is_shared(const void *addr)
+{
+    FILE *maps = fopen("/proc/self/maps", "re");
+    bool shared = false;
+    for (char line[512]; maps != NULL && fgets(line, sizeof line, maps) != NULL;) {
+        char *rest = line;
+        const uintptr_t start = strtoull(rest, &rest, 16);
+        const uintptr_t end = strtoull(rest + 1, &rest, 16);
+        if (start <= (uintptr_t)addr && (uintptr_t)addr < end)
+            shared = rest[4] == 's';
+    }
+    return maps != NULL && fclose(maps) == 0 && shared;
+}
+
+static void *map_pages(size_t count, int protection)
+{
+    void *data = mmap(NULL, count * page, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    assert_ptr_not_equal(data, MAP_FAILED);
+    return data;
+}
+
+static void expect_success(pid_t child)
+{
+    int status = -1;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(status, 0);
+}
+
+static void moves_and_returns(volatile char *byte)
+{
+    *byte = 1;
+    rp_mr *mr = move_or_skip((void *)(uintptr_t)byte, 1);
+    assert_true(is_shared(rp_mr_data(mr)));
+    const pid_t child = fork();
+    if (child == 0)
+        _exit((*byte)++ != 1);
+    *byte += 2;
+    expect_success(child);
+    assert_true(is_shared(rp_mr_data(mr)));
+    expect_ok(rp_mr_destroy(mr));
+    assert_false(is_shared((void *)(uintptr_t)byte));
+    assert_int_equal(*byte, 3);
+}
+
+static void heap_stack_and_static_data_move(void **state)
+{
+    (void)state;
+    static char initialised = 1;
+    char local;
+    moves_and_returns(&initialised);
+    moves_and_returns(&local);
+    char *heap = malloc(1);
+    moves_and_returns(heap);
+    free(heap);
+}
+
+/* Counts in every page, by stores and by system calls, and checks that no count is lost. */
+struct writer {
+    volatile uint64_t *words;
+    _Atomic bool stop;
+    bool lost;
+};
+
+static void *write_pages(void *argument)
+{
+    struct writer *writer = argument;
+    int ends[2] = {-1, -1};
+    writer->lost = pipe(ends) != 0;
+    for (uint64_t round = 1; !writer->stop && !writer->lost; round++) {
+        for (size_t i = 0; i < PAGES; i++) {
+            volatile uint64_t *words = writer->words + i * page / sizeof *words;
+            writer->lost |=
+                ++words[0] != round || words[1] != round - 1 ||
+                write(ends[1], &round, sizeof round) != sizeof round ||
+                read(ends[0], (void *)(uintptr_t)&words[1], sizeof round) != sizeof round;
+        }
+    }
+    close(ends[0]);
+    close(ends[1]);
+    return NULL;
+}
+
+/* The pages are private, and all show the same moment of the writer's work. */
+__attribute__((no_sanitize("thread"))) static bool is_snapshot(uint64_t *words)
+{
+    const uint64_t first = words[0];
+    for (size_t i = 0; i < PAGES; i++) {
+        uint64_t *word = words + i * page / sizeof *words;
+        if (is_shared(word) || first - *word > 1)
+            return false;
+        *word = 0;
+    }
+    return true;
+}
+
+static void overlapping_regions_lose_no_write(void **state)
+{
+    (void)state;
+    static struct writer writer;
+    char *data = map_pages(PAGES, PROT_READ | PROT_WRITE);
+    rp_mr *regions[REGIONS] = {move_or_skip(data + 1, page)};
+    writer.words = (void *)data;
+    pthread_t thread;
+    assert_int_equal(pthread_create(&thread, NULL, write_pages, &writer), 0);
+    uint64_t seed = 15;
+    for (int step = 0; step < STEPS; step++) {
+        rp_mr **mr = &regions[random_below(&seed, REGIONS)];
+        const uint32_t offset = random_below(&seed, (uint32_t)(PAGES * page));
+        const size_t length = 1 + random_below(&seed, (uint32_t)(PAGES * page) - offset);
+        if (*mr != NULL) {
+            expect_ok(rp_mr_destroy(*mr));
+            *mr = NULL;
+        } else {
+            expect_ok(rp_mr_register(pds[step % 2], data + offset, length, MOVED, mr));
+        }
+        if (step % 6 == 0) {
+            const pid_t child = fork();
+            if (child == 0)
+                _exit(!is_snapshot((void *)data));
+            expect_success(child);
+        }
+        for (char *at = data; at < data + PAGES * page; at += page) {
+            bool covered = false;
+            for (size_t i = 0; i < REGIONS; i++) {
+                const uint64_t start = rp_mr_addr(regions[i]);
+                covered |= start < (uintptr_t)at + page &&
+                           (uintptr_t)at < start + rp_mr_length(regions[i]);
+            }
+            assert_int_equal(is_shared(at), covered);
+        }
+    }
+    for (size_t i = 0; i < REGIONS; i++)
+        expect_ok(rp_mr_destroy(regions[i]));
+    writer.stop = true;
+    pthread_join(thread, NULL);
+    assert_false(writer.lost);
+    munmap(data, PAGES * page);
+}
+
+static void an_ordinary_region_keeps_its_pages_as_they_are(void **state)
+{
+    (void)state;
+    char *data = map_pages(1, PROT_READ | PROT_WRITE);
+    rp_mr *moved = move_or_skip(data, 8);
+    rp_mr *ordinary = NULL;
+    expect_ok(rp_mr_register(pds[1], data + 8, 8, ACCESS_ALL, &ordinary));
+    expect_ok(rp_mr_destroy(moved));
+    const pid_t child = fork();
+    if (child == 0)
+        _exit(is_shared(data));
+    expect_success(child);
+    assert_true(is_shared(data));
+    expect_ok(rp_mr_destroy(ordinary));
+    assert_false(is_shared(data));
+
+    expect_ok(rp_mr_register(pds[1], data + 8, 8, ACCESS_ALL, &ordinary));
+    assert_int_equal(rp_mr_register(pds[0], data, 8, MOVED, &moved), RP_ERR_BUSY);
+    expect_ok(rp_mr_destroy(ordinary));
+    munmap(data, page);
+}
+
+static void executable_pages_are_refused(void **state)
+{
+    (void)state;
+    void *code = map_pages(1, PROT_READ | PROT_EXEC);
+    rp_mr *mr = NULL;
+    assert_int_equal(rp_mr_register(pds[0], code, 1, RP_ACCESS_MOVE_PAGES, &mr), RP_ERR_BAD_MEMORY);
+    munmap(code, page);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(heap_stack_and_static_data_move),
+        cmocka_unit_test(overlapping_regions_lose_no_write),
+        cmocka_unit_test(an_ordinary_region_keeps_its_pages_as_they_are),
+        cmocka_unit_test(executable_pages_are_refused),
+    };
+    return cmocka_run_group_tests(tests, open_devices, close_devices);
+}
