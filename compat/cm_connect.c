@@ -1,7 +1,7 @@
 /* From binding an identifier to destroying it, on the library's listeners and managed connections.
  *
  * In the UDP port space nothing stays connected: the active side only asks for the passive side's
- * QP number. It asks with a QP made for the purpose, and the answer is a rejection that carries a
+ * QP number. It asks with a stand-in QP, and the answer is a rejection that carries a
  * `struct lookup_answer`. */
 #include <endian.h>
 #include <poll.h>
@@ -16,7 +16,8 @@
 #define REJECT_NO_LISTENER 8
 #define REJECT_BY_PROGRAM 28
 #define LOOKUP_REJECTED 2
-#define RETRIES_MAX 7
+#define LISTENER_GRACE_MS 200
+#define LISTENER_POLL_NS (5 * RP__NS_PER_MS)
 #define LOOKUP_MAGIC 0x72705544U
 
 /* In network byte order. */
@@ -116,15 +117,6 @@ int rdma_resolve_route(struct rdma_cm_id *handle, int timeout_ms)
     return raise_and_complete(id, RDMA_CM_EVENT_ROUTE_RESOLVED);
 }
 
-/* A request does not carry the peer's own limits, so the program is offered the device's. */
-static void offer_limits(const struct layer_id *id, struct rdma_conn_param *param)
-{
-    const uint8_t reads =
-        (uint8_t)RP__MIN(id->context->device->info.max_reads_in_flight, UINT8_MAX - 1);
-    param->responder_resources = param->initiator_depth = reads;
-    param->retry_count = param->rnr_retry_count = RETRIES_MAX;
-}
-
 static void announce_request(struct layer_id *listener, rp_request *request)
 {
     rp_conn_info info = {.size = sizeof(info)};
@@ -141,6 +133,9 @@ static void announce_request(struct layer_id *listener, rp_request *request)
     id->state = LAYER_ID_REQUESTED;
     id->request = request;
     id->accepts = true;
+    id->terms = info.terms;
+    id->retries =
+        info.terms.peer.qp_num != 0 ? (uint8_t)RP__MAX(info.terms.retries, 0) : LAYER_RETRIES_MAX;
     id->traffic_class = listener->traffic_class;
     layer_address_parse(info.local_address, &handle->route.addr.src_storage);
     layer_address_parse(info.peer_address, &handle->route.addr.dst_storage);
@@ -150,7 +145,7 @@ static void announce_request(struct layer_id *listener, rp_request *request)
     event->cm.listen_id = &listener->cm;
     layer_event_attach(event, info.private_data, RP_CONNECT_DATA_MAX);
     if (handle->qp_type != IBV_QPT_UD)
-        offer_limits(id, &event->cm.param.conn);
+        layer_id_limits(id, &event->cm.param.conn);
     layer_lock();
     layer_event_raise(event);
     layer_unlock();
@@ -229,14 +224,44 @@ static struct layer_cm_event *failure_event(struct layer_id *id, const rp_conn_i
 
 static struct layer_cm_event *established_event(struct layer_id *id, const rp_conn_info *info)
 {
-    struct layer_cm_event *event = layer_event_new(id, RDMA_CM_EVENT_ESTABLISHED, 0);
+    const bool responds = !id->accepts && id->stand_in_qp != NULL;
+    struct layer_cm_event *event = layer_event_new(
+        id, responds ? RDMA_CM_EVENT_CONNECT_RESPONSE : RDMA_CM_EVENT_ESTABLISHED, 0);
+    if (!id->accepts)
+        id->terms = info->terms;
     layer_address_parse(info->local_address, &id->cm.route.addr.src_storage);
     id->carrier->verbs.state = IBV_QPS_RTS;
     if (event != NULL && !id->accepts) {
         layer_event_attach(event, info->private_data, RP_ACCEPT_DATA_MAX);
-        offer_limits(id, &event->cm.param.conn);
+        layer_id_limits(id, &event->cm.param.conn);
     }
     return event;
+}
+
+static rp_status start_attempt(rp_qp *qp, const struct layer_attempt *attempt)
+{
+    const rp_conn_attr attr = {.size = sizeof(attr),
+                               .flags = RP_CONN_NONBLOCK,
+                               .private_data = attempt->private_data,
+                               .private_data_length = attempt->length};
+    return rp_connect_from(qp, attempt->source[0] != '\0' ? attempt->source : NULL,
+                           attempt->destination, &attr);
+}
+
+/* Setting up takes an adapter milliseconds, and programs such as perftest count on their server
+ * listening by then. So a refusal is tried again for a moment. This runs in the QP's event
+ * callback, which keeps the QP alive while the mutex is released. True if there is nothing to
+ * report. */
+static bool retry_refusal(const struct layer_qp *qp)
+{
+    const struct layer_attempt attempt = qp->id->attempt;
+    if (rp__now_ns() >= attempt.retry_until_ns)
+        return false;
+    layer_unlock();
+    rp__pause(LISTENER_POLL_NS);
+    const rp_status status = start_attempt(qp->rp, &attempt);
+    layer_lock();
+    return status == RP_OK || qp->target.on_connection == NULL;
 }
 
 /* The end of a connection is told once, whether its event or the QP's destruction comes first. */
@@ -244,6 +269,8 @@ static void on_connection(struct layer_event_target *target, const rp_event *eve
                           const rp_conn_info *info)
 {
     struct layer_qp *qp = (struct layer_qp *)target->object;
+    if (event != NULL && info->status == RP_ERR_REFUSED && retry_refusal(qp))
+        return;
     struct layer_id *id = qp->id;
     const bool ends = event == NULL || event->type == RP_EVENT_DISCONNECTED;
     if (ends && id->state == LAYER_ID_CONNECTED) {
@@ -271,30 +298,41 @@ static void set_carrier(struct layer_id *id, struct layer_qp *qp)
     layer_unlock();
 }
 
-/* Gives the identifier's QP the program's parameters, and makes it the one to connect. On
- * InfiniBand each side chooses the other's RNR retries, and a request here does not carry them, so
- * neither side gives up. */
-static int prepare_carrier(struct layer_id *id, struct ibv_qp *handle,
-                           const struct rdma_conn_param *param)
+/* Picks the QP that the library connects, and gives it the program's parameters. On InfiniBand
+ * each side chooses the other's RNR retries, which the library cannot, so neither side gives up. */
+static int prepare_carrier(struct layer_id *id, const struct rdma_conn_param *param)
 {
-    if (handle == NULL)
-        return layer_refuse(EOPNOTSUPP, "the identifier needs a QP from rdma_create_qp()");
-    struct layer_qp *qp = LAYER_FIND(layer_qp, handle, LAYER_QP);
+    const struct layer_device *device = id->context->device;
+    const bool has_own = id->cm.qp != NULL && id->cm.qp_type != IBV_QPT_UD;
+    const uint32_t most = device->info.max_reads_in_flight;
+    const bool stands_in = id->cm.qp == NULL && id->cm.qp_type != IBV_QPT_UD;
+    if (stands_in && param->qp_num == 0)
+        return layer_refuse(EINVAL, "the identifier has no QP, and the parameters name none");
+    struct ibv_qp *handle = has_own ? id->cm.qp : layer_stand_in_qp(id);
+    struct layer_qp *qp = handle != NULL ? LAYER_FIND(layer_qp, handle, LAYER_QP) : NULL;
     if (qp == NULL)
-        return EINVAL;
-    const uint8_t retries = id->accepts ? RETRIES_MAX : RP__MIN(param->retry_count, RETRIES_MAX);
-    const rp_qp_change change = {
-        .size = sizeof(change),
-        .tuning = {.ack_timeout_us = layer_ack_timeout_us(id->ack_timeout),
-                   .retries = layer_retries(retries),
-                   .rnr_retries = layer_rnr_retries(id->context->device, RETRIES_MAX),
-                   .traffic_class = id->traffic_class}};
+        return errno;
+    if (!id->accepts)
+        id->retries = RP__MIN(param->retry_count, LAYER_RETRIES_MAX);
+    rp_qp_change change = {.size = sizeof(change),
+                           .tuning = {.ack_timeout_us = layer_ack_timeout_us(id->ack_timeout),
+                                      .retries = layer_retries(id->retries),
+                                      .rnr_retries = layer_rnr_retries(device, LAYER_RETRIES_MAX),
+                                      .traffic_class = id->traffic_class}};
+    if (layer_has(device, RP_CAP_EXACT)) {
+        change.tuning.reads_in_flight = RP__MIN(param->responder_resources, most);
+        change.tuning.reads_issued = (uint16_t)RP__MIN(param->initiator_depth, most);
+    }
+    qp->attr.timeout = id->ack_timeout;
+    qp->attr.retry_cnt = id->retries;
+    qp->attr.rnr_retry = LAYER_RETRIES_MAX;
     set_carrier(id, qp);
-    return layer_result(rp_qp_modify(qp->rp, RP_QP_INIT, &change));
+    const rp_status status = rp_qp_modify(qp->rp, RP_QP_INIT, &change);
+    return layer_result(status == RP_OK && stands_in ? rp_conn_stand_in(qp->rp, param->qp_num)
+                                                     : status);
 }
 
-static const struct rdma_conn_param default_param = {.retry_count = RETRIES_MAX,
-                                                     .rnr_retry_count = RETRIES_MAX};
+static const struct rdma_conn_param default_param = {.retry_count = LAYER_RETRIES_MAX};
 
 static rp_conn_attr conn_attr(const struct rdma_conn_param *param)
 {
@@ -304,33 +342,34 @@ static rp_conn_attr conn_attr(const struct rdma_conn_param *param)
                           .private_data_length = param->private_data ? param->private_data_len : 0};
 }
 
-static rp_status start_connecting(struct layer_id *id, const rp_conn_attr *attr)
+static void prepare_attempt(struct layer_id *id, const rp_conn_attr *attr)
 {
-    const bool from_source =
-        id->source_is_given && (id->context->device->info.caps & RP_CAP_SOURCE_ADDRESS) != 0;
-    char source[RP_ADDRESS_MAX];
-    char destination[RP_ADDRESS_MAX];
-    layer_address_format(source_of(id), source);
-    layer_address_format(&id->cm.route.addr.dst_addr, destination);
-    return rp_connect_from(id->carrier->rp, from_source ? source : NULL, destination, attr);
+    struct layer_attempt *attempt = &id->attempt;
+    *attempt = (struct layer_attempt){.length = attr->private_data_length,
+                                      .retry_until_ns = rp__deadline(LISTENER_GRACE_MS)};
+    if (attempt->length != 0)
+        memcpy(attempt->private_data, attr->private_data, attempt->length);
+    if (id->source_is_given && layer_has(id->context->device, RP_CAP_SOURCE_ADDRESS))
+        layer_address_format(source_of(id), attempt->source);
+    layer_address_format(&id->cm.route.addr.dst_addr, attempt->destination);
 }
 
 int rdma_connect(struct rdma_cm_id *handle, struct rdma_conn_param *given)
 {
     struct layer_id *id = layer_id_find(handle);
     const struct rdma_conn_param *param = given != NULL ? given : &default_param;
-    const rp_conn_attr attr = conn_attr(param);
     if (id == NULL || !layer_id_advance(id, LAYER_ID_ROUTE_RESOLVED, LAYER_ID_CONNECTING))
         return -1;
-    int error = prepare_carrier(
-        id, handle->qp_type == IBV_QPT_UD ? layer_lookup_qp(id) : handle->qp, param);
-    const rp_status status = error == 0 ? start_connecting(id, &attr) : RP_OK;
+    const rp_conn_attr attr = conn_attr(param);
+    prepare_attempt(id, &attr);
+    int error = prepare_carrier(id, param);
+    const rp_status status = error == 0 ? start_attempt(id->carrier->rp, &id->attempt) : RP_OK;
     if (status == RP_ERR_REFUSED || status == RP_ERR_UNREACHABLE) {
         /* The library knows this at once, and rdma_cm tells it as an event. */
         layer_failed(status);
         layer_lock();
-        on_connection(&id->carrier->target, &(rp_event){.type = RP_EVENT_CONNECT_FAILED},
-                      &(rp_conn_info){.status = status});
+        id->state = LAYER_ID_ENDED;
+        layer_event_raise(failure_event(id, &(rp_conn_info){.status = status}));
         layer_unlock();
     } else if (status != RP_OK) {
         error = layer_failed(status);
@@ -369,21 +408,31 @@ int rdma_accept(struct rdma_cm_id *handle, struct rdma_conn_param *given)
 {
     struct layer_id *id = layer_id_find(handle);
     const struct rdma_conn_param *param = given != NULL ? given : &default_param;
-    const rp_conn_attr attr = conn_attr(param);
     if (id == NULL || !layer_id_advance(id, LAYER_ID_REQUESTED, LAYER_ID_REQUESTED))
         return -1;
     if (handle->qp_type == IBV_QPT_UD)
         return layer_minus_one(answer_lookup(id, param));
-    int error = prepare_carrier(id, handle->qp, param);
+    const rp_conn_attr attr = conn_attr(param);
+    int error = prepare_carrier(id, param);
     if (error == 0)
         error =
             layer_result(rp_accept(take_request(id, LAYER_ID_CONNECTING), id->carrier->rp, &attr));
     return error == 0 ? layer_id_complete(id) : layer_minus_one(error);
 }
 
+static bool had_response(const struct layer_id *id)
+{
+    layer_lock();
+    const bool had = !id->accepts && id->stand_in_qp != NULL && id->terms.peer.qp_num != 0;
+    layer_unlock();
+    return had;
+}
+
 int rdma_reject(struct rdma_cm_id *handle, const void *data, uint8_t length)
 {
     struct layer_id *id = layer_id_find(handle);
+    if (id != NULL && had_response(id))
+        return rdma_disconnect(handle);
     rp_request *request = id != NULL ? take_request(id, LAYER_ID_ENDED) : NULL;
     if (request == NULL)
         return -1;
@@ -426,8 +475,12 @@ int rdma_init_qp_attr(struct rdma_cm_id *handle, struct ibv_qp_attr *attr, int *
 
 int rdma_establish(struct rdma_cm_id *handle)
 {
-    (void)handle;
-    return layer_minus_one(layer_refuse(EINVAL, "the identifier has had no connect response"));
+    const struct layer_id *id = layer_id_find(handle);
+    if (id == NULL)
+        return -1;
+    if (!had_response(id))
+        return layer_minus_one(layer_refuse(EINVAL, "the identifier has had no connect response"));
+    return layer_minus_one(layer_result(rp_conn_confirm(id->carrier->rp)));
 }
 
 int rdma_destroy_id(struct rdma_cm_id *handle)

@@ -3,6 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "query.h"
+
+#define RNR_TIMER 12 /* 0.64 ms */
 #define MULTICAST_LID 0xc001
 #define JOIN_MASK (RDMA_CM_JOIN_MC_ATTR_ADDRESS | RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS)
 
@@ -11,6 +14,46 @@ struct membership {
     union ibv_gid gid;
     bool receives;
 };
+
+/* Where the device does not tell the peer's limits, the program is offered the device's. */
+void layer_id_limits(const struct layer_id *id, struct rdma_conn_param *param)
+{
+    const rp_conn_terms *terms = &id->terms;
+    const uint32_t most = RP__MIN(id->context->device->info.max_reads_in_flight, UINT8_MAX - 1);
+    const bool known = terms->peer.qp_num != 0;
+    param->responder_resources = (uint8_t)(known ? RP__MIN(terms->reads_issued, most) : most);
+    param->initiator_depth = (uint8_t)(known ? RP__MIN(terms->reads_in_flight, most) : most);
+    param->retry_count = id->retries;
+    param->rnr_retry_count = LAYER_RETRIES_MAX;
+    param->qp_num = terms->peer.qp_num;
+}
+
+/* Returns the mask of the step to RTR or RTS. */
+static int connected_qp_attr(const struct layer_id *id, struct ibv_qp_attr *attr)
+{
+    const rp_endpoint *peer = &id->terms.peer;
+    struct rdma_conn_param limits;
+    layer_id_limits(id, &limits);
+    if (attr->qp_state == IBV_QPS_RTS) {
+        attr->sq_psn = id->terms.first_psn;
+        attr->timeout = id->ack_timeout;
+        attr->retry_cnt = limits.retry_count;
+        attr->rnr_retry = limits.rnr_retry_count;
+        attr->max_rd_atomic = limits.initiator_depth;
+        return IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
+               IBV_QP_MAX_QP_RD_ATOMIC;
+    }
+    layer_ah_attr_from(
+        &(rp_ah_attr){.gid = peer->gid, .lid = peer->lid, .traffic_class = id->traffic_class},
+        &attr->ah_attr);
+    attr->path_mtu = peer->mtu != 0 ? layer_mtu_code(peer->mtu) : (enum ibv_mtu)id->path.mtu;
+    attr->dest_qp_num = peer->qp_num;
+    attr->rq_psn = peer->psn;
+    attr->max_dest_rd_atomic = limits.responder_resources;
+    attr->min_rnr_timer = RNR_TIMER;
+    return IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+           IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+}
 
 int layer_id_qp_attr(const struct layer_id *id, struct ibv_qp_attr *attr, int *mask)
 {
@@ -22,12 +65,15 @@ int layer_id_qp_attr(const struct layer_id *id, struct ibv_qp_attr *attr, int *m
     *mask = IBV_QP_STATE;
     if (state == IBV_QPS_INIT) {
         attr->qkey = datagrams ? RDMA_UDP_QKEY : 0;
-        attr->qp_access_flags =
-            datagrams ? 0
-                      : IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
+        attr->qp_access_flags = datagrams ? 0 : LAYER_REMOTE_RIGHTS;
         *mask |= IBV_QP_PKEY_INDEX | IBV_QP_PORT | (datagrams ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS);
+    } else if (state != IBV_QPS_RTR && state != IBV_QPS_RTS) {
+        return layer_refuse(EINVAL, "an identifier has attributes only for INIT, RTR and RTS");
     } else if (!datagrams) {
-        return layer_refuse(EOPNOTSUPP, "the identifier needs a QP from rdma_create_qp()");
+        if (id->terms.peer.qp_num == 0)
+            return layer_refuse(
+                EINVAL, "the identifier has had no request or response from which to take a peer");
+        *mask |= connected_qp_attr(id, attr);
     } else if (state == IBV_QPS_RTS) {
         *mask |= IBV_QP_SQ_PSN;
     }
@@ -166,29 +212,29 @@ void rdma_destroy_srq(struct rdma_cm_id *handle)
         handle->srq = NULL;
 }
 
-static void destroy_lookup_qp(struct layer_id *id)
+static void destroy_stand_in_qp(struct layer_id *id)
 {
-    if (id->lookup_qp != NULL)
-        ibv_destroy_qp(id->lookup_qp);
-    if (id->lookup_cq != NULL)
-        ibv_destroy_cq(id->lookup_cq);
-    id->lookup_qp = NULL;
-    id->lookup_cq = NULL;
+    if (id->stand_in_qp != NULL)
+        ibv_destroy_qp(id->stand_in_qp);
+    if (id->stand_in_cq != NULL)
+        ibv_destroy_cq(id->stand_in_cq);
+    id->stand_in_qp = NULL;
+    id->stand_in_cq = NULL;
 }
 
-struct ibv_qp *layer_lookup_qp(struct layer_id *id)
+struct ibv_qp *layer_stand_in_qp(struct layer_id *id)
 {
     struct ibv_qp_attr start = {.qp_state = IBV_QPS_INIT, .port_num = LAYER_PORT};
-    destroy_lookup_qp(id);
-    id->lookup_cq = ibv_create_cq(id->cm.verbs, 1, NULL, NULL, 0);
+    destroy_stand_in_qp(id);
+    id->stand_in_cq = ibv_create_cq(id->cm.verbs, 1, NULL, NULL, 0);
     struct ibv_qp_init_attr attr = {
-        .send_cq = id->lookup_cq, .recv_cq = id->lookup_cq, .qp_type = IBV_QPT_RC};
-    id->lookup_qp = id->lookup_cq != NULL ? ibv_create_qp(layer_cm_pd(), &attr) : NULL;
-    if (id->lookup_qp == NULL ||
-        ibv_modify_qp(id->lookup_qp, &start,
+        .send_cq = id->stand_in_cq, .recv_cq = id->stand_in_cq, .qp_type = IBV_QPT_RC};
+    id->stand_in_qp = id->stand_in_cq != NULL ? ibv_create_qp(layer_cm_pd(), &attr) : NULL;
+    if (id->stand_in_qp == NULL ||
+        ibv_modify_qp(id->stand_in_qp, &start,
                       IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS) != 0)
         return NULL;
-    return id->lookup_qp;
+    return id->stand_in_qp;
 }
 
 void layer_own_gid(const struct layer_id *id, rp_gid *gid)
@@ -284,5 +330,5 @@ void layer_id_release(struct layer_id *id)
 {
     RP__LIST_EACH (node, &id->groups)
         leave(id, RP__CONTAINER(node, struct membership, node));
-    destroy_lookup_qp(id);
+    destroy_stand_in_qp(id);
 }

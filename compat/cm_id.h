@@ -1,12 +1,14 @@
 /* Connection identifiers, their event channels and their events.
  *
- * The layer's mutex guards an identifier's `state`, `channel`, `request` and `carrier`. As with the
+ * The layer's mutex guards an identifier's `state`, `channel`, `terms` and `carrier`. As with the
  * stock library, a program does not make two calls on one identifier at once. */
 #ifndef RP_COMPAT_CM_ID_H
 #define RP_COMPAT_CM_ID_H
 
 #include "cm_address.h"
 #include "qp.h"
+
+#define LAYER_RETRIES_MAX 7
 
 enum layer_id_state {
     LAYER_ID_IDLE,
@@ -20,6 +22,15 @@ enum layer_id_state {
     LAYER_ID_ENDED
 };
 
+/* What rdma_connect() was asked to do, kept so that it can be tried again. */
+struct layer_attempt {
+    char source[RP_ADDRESS_MAX]; /* empty leaves it to the route */
+    char destination[RP_ADDRESS_MAX];
+    uint8_t private_data[UINT8_MAX];
+    uint32_t length;
+    uint64_t retry_until_ns;
+};
+
 struct layer_id {
     struct layer_object object;
     enum layer_id_state state;
@@ -28,12 +39,15 @@ struct layer_id {
     bool accepts;          /* it is the passive end of its connection */
     uint8_t traffic_class; /* these two come from rdma_set_option() */
     uint8_t ack_timeout;
+    uint8_t retries;
+    rp_conn_terms terms;   /* from the request, or from the response to a stand-in */
     rp_listener *listener; /* holds the port from the bind on */
     pthread_t listener_thread;
     rp_request *request;
+    struct layer_attempt attempt;
     struct layer_qp *carrier; /* the QP that the library connects for it */
-    struct ibv_cq *lookup_cq;
-    struct ibv_qp *lookup_qp;
+    struct ibv_cq *stand_in_cq;
+    struct ibv_qp *stand_in_qp;
     struct ibv_qp_init_attr *endpoint_attr; /* of the QPs that rdma_get_request() makes */
     struct rp__timer timewait;
     struct rp__list groups;

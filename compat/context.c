@@ -18,6 +18,8 @@ static int destroy(const struct layer_object *object)
         return ibv_destroy_ah(handle);
     case LAYER_SRQ:
         return ibv_destroy_srq(handle);
+    case LAYER_MW:
+        return layer_dealloc_mw(handle);
     case LAYER_MR:
         return ibv_dereg_mr(handle);
     case LAYER_CQ:
@@ -47,7 +49,10 @@ struct ibv_context *ibv_open_device(struct ibv_device *listed)
         .create_srq_ex = layer_create_srq_ex,
         .sz = sizeof(struct verbs_context),
         .context = {.device = listed,
-                    .ops = {.poll_cq = layer_poll_cq,
+                    .ops = {.alloc_mw = layer_alloc_mw,
+                            .bind_mw = layer_bind_mw,
+                            .dealloc_mw = layer_dealloc_mw,
+                            .poll_cq = layer_poll_cq,
                             .req_notify_cq = layer_req_notify_cq,
                             .post_send = layer_post_send,
                             .post_recv = layer_post_recv,

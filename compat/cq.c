@@ -15,7 +15,8 @@
 #define POLL_BATCH 32
 
 _Static_assert(RP_WC_HAS_GRH == IBV_WC_GRH && RP_WC_HAS_IMM == IBV_WC_WITH_IMM &&
-                   (int)RP_WC_RECV == IBV_WC_RECV && (int)RP_WC_GENERAL_ERR == IBV_WC_GENERAL_ERR,
+                   RP_WC_HAS_INVALIDATED == IBV_WC_WITH_INV && (int)RP_WC_RECV == IBV_WC_RECV &&
+                   (int)RP_WC_GENERAL_ERR == IBV_WC_GENERAL_ERR,
                "the library numbers flags, opcodes and statuses as verbs does");
 
 struct layer_channel {
@@ -180,19 +181,20 @@ int layer_poll_cq(struct ibv_cq *handle, int max, struct ibv_wc *wcs)
             return total != 0 ? total : -layer_failed((rp_status)count);
         for (int i = 0; i < count; i++) {
             const rp_wc *wc = &polled[i];
-            wcs[total + i] = (struct ibv_wc){.wr_id = wc->id,
-                                             .status = (enum ibv_wc_status)wc->status,
-                                             .opcode = (enum ibv_wc_opcode)wc->opcode,
-                                             .vendor_err = wc->vendor_error,
-                                             .byte_len = wc->length,
-                                             .imm_data = htobe32(wc->imm),
-                                             .qp_num = wc->qp_num,
-                                             .src_qp = wc->source_qp,
-                                             .wc_flags = wc->flags,
-                                             .pkey_index = wc->pkey_index,
-                                             .slid = wc->source_lid,
-                                             .sl = wc->service_level,
-                                             .dlid_path_bits = wc->path_bits};
+            wcs[total + i] = (struct ibv_wc){
+                .wr_id = wc->id,
+                .status = (enum ibv_wc_status)wc->status,
+                .opcode = (enum ibv_wc_opcode)wc->opcode,
+                .vendor_err = wc->vendor_error,
+                .byte_len = wc->length,
+                .imm_data = (wc->flags & RP_WC_HAS_IMM) != 0 ? htobe32(wc->imm) : wc->imm,
+                .qp_num = wc->qp_num,
+                .src_qp = wc->source_qp,
+                .wc_flags = wc->flags,
+                .pkey_index = wc->pkey_index,
+                .slid = wc->source_lid,
+                .sl = wc->service_level,
+                .dlid_path_bits = wc->path_bits};
         }
     }
     return total;

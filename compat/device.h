@@ -29,6 +29,11 @@ struct layer_device *layer_device(void);
 /* True on a thread that is inside that opening, which must not find the layer as its libibverbs. */
 bool layer_is_opening(void);
 
+static inline bool layer_has(const struct layer_device *device, rp_cap cap)
+{
+    return (device->info.caps & cap) != 0;
+}
+
 static inline struct layer_context *layer_context_of(struct ibv_context *context)
 {
     return RP__CONTAINER(context, struct layer_context, verbs.context);
@@ -38,8 +43,8 @@ static inline struct layer_context *layer_context_of(struct ibv_context *context
 struct layer_event_target {
     struct layer_object *object;
     struct layer_context *context;
-    /* Takes a QP's connection events, and null once the QP is destroyed. It runs under the mutex,
-     * and may itself be null. */
+    /* Takes a QP's connection events, and null once the QP is destroyed. It is called under the
+     * mutex, which it may release and take again. It may itself be null. */
     void (*on_connection)(struct layer_event_target *target, const rp_event *event,
                           const rp_conn_info *info);
 };

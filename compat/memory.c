@@ -2,10 +2,9 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-#define RIGHTS                                                                   \
-    (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | \
-     IBV_ACCESS_REMOTE_ATOMIC)
+#define RIGHTS (IBV_ACCESS_LOCAL_WRITE | LAYER_REMOTE_RIGHTS)
 #define KNOWN_ACCESS                                                           \
     (RIGHTS | IBV_ACCESS_MW_BIND | IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB | \
      IBV_ACCESS_OPTIONAL_RANGE)
@@ -14,13 +13,6 @@ _Static_assert((int)RP_ACCESS_REMOTE_ATOMIC == IBV_ACCESS_REMOTE_ATOMIC &&
                    RP_ACCESS_ON_DEMAND == IBV_ACCESS_ON_DEMAND &&
                    RP_ACCESS_RELAXED_ORDERING == IBV_ACCESS_RELAXED_ORDERING,
                "the library's access bits are those of verbs");
-
-struct layer_mr {
-    struct layer_object object;
-    rp_mr *rp;
-    unsigned access;
-    struct ibv_mr verbs;
-};
 
 struct ibv_pd *ibv_alloc_pd(struct ibv_context *handle)
 {
@@ -68,6 +60,8 @@ static int register_range(const struct layer_pd *pd, struct range range, unsigne
         return layer_refuse(EINVAL, "remote write and atomic access need local write too");
     if ((caps & RP_CAP_ATOMIC) == 0)
         bits &= ~(uint32_t)RP_ACCESS_REMOTE_ATOMIC;
+    if ((caps & RP_CAP_WINDOWS) != 0 && (access & IBV_ACCESS_MW_BIND) != 0)
+        bits |= RP_ACCESS_BIND;
     if (range.dmabuf_fd >= 0)
         return layer_result(rp_mr_register_dmabuf(pd->rp, range.dmabuf_fd, range.dmabuf_offset,
                                                   range.length, range.iova, bits, mr));
@@ -139,6 +133,33 @@ struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t leng
     return create_region(pd, (struct range){NULL, length, iova, fd, offset}, (unsigned)access);
 }
 
+/* Newer releases let the provider allocate a buffer. Ordinary memory serves, and its address is its
+ * handle. Only the assembler gets the names, since older headers lack them and their types. */
+void *buffer_alloc(struct ibv_pd *pd, size_t size, void **buffer) __asm__("ibv_alloc_buf");
+void buffer_free(void *buffer) __asm__("ibv_free_buf");
+struct ibv_mr *buffer_register(struct ibv_pd *pd, void *buffer, void *addr, size_t length,
+                               int access) __asm__("ibv_reg_buf_mr");
+
+void *buffer_alloc(struct ibv_pd *pd, size_t size, void **buffer)
+{
+    if (layer_find(buffer != NULL ? pd : NULL, LAYER_PD) == NULL ||
+        layer_minus_one(posix_memalign(buffer, (size_t)sysconf(_SC_PAGESIZE), size)) != 0)
+        return NULL;
+    return memset(*buffer, 0, size);
+}
+
+void buffer_free(void *buffer)
+{
+    free(buffer);
+}
+
+struct ibv_mr *buffer_register(struct ibv_pd *pd, void *buffer, void *addr, size_t length,
+                               int access)
+{
+    (void)buffer;
+    return (ibv_reg_mr)(pd, addr, length, access);
+}
+
 /* The new region is made before the old one goes, so a failure leaves the old one usable. */
 int ibv_rereg_mr(struct ibv_mr *handle, int flags, struct ibv_pd *new_pd, void *addr, size_t length,
                  int new_access)
@@ -173,6 +194,33 @@ int ibv_dereg_mr(struct ibv_mr *handle)
     const int error = mr != NULL ? layer_result(rp_mr_destroy(mr->rp)) : EINVAL;
     if (error == 0)
         layer_retire(&mr->object);
+    return error;
+}
+
+struct ibv_mw *layer_alloc_mw(struct ibv_pd *handle, enum ibv_mw_type type)
+{
+    const struct layer_pd *pd = LAYER_FIND(layer_pd, handle, LAYER_PD);
+    struct layer_mw *mw = pd != NULL ? calloc(1, sizeof(*mw)) : NULL;
+    if (mw == NULL)
+        return NULL;
+    if (layer_result(rp_mw_create(pd->rp, (rp_mw_type)type, &mw->rp)) == 0) {
+        mw->verbs = (struct ibv_mw){
+            .context = handle->context, .pd = handle, .rkey = rp_mw_rkey(mw->rp), .type = type};
+        if (layer_register(&mw->object, LAYER_MW, &mw->verbs,
+                           &layer_context_of(handle->context)->children))
+            return &mw->verbs;
+        rp_mw_destroy(mw->rp);
+    }
+    free(mw);
+    return NULL;
+}
+
+int layer_dealloc_mw(struct ibv_mw *handle)
+{
+    struct layer_mw *mw = LAYER_FIND(layer_mw, handle, LAYER_MW);
+    const int error = mw != NULL ? layer_result(rp_mw_destroy(mw->rp)) : EINVAL;
+    if (error == 0)
+        layer_retire(&mw->object);
     return error;
 }
 

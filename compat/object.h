@@ -20,6 +20,7 @@ enum layer_kind {
     LAYER_QP,
     LAYER_AH,
     LAYER_SRQ,
+    LAYER_MW,
     LAYER_MR,
     LAYER_CQ,
     LAYER_CHANNEL,

@@ -27,7 +27,10 @@ RP__INLINE void convert_send(const struct ibv_qp *qp, const struct ibv_send_wr *
                                         [IBV_WR_SEND_WITH_IMM] = RP_OP_SEND_IMM,
                                         [IBV_WR_RDMA_READ] = RP_OP_READ,
                                         [IBV_WR_ATOMIC_CMP_AND_SWP] = RP_OP_COMPARE_SWAP,
-                                        [IBV_WR_ATOMIC_FETCH_AND_ADD] = RP_OP_FETCH_ADD};
+                                        [IBV_WR_ATOMIC_FETCH_AND_ADD] = RP_OP_FETCH_ADD,
+                                        [IBV_WR_LOCAL_INV] = RP_OP_INVALIDATE,
+                                        [IBV_WR_BIND_MW] = RP_OP_BIND,
+                                        [IBV_WR_SEND_WITH_INV] = RP_OP_SEND_INVALIDATE};
     const rp_opcode opcode =
         (unsigned)from->opcode < RP__COUNT(opcodes) ? opcodes[from->opcode] : (rp_opcode)INT32_MAX;
     *to = (rp_send_wr){.id = from->wr_id,
@@ -51,6 +54,12 @@ RP__INLINE void convert_send(const struct ibv_qp *qp, const struct ibv_send_wr *
         to->compare = adds ? 0 : from->wr.atomic.compare_add;
         to->operand = adds ? from->wr.atomic.compare_add : from->wr.atomic.swap;
         to->flags &= ~RP_SEND_INLINE;
+    } else if (opcode == RP_OP_SEND_INVALIDATE) {
+        to->rkey = from->invalidate_rkey;
+    } else if (opcode == RP_OP_INVALIDATE) {
+        to->rkey = from->invalidate_rkey;
+        to->sge_count = 0;
+        to->flags &= RP_SEND_FENCE | RP_SEND_SIGNALED;
     } else if (opcode != RP_OP_SEND && opcode != RP_OP_SEND_IMM) {
         to->remote_addr = from->wr.rdma.remote_addr;
         to->rkey = from->wr.rdma.rkey;
@@ -64,6 +73,42 @@ static rp_status destroyed(void)
     return rp_fail(RP_ERR_INVALID, "cannot post to a queue that has been destroyed");
 }
 
+/* A type 1 window is bound by ibv_bind_mw(), and a type 2 window by a request. */
+static rp_status post_bind(rp_qp *qp, const struct ibv_send_wr *wr, enum ibv_mw_type type)
+{
+    const struct ibv_mw_bind_info *info = &wr->bind_mw.bind_info;
+    const struct layer_mw *mw = LAYER_FIND(layer_mw, wr->bind_mw.mw, LAYER_MW);
+    const struct layer_mr *mr = info->length != 0 ? LAYER_FIND(layer_mr, info->mr, LAYER_MR) : NULL;
+    if (mw == NULL || mw->verbs.type != type || (mr == NULL && info->length != 0))
+        return rp_fail(RP_ERR_INVALID, "this bind needs a live window of type %d and a live region",
+                       type);
+    if ((info->mw_access_flags & IBV_ACCESS_ZERO_BASED) != 0)
+        return rp_fail(RP_ERR_UNSUPPORTED, "zero-based windows are not supported");
+    const rp_bind_wr bind = {.id = wr->wr_id,
+                             .mw = mw->rp,
+                             .mr = mr != NULL ? mr->rp : NULL,
+                             .addr = info->addr,
+                             .length = info->length,
+                             .access = info->mw_access_flags & LAYER_REMOTE_RIGHTS,
+                             .flags = wr->send_flags & (RP_SEND_FENCE | RP_SEND_SIGNALED),
+                             .tag = wr->bind_mw.rkey & RP_MW_KEY_TAG};
+    return rp_post_bind(qp, &bind);
+}
+
+int layer_bind_mw(struct ibv_qp *handle, struct ibv_mw *mw, struct ibv_mw_bind *bind)
+{
+    const struct layer_qp *qp = LAYER_FIND(layer_qp, bind != NULL ? handle : NULL, LAYER_QP);
+    if (qp == NULL)
+        return EINVAL;
+    const struct ibv_send_wr wr = {.wr_id = bind->wr_id,
+                                   .send_flags = bind->send_flags,
+                                   .bind_mw = {.mw = mw, .bind_info = bind->bind_info}};
+    const int error = layer_result(post_bind(qp->rp, &wr, IBV_MW_TYPE_1));
+    if (error == 0)
+        mw->rkey = rp_mw_rkey(RP__CONTAINER(mw, struct layer_mw, verbs)->rp);
+    return error;
+}
+
 int layer_post_send(struct ibv_qp *handle, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr)
 {
     const struct layer_qp *qp = qp_of(handle);
@@ -72,11 +117,17 @@ int layer_post_send(struct ibv_qp *handle, struct ibv_send_wr *wr, struct ibv_se
         struct ibv_send_wr *first = wr;
         uint32_t count = 0;
         uint32_t posted = 0;
-        for (; wr != NULL && count < POST_BATCH; wr = wr->next)
+        rp_status status;
+        for (; wr != NULL && count < POST_BATCH && wr->opcode != IBV_WR_BIND_MW; wr = wr->next)
             convert_send(handle, wr, &converted[count++]);
-        const rp_status status = RP__LIKELY(qp->object.kind == LAYER_QP)
-                                     ? rp_post_send(qp->rp, converted, count, &posted)
-                                     : destroyed();
+        if (RP__UNLIKELY(qp->object.kind != LAYER_QP)) {
+            status = destroyed();
+        } else if (RP__LIKELY(count != 0)) {
+            status = rp_post_send(qp->rp, converted, count, &posted);
+        } else {
+            status = post_bind(qp->rp, first, IBV_MW_TYPE_2);
+            wr = first->next;
+        }
         if (RP__LIKELY(status == RP_OK))
             continue;
         for (; posted > 0; posted--)
@@ -215,6 +266,25 @@ static void wr_send_imm(struct ibv_qp_ex *qp, __be32 imm)
     add(qp, IBV_WR_SEND_WITH_IMM)->imm_data = imm;
 }
 
+static void wr_send_inv(struct ibv_qp_ex *qp, uint32_t rkey)
+{
+    add(qp, IBV_WR_SEND_WITH_INV)->invalidate_rkey = rkey;
+}
+
+static void wr_local_inv(struct ibv_qp_ex *qp, uint32_t rkey)
+{
+    add(qp, IBV_WR_LOCAL_INV)->invalidate_rkey = rkey;
+}
+
+static void wr_bind_mw(struct ibv_qp_ex *qp, struct ibv_mw *mw, uint32_t rkey,
+                       const struct ibv_mw_bind_info *info)
+{
+    struct ibv_send_wr *wr = add(qp, IBV_WR_BIND_MW);
+    wr->bind_mw.mw = mw;
+    wr->bind_mw.rkey = rkey;
+    wr->bind_mw.bind_info = *info;
+}
+
 static void wr_set_ud_addr(struct ibv_qp_ex *qp, struct ibv_ah *ah, uint32_t qp_num, uint32_t qkey)
 {
     struct ibv_send_wr *wr = latest(qp_of(&qp->qp_base));
@@ -308,6 +378,9 @@ static bool extend(struct layer_qp *qp)
     calls->wr_rdma_write_imm = wr_rdma_write_imm;
     calls->wr_send = wr_send;
     calls->wr_send_imm = wr_send_imm;
+    calls->wr_send_inv = wr_send_inv;
+    calls->wr_local_inv = wr_local_inv;
+    calls->wr_bind_mw = wr_bind_mw;
     calls->wr_set_ud_addr = wr_set_ud_addr;
     calls->wr_set_inline_data = wr_set_inline_data;
     calls->wr_set_inline_data_list = wr_set_inline_data_list;
@@ -321,8 +394,7 @@ static bool extend(struct layer_qp *qp)
 
 struct ibv_qp *layer_create_qp_ex(struct ibv_context *handle, struct ibv_qp_init_attr_ex *attr)
 {
-    struct layer_qp *qp = layer_qp_create(attr);
-    (void)handle; /* the PD tells the context */
+    struct layer_qp *qp = layer_qp_create(handle, attr);
     if (qp != NULL && (attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0 && !extend(qp)) {
         ibv_destroy_qp(&qp->verbs);
         errno = ENOMEM;

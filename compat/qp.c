@@ -9,11 +9,12 @@
 #define PSN_MASK 0xffffffU
 #define RETRY_FOREVER 7
 #define TIMER_CODE_MAX 31
-#define REMOTE_RIGHTS (RP_ACCESS_REMOTE_WRITE | RP_ACCESS_REMOTE_READ | RP_ACCESS_REMOTE_ATOMIC)
 #define SEND_OPS                                                                                   \
     (IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM | IBV_QP_EX_WITH_SEND |        \
      IBV_QP_EX_WITH_SEND_WITH_IMM | IBV_QP_EX_WITH_RDMA_READ | IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | \
      IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD)
+#define WINDOW_OPS \
+    (IBV_QP_EX_WITH_LOCAL_INV | IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_SEND_WITH_INV)
 
 struct group {
     struct rp__list node;
@@ -33,21 +34,26 @@ struct step {
 
 #define RC_INIT (IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS)
 #define UD_INIT (IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY)
-#define RC_RUNNING \
-    (IBV_QP_CUR_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_MIN_RNR_TIMER | IBV_QP_PATH_MIG_STATE)
+#define PEER (IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN)
+#define UC_RUNNING (IBV_QP_CUR_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_PATH_MIG_STATE)
+#define RC_RUNNING (UC_RUNNING | IBV_QP_MIN_RNR_TIMER)
 #define UD_RUNNING (IBV_QP_CUR_STATE | IBV_QP_QKEY)
 
 static const struct step steps[] = {
     {IBV_QPT_RC, IBV_QPS_RESET, IBV_QPS_INIT, RC_INIT, 0},
     {IBV_QPT_RC, IBV_QPS_INIT, IBV_QPS_INIT, 0, RC_INIT},
-    {IBV_QPT_RC, IBV_QPS_INIT, IBV_QPS_RTR,
-     IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
-         IBV_QP_MIN_RNR_TIMER,
+    {IBV_QPT_RC, IBV_QPS_INIT, IBV_QPS_RTR, PEER | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
      IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX},
     {IBV_QPT_RC, IBV_QPS_RTR, IBV_QPS_RTS,
      IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC,
      RC_RUNNING},
     {IBV_QPT_RC, IBV_QPS_RTS, IBV_QPS_RTS, 0, RC_RUNNING},
+    {IBV_QPT_UC, IBV_QPS_RESET, IBV_QPS_INIT, RC_INIT, 0},
+    {IBV_QPT_UC, IBV_QPS_INIT, IBV_QPS_INIT, 0, RC_INIT},
+    {IBV_QPT_UC, IBV_QPS_INIT, IBV_QPS_RTR, PEER, IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX},
+    {IBV_QPT_UC, IBV_QPS_RTR, IBV_QPS_RTS, IBV_QP_SQ_PSN, UC_RUNNING},
+    {IBV_QPT_UC, IBV_QPS_RTS, IBV_QPS_RTS, 0, UC_RUNNING},
+    {IBV_QPT_UC, IBV_QPS_SQE, IBV_QPS_RTS, 0, IBV_QP_CUR_STATE | IBV_QP_ACCESS_FLAGS},
     {IBV_QPT_UD, IBV_QPS_RESET, IBV_QPS_INIT, UD_INIT, 0},
     {IBV_QPT_UD, IBV_QPS_INIT, IBV_QPS_INIT, 0, UD_INIT},
     {IBV_QPT_UD, IBV_QPS_INIT, IBV_QPS_RTR, 0, IBV_QP_PKEY_INDEX | IBV_QP_QKEY},
@@ -153,16 +159,18 @@ int ibv_destroy_srq(struct ibv_srq *handle)
 }
 
 /* Checks what the program asks for, and fills in the library's attributes. */
-static int convert_init_attr(const struct ibv_qp_init_attr_ex *from, rp_qp_attr *to)
+static int convert_init_attr(const struct layer_device *device,
+                             const struct ibv_qp_init_attr_ex *from, rp_qp_attr *to)
 {
+    const uint64_t send_ops = SEND_OPS | (layer_has(device, RP_CAP_WINDOWS) ? WINDOW_OPS : 0);
     const uint32_t known =
         IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
     if ((from->comp_mask & ~known) != 0 ||
         ((from->comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS) != 0 && from->create_flags != 0) ||
         ((from->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0 &&
-         (from->send_ops_flags & ~(uint64_t)SEND_OPS) != 0))
+         (from->send_ops_flags & ~send_ops) != 0))
         return layer_refuse(EOPNOTSUPP, "the QP asks for an extension that is not supported");
-    if (from->qp_type != IBV_QPT_RC && from->qp_type != IBV_QPT_UD)
+    if (from->qp_type != IBV_QPT_RC && from->qp_type != IBV_QPT_UC && from->qp_type != IBV_QPT_UD)
         return layer_refuse(EOPNOTSUPP, "QPs of type %d are not supported", from->qp_type);
     const struct layer_cq *send_cq = LAYER_FIND(layer_cq, from->send_cq, LAYER_CQ);
     const struct layer_cq *recv_cq = LAYER_FIND(layer_cq, from->recv_cq, LAYER_CQ);
@@ -171,11 +179,14 @@ static int convert_init_attr(const struct ibv_qp_init_attr_ex *from, rp_qp_attr 
         return EINVAL;
     *to = (rp_qp_attr){
         .size = sizeof(*to),
-        .flags = RP_QP_START_RESET | (from->sq_sig_all ? RP_QP_SIGNAL_ALL : 0),
+        .flags = RP_QP_START_RESET | (from->sq_sig_all ? RP_QP_SIGNAL_ALL : 0) |
+                 (layer_has(device, RP_CAP_EXACT) ? RP_QP_EXACT : 0),
         .send_cq = send_cq->rp,
         .recv_cq = recv_cq->rp,
         .srq = srq != NULL ? srq->rp : NULL,
-        .type = from->qp_type == IBV_QPT_UD ? RP_QP_UD : RP_QP_RC,
+        .type = from->qp_type == IBV_QPT_UD   ? RP_QP_UD
+                : from->qp_type == IBV_QPT_UC ? RP_QP_UC
+                                              : RP_QP_RC,
         .send_depth = RP__MAX(from->cap.max_send_wr, 1),
         .recv_depth = srq != NULL ? 0 : RP__MAX(from->cap.max_recv_wr, 1),
         .max_send_sge = from->cap.max_send_sge,
@@ -203,21 +214,21 @@ static int take_grants(struct layer_qp *qp, struct ibv_qp_cap *cap)
     return 0;
 }
 
-struct layer_qp *layer_qp_create(struct ibv_qp_init_attr_ex *attr)
+struct layer_qp *layer_qp_create(struct ibv_context *handle, struct ibv_qp_init_attr_ex *attr)
 {
+    struct layer_context *context = LAYER_FIND(layer_context, handle, LAYER_CONTEXT);
     rp_qp_attr converted;
-    if (convert_init_attr(attr, &converted) != 0)
+    if (context == NULL || convert_init_attr(context->device, attr, &converted) != 0)
         return NULL;
     const struct layer_pd *pd =
         LAYER_FIND(layer_pd, (attr->comp_mask & IBV_QP_INIT_ATTR_PD) ? attr->pd : NULL, LAYER_PD);
     struct layer_qp *qp = pd != NULL ? calloc(1, sizeof(*qp)) : NULL;
     if (qp == NULL)
         return NULL;
-    struct layer_context *context = layer_context_of(attr->pd->context);
     qp->target = (struct layer_event_target){.object = &qp->object, .context = context};
     qp->signals_all = attr->sq_sig_all != 0;
     rp__list_init(&qp->groups);
-    qp->verbs = (struct ibv_qp){.context = attr->pd->context,
+    qp->verbs = (struct ibv_qp){.context = handle,
                                 .qp_context = attr->qp_context,
                                 .pd = attr->pd,
                                 .send_cq = attr->send_cq,
@@ -239,12 +250,10 @@ struct layer_qp *layer_qp_create(struct ibv_qp_init_attr_ex *attr)
 struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr)
 {
     struct ibv_qp_init_attr_ex extended = {.comp_mask = IBV_QP_INIT_ATTR_PD, .pd = pd};
-    if (attr == NULL) {
-        errno = EINVAL;
+    if (layer_find(attr != NULL ? pd : NULL, LAYER_PD) == NULL)
         return NULL;
-    }
     memcpy(&extended, attr, offsetof(struct ibv_qp_init_attr_ex, comp_mask));
-    struct layer_qp *qp = layer_qp_create(&extended);
+    struct layer_qp *qp = layer_qp_create(pd->context, &extended);
     attr->cap = extended.cap;
     return qp != NULL ? &qp->verbs : NULL;
 }
@@ -279,7 +288,7 @@ int32_t layer_retries(uint8_t count)
 
 int32_t layer_rnr_retries(const struct layer_device *device, uint8_t count)
 {
-    if ((device->info.caps & RP_CAP_RNR_RETRY) == 0)
+    if (!layer_has(device, RP_CAP_RNR_RETRY))
         return RP_RETRY_NONE;
     return count == RETRY_FOREVER ? RP_RETRY_FOREVER : layer_retries(count);
 }
@@ -336,12 +345,17 @@ static int convert_change(const struct layer_device *device, const struct ibv_qp
                           int mask, rp_qp_change *change, rp_endpoint *peer)
 {
     rp_qp_tuning *tuning = &change->tuning;
-    if ((mask & IBV_QP_QKEY) != 0)
-        change->qkey = attr->qkey;
+    change->qkey = attr->qkey;
+    if ((mask & IBV_QP_MAX_DEST_RD_ATOMIC) != 0 && layer_has(device, RP_CAP_EXACT))
+        tuning->reads_in_flight = attr->max_dest_rd_atomic;
+    if ((mask & IBV_QP_SQ_PSN) != 0 && layer_has(device, RP_CAP_EXACT)) {
+        tuning->first_psn = RP_PSN(attr->sq_psn);
+        tuning->reads_issued = attr->max_rd_atomic;
+    }
     if ((mask & IBV_QP_PKEY_INDEX) != 0)
         tuning->pkey_index = (int16_t)(attr->pkey_index != 0 ? attr->pkey_index : RP_PATH_ZERO);
-    if ((mask & IBV_QP_ACCESS_FLAGS) != 0 && (device->info.caps & RP_CAP_DENY_ACCESS) != 0) {
-        const uint32_t denied = REMOTE_RIGHTS & ~attr->qp_access_flags;
+    if ((mask & IBV_QP_ACCESS_FLAGS) != 0 && layer_has(device, RP_CAP_DENY_ACCESS)) {
+        const uint32_t denied = LAYER_REMOTE_RIGHTS & ~attr->qp_access_flags;
         tuning->deny_access = denied != 0 ? denied : RP_DENY_NOTHING;
     }
     if ((mask & IBV_QP_MIN_RNR_TIMER) != 0)
@@ -367,6 +381,22 @@ static int convert_change(const struct layer_device *device, const struct ibv_qp
     tuning->traffic_class = (int16_t)path.traffic_class;
     tuning->service_level = (int16_t)path.service_level;
     return 0;
+}
+
+/* The library sends from the one GID that its settings choose. A peer that was given another would
+ * drop every packet, so the program is told now. */
+static int check_source(const struct layer_device *device, const struct ibv_ah_attr *address,
+                        const rp_gid *used)
+{
+    rp_gid named;
+    rp_gid_type type;
+    if (!address->is_global ||
+        (rp_port_gid(device->rp, 0, address->grh.sgid_index, &named, &type) == RP_OK &&
+         memcmp(&named, used, sizeof(named)) == 0))
+        return 0;
+    return layer_refuse(EINVAL,
+                        "the address names source GID %u, which is not the one that %s sends from",
+                        address->grh.sgid_index, device->info.name);
 }
 
 static int refresh_state(struct layer_qp *qp, rp_qp_info *info)
@@ -399,6 +429,7 @@ int ibv_modify_qp(struct ibv_qp *handle, struct ibv_qp_attr *attr, int mask)
     rp_endpoint peer;
     if (check_mask(qp, handle->state, to, mask) != 0 || check_values(device, &next, mask) != 0 ||
         convert_change(device, &next, mask, &change, &peer) != 0 ||
+        ((mask & IBV_QP_AV) != 0 && check_source(device, &next.ah_attr, &info.local.gid) != 0) ||
         layer_result(rp_qp_modify(qp->rp, (rp_qp_state)to, &change)) != 0)
         return errno;
     qp->attr = next;
@@ -426,7 +457,9 @@ int ibv_query_qp(struct ibv_qp *handle, struct ibv_qp_attr *attr, int mask,
         attr->rq_psn = info.peer.psn;
         attr->sq_psn = info.local.psn;
         attr->path_mtu = layer_mtu_code(info.tuning.mtu);
-        attr->max_rd_atomic = attr->max_dest_rd_atomic = (uint8_t)info.tuning.reads_in_flight;
+        attr->max_dest_rd_atomic = (uint8_t)info.tuning.reads_in_flight;
+        attr->max_rd_atomic = info.tuning.reads_issued != 0 ? (uint8_t)info.tuning.reads_issued
+                                                            : attr->max_dest_rd_atomic;
     }
     *init_attr =
         (struct ibv_qp_init_attr){handle->qp_context, handle->send_cq, handle->recv_cq, handle->srq,

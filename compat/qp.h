@@ -40,7 +40,7 @@ struct layer_qp {
 
 /* As the context's operations, except that the calls of ibv_qp_ex are left for the caller to set.
  */
-struct layer_qp *layer_qp_create(struct ibv_qp_init_attr_ex *attr);
+struct layer_qp *layer_qp_create(struct ibv_context *handle, struct ibv_qp_init_attr_ex *attr);
 struct ibv_srq *layer_create_srq_ex(struct ibv_context *handle, struct ibv_srq_init_attr_ex *attr);
 
 void layer_qp_leave_groups(struct layer_qp *qp);

@@ -10,6 +10,7 @@
 #define PHYSICAL_POLLING 2
 #define WIDTH_1X 1
 #define WIDTH_4X 2
+#define NO_VENDOR 0xffffff    /* as Soft-RoCE reports it */
 #define MULTICAST_GROUPS 1024 /* the library states no limit; programs size tables by this */
 
 /* Private to rdma-core, but ibv_devinfo and pyverbs call it. Its type is 1 for RoCE v2, else 0. */
@@ -37,6 +38,7 @@ static struct ibv_device_attr describe(const struct layer_device *device)
 {
     const rp_device_info *info = &device->info;
     const bool multicast = (info->caps & RP_CAP_MULTICAST) != 0;
+    const bool windows = (info->caps & RP_CAP_WINDOWS) != 0;
     const int reads = (int)RP__MIN(info->max_reads_in_flight, UINT8_MAX);
     rp_port_info port = {.size = sizeof(port)};
     rp_port_query(device->rp, 0, &port);
@@ -45,9 +47,11 @@ static struct ibv_device_attr describe(const struct layer_device *device)
         .sys_image_guid = htobe64(info->guid),
         .max_mr_size = info->max_mr_size,
         .page_size_cap = ~((uint64_t)sysconf(_SC_PAGESIZE) - 1) & UINT32_MAX,
+        .vendor_id = NO_VENDOR,
         .max_qp = as_int(info->max_qps),
         .max_qp_wr = as_int(info->max_qp_depth),
         .device_cap_flags = IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_SYS_IMAGE_GUID |
+                            (windows ? IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B : 0) |
                             ((info->caps & RP_CAP_RNR_RETRY) != 0 ? IBV_DEVICE_RC_RNR_NAK_GEN : 0),
         .max_sge = as_int(info->max_sge),
         .max_sge_rd = as_int(info->max_read_sge),
@@ -59,6 +63,7 @@ static struct ibv_device_attr describe(const struct layer_device *device)
         .max_qp_init_rd_atom = reads,
         .max_res_rd_atom = (int)RP__MIN((uint64_t)reads * info->max_qps, INT_MAX),
         .atomic_cap = (info->caps & RP_CAP_ATOMIC) != 0 ? IBV_ATOMIC_HCA : IBV_ATOMIC_NONE,
+        .max_mw = windows ? as_int(info->max_mrs) : 0,
         .max_mcast_grp = multicast ? MULTICAST_GROUPS : 0,
         .max_mcast_qp_attach = multicast ? MULTICAST_GROUPS : 0,
         .max_total_mcast_qp_attach = multicast ? MULTICAST_GROUPS : 0,
@@ -136,7 +141,7 @@ int layer_query_port(struct ibv_context *handle, uint8_t port, struct ibv_port_a
         .state = (enum ibv_port_state)info.state,
         .max_mtu = IBV_MTU_4096,
         .active_mtu = layer_mtu_code(info.mtu),
-        .gid_tbl_len = as_int(info.gid_count),
+        .gid_tbl_len = as_int(info.gid_count + 1),
         .port_cap_flags = IBV_PORT_CM_SUP,
         .max_msg_sz = layer_context_of(handle)->device->info.max_message_size,
         .pkey_tbl_len = (uint16_t)info.pkey_count,
@@ -167,8 +172,11 @@ int _ibv_query_gid_ex(struct ibv_context *handle, uint32_t port, uint32_t index,
     rp_gid gid;
     rp_gid_type type;
     if (device == NULL || entry == NULL || flags != 0 || size < sizeof(*entry) ||
-        rp_port_query(device, 0, &info) != RP_OK || index >= info.gid_count)
+        rp_port_query(device, 0, &info) != RP_OK || index > info.gid_count)
         return errno = EINVAL;
+    /* An adapter's table has unused entries, so this one ends in one for programs to meet. */
+    if (index == info.gid_count)
+        return ENODATA;
     const rp_status status = rp_port_gid(device, 0, index, &gid, &type);
     if (status != RP_OK)
         return status == RP_ERR_NOT_FOUND ? ENODATA : layer_failed(status);

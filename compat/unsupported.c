@@ -98,20 +98,19 @@ __attribute__((used)) static void *newer_creating_call(void)
     return no_object("a call of a newer libibverbs");
 }
 
-__attribute__((used)) static int newer_cm_call(void)
+__attribute__((used)) static int newer_minus_one_call(void)
 {
-    return layer_minus_one(unsupported("a call of a newer librdmacm"));
+    return layer_minus_one(unsupported("a call of a newer libibverbs or librdmacm"));
 }
 
 #define ALIAS(name, target) __asm__(".globl " #name "\n.set " #name ", " #target)
 
 ALIAS(ibv_query_port_speed, newer_verbs_call);
 ALIAS(_ibv_query_comp_cntr_caps, newer_verbs_call);
-ALIAS(ibv_alloc_buf, newer_creating_call);
 ALIAS(ibv_alloc_dmah, newer_creating_call);
 ALIAS(ibv_create_comp_cntr, newer_creating_call);
-ALIAS(ibv_reg_buf_mr, newer_creating_call);
 ALIAS(ibv_reg_mr_ex, newer_creating_call);
-ALIAS(rdma_query_addrinfo, newer_cm_call);
-ALIAS(rdma_resolve_addrinfo, newer_cm_call);
-ALIAS(rdma_write_cm_event, newer_cm_call);
+ALIAS(ibv_export_buf_dmabuf_fd, newer_minus_one_call);
+ALIAS(rdma_query_addrinfo, newer_minus_one_call);
+ALIAS(rdma_resolve_addrinfo, newer_minus_one_call);
+ALIAS(rdma_write_cm_event, newer_minus_one_call);

@@ -116,6 +116,53 @@ static void a_connection_from_request_to_timewait(void **state)
     destroy(&server);
 }
 
+static void move_qp(struct rdma_cm_id *id, struct ibv_qp *qp)
+{
+    for (enum ibv_qp_state state = IBV_QPS_INIT; state <= IBV_QPS_RTS; state++) {
+        struct ibv_qp_attr attr = {.qp_state = state};
+        int mask = 0;
+        assert_int_equal(rdma_init_qp_attr(id, &attr, &mask), 0);
+        assert_int_equal(ibv_modify_qp(qp, &attr, mask), 0);
+    }
+}
+
+static void a_qp_of_the_programs_own_meets_a_managed_one(void **state)
+{
+    struct ibv_cq *cq = ibv_create_cq(client->verbs, 4, NULL, NULL, 0);
+    struct ibv_qp_init_attr init = {
+        .send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_RC, .sq_sig_all = 1};
+    struct ibv_qp *qp = ibv_create_qp(client->pd, &init);
+    struct rdma_conn_param param = {
+        .responder_resources = 2, .initiator_depth = 3, .retry_count = 5, .qp_num = qp->qp_num};
+    struct ibv_send_wr *bad;
+    struct ibv_wc wc;
+    (void)state;
+    rdma_destroy_qp(client);
+    assert_fails(rdma_establish(client), EINVAL);
+    assert_int_equal(rdma_connect(client, &param), 0);
+    const struct rdma_cm_event request = expect(passive, RDMA_CM_EVENT_CONNECT_REQUEST);
+    struct rdma_cm_id *server = request.id;
+    assert_int_equal(request.param.conn.responder_resources, 3);
+    assert_int_equal(request.param.conn.initiator_depth, 2);
+    assert_int_equal(request.param.conn.retry_count, 5);
+    assert_int_equal(request.param.conn.qp_num, qp->qp_num);
+    create_qp(server);
+    assert_int_equal(rdma_accept(server, NULL), 0);
+    expect(active, RDMA_CM_EVENT_CONNECT_RESPONSE);
+    move_qp(client, qp);
+    assert_int_equal(rdma_establish(client), 0);
+    expect(passive, RDMA_CM_EVENT_ESTABLISHED);
+    assert_int_equal(ibv_post_send(qp, &(struct ibv_send_wr){.opcode = IBV_WR_RDMA_WRITE}, &bad),
+                     0);
+    while (ibv_poll_cq(cq, 1, &wc) == 0)
+        usleep(1000);
+    assert_int_equal(wc.status, IBV_WC_SUCCESS);
+    destroy(&server);
+    expect(active, RDMA_CM_EVENT_DISCONNECTED);
+    assert_int_equal(ibv_destroy_qp(qp), 0);
+    assert_int_equal(ibv_destroy_cq(cq), 0);
+}
+
 static void a_rejection_carries_its_data(void **state)
 {
     (void)state;
@@ -207,6 +254,7 @@ int main(void)
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
     const struct CMUnitTest tests[] = {
         TEST(a_connection_from_request_to_timewait),
+        TEST(a_qp_of_the_programs_own_meets_a_managed_one),
         TEST(a_rejection_carries_its_data),
         TEST(a_missing_listener_is_an_event),
         TEST(destroying_a_listener_rejects_its_queued_requests),

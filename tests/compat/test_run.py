@@ -99,7 +99,7 @@ class StockPrograms(RunTest):
     def test_pingpong(self) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        command: list[Word] = ["ibv_rc_pingpong", "-c", "-e", "-g", 0, "-n", 20, "-p", port]
+        command: list[Word] = ["ibv_rc_pingpong", "-c", "-e", "-n", 20, "-p", port]
         server = self.logged(*command)
         tables = list(Path("/proc/net").glob("tcp*"))
         listening = re.compile(f":{port:04X} 0+:0000 0A")

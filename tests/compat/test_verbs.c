@@ -308,6 +308,62 @@ static void reregistering_moves_a_region(void **state)
     assert_int_equal(write_to((uintptr_t)memory, mr->rkey), IBV_WC_REM_ACCESS_ERR);
 }
 
+static void restart(struct ibv_qp *qp, struct ibv_qp_attr attr)
+{
+    assert_int_equal(modify(qp, attr, IBV_QPS_RESET, IBV_QP_STATE), 0);
+    start(qp, attr);
+}
+
+static void a_lid_is_address_enough(void **state)
+{
+    struct ibv_qp_attr attr = attr_towards(receiver);
+    struct ibv_port_attr port;
+    (void)state;
+    assert_int_equal(ibv_query_port(context, 1, &port), 0);
+    assert_int_equal(port.link_layer, IBV_LINK_LAYER_INFINIBAND);
+    attr.ah_attr = (struct ibv_ah_attr){.dlid = port.lid, .port_num = 1};
+    restart(sender, attr);
+    restart(receiver, attr_towards(sender));
+    write_once();
+}
+
+static void a_wrong_psn_gets_no_answer(void **state)
+{
+    struct ibv_qp_attr attr = attr_towards(receiver);
+    (void)state;
+    attr.sq_psn += 1000;
+    attr.timeout = 8;
+    restart(sender, attr);
+    restart(receiver, attr_towards(sender));
+    assert_int_equal(write_to((uintptr_t)memory, mr->rkey), IBV_WC_RETRY_EXC_ERR);
+    assert_string_equal(memory, "");
+}
+
+static void a_bind_takes_its_turn_in_a_list(void **state)
+{
+    struct ibv_mr *bindable =
+        ibv_reg_mr(pd, memory, 64, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND);
+    struct ibv_mw *mw = ibv_alloc_mw(pd, IBV_MW_TYPE_2);
+    struct ibv_send_wr *bad = NULL;
+    (void)state;
+    assert_non_null(mw);
+    const uint32_t key = ibv_inc_rkey(mw->rkey);
+    struct ibv_send_wr wrs[] = {
+        {.wr_id = 0, .next = &wrs[1], .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED},
+        {.wr_id = 1,
+         .next = &wrs[2],
+         .opcode = IBV_WR_BIND_MW,
+         .send_flags = IBV_SEND_SIGNALED,
+         .bind_mw = {mw, key, {bindable, (uintptr_t)memory, 4, IBV_ACCESS_REMOTE_WRITE}}},
+        {.opcode = IBV_WR_BIND_MW}};
+    assert_int_equal(ibv_post_send(receiver, wrs, &bad), EINVAL);
+    assert_ptr_equal(bad, &wrs[2]);
+    assert_int_equal(next_completion().opcode, IBV_WC_RDMA_WRITE);
+    assert_int_equal(next_completion().opcode, IBV_WC_BIND_MW);
+    assert_int_equal(write_to((uintptr_t)memory, key), IBV_WC_SUCCESS);
+    assert_int_equal(write_to((uintptr_t)memory + 1, key), IBV_WC_REM_ACCESS_ERR);
+}
+
 static void wrong_and_stale_handles_are_refused(void **state)
 {
     struct ibv_pd invented = *pd;
@@ -397,6 +453,9 @@ int main(void)
         TEST(a_bad_key_fails_in_the_completion_and_raises_an_event),
         TEST(an_empty_region_gives_access_to_nothing),
         TEST(reregistering_moves_a_region),
+        TEST(a_lid_is_address_enough),
+        TEST(a_wrong_psn_gets_no_answer),
+        TEST(a_bind_takes_its_turn_in_a_list),
         TEST(wrong_and_stale_handles_are_refused),
         TEST(what_is_missing_is_reported_as_unsupported),
         TEST(lookups_on_the_stock_names_find_the_layer),
