@@ -179,11 +179,12 @@ rp_status rp__proxy_mr_register(rp_mr *base)
             return status == RP_OK ? publish(mr) : status;
     }
     if (remote)
-        return rp_fail(RP_ERR_UNSUPPORTED,
-                       "cannot register memory with remote rights on %s: the daemon cannot reach "
-                       "this process's private pages or unsealed files; get the memory from "
-                       "rp_mr_alloc, or add RP_ACCESS_MOVE_PAGES for private pages",
-                       device->base.info.name);
+        return rp_fail(
+            RP_ERR_UNSUPPORTED,
+            "cannot register memory with remote rights on %s: the daemon cannot reach this "
+            "process's private pages or unsealed files; get the memory from rp_mr_alloc%s",
+            device->base.info.name,
+            device->link->coherent ? ", or move private pages with RP_ACCESS_MOVE_PAGES" : "");
     return stage(mr);
 }
 

@@ -223,7 +223,9 @@ static void an_ordinary_region_keeps_its_pages_as_they_are(void **state)
 static void executable_pages_are_refused(void **state)
 {
     (void)state;
-    void *code = map_pages(1, PROT_READ | PROT_EXEC);
+    void *code = map_pages(1, PROT_READ | PROT_WRITE);
+    expect_ok(rp_mr_destroy(move_or_skip(code, 1)));
+    assert_int_equal(mprotect(code, page, PROT_READ | PROT_EXEC), 0);
     rp_mr *mr = NULL;
     assert_int_equal(rp_mr_register(pds[0], code, 1, RP_ACCESS_MOVE_PAGES, &mr), RP_ERR_BAD_MEMORY);
     munmap(code, page);
