@@ -74,6 +74,8 @@ static rp_status open_device(struct layer_device *device)
         .size = sizeof(queue_attr), .callback = on_event, .context = device};
     rp_device_attr attr = {.size = sizeof(attr)};
     const char *name = getenv("RDMAPROXY_DEVICE");
+    const char *move = getenv("RDMAPROXY_MOVE_PAGES");
+    device->moves_pages = move != NULL && strcmp(move, "on") == 0;
     device->info.size = sizeof(device->info);
     rp__list_init(&device->contexts);
     rp_status status = rp_event_queue_create(&queue_attr, &attr.events);

@@ -12,7 +12,8 @@
 struct layer_device {
     rp_device *rp;
     rp_device_info info;
-    rp_pd *pd; /* for the layer's own use */
+    bool moves_pages; /* `rdmaproxy run --move-pages` */
+    rp_pd *pd;        /* for the layer's own use */
     struct rp__list contexts;
 };
 

@@ -47,20 +47,27 @@ struct range {
     uint64_t dmabuf_offset;
 };
 
+static rp_status register_memory(rp_pd *pd, struct range range, uint32_t access, rp_mr **mr)
+{
+    return range.iova == (uintptr_t)range.addr
+               ? rp_mr_register(pd, range.addr, range.length, access, mr)
+               : rp_mr_register_iova(pd, range.addr, range.length, range.iova, access, mr);
+}
+
 static int register_range(const struct layer_pd *pd, struct range range, unsigned access,
                           rp_mr **mr)
 {
     static uint8_t placeholder;
-    const uint64_t caps = layer_context_of(pd->verbs.context)->device->info.caps;
+    const struct layer_device *device = layer_context_of(pd->verbs.context)->device;
     uint32_t bits = access & (RIGHTS | IBV_ACCESS_ON_DEMAND | IBV_ACCESS_RELAXED_ORDERING);
     if ((access & ~(unsigned)KNOWN_ACCESS) != 0)
         return layer_refuse(EINVAL, "the access flags 0x%x include unknown ones", access);
     if ((access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) != 0 &&
         (access & IBV_ACCESS_LOCAL_WRITE) == 0)
         return layer_refuse(EINVAL, "remote write and atomic access need local write too");
-    if ((caps & RP_CAP_ATOMIC) == 0)
+    if (!layer_has(device, RP_CAP_ATOMIC))
         bits &= ~(uint32_t)RP_ACCESS_REMOTE_ATOMIC;
-    if ((caps & RP_CAP_WINDOWS) != 0 && (access & IBV_ACCESS_MW_BIND) != 0)
+    if (layer_has(device, RP_CAP_WINDOWS) && (access & IBV_ACCESS_MW_BIND) != 0)
         bits |= RP_ACCESS_BIND;
     if (range.dmabuf_fd >= 0)
         return layer_result(rp_mr_register_dmabuf(pd->rp, range.dmabuf_fd, range.dmabuf_offset,
@@ -68,9 +75,16 @@ static int register_range(const struct layer_pd *pd, struct range range, unsigne
     /* An empty region only needs keys that give access to nothing. */
     if (range.length == 0)
         return layer_result(rp_mr_register(pd->rp, &placeholder, 1, 0, mr));
-    if (range.iova != (uintptr_t)range.addr)
-        return layer_refuse(EOPNOTSUPP, "a region's iova must be its address");
-    return layer_result(rp_mr_register(pd->rp, range.addr, range.length, bits, mr));
+    /* Where peers cannot reach ordinary memory its pages must move. Elsewhere that is only faster.
+     */
+    if ((bits & LAYER_REMOTE_RIGHTS) != 0 && !layer_has(device, RP_CAP_REMOTE_REGISTERED))
+        return layer_result(register_memory(pd->rp, range, bits | RP_ACCESS_MOVE_PAGES, mr));
+    if (device->moves_pages) {
+        if (register_memory(pd->rp, range, bits | RP_ACCESS_MOVE_PAGES, mr) == RP_OK)
+            return 0;
+        RP_LOG(RP_LOG_PERF, "a region's pages stay where they are: %s", rp_last_error());
+    }
+    return layer_result(register_memory(pd->rp, range, bits, mr));
 }
 
 static void describe(struct layer_mr *mr, struct ibv_pd *pd, struct range range, unsigned access)

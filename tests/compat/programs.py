@@ -32,7 +32,13 @@ def pingpongs() -> list[Case]:
     kinds = [f"ibv_{kind}_pingpong" for kind in ("rc", "uc", "ud", "srq")]
     variants = [f"{kind} -c{option}" for kind in kinds for option in ("", " -e")]
     variants += ["ibv_rc_pingpong -c -N", "ibv_rc_pingpong -c -g 0"]
-    return [pair(f"{variant} -n 100", name=variant) for variant in variants]
+    moving = "rdmaproxy run --move-pages ibv_rc_pingpong -c -e -s 65536 -n 20"
+    moved = Case(
+        "ibv_rc_pingpong on moved pages",
+        f"echo $$ >pid && exec {moving}",
+        f"grep -q rdmaproxy-moved /proc/$(cat pid)/maps && {moving} {HOST}",
+    )
+    return [*(pair(f"{variant} -n 100", name=variant) for variant in variants), moved]
 
 
 def rdmacm_utilities() -> list[Case]:

@@ -300,6 +300,16 @@ static void an_empty_region_gives_access_to_nothing(void **state)
     assert_string_equal(memory, "");
 }
 
+static void a_region_can_be_addressed_from_zero(void **state)
+{
+    static _Alignas(65536) char page[64];
+    const struct ibv_mr *based = ibv_reg_mr_iova(pd, page, sizeof(page), 0, ALL_RIGHTS);
+    (void)state;
+    assert_non_null(based);
+    assert_int_equal(write_to(8, based->rkey), IBV_WC_SUCCESS);
+    assert_string_equal(page + 8, "data");
+}
+
 static void reregistering_moves_a_region(void **state)
 {
     (void)state;
@@ -452,6 +462,7 @@ int main(void)
         TEST(a_destroy_waits_for_the_acknowledgement),
         TEST(a_bad_key_fails_in_the_completion_and_raises_an_event),
         TEST(an_empty_region_gives_access_to_nothing),
+        TEST(a_region_can_be_addressed_from_zero),
         TEST(reregistering_moves_a_region),
         TEST(a_lid_is_address_enough),
         TEST(a_wrong_psn_gets_no_answer),

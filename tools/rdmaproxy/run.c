@@ -29,6 +29,7 @@ static void print_help(void)
           "The program and its children see one verbs device, rp0.\n\n"
           "  -d, --device NAME   default: $RDMAPROXY_DEVICE, else shm\n"
           "      --faults SPEC   inject faults, such as 'port_down,after=2s'\n"
+          "      --move-pages    move registered memory onto shared memory, which is faster\n"
           "  -h, --help          print this text\n\n"
           "Exit status: the program's own; 125 if the device or the library cannot be used,\n"
           "126 if the program cannot run on it, 127 if the program is not found.\n",
@@ -147,7 +148,7 @@ static bool preload(const char *layer)
     return set;
 }
 
-static int start(const char *device, const char *faults, char **command)
+static int start(const char *device, const char *faults, bool move_pages, char **command)
 {
     char layer[PATH_MAX];
     char program[PATH_MAX];
@@ -155,6 +156,7 @@ static int start(const char *device, const char *faults, char **command)
     if (!find_layer(layer))
         return CANNOT_SET_UP;
     if (setenv("RDMAPROXY_DEVICE", device, 1) != 0 || !preload(layer) ||
+        (move_pages && setenv("RDMAPROXY_MOVE_PAGES", "on", 1) != 0) ||
         (faults != NULL && setenv("RDMAPROXY_FAULTS", faults, 1) != 0)) {
         cli_fail("cannot set the environment: %s", strerror(errno));
         return CANNOT_SET_UP;
@@ -176,19 +178,23 @@ static int start(const char *device, const char *faults, char **command)
 
 int run_main(int argc, char **argv)
 {
-    enum { FAULTS = 256 };
+    enum { FAULTS = 256, MOVE_PAGES };
     static const struct option options[] = {{"device", required_argument, NULL, 'd'},
                                             {"faults", required_argument, NULL, FAULTS},
+                                            {"move-pages", no_argument, NULL, MOVE_PAGES},
                                             {"help", no_argument, NULL, 'h'},
                                             {0}};
     const char *device = getenv("RDMAPROXY_DEVICE");
     const char *faults = NULL;
+    bool move_pages = false;
 
     for (int option; (option = getopt_long(argc, argv, "+:d:h", options, NULL)) != -1;) {
         if (option == 'd') {
             device = optarg;
         } else if (option == FAULTS) {
             faults = optarg;
+        } else if (option == MOVE_PAGES) {
+            move_pages = true;
         } else if (option == 'h') {
             print_help();
             return CLI_DONE;
@@ -198,5 +204,6 @@ int run_main(int argc, char **argv)
     }
     if (optind == argc)
         return cli_usage("name a program to run");
-    return start(device != NULL && device[0] != '\0' ? device : "shm", faults, argv + optind);
+    return start(device != NULL && device[0] != '\0' ? device : "shm", faults, move_pages,
+                 argv + optind);
 }
