@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Callable
 
-from . import probes
+from . import probes, rpc
 from .model import Better, Figure, Grid, Probe, Row, Sweep, size_text
 
 KIB = 1 << 10
@@ -339,6 +339,7 @@ def messaging_rows() -> list[Row]:
 def sections() -> dict[str, list[Row]]:
     return {
         "application": application_rows(),
+        "rpc": rpc.rows(),
         "speed": speed_rows(),
         "scale": scale_rows(),
         "growth": growth_rows(),

@@ -40,6 +40,7 @@ use_installed() {
         "$scratch/program"
     fi
     [[ $(readelf -d "$2"/bin/*) != *libibverbs* ]]
+    [[ $1 == *without-verbs || $("$2/bin/rdmaproxy" run -- ibv_devices) == *rp0* ]]
     run_tools "$2"
     echo "$1: find_package and pkg-config work in C and C++, and the tools move data"
 }
