@@ -48,8 +48,8 @@ struct conformance_case {
 extern const struct conformance_case access_cases[], atomic_cases[], completion_cases[],
     connection_cases[], datagram_cases[], device_cases[], feature_cases[], memory_cases[],
     model_cases[], notification_cases[], ordering_cases[], posting_cases[], srq_cases[],
-    state_cases[], teardown_cases[], transfer_cases[], waiting_cases[], sequence_cases[],
-    stand_in_cases[], unreliable_cases[], window_cases[];
+    state_cases[], teardown_cases[], transfer_cases[], waiting_cases[], moved_cases[],
+    sequence_cases[], stand_in_cases[], unreliable_cases[], window_cases[];
 
 const char *quirk_reason(const char *case_name, const char *result);
 

@@ -34,6 +34,7 @@ static const struct {
     {"unreliable", unreliable_cases},
     {"window", window_cases},
     {"waiting", waiting_cases},
+    {"moved", moved_cases},
     {"model", model_cases},
 };
 

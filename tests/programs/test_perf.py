@@ -133,7 +133,7 @@ class Options(PerfTest):
             "send-bw -n -1": "--count",
             "send-bw -n 5 --time 1": "do not go together",
             "send-bw --time nan": "--time",
-            "send-bw --mem stack": "alloc or malloc",
+            "send-bw --mem stack": "alloc, malloc or moved",
             "send-bw --cpus 0,x": "--cpus",
             "send-bw --qps 0": "--qps",
             "send-bw --depth 4 --batch 8": "does not fit",

@@ -29,6 +29,7 @@ void perf_options_print_help(void)
         "  -n, --count COUNT       operations at each size (default: as many as fit --time)\n"
         "      --time SECONDS      time at each size (default: 1, or 0.2 with several sizes)\n"
         "      --mem alloc|malloc  the device's memory (default), or registered heap memory\n"
+        "      --mem moved         heap memory whose pages move onto shared memory\n"
         "      --wait poll|sleep   spin on the CQ (default), or call rp_cq_wait\n"
         "      --threads safe|single  thread-safe objects (default), or ones without locks\n"
         "      --qps N             connect N QPs to one CQ; latency tests leave all but one idle\n"
@@ -196,7 +197,12 @@ static bool take_option(struct perf_options *options, int option, char **argv)
     case TIMEOUT:
         return parse_seconds("--timeout", optarg, &options->timeout_ns);
     case MEM:
-        return parse_choice("--mem", optarg, "alloc", "malloc", &plan->heap);
+        plan->moved = strcmp(optarg, "moved") == 0;
+        plan->heap = plan->moved || strcmp(optarg, "malloc") == 0;
+        if (plan->heap || strcmp(optarg, "alloc") == 0)
+            return true;
+        cli_usage("--mem takes alloc, malloc or moved, not \"%s\"", optarg);
+        return false;
     case WAIT:
         return parse_choice("--wait", optarg, "poll", "sleep", &plan->sleep);
     case THREADS:

@@ -43,7 +43,8 @@ enum option {
     VERIFY = 8,
     TOUCH = 16,
     DESCRIPTORS = 32,
-    ALL_OPTIONS = 63
+    MOVED = 64,
+    ALL_OPTIONS = 127
 };
 
 _Static_assert(WORD_COUNT * sizeof(uint64_t) + PERF_TEXT_SIZE == PERF_MESSAGE_SIZE, "wire layout");
@@ -119,7 +120,8 @@ void perf_message_encode(const struct perf_message *message, uint8_t wire[PERF_M
         [BATCH] = plan->batch,
         [OPTIONS] = (plan->heap ? HEAP : 0U) | (plan->sleep ? SLEEP : 0U) |
                     (plan->single_thread ? SINGLE_THREAD : 0U) | (plan->verify ? VERIFY : 0U) |
-                    (plan->touch ? TOUCH : 0U) | (plan->descriptors ? DESCRIPTORS : 0U),
+                    (plan->touch ? TOUCH : 0U) | (plan->descriptors ? DESCRIPTORS : 0U) |
+                    (plan->moved ? MOVED : 0U),
         [ADDR] = message->target.addr,
         [RKEY] = message->target.rkey,
         [NOT_HEAP] = message->target.not_heap,
@@ -144,6 +146,7 @@ static rp_status decode_plan(const uint64_t words[WORD_COUNT], struct perf_plan 
         .depth = (uint32_t)words[DEPTH],
         .batch = (uint32_t)words[BATCH],
         .heap = words[OPTIONS] & HEAP,
+        .moved = words[OPTIONS] & MOVED,
         .sleep = words[OPTIONS] & SLEEP,
         .single_thread = words[OPTIONS] & SINGLE_THREAD,
         .verify = words[OPTIONS] & VERIFY,

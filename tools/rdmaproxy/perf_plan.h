@@ -50,6 +50,7 @@ struct perf_plan {
     uint32_t depth; /* requests in flight on each busy QP */
     uint32_t batch; /* requests in each post */
     bool heap;      /* register malloc's memory, not the device's */
+    bool moved;     /* and move its pages */
     bool sleep;
     bool single_thread;
     bool verify;

@@ -73,7 +73,7 @@ void perf_report_json(const struct perf_result *result)
     }
     json_double(&json, "seconds", (double)result->elapsed_ns / 1e9);
     json_string(&json, "address", result->address);
-    json_string(&json, "mem", plan->heap ? "malloc" : "alloc");
+    json_string(&json, "mem", plan->moved ? "moved" : plan->heap ? "malloc" : "alloc");
     if (result->target_not_heap)
         json_string(&json, "target_mem", "alloc");
     json_string(&json, "wait", plan->sleep ? "sleep" : "poll");
@@ -89,7 +89,9 @@ void perf_report_heading(const struct perf_result *result)
     const struct perf_plan *plan = &result->plan;
 
     printf("%s on %s: %s memory%s, %s, %s", perf_tests[plan->test].name, result->device,
-           plan->heap ? "heap" : "allocated",
+           plan->moved  ? "moved"
+           : plan->heap ? "heap"
+                        : "allocated",
            result->target_not_heap ? " (allocated where the peer reaches it)" : "",
            plan->sleep ? "sleeping" : "polling",
            plan->single_thread ? "single-thread" : "thread-safe");

@@ -47,12 +47,14 @@ static rp_status open_buffer(const struct perf_rig *rig, struct perf_buffer *buf
     const size_t length = rig->flag_offset + CACHE_LINE;
     const bool remote = access & ~(uint32_t)RP_ACCESS_LOCAL_WRITE;
 
-    if (!rig->plan.heap || (remote && !rig->peers_reach_heap))
+    if (!rig->plan.heap || (remote && !rig->peers_reach_heap && !rig->plan.moved))
         PERF_TRY(rp_mr_alloc(rig->session->pd, length, access, &buffer->mr));
     else if (posix_memalign(&buffer->heap, PAGE, length) != 0)
         return rp_fail(RP_ERR_NO_MEMORY, "cannot allocate a buffer of %zu bytes", length);
     else
-        PERF_TRY(rp_mr_register(rig->session->pd, buffer->heap, length, access, &buffer->mr));
+        PERF_TRY(rp_mr_register(rig->session->pd, buffer->heap, length,
+                                access | (rig->plan.moved ? RP_ACCESS_MOVE_PAGES : 0),
+                                &buffer->mr));
     buffer->data = rp_mr_data(buffer->mr);
     /* Writing gives every page real memory, so that no test reads one shared page of zeros. */
     memset(buffer->data, 0, length);
