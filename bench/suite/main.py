@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from . import plot, process, report, rows
+from . import plot, process, report, rows, stock
 from .model import Absent, Failed, Grid, Machine, Probe, Readings, Row, Sweep, judge, score_grid
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -223,7 +223,7 @@ def main() -> int:
 
     sections = {
         section: picked
-        for section, members in rows.sections().items()
+        for section, members in {**rows.sections(), "stock": stock.stock_rows()}.items()
         if (picked := [row for row in members if chosen(section, row.name)])
     }
     sweeps = [sweep for sweep in rows.sweeps(arguments.fine) if chosen("sweep", sweep.name)]
