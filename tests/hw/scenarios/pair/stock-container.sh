@@ -43,14 +43,12 @@ check "a confined rping server" \
     serve_and_connect 0 7422 confined rping -s -V -a "$host" -p 7422 -C 10 -S 5000 -- \
     rping -c -V -a "$host" -p 7422 -C 10 -S 5000
 
-# With -R, perftest needs no TCP connection.
+# With -R, perftest needs no TCP connection. It cannot be the confined server here: a stock client
+# connects a second time without waiting for the listener, and crashes if it comes first.
 bandwidth=(ib_write_bw -R -F -n 20 -s 8192)
 check "a confined ib_write_bw client" \
     serve_and_connect 1 7423 "${bandwidth[@]}" -d "$RDMAPROXY_DEVICE" -p 7423 -- \
     confined "${bandwidth[@]}" -p 7423 "$far"
-check "a confined ib_write_bw server" \
-    serve_and_connect 0 7424 confined "${bandwidth[@]}" -p 7424 -- \
-    "${bandwidth[@]}" -d "$RDMAPROXY_DEVICE" -p 7424 "$host"
 
 if [[ ${RP_NODE:-0} == 0 ]]; then
     kill "$daemon"
