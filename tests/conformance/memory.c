@@ -175,12 +175,20 @@ static void expect_stream_ends(const struct pair *pair, rp_wc_status failure)
     }
 }
 
+/* Where a quirk lets one copy outlast its region, what comes after that copy is still checked. */
+static void deregister_and_settle(const struct buffer *buffer)
+{
+    buffer_deregister(buffer);
+    if (suite_accepts("deregistration early"))
+        sleep_us(scaled_ms(50) * 1000);
+}
+
 /* Heap memory outlives its region, so it can show that nothing lands late. */
 static void deregister_in_flight(const struct pair *pair, struct buffer *buffer,
                                  enum memory_kind kind, rp_wc_status failure)
 {
     start_stream(pair);
-    buffer_deregister(buffer);
+    deregister_and_settle(buffer);
     if (kind == MEMORY_HEAP)
         buffer_refill(buffer);
     expect_stream_ends(pair, failure);
@@ -259,7 +267,7 @@ static void deregistered_under_a_flood(const struct variant *variant)
     for (const int64_t deadline = now_ms() + PATIENCE_MS;
          !buffer_holds(&view, 0, &pair.local, 0, SMALL); sleep_us(200))
         expect(now_ms() < deadline);
-    buffer_deregister(&view);
+    deregister_and_settle(&view);
     buffer_refill(&view);
     const rp_wc_status status = (rp_wc_status)side_finish(side_peer(), &call, sizeof call);
     compare_result(HERE, "send", rp_wc_status_name(status), "RP_WC_REM_ACCESS_ERR");

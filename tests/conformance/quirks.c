@@ -76,6 +76,8 @@ static const struct quirk quirks[] = {
      "siw has one event for every read that it cannot answer"},
     {"siw*", "model.*", "empty read unreliable",
      "siw answers an empty read that had to queue with the length of the request before it"},
+    {"siw*", "memory.@(*_deregistered_in_flight/*/heap|deregistered_under_a_flood*)",
+     "deregistration early", "siw's deregistration does not wait for a copy that has begun"},
     {"siw*", "srq.limits", "call RP_OK", "siw rounds an SRQ's depth up, and does not say so"},
     {"siw*", "connection.cancelled_before_the_answer", "call RP_OK",
      "iWARP cannot withdraw a request, so the connection ends just after it is accepted"},
