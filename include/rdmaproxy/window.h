@@ -51,8 +51,8 @@ RP_API uint32_t rp_mw_rkey(const rp_mw *mw);
 /**
  * Posts a bind on an RC or UC QP. It takes effect before later requests start, so the next send may
  * carry rp_mw_rkey() to the peer. A wrong range, wrong rights or a type 2 window that is still
- * bound give RP_WC_BIND_ERR. Unbind a region's windows before destroying it: an adapter may refuse
- * to destroy it otherwise.
+ * bound give RP_WC_BIND_ERR. Unbind a window before destroying its region, or a type 2 window's QP:
+ * an adapter may refuse or delay that otherwise.
  *
  * One thread at a time binds a window. Otherwise as rp_post_send(), with the same errors.
  */

@@ -6,6 +6,7 @@ static const struct rp__device_ops ops = {
     .device_size = sizeof(struct ib_device),
     .object_size = {[RP__KIND_PD] = sizeof(struct ib_pd),
                     [RP__KIND_MR] = sizeof(struct ib_mr),
+                    [RP__KIND_MW] = sizeof(struct ib_mw),
                     [RP__KIND_CQ] = sizeof(struct ib_cq),
                     [RP__KIND_QP] = sizeof(struct ib_qp),
                     [RP__KIND_SRQ] = sizeof(struct ib_srq),
@@ -26,6 +27,9 @@ static const struct rp__device_ops ops = {
     .mr_import = rp__ib_mr_register_fd,
     .mr_register_dmabuf = rp__ib_mr_register_fd,
     .mr_destroy = rp__ib_mr_destroy,
+    .mw_create = rp__ib_mw_create,
+    .mw_destroy = rp__ib_mw_destroy,
+    .post_bind = rp__ib_post_bind,
 
     .cq_create = rp__ib_cq_create,
     .cq_destroy = rp__ib_cq_destroy,
@@ -56,6 +60,7 @@ static const struct rp__device_ops ops = {
     .connect_from = rp__ib_connect_from,
     .accept = rp__ib_accept,
     .reject = rp__ib_reject,
+    .confirm = rp__ib_confirm,
     .disconnect = rp__ib_disconnect,
 };
 

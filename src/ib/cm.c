@@ -60,6 +60,7 @@ struct ib_conn {
     struct rdma_conn_param param; /* the peer's request, or ours while a thread sends it */
     struct ib_dial dial;
     bool awaiting_peer;    /* on iWARP, a request or an acceptance has had no answer yet */
+    bool unconfirmed;      /* a stand-in has had an acceptance, and has not answered it */
     bool in_connect;       /* a thread is in rdma_connect() */
     struct ibv_qp *orphan; /* a destroyed QP that the driver still holds, and what it uses */
     const struct rp__object *orphan_uses[4];
@@ -318,13 +319,50 @@ static struct rdma_conn_param conn_param(const struct ib_qp *qp, struct rp__priv
         .private_data = data.length != 0 ? data.bytes : NULL,
         .private_data_len = (uint8_t)data.length,
         .responder_resources = (uint8_t)tuning->reads_in_flight,
-        .initiator_depth = (uint8_t)tuning->reads_in_flight,
+        .initiator_depth = (uint8_t)rp__reads_issued(tuning),
         .flow_control = 1,
         .retry_count = rp__ib_retry_code(tuning->retries),
         .rnr_retry_count = rp__ib_retry_code(tuning->rnr_retries),
         .srq = qp->handle.attr.srq != NULL,
-        .qp_num = qp->verbs->qp_num,
+        .qp_num = qp->handle.for_qp != 0 ? qp->handle.for_qp : qp->verbs->qp_num,
     };
+}
+
+/* `attr` is for the step to RTR. */
+static rp_endpoint peer_of(const struct rdma_cm_id *id, const struct ibv_qp_attr *attr,
+                           bool has_lids)
+{
+    rp_endpoint peer = {.qp_num = attr->dest_qp_num,
+                        .psn = attr->rq_psn,
+                        .mtu = rp__ib_mtu_bytes(attr->path_mtu),
+                        .lid = has_lids ? attr->ah_attr.dlid : 0};
+    memcpy(peer.gid.bytes, id->route.addr.addr.ibaddr.dgid.raw, sizeof peer.gid.bytes);
+    return peer;
+}
+
+/* False if the peer has withdrawn. The limits of an event are given as this side would use them. */
+static bool read_terms(struct rdma_cm_id *id, const struct rdma_conn_param *param,
+                       rp_conn_terms *terms)
+{
+    struct ibv_qp_attr receiving = {.qp_state = IBV_QPS_RTR};
+    struct ibv_qp_attr sending = {.qp_state = IBV_QPS_RTS};
+    int mask = 0;
+    if (rp__rdma.rdma_init_qp_attr(id, &receiving, &mask) != 0 ||
+        rp__rdma.rdma_init_qp_attr(id, &sending, &mask) != 0)
+        return false;
+    const uint16_t lid = receiving.ah_attr.dlid; /* RoCE has none, or the permissive one */
+    *terms = (rp_conn_terms){
+        .peer = peer_of(id, &receiving, lid != UINT16_MAX),
+        .first_psn = sending.sq_psn & RP__PSN_MASK,
+        .reads_in_flight = param->initiator_depth,
+        .reads_issued = param->responder_resources,
+        .retries = sending.retry_cnt != 0 ? sending.retry_cnt : RP_RETRY_NONE,
+        .rnr_retries = sending.rnr_retry == rp__ib_retry_code(RP_RETRY_FOREVER) ? RP_RETRY_FOREVER
+                       : sending.rnr_retry != 0                                 ? sending.rnr_retry
+                                                                                : RP_RETRY_NONE,
+    };
+    terms->peer.psn &= RP__PSN_MASK;
+    return true;
 }
 
 static void record_step(rp_qp *qp, const struct rdma_cm_id *id, const struct ibv_qp_attr *attr)
@@ -333,15 +371,15 @@ static void record_step(rp_qp *qp, const struct rdma_cm_id *id, const struct ibv
         qp->attr.port = id->port_num;
     } else if (attr->qp_state == IBV_QPS_RTR) {
         const struct rdma_ib_addr *gids = &id->route.addr.addr.ibaddr;
-        qp->peer = (rp_endpoint){.qp_num = attr->dest_qp_num,
-                                 .psn = attr->rq_psn,
-                                 .mtu = rp__ib_mtu_bytes(attr->path_mtu),
-                                 .lid = qp->local.lid != 0 ? attr->ah_attr.dlid : 0};
-        memcpy(qp->peer.gid.bytes, gids->dgid.raw, sizeof qp->peer.gid.bytes);
+        qp->peer = peer_of(id, attr, qp->local.lid != 0);
         memcpy(qp->local.gid.bytes, gids->sgid.raw, sizeof qp->local.gid.bytes);
     } else {
         qp->local.psn = attr->sq_psn;
-        qp->attr.tuning.reads_in_flight = attr->max_rd_atomic;
+        qp->attr.tuning.first_psn = 0;
+        if (qp->attr.tuning.reads_issued != 0)
+            qp->attr.tuning.reads_issued = attr->max_rd_atomic;
+        else
+            qp->attr.tuning.reads_in_flight = attr->max_rd_atomic;
     }
     rp__qp_set_state(qp, (rp_qp_state)attr->qp_state);
 }
@@ -350,6 +388,8 @@ static void record_step(rp_qp *qp, const struct rdma_cm_id *id, const struct ibv
 static rp_status ready_qp(struct ib_conn *conn, const struct rdma_conn_param *limits)
 {
     struct ib_qp *qp = conn->qp;
+    if (qp->handle.for_qp != 0)
+        return RP_OK;
     if (conn->device->iwarp) { /* its driver moves the QP */
         qp->handle.attr.tuning.reads_in_flight = limits->initiator_depth;
         return RP_OK;
@@ -382,7 +422,8 @@ void rp__ib_disconnect(rp_qp *qp)
     if (conn == NULL)
         return;
     /* Destroying an identifier that is still connecting sends the peer a rejection. */
-    if (conn->stage != IB_CONNECTED || rp__rdma.rdma_disconnect(conn->id) != 0) {
+    if (conn->stage != IB_CONNECTED || conn->unconfirmed ||
+        rp__rdma.rdma_disconnect(conn->id) != 0) {
         conn_destroy(conn);
         return;
     }
@@ -587,12 +628,25 @@ static rp_status route_resolved(struct ib_conn *conn)
     return RP_OK;
 }
 
+rp_status rp__ib_confirm(rp_qp *qp)
+{
+    struct ib_conn *conn = ib_qp(qp)->conn;
+    if (conn->unconfirmed && rp__rdma.rdma_establish(conn->id) != 0)
+        return fail_handshake("cannot confirm the connection");
+    conn->unconfirmed = false;
+    return RP_OK;
+}
+
 static rp_status accepted(struct ib_conn *conn, const struct ib_cm_event *event)
 {
+    rp_qp *qp = &conn->qp->handle;
     const struct rdma_conn_param limits = conn_param(conn->qp, no_data);
     RP__TRY(ready_qp(conn, &limits));
-    if (rp__rdma.rdma_establish(conn->id) != 0)
-        return fail_handshake("cannot confirm the connection");
+    conn->unconfirmed = true;
+    if (qp->for_qp == 0)
+        RP__TRY(rp__ib_confirm(qp));
+    else if (!read_terms(conn->id, &event->param, &qp->conn.terms))
+        return fail_handshake("cannot read the connection's path");
     established(conn, data_of(event, RP_ACCEPT_DATA_MAX));
     return RP_OK;
 }
@@ -771,6 +825,8 @@ static const char *queue_request(struct ib_listener *listener, const struct ib_c
     conn->param = event->param;
     ib_request(request)->conn = conn;
     record_addresses(id, &request->conn);
+    if (!device->iwarp)
+        read_terms(id, &event->param, &request->conn.terms); /* accepting will report a failure */
     return NULL;
 }
 

@@ -13,7 +13,7 @@
 #include "ib/ib.h"
 
 #define COLLECT_BATCH 64
-#define OUR_FLAGS (RP_WC_HAS_GRH | RP_WC_HAS_IMM)
+#define OUR_FLAGS (RP_WC_HAS_GRH | RP_WC_HAS_IMM | RP_WC_HAS_INVALIDATED)
 
 #define SAME_FIELD(ours, theirs) (offsetof(rp_wc, ours) == offsetof(struct ibv_wc, theirs))
 _Static_assert(SAME_FIELD(id, wr_id) && SAME_FIELD(status, status) && SAME_FIELD(opcode, opcode) &&
@@ -29,18 +29,19 @@ _Static_assert(SAME_FIELD(id, wr_id) && SAME_FIELD(status, status) && SAME_FIELD
 _Static_assert(SAME_WC(SEND, SEND) && SAME_WC(WRITE, RDMA_WRITE) && SAME_WC(READ, RDMA_READ) &&
                    SAME_WC(COMPARE_SWAP, COMP_SWAP) && SAME_WC(FETCH_ADD, FETCH_ADD) &&
                    SAME_WC(RECV, RECV) && SAME_WC(RECV_WRITE_IMM, RECV_RDMA_WITH_IMM) &&
-                   SAME_WC(HAS_GRH, GRH) && SAME_WC(HAS_IMM, WITH_IMM),
+                   SAME_WC(HAS_GRH, GRH) && SAME_WC(HAS_IMM, WITH_IMM) && SAME_WC(BIND, BIND_MW) &&
+                   SAME_WC(INVALIDATE, LOCAL_INV) && SAME_WC(HAS_INVALIDATED, WITH_INV),
                "opcodes and flags are numbered as in verbs");
 
 #define SAME_STATUS(name) SAME_WC(name, name)
 _Static_assert(SAME_STATUS(SUCCESS) && SAME_STATUS(LOC_LEN_ERR) && SAME_STATUS(LOC_QP_OP_ERR) &&
                    SAME_STATUS(LOC_PROT_ERR) && SAME_WC(FLUSH_ERR, WR_FLUSH_ERR) &&
-                   SAME_STATUS(BAD_RESP_ERR) && SAME_STATUS(LOC_ACCESS_ERR) &&
-                   SAME_STATUS(REM_INV_REQ_ERR) && SAME_STATUS(REM_ACCESS_ERR) &&
-                   SAME_STATUS(REM_OP_ERR) && SAME_STATUS(RETRY_EXC_ERR) &&
-                   SAME_STATUS(RNR_RETRY_EXC_ERR) && SAME_STATUS(REM_ABORT_ERR) &&
-                   SAME_STATUS(FATAL_ERR) && SAME_STATUS(RESP_TIMEOUT_ERR) &&
-                   SAME_STATUS(GENERAL_ERR),
+                   SAME_WC(BIND_ERR, MW_BIND_ERR) && SAME_STATUS(BAD_RESP_ERR) &&
+                   SAME_STATUS(LOC_ACCESS_ERR) && SAME_STATUS(REM_INV_REQ_ERR) &&
+                   SAME_STATUS(REM_ACCESS_ERR) && SAME_STATUS(REM_OP_ERR) &&
+                   SAME_STATUS(RETRY_EXC_ERR) && SAME_STATUS(RNR_RETRY_EXC_ERR) &&
+                   SAME_STATUS(REM_ABORT_ERR) && SAME_STATUS(FATAL_ERR) &&
+                   SAME_STATUS(RESP_TIMEOUT_ERR) && SAME_STATUS(GENERAL_ERR),
                "statuses are numbered as in verbs");
 
 uint64_t rp__ib_marker_id(enum ib_side side)

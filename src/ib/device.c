@@ -48,7 +48,8 @@ static uint64_t transport_capabilities(enum ibv_transport_type transport)
     const uint64_t either =
         RP_CAP_RC | RP_CAP_ARM_SOLICITED | RP_CAP_REMOTE_REGISTERED | RP_CAP_SOURCE_ADDRESS;
     if (transport == IBV_TRANSPORT_IB)
-        return either | RP__CAPS_FULL_RC | RP_CAP_IMMEDIATE | RP_CAP_UD;
+        return either | RP__CAPS_FULL_RC | RP_CAP_IMMEDIATE | RP_CAP_UD | RP_CAP_EXACT |
+               RP_CAP_CONNECT_FOR;
     if (transport == IBV_TRANSPORT_IWARP)
         return either;
     return RP_CAP_IMMEDIATE | RP_CAP_UD | RP_CAP_ARM_SOLICITED;
@@ -63,6 +64,11 @@ static uint64_t capabilities(const struct ib_device *device, const struct ib_pro
         caps |= RP_CAP_MULTICAST;
     if (attr->atomic_cap != IBV_ATOMIC_NONE)
         caps |= RP_CAP_ATOMIC;
+    /* A bind is not among the requests that a queue keeps in order to flush them itself. */
+    const uint32_t windows = IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+    if ((attr->device_cap_flags & windows) == windows && (caps & RP_CAP_EXACT) != 0 &&
+        (device->quirks & IB_LOSES_LATE_SENDS) == 0)
+        caps |= RP_CAP_WINDOWS;
     if (attr->max_srq > 0)
         caps |= RP_CAP_SRQ;
     if (can_page_on_demand(&extended->odp_caps))

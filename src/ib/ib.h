@@ -53,6 +53,11 @@ struct ib_mr {
     struct ibv_mr *at_iova; /* a second registration, if peers know it by another address */
 };
 
+struct ib_mw {
+    rp_mw handle;
+    struct ibv_mw *verbs;
+};
+
 struct ib_ah {
     rp_ah handle;
     struct ibv_ah *verbs;
@@ -153,6 +158,11 @@ static inline struct ib_pd *ib_pd(const rp_pd *handle)
 static inline struct ib_mr *ib_mr(const rp_mr *handle)
 {
     return (struct ib_mr *)handle;
+}
+
+static inline struct ib_mw *ib_mw(const rp_mw *handle)
+{
+    return (struct ib_mw *)handle;
 }
 
 static inline struct ib_ah *ib_ah(const rp_ah *handle)
@@ -272,6 +282,8 @@ rp_status rp__ib_mr_alloc(rp_mr *mr);
 rp_status rp__ib_mr_register(rp_mr *mr);
 rp_status rp__ib_mr_register_fd(rp_mr *handle, int fd); /* imported, or a dma-buf */
 rp_status rp__ib_mr_destroy(rp_mr *mr);
+rp_status rp__ib_mw_create(rp_mw *mw);
+rp_status rp__ib_mw_destroy(rp_mw *mw);
 /* Any thread, any lock. Makes an SGE at an address of our own that the adapter fails with
  * LOC_PROT_ERR, to stand in for a caller's bad one. */
 rp_status rp__ib_faulting_sge(struct ib_pd *pd, uint32_t length, struct ibv_sge *sge);
@@ -303,6 +315,7 @@ bool rp__ib_queue_init(struct ib_queue *queue, enum ib_side side, rp_pd *pd, uin
 void rp__ib_queue_destroy(struct ib_queue *queue);
 /* Sets the QP's post functions. */
 void rp__ib_post_install(struct ib_qp *qp);
+rp_status rp__ib_post_bind(rp_qp *handle, const rp_bind_wr *wr, uint32_t *key);
 rp_status rp__ib_post_srq_recv(rp_srq *srq, const rp_recv_wr *wrs, uint32_t count,
                                uint32_t *posted);
 
@@ -355,6 +368,7 @@ rp_status rp__ib_connect_from(rp_qp *qp, const struct rp__address *source,
                               const struct rp__address *address, struct rp__private_data data);
 rp_status rp__ib_accept(rp_request *request, rp_qp *qp, struct rp__private_data data);
 void rp__ib_reject(rp_request *request, struct rp__private_data data);
+rp_status rp__ib_confirm(rp_qp *qp);
 void rp__ib_disconnect(rp_qp *qp);
 /* For a QP being destroyed. True if an abandoned attempt takes over destroying `qp->verbs`. */
 bool rp__ib_cm_takes_qp(struct ib_qp *qp);

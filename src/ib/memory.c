@@ -10,7 +10,7 @@
 #define SAME_RIGHT(name) ((int)RP_ACCESS_##name == IBV_ACCESS_##name)
 _Static_assert(SAME_RIGHT(LOCAL_WRITE) && SAME_RIGHT(REMOTE_WRITE) && SAME_RIGHT(REMOTE_READ) &&
                    SAME_RIGHT(REMOTE_ATOMIC) && SAME_RIGHT(ON_DEMAND) &&
-                   SAME_RIGHT(RELAXED_ORDERING),
+                   SAME_RIGHT(RELAXED_ORDERING) && RP_ACCESS_BIND == IBV_ACCESS_MW_BIND,
                "rights are numbered as in verbs");
 
 rp_status rp__ib_pd_create(rp_pd *pd)
@@ -118,7 +118,8 @@ static rp_status register_with_provider(struct ib_mr *mr, int fd)
         return mr->verbs != NULL ? RP_OK : fail_registration(handle, fd);
     }
     const uint64_t here = (uintptr_t)handle->data;
-    const bool peers_use_iova = handle->addr != here && (access & REMOTE_RIGHTS) != 0;
+    const bool peers_use_iova =
+        handle->addr != here && (access & (REMOTE_RIGHTS | RP_ACCESS_BIND)) != 0;
     uint32_t only_at_iova = peers_use_iova ? REMOTE_RIGHTS : 0;
     /* On iWARP the answer to a read is a remote write under the local key. */
     if ((handle->object.device->info.caps & RP_CAP_READ_TO_LOCAL) == 0)
@@ -186,5 +187,25 @@ rp_status rp__ib_mr_destroy(rp_mr *mr)
     if (error != 0)
         return rp__fail_errno(error, "cannot deregister %s on %s", rp__size_text(mr->length).text,
                               device->info.name);
+    return RP_OK;
+}
+
+rp_status rp__ib_mw_create(rp_mw *mw)
+{
+    struct ibv_mw *verbs = ibv_alloc_mw(ib_pd(mw->pd)->verbs,
+                                        mw->type == RP_MW_TYPE_1 ? IBV_MW_TYPE_1 : IBV_MW_TYPE_2);
+    if (verbs == NULL)
+        return rp__fail_errno(rp__ib_errno(-1), "cannot create a window on %s",
+                              mw->object.device->info.name);
+    ib_mw(mw)->verbs = verbs;
+    mw->rkey = verbs->rkey;
+    return RP_OK;
+}
+
+rp_status rp__ib_mw_destroy(rp_mw *mw)
+{
+    const int error = rp__ib_errno(ibv_dealloc_mw(ib_mw(mw)->verbs));
+    if (error != 0 && !atomic_load(&mw->object.device->lost))
+        return rp__fail_errno(error, "cannot destroy a window on %s", mw->object.device->info.name);
     return RP_OK;
 }

@@ -176,6 +176,8 @@ RP__INLINE void convert_send(const rp_qp *qp, bool ud, const rp_send_wr *restric
         [RP_OP_READ] = IBV_WR_RDMA_READ,
         [RP_OP_COMPARE_SWAP] = IBV_WR_ATOMIC_CMP_AND_SWP,
         [RP_OP_FETCH_ADD] = IBV_WR_ATOMIC_FETCH_AND_ADD,
+        [RP_OP_SEND_INVALIDATE] = IBV_WR_SEND_WITH_INV,
+        [RP_OP_INVALIDATE] = IBV_WR_LOCAL_INV,
     };
     out->wr_id = wr->id;
     out->next = out + 1;
@@ -186,7 +188,8 @@ RP__INLINE void convert_send(const rp_qp *qp, bool ud, const rp_send_wr *restric
         out->wr.ud.ah = ib_ah(wr->ah)->verbs;
         out->wr.ud.remote_qpn = wr->remote_qp;
         out->wr.ud.remote_qkey = rp__datagram_qkey(qp, wr);
-    } else if (RP__UNLIKELY(rp__opcode_is_atomic(wr->opcode))) {
+    } else if (RP__UNLIKELY(wr->opcode >= RP_OP_COMPARE_SWAP)) {
+        out->invalidate_rkey = wr->rkey; /* for the opcodes after the atomics */
         out->wr.atomic.remote_addr = wr->remote_addr;
         out->wr.atomic.compare_add = wr->opcode == RP_OP_FETCH_ADD ? wr->operand : wr->compare;
         out->wr.atomic.swap = wr->operand;
@@ -391,6 +394,50 @@ static rp_status post_datagram(rp_qp *qp, const rp_send_wr *wrs, uint32_t count,
 {
     return RP__LIKELY(count == 1) ? post_send_fast(qp, true, wrs, 1, posted)
                                   : post_send_batch(qp, wrs, count, posted);
+}
+
+/* Returns 0 or an errno. */
+static int submit_bind(struct ib_qp *qp, const rp_bind_wr *wr, struct ibv_mr *region, uint32_t key)
+{
+    struct ibv_mw *mw = ib_mw(wr->mw)->verbs;
+    const struct ibv_mw_bind_info info = {region, wr->addr, wr->length, wr->access};
+    if (wr->mw->type == RP_MW_TYPE_1)
+        return rp__ib_errno(
+            ibv_bind_mw(qp->verbs, mw, &(struct ibv_mw_bind){wr->id, wr->flags, info}));
+    struct ibv_send_wr *refused = NULL;
+    struct ibv_send_wr bind = {.wr_id = wr->id,
+                               .opcode = IBV_WR_BIND_MW,
+                               .send_flags = wr->flags,
+                               .bind_mw = {mw, key, info}};
+    const int error = rp__ib_errno(ibv_post_send(qp->verbs, &bind, &refused));
+    if (error == 0)
+        mw->rkey = key; /* providers name the window by this at the next bind */
+    return error;
+}
+
+rp_status rp__ib_post_bind(rp_qp *handle, const rp_bind_wr *wr, uint32_t *key)
+{
+    struct ib_queue *queue = &ib_qp(handle)->queues[IB_SEND];
+    const struct ib_mr *mr = ib_mr(wr->mr);
+    rp__cancel_defer();
+    /* Some providers read the region even to unbind, so the PD's guard region stands in for none.
+     */
+    rp_status status = mr != NULL ? RP_OK : rp__ib_faulting_sge(queue->pd, 0, &(struct ibv_sge){0});
+    if (status == RP_OK) {
+        struct ibv_mr *region = mr == NULL            ? queue->pd->guard
+                                : mr->at_iova != NULL ? mr->at_iova
+                                                      : mr->verbs;
+        rp__lock_hold hold = rp__lock(&queue->lock);
+        const int error = submit_bind(ib_qp(handle), wr, region, *key);
+        if (error == 0)
+            rp__count_traffic(&handle->counters.posted[RP_OP_BIND], 0);
+        else
+            status = fail_send(handle, error, 0);
+        rp__unlock(&queue->lock, hold);
+        *key = ib_mw(wr->mw)->verbs->rkey;
+    }
+    rp__cancel_allow();
+    return status;
 }
 
 /* Receives. */

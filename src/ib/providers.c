@@ -12,8 +12,9 @@ enum { MLX5, MANA };
 
 static const struct ib_provider providers[] = {
     /* It shares its vendor with mlx4, which has no quirk.
-     * Scatter to CQE: rc:mlx5/qp.c copy_to_scat(). QPs are made without it where libmlx5 allows. */
-    [MLX5] = {"mlx5", .quirks = IB_COPIES_IN_POLL},
+     * Scatter to CQE: rc:mlx5/qp.c copy_to_scat(). QPs are made without it where libmlx5 allows.
+     * UC, which no device attribute reports: rc:mlx5/qp.c _mlx5_post_send(). */
+    [MLX5] = {"mlx5", .quirks = IB_COPIES_IN_POLL, .adds = RP_CAP_UC},
 
     /* Refuses posts unless in RTS, and never looks at IBV_SEND_INLINE: rc:mana/wr.c.
      * RC and raw QPs only: rc:mana/qp.c. No solicited arming: rc:mana/cq.c.
@@ -26,7 +27,8 @@ static const struct ib_provider providers[] = {
     /* Sends: rc:rxe/rxe.c post_send_db(). The rest was seen on Linux 6.1. */
     {"rxe", 0xffffff,
      .quirks = IB_FLUSHES_ON_MODIFY | IB_NO_LAST_WQE_EVENT | IB_RETRIES_FOREVER | IB_REMOVAL_WAITS |
-               IB_SENDS_BY_SYSCALL},
+               IB_SENDS_BY_SYSCALL,
+     .adds = RP_CAP_UC},
 
     /* Flushes only on entering the error state, and raises no LAST_WQE_REACHED: k:sw/siw/siw_qp.c.
      * Refuses a receive with no SGE, and sends by a system call: rc:siw/siw.c.

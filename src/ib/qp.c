@@ -17,7 +17,9 @@ static struct ibv_qp_init_attr init_attr_for(struct ib_qp *qp)
                 .max_recv_wr = attr->srq != NULL ? 0 : attr->recv_depth,
                 .max_send_sge = attr->max_send_sge,
                 .max_recv_sge = attr->srq != NULL ? 0 : attr->max_recv_sge},
-        .qp_type = attr->type == RP_QP_UD ? IBV_QPT_UD : IBV_QPT_RC,
+        .qp_type = attr->type == RP_QP_UD   ? IBV_QPT_UD
+                   : attr->type == RP_QP_UC ? IBV_QPT_UC
+                                            : IBV_QPT_RC,
         .sq_sig_all = (attr->flags & RP_QP_SIGNAL_ALL) != 0,
     };
 }

@@ -8,7 +8,6 @@
 #include "ib/ib.h"
 
 #define FINITE_RETRIES_MAX 6
-#define PSN_MASK 0xffffffU
 
 #define SAME_STATE(ours, theirs) ((int)RP_QP_##ours == IBV_QPS_##theirs)
 _Static_assert(SAME_STATE(RESET, RESET) && SAME_STATE(INIT, INIT) && SAME_STATE(RTR, RTR) &&
@@ -35,7 +34,7 @@ rp_status rp__ib_qp_locate(struct ib_qp *qp)
 
 void rp__ib_qp_renumber(struct ib_qp *qp)
 {
-    qp->handle.local.psn = (uint32_t)rp__random() & PSN_MASK;
+    qp->handle.local.psn = (uint32_t)rp__random() & RP__PSN_MASK;
 }
 
 void rp__ib_qp_left_srq(struct ib_qp *qp)
@@ -111,10 +110,14 @@ static int apply_tuning(const struct ib_qp *qp, const rp_qp_tuning *tuning, int 
     attr->timeout = rp__ib_ack_timeout_code(tuning->ack_timeout_us);
     attr->retry_cnt = rp__ib_retry_code(tuning->retries);
     attr->rnr_retry = rp__ib_retry_code(tuning->rnr_retries);
-    if (qp->handle.attr.type != RP_QP_RC || attr->qp_state == IBV_QPS_RESET ||
+    if (qp->handle.attr.type == RP_QP_UD || attr->qp_state == IBV_QPS_RESET ||
         attr->qp_state == IBV_QPS_ERR)
         return 0;
     int added = IBV_QP_ACCESS_FLAGS;
+    if (qp->handle.attr.type == RP_QP_UC) {
+        attr->qp_access_flags &= IBV_ACCESS_REMOTE_WRITE;
+        return added;
+    }
     if (attr->qp_state != IBV_QPS_INIT)
         added |= IBV_QP_MIN_RNR_TIMER;
     if ((mask & IBV_QP_SQ_PSN) != 0)
@@ -197,8 +200,8 @@ static rp_status step_alone(struct ib_qp *qp, struct rp__transition *transition,
         .port_num = (uint8_t)qp->handle.attr.port,
         .pkey_index = (uint16_t)transition->tuning.pkey_index,
         .qkey = transition->qkey,
-        .sq_psn = qp->handle.local.psn,
-        .max_rd_atomic = (uint8_t)transition->tuning.reads_in_flight,
+        .sq_psn = rp__first_psn(&transition->tuning, qp->handle.local.psn),
+        .max_rd_atomic = (uint8_t)rp__reads_issued(&transition->tuning),
     };
     int mask = 0;
     if (to == RP_QP_INIT)
@@ -229,7 +232,8 @@ static rp_status step_towards_peer(struct ib_qp *qp, struct rp__transition *tran
         .max_dest_rd_atomic = (uint8_t)transition->tuning.reads_in_flight,
     };
     const int mask = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-                     IBV_QP_MAX_DEST_RD_ATOMIC | pkey_change(qp, transition);
+                     (qp->handle.attr.type == RP_QP_RC ? IBV_QP_MAX_DEST_RD_ATOMIC : 0) |
+                     pkey_change(qp, transition);
     rp_gid source;
     RP__TRY(rp__ib_find_path(device, &to, &local->gid, &attr.ah_attr, &source));
     RP__TRY(rp__ib_qp_step(qp, &attr, mask, &transition->tuning));
@@ -274,7 +278,7 @@ rp_status rp__ib_qp_modify(rp_qp *handle, struct rp__transition *transition)
     struct ib_qp *qp = ib_qp(handle);
     const rp_qp_state to = transition->to;
     rp_status status;
-    if (to == RP_QP_RTR && handle->attr.type == RP_QP_RC)
+    if (to == RP_QP_RTR && handle->attr.type != RP_QP_UD)
         status = step_towards_peer(qp, transition);
     else if (to == RP_QP_ERROR && transition->from == RP_QP_RESET)
         status = fail_from_reset(qp, transition);

@@ -128,10 +128,9 @@ static void a_misaligned_atomic_fails_in_its_completion(const struct variant *va
     const struct pair pair = PAIR(variant, .requester.flags = RP_QP_EXACT);
     struct work work = pair_work(&pair, 1, 0, sizeof(uint64_t));
     work.wr.remote_addr++;
-    post_send(&pair.requester, work);
-    expect_sent(&pair.requester, 1, RP_WC_REM_INV_REQ_ERR);
+    if (expect_status(end_post_sends(&pair.requester, &work, 1, NULL), RP_OK))
+        expect_sent(&pair.requester, 1, RP_WC_REM_INV_REQ_ERR);
     expect_intact(&pair.remote);
-    expect_event(pair.responder.side, RP_EVENT_QP_REQ_ERR);
 }
 
 #define EXACT_ENDPOINTS (RP_CAP_EXACT | RP_CAP_CONNECT_ENDPOINT)

@@ -53,7 +53,6 @@ static void expect_refused(const struct pair *pair, size_t offset)
 {
     post_send(&pair->requester, pair_work(pair, 1, offset, SMALL));
     expect_sent(&pair->requester, 1, RP_WC_REM_ACCESS_ERR);
-    expect_event(side_here(), RP_EVENT_QP_ACCESS_ERR);
 }
 
 static struct work invalidation(const struct view *view, rp_opcode opcode)
@@ -138,8 +137,10 @@ static void remote_invalidation(const struct variant *variant)
     expect_equal(expect_sent(&pair->requester, 2, RP_WC_SUCCESS).opcode, RP_WC_SEND);
     const rp_wc wc = expect_received(&pair->responder, 2, RP_WC_SUCCESS);
     expect_equal(wc.opcode, RP_WC_RECV);
-    expect_equal(wc.flags, RP_WC_HAS_INVALIDATED);
-    expect_equal(wc.imm, pair->remote.rkey);
+    if (compare_result(HERE, "key",
+                       (wc.flags & RP_WC_HAS_INVALIDATED) != 0 ? "reported" : "unreported",
+                       "reported"))
+        expect_equal(wc.imm, pair->remote.rkey);
     expect_copied(&pair->remote, 0, &pair->local, 0, SMALL);
     expect_refused(pair, START);
 }

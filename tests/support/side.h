@@ -49,8 +49,8 @@ void side_exit(struct side *side);
 /* In the order of release. */
 enum kept_kind {
     KEPT_LISTENER,
-    KEPT_QP,
     KEPT_MW,
+    KEPT_QP,
     KEPT_AH,
     KEPT_SRQ,
     KEPT_CQ,

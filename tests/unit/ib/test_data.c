@@ -349,7 +349,7 @@ static rp_wc complete_randomly(uint64_t *seed)
     }
     wc.opcode = !received ? RP_WC_READ : written ? RP_WC_RECV_WRITE_IMM : RP_WC_RECV;
     wc.imm = received ? 0x01020304 : 0;
-    wc.flags = received ? RP_WC_HAS_IMM : 0;
+    wc.flags = received ? RP_WC_HAS_IMM | RP_WC_HAS_INVALIDATED : 0;
     wc.length = wc.source_qp = 0xeeeeeeee;
     wc.pkey_index = wc.source_lid = 0xeeee;
     wc.service_level = wc.path_bits = 0xee;

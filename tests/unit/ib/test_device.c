@@ -7,10 +7,10 @@
 #include "core/backend.h"
 #include "fixture.h"
 
-#define PLAIN_CAPS                                                                       \
-    (RP__CAPS_FULL_RC | RP_CAP_IMMEDIATE | RP_CAP_ATOMIC | RP_CAP_SRQ | RP_CAP_UD |      \
-     RP_CAP_MULTICAST | RP_CAP_CQ_RESIZE | RP_CAP_REMOTE_REGISTERED | RP_CAP_MR_IMPORT | \
-     RP_CAP_IOVA | RP_CAP_SOURCE_ADDRESS)
+#define PLAIN_CAPS                                                                             \
+    (RP__CAPS_FULL_RC | RP_CAP_EXACT | RP_CAP_CONNECT_FOR | RP_CAP_IMMEDIATE | RP_CAP_ATOMIC | \
+     RP_CAP_SRQ | RP_CAP_UD | RP_CAP_MULTICAST | RP_CAP_CQ_RESIZE | RP_CAP_REMOTE_REGISTERED | \
+     RP_CAP_MR_IMPORT | RP_CAP_IOVA | RP_CAP_SOURCE_ADDRESS)
 
 static rp_device_info query_device(void)
 {

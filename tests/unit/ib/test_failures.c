@@ -105,25 +105,16 @@ static bool status_fits(const char *call, rp_status status)
 {
     static const char *const allocations[] = {"malloc", "calloc", "realloc", "aligned_alloc", NULL};
     /* Somewhere in the scenarios, each of these is a probe, an extra, a retry or a release. */
-    static const char *const dispensable[] = {"socket",
-                                              "bind",
-                                              "ibv_create_cq",
-                                              "ibv_resize_cq",
-                                              "ibv_poll_cq",
-                                              "ibv_query_port",
-                                              "ibv_alloc_pd",
-                                              "ibv_query_device",
-                                              "ibv_modify_qp",
-                                              "ibv_post_send",
-                                              "ibv_post_recv",
-                                              "rdma_create_id",
-                                              "rdma_bind_addr",
-                                              "rdma_get_cm_event",
-                                              "rdma_disconnect",
-                                              "malloc",
-                                              "calloc",
-                                              "realloc",
-                                              NULL};
+    static const char *const dispensable[] = {"socket",          "bind",
+                                              "ibv_create_cq",   "ibv_resize_cq",
+                                              "ibv_poll_cq",     "ibv_query_port",
+                                              "ibv_alloc_pd",    "ibv_query_device",
+                                              "ibv_modify_qp",   "ibv_post_send",
+                                              "ibv_post_recv",   "rdma_create_id",
+                                              "rdma_bind_addr",  "rdma_get_cm_event",
+                                              "rdma_disconnect", "rdma_init_qp_attr",
+                                              "malloc",          "calloc",
+                                              "realloc",         NULL};
     static const char *const resize_probe[] = {"ibv_create_cq", "ibv_resize_cq", NULL};
     switch (status) {
     case RP_OK:
