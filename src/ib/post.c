@@ -7,6 +7,7 @@
 #include <endian.h>
 #include <errno.h>
 #include <inttypes.h>
+#include <signal.h>
 #include <stdlib.h>
 
 #include "base/sleep.h"
@@ -69,6 +70,26 @@ static int translate_sges(const struct ib_queue *queue, bool writes, const rp_sg
     return used == 0 && ib_has_quirk(pd, IB_NEEDS_AN_SGE) ? 1 : used;
 }
 
+RP__NOINLINE static int post_without_sigpipe(struct ibv_qp *qp, struct ibv_send_wr *chain,
+                                             struct ibv_send_wr **refused)
+{
+    sigset_t sigpipe;
+    sigset_t before;
+    sigemptyset(&sigpipe);
+    sigaddset(&sigpipe, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &sigpipe, &before);
+    const int result = ibv_post_send(qp, chain, refused);
+    if (!sigismember(&before, SIGPIPE)) {
+        const int error = errno;
+        rp__cancel_defer();
+        sigtimedwait(&sigpipe, NULL, &(struct timespec){0});
+        rp__cancel_allow();
+        pthread_sigmask(SIG_SETMASK, &before, NULL);
+        errno = error;
+    }
+    return result;
+}
+
 /* Gives the provider the first `*count` requests of the chain. Returns 0 or an errno, with `*count`
  * lowered to the number taken. */
 RP__INLINE int submit_sends(struct ib_qp *qp, uint32_t *count)
@@ -76,7 +97,9 @@ RP__INLINE int submit_sends(struct ib_qp *qp, uint32_t *count)
     struct ibv_send_wr *chain = qp->queues[IB_SEND].sends;
     struct ibv_send_wr *refused = chain;
     chain[*count - 1].next = NULL;
-    const int result = ibv_post_send(qp->verbs, chain, &refused);
+    const int result = RP__UNLIKELY(ib_has_quirk(&qp->handle.object, IB_RAISES_SIGPIPE))
+                           ? post_without_sigpipe(qp->verbs, chain, &refused)
+                           : ibv_post_send(qp->verbs, chain, &refused);
     if (RP__LIKELY(result == 0))
         return 0;
     *count = refused != NULL ? (uint32_t)(refused - chain) : 0;

@@ -39,10 +39,11 @@ static const struct ib_provider providers[] = {
      * Sends unsignaled pages in place: siw_qp_prepare_tx() there.
      * Fenced reads, and no receive counts as solicited: k:sw/siw/siw_qp.c
      * siw_activate_tx_from_sq(), siw_rqe_complete(). */
+    /* Sends without MSG_NOSIGNAL: k:sw/siw/siw_qp_tx.c siw_tx_ctrl(), siw_tx_hdt(). */
     {"siw", 0x626d74,
      LOSES_LATE_WORK | IB_NO_LAST_WQE_EVENT | IB_NEEDS_AN_SGE | IB_REMOVAL_WAITS |
          IB_CONNECT_BLOCKS | IB_REJECTS_WITH_RESET | IB_SENDS_BY_SYSCALL | IB_OVERTAKES_READS |
-         IB_NO_FENCED_READS | IB_LENDS_UNSIGNALED_PAGES,
+         IB_NO_FENCED_READS | IB_RAISES_SIGPIPE | IB_LENDS_UNSIGNALED_PAGES,
      .lacks = RP_CAP_IOVA | RP_CAP_ARM_SOLICITED, .adds = RP_CAP_READ_TO_LOCAL},
 
     /* Flushes a late post only once libibverbs knows of the failure: rc:irdma/uverbs.c.

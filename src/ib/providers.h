@@ -44,6 +44,8 @@ enum ib_quirk {
     /* An unsignaled request of a page or more is not copied, so TCP may still read its buffer after
      * a later request has completed. Needs IB_LOSES_LATE_SENDS. */
     IB_LENDS_UNSIGNALED_PAGES = 0x20000,
+    /* A post writes to a TCP socket, and raises SIGPIPE if the peer has reset that. */
+    IB_RAISES_SIGPIPE = 0x40000,
 };
 
 struct ib_provider {
