@@ -53,6 +53,8 @@ static const struct quirk quirks[] = {
      "rxe stops retrying, and completes nothing, once a later request has a local error"},
     {"rxe*", "sequence.a_misaligned_atomic*", "call RP_ERR_INVALID",
      "rxe's provider refuses the post"},
+    {"rxe*", "sequence.a_misaligned_atomic*", "send RP_WC_LOC_QP_OP_ERR",
+     "rxe's provider refuses the post, and the daemon reports that in a completion"},
     {"rxe*", "window.grants_its_range*", "send RP_WC_SUCCESS",
      "rxe checks a window's access against the whole region"},
     {"rxe*", "window.remote_invalidation*", "key unreported",
