@@ -123,7 +123,7 @@ int rp__ib_query_port(struct ibv_context *context, uint32_t port, struct ibv_por
         };
     } all;
     memset(&all, 0, sizeof all);
-    const struct verbs_context *extended = verbs_get_ctx_op(context, query_port);
+    const struct verbs_context *extended = __extension__ verbs_get_ctx_op(context, query_port);
     const int result = extended != NULL
                            ? extended->query_port(context, (uint8_t)port, &all.attr, sizeof all)
                            : rp__rdma.ibv_query_port(context, (uint8_t)port,
@@ -137,7 +137,7 @@ int rp__ib_query_port(struct ibv_context *context, uint32_t port, struct ibv_por
 int rp__ib_query_device(struct ibv_context *context, struct ibv_device_attr_ex *attr)
 {
     memset(attr, 0, sizeof *attr);
-    const struct verbs_context *extended = verbs_get_ctx_op(context, query_device_ex);
+    const struct verbs_context *extended = __extension__ verbs_get_ctx_op(context, query_device_ex);
     if (extended != NULL && extended->query_device_ex(context, NULL, attr, sizeof *attr) == 0)
         return 0;
     return rp__rdma.ibv_query_device(context, &attr->orig_attr);
