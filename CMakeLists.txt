@@ -21,7 +21,8 @@ endif()
 # The tools and tests always link this archive, because some of them use its internal symbols.
 add_library(rdmaproxy STATIC ${sources})
 set_target_properties(rdmaproxy PROPERTIES POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
-target_include_directories(rdmaproxy PRIVATE src ${RDMACORE_INCLUDE_DIRS})
+target_include_directories(rdmaproxy PRIVATE src)
+target_include_directories(rdmaproxy SYSTEM PRIVATE ${RDMACORE_INCLUDE_DIRS})
 target_compile_definitions(rdmaproxy PRIVATE $<$<BOOL:${RDMAPROXY_WITH_IB}>:RP_WITH_IB>)
 # Nothing replaces the library's own functions, so calls between them can be direct or inlined.
 target_compile_options(rdmaproxy PRIVATE -fno-semantic-interposition)

@@ -8,8 +8,8 @@ add_library(rdmaproxy-verbs SHARED ${sources})
 set_target_properties(rdmaproxy-verbs PROPERTIES
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CMAKE_INSTALL_LIBDIR}
                       LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
-target_include_directories(rdmaproxy-verbs PRIVATE ${PROJECT_SOURCE_DIR}/src
-                           PUBLIC ${RDMACORE_INCLUDE_DIRS})
+target_include_directories(rdmaproxy-verbs PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(rdmaproxy-verbs SYSTEM PUBLIC ${RDMACORE_INCLUDE_DIRS})
 target_link_libraries(rdmaproxy-verbs PRIVATE rdmaproxy)
 target_link_options(rdmaproxy-verbs PRIVATE LINKER:--exclude-libs,ALL LINKER:-Bsymbolic-functions
                     LINKER:-z,nodelete LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

@@ -7,7 +7,7 @@ endif()
 add_library(fake_verbs SHARED fake_cm.c fake_device.c fake_faults.c fake_queues.c)
 set_target_properties(fake_verbs PROPERTIES OUTPUT_NAME ibverbs SOVERSION 1)
 file(CREATE_LINK libibverbs.so.1 ${CMAKE_CURRENT_BINARY_DIR}/libmlx5.so.1 SYMBOLIC)
-target_include_directories(fake_verbs PUBLIC ${RDMACORE_INCLUDE_DIRS}
+target_include_directories(fake_verbs SYSTEM PUBLIC ${RDMACORE_INCLUDE_DIRS}
                            INTERFACE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(fake_verbs PRIVATE Threads::Threads)
 target_link_options(fake_verbs INTERFACE LINKER:--disable-new-dtags)
