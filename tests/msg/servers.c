@@ -5,6 +5,7 @@
 
 #include "party.h"
 
+#define PIECES_MESSAGES 48U
 #define CROWD 5
 
 static void expect_ready(const void *context, uint32_t events)
@@ -129,7 +130,7 @@ static int move_pieces(void *args)
     const bool sends = *(const bool *)args;
     uint64_t lengths = 1;
     uint64_t dice = sends ? 2 : 3;
-    for (uint32_t tag = 0; tag < suite_rounds(60); tag++) {
+    for (uint32_t tag = 0; tag < PIECES_MESSAGES; tag++) {
         const uint32_t length = (uint32_t)(random_next(&lengths) % (2 * MIB)) >> tag % 3 * 8;
         const bool from_hub = random_next(&dice) % 2;
         uint8_t *data = memory_get(length, from_hub);

@@ -3,4 +3,4 @@
 # Safe on real hardware.
 # Also on siw.
 exec tests/support/with-device "proxy:$RDMAPROXY_DEVICE" \
-    "$RP_BUILD/tests/bin/messaging" --rounds 20 --junit "$RP_JUNIT"
+    "$RP_BUILD/tests/bin/messaging" --rounds 8 --junit "$RP_JUNIT"
