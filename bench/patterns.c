@@ -15,9 +15,10 @@
 
 #define SIZE 8U
 #define DEPTH 256U
-#define CREDIT (DEPTH / 4) /* messages that one answer makes room for */
-#define SLOT 64U           /* of a message, with room for a datagram's GRH */
+#define SLOT 64U /* of a message, with room for a datagram's GRH */
 #define POLL_BATCH 16
+
+enum { CREDIT = DEPTH / 4 }; /* messages that one answer makes room for */
 
 struct pattern {
     const char *name;

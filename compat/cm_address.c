@@ -127,7 +127,7 @@ int rdma_getaddrinfo(const char *node, const char *service, const struct rdma_ad
     return block != NULL ? 0 : error != 0 ? error : -1;
 }
 
-void rdma_freeaddrinfo(struct rdma_addrinfo *info)
+void rdma_freeaddrinfo(struct rdma_addrinfo *res)
 {
-    free(info);
+    free(res);
 }

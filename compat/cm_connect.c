@@ -60,9 +60,9 @@ static int raise_and_complete(struct layer_id *id, enum rdma_cm_event_type type)
     return event != NULL ? layer_id_complete(id) : -1;
 }
 
-int rdma_bind_addr(struct rdma_cm_id *handle, struct sockaddr *address)
+int rdma_bind_addr(struct rdma_cm_id *id_handle, struct sockaddr *address)
 {
-    struct layer_id *id = layer_id_find(address != NULL ? handle : NULL);
+    struct layer_id *id = layer_id_find(address != NULL ? id_handle : NULL);
     char text[RP_ADDRESS_MAX];
     if (id == NULL || !layer_id_advance(id, LAYER_ID_IDLE, LAYER_ID_IDLE))
         return -1;
@@ -82,17 +82,17 @@ int rdma_bind_addr(struct rdma_cm_id *handle, struct sockaddr *address)
     return layer_id_advance(id, LAYER_ID_IDLE, LAYER_ID_BOUND) ? 0 : -1;
 }
 
-int rdma_resolve_addr(struct rdma_cm_id *handle, struct sockaddr *source,
-                      struct sockaddr *destination, int timeout_ms)
+int rdma_resolve_addr(struct rdma_cm_id *id_handle, struct sockaddr *src_addr,
+                      struct sockaddr *dst_addr, int timeout_ms)
 {
-    struct layer_id *id = layer_id_find(destination != NULL ? handle : NULL);
+    struct layer_id *id = layer_id_find(dst_addr != NULL ? id_handle : NULL);
     (void)timeout_ms; /* the library resolves when it connects */
     if (id == NULL)
         return -1;
-    if (layer_address_size(destination) == 0)
+    if (layer_address_size(dst_addr) == 0)
         return layer_minus_one(EAFNOSUPPORT);
-    if (id->state == LAYER_ID_IDLE && layer_address_size(source) != 0 &&
-        rdma_bind_addr(handle, source) != 0)
+    if (id->state == LAYER_ID_IDLE && layer_address_size(src_addr) != 0 &&
+        rdma_bind_addr(id_handle, src_addr) != 0)
         return -1;
     if (!layer_id_advance(id, id->listener != NULL ? LAYER_ID_BOUND : LAYER_ID_IDLE,
                           LAYER_ID_ADDRESS_RESOLVED))
@@ -100,16 +100,16 @@ int rdma_resolve_addr(struct rdma_cm_id *handle, struct sockaddr *source,
     /* An active identifier gives up its listener, so that it can connect from that port. */
     rp_listener_destroy(id->listener);
     id->listener = NULL;
-    memmove(&handle->route.addr.dst_storage, destination, layer_address_size(destination));
+    memmove(&id_handle->route.addr.dst_storage, dst_addr, layer_address_size(dst_addr));
     if (!id->source_is_given)
-        layer_address_route(destination, &handle->route.addr.src_storage);
+        layer_address_route(dst_addr, &id_handle->route.addr.src_storage);
     layer_id_attach(id);
     return raise_and_complete(id, RDMA_CM_EVENT_ADDR_RESOLVED);
 }
 
-int rdma_resolve_route(struct rdma_cm_id *handle, int timeout_ms)
+int rdma_resolve_route(struct rdma_cm_id *id_handle, int timeout_ms)
 {
-    struct layer_id *id = layer_id_find(handle);
+    struct layer_id *id = layer_id_find(id_handle);
     (void)timeout_ms;
     if (id == NULL || !layer_id_advance(id, LAYER_ID_ADDRESS_RESOLVED, LAYER_ID_ROUTE_RESOLVED))
         return -1;
@@ -172,13 +172,13 @@ static void *take_requests(void *argument)
     }
 }
 
-int rdma_listen(struct rdma_cm_id *handle, int backlog)
+int rdma_listen(struct rdma_cm_id *id_handle, int backlog)
 {
-    struct layer_id *id = layer_id_find(handle);
+    struct layer_id *id = layer_id_find(id_handle);
     struct sockaddr_in anywhere = {.sin_family = AF_INET};
     (void)backlog; /* requests are taken at once, and wait as events */
-    if (id == NULL ||
-        (id->state == LAYER_ID_IDLE && rdma_bind_addr(handle, (struct sockaddr *)&anywhere) != 0))
+    if (id == NULL || (id->state == LAYER_ID_IDLE &&
+                       rdma_bind_addr(id_handle, (struct sockaddr *)&anywhere) != 0))
         return -1;
     if (id->state == LAYER_ID_LISTENING)
         return 0;
@@ -354,10 +354,10 @@ static void prepare_attempt(struct layer_id *id, const rp_conn_attr *attr)
     layer_address_format(&id->cm.route.addr.dst_addr, attempt->destination);
 }
 
-int rdma_connect(struct rdma_cm_id *handle, struct rdma_conn_param *given)
+int rdma_connect(struct rdma_cm_id *id_handle, struct rdma_conn_param *conn_param)
 {
-    struct layer_id *id = layer_id_find(handle);
-    const struct rdma_conn_param *param = given != NULL ? given : &default_param;
+    struct layer_id *id = layer_id_find(id_handle);
+    const struct rdma_conn_param *param = conn_param != NULL ? conn_param : &default_param;
     if (id == NULL || !layer_id_advance(id, LAYER_ID_ROUTE_RESOLVED, LAYER_ID_CONNECTING))
         return -1;
     const rp_conn_attr attr = conn_attr(param);
@@ -404,13 +404,13 @@ static int answer_lookup(struct layer_id *id, const struct rdma_conn_param *para
     return request != NULL ? layer_result(rp_reject(request, &answer, sizeof(answer))) : EINVAL;
 }
 
-int rdma_accept(struct rdma_cm_id *handle, struct rdma_conn_param *given)
+int rdma_accept(struct rdma_cm_id *id_handle, struct rdma_conn_param *conn_param)
 {
-    struct layer_id *id = layer_id_find(handle);
-    const struct rdma_conn_param *param = given != NULL ? given : &default_param;
+    struct layer_id *id = layer_id_find(id_handle);
+    const struct rdma_conn_param *param = conn_param != NULL ? conn_param : &default_param;
     if (id == NULL || !layer_id_advance(id, LAYER_ID_REQUESTED, LAYER_ID_REQUESTED))
         return -1;
-    if (handle->qp_type == IBV_QPT_UD)
+    if (id_handle->qp_type == IBV_QPT_UD)
         return layer_minus_one(answer_lookup(id, param));
     const rp_conn_attr attr = conn_attr(param);
     int error = prepare_carrier(id, param);
@@ -428,54 +428,55 @@ static bool had_response(const struct layer_id *id)
     return had;
 }
 
-int rdma_reject(struct rdma_cm_id *handle, const void *data, uint8_t length)
+int rdma_reject(struct rdma_cm_id *id_handle, const void *data, uint8_t private_data_len)
 {
-    struct layer_id *id = layer_id_find(handle);
+    struct layer_id *id = layer_id_find(id_handle);
     if (id != NULL && had_response(id))
-        return rdma_disconnect(handle);
+        return rdma_disconnect(id_handle);
     rp_request *request = id != NULL ? take_request(id, LAYER_ID_ENDED) : NULL;
     if (request == NULL)
         return -1;
-    return layer_minus_one(layer_result(rp_reject(request, data, data != NULL ? length : 0)));
+    return layer_minus_one(
+        layer_result(rp_reject(request, data, data != NULL ? private_data_len : 0)));
 }
 
-int rdma_reject_ece(struct rdma_cm_id *id, const void *data, uint8_t length)
+int rdma_reject_ece(struct rdma_cm_id *id, const void *data, uint8_t private_data_len)
 {
-    return rdma_reject(id, data, length);
+    return rdma_reject(id, data, private_data_len);
 }
 
 /* A connection stands without the program's help. */
-int rdma_notify(struct rdma_cm_id *handle, enum ibv_event_type event)
+int rdma_notify(struct rdma_cm_id *id_handle, enum ibv_event_type event)
 {
-    return layer_minus_one(layer_id_find(handle) != NULL && event == IBV_EVENT_COMM_EST ? 0
-                                                                                        : EINVAL);
+    return layer_minus_one(
+        layer_id_find(id_handle) != NULL && event == IBV_EVENT_COMM_EST ? 0 : EINVAL);
 }
 
-int rdma_disconnect(struct rdma_cm_id *handle)
+int rdma_disconnect(struct rdma_cm_id *id_handle)
 {
-    struct layer_id *id = layer_id_find(handle);
+    struct layer_id *id = layer_id_find(id_handle);
     if (id == NULL)
         return -1;
     layer_lock();
     const enum layer_id_state state = id->state;
     rp_qp *qp = id->carrier != NULL ? id->carrier->rp : NULL;
     layer_unlock();
-    if (state < LAYER_ID_CONNECTING || handle->qp_type == IBV_QPT_UD)
+    if (state < LAYER_ID_CONNECTING || id_handle->qp_type == IBV_QPT_UD)
         return layer_minus_one(layer_refuse(EINVAL, "the identifier has no connection to end"));
     if (qp != NULL && state != LAYER_ID_ENDED && layer_result(rp_disconnect(qp)) != 0)
         return -1;
     return state == LAYER_ID_CONNECTED ? layer_id_complete(id) : 0;
 }
 
-int rdma_init_qp_attr(struct rdma_cm_id *handle, struct ibv_qp_attr *attr, int *mask)
+int rdma_init_qp_attr(struct rdma_cm_id *id_handle, struct ibv_qp_attr *attr, int *mask)
 {
-    struct layer_id *id = layer_id_find(attr != NULL && mask != NULL ? handle : NULL);
+    struct layer_id *id = layer_id_find(attr != NULL && mask != NULL ? id_handle : NULL);
     return id != NULL ? layer_minus_one(layer_id_qp_attr(id, attr, mask)) : -1;
 }
 
-int rdma_establish(struct rdma_cm_id *handle)
+int rdma_establish(struct rdma_cm_id *id_handle)
 {
-    const struct layer_id *id = layer_id_find(handle);
+    const struct layer_id *id = layer_id_find(id_handle);
     if (id == NULL)
         return -1;
     if (!had_response(id))
@@ -483,9 +484,9 @@ int rdma_establish(struct rdma_cm_id *handle)
     return layer_minus_one(layer_result(rp_conn_confirm(id->carrier->rp)));
 }
 
-int rdma_destroy_id(struct rdma_cm_id *handle)
+int rdma_destroy_id(struct rdma_cm_id *id_handle)
 {
-    struct layer_id *id = layer_id_find(handle);
+    struct layer_id *id = layer_id_find(id_handle);
     if (id == NULL)
         return -1;
     if (id->state == LAYER_ID_LISTENING) {
@@ -506,13 +507,13 @@ int rdma_destroy_id(struct rdma_cm_id *handle)
     return 0;
 }
 
-void rdma_destroy_ep(struct rdma_cm_id *handle)
+void rdma_destroy_ep(struct rdma_cm_id *id_handle)
 {
-    if (layer_id_find(handle) == NULL)
+    if (layer_id_find(id_handle) == NULL)
         return;
-    rdma_destroy_qp(handle);
-    rdma_destroy_srq(handle);
-    rdma_destroy_id(handle);
+    rdma_destroy_qp(id_handle);
+    rdma_destroy_srq(id_handle);
+    rdma_destroy_id(id_handle);
 }
 
 static int prepare_passive(struct layer_id *id, struct rdma_addrinfo *info, struct ibv_pd *pd,
@@ -539,50 +540,50 @@ static int prepare_active(struct layer_id *id, struct rdma_addrinfo *info, struc
     return attr != NULL ? rdma_create_qp(&id->cm, pd, attr) : 0;
 }
 
-int rdma_create_ep(struct rdma_cm_id **result, struct rdma_addrinfo *info, struct ibv_pd *pd,
+int rdma_create_ep(struct rdma_cm_id **id_out, struct rdma_addrinfo *res, struct ibv_pd *pd,
                    struct ibv_qp_init_attr *attr)
 {
     struct rdma_cm_id *handle = NULL;
-    if (result == NULL || info == NULL)
+    if (id_out == NULL || res == NULL)
         return layer_minus_one(EINVAL);
-    if (rdma_create_id(NULL, &handle, NULL, (enum rdma_port_space)info->ai_port_space) != 0)
+    if (rdma_create_id(NULL, &handle, NULL, (enum rdma_port_space)res->ai_port_space) != 0)
         return -1;
     struct layer_id *id = RP__CONTAINER(handle, struct layer_id, cm);
-    if (info->ai_qp_type != 0)
-        handle->qp_type = (enum ibv_qp_type)info->ai_qp_type;
+    if (res->ai_qp_type != 0)
+        handle->qp_type = (enum ibv_qp_type)res->ai_qp_type;
     if (attr != NULL)
         attr->qp_type = handle->qp_type;
-    if (((info->ai_flags & RAI_PASSIVE) != 0 ? prepare_passive(id, info, pd, attr)
-                                             : prepare_active(id, info, pd, attr)) != 0) {
+    if (((res->ai_flags & RAI_PASSIVE) != 0 ? prepare_passive(id, res, pd, attr)
+                                            : prepare_active(id, res, pd, attr)) != 0) {
         const int error = errno;
         rdma_destroy_ep(handle);
         return layer_minus_one(error);
     }
-    *result = handle;
+    *id_out = handle;
     return 0;
 }
 
-int rdma_get_request(struct rdma_cm_id *handle, struct rdma_cm_id **result)
+int rdma_get_request(struct rdma_cm_id *listen_handle, struct rdma_cm_id **id_out)
 {
-    struct layer_id *listener = layer_id_find(result != NULL ? handle : NULL);
+    struct layer_id *listener = layer_id_find(id_out != NULL ? listen_handle : NULL);
     if (listener == NULL || !listener->stock.synchronous)
         return layer_minus_one(EINVAL);
     if (layer_id_complete(listener) != 0)
         return -1;
-    struct rdma_cm_event *event = handle->event;
+    struct rdma_cm_event *event = listen_handle->event;
     if (event->event != RDMA_CM_EVENT_CONNECT_REQUEST)
         return layer_minus_one(ENODEV);
     /* The event stays with the new identifier, where the program looks for the private data. */
     event->id->event = event;
-    handle->event = NULL;
+    listen_handle->event = NULL;
     if (listener->endpoint_attr != NULL) {
         struct ibv_qp_init_attr attr = *listener->endpoint_attr;
-        if (rdma_create_qp(event->id, handle->pd, &attr) != 0) {
+        if (rdma_create_qp(event->id, listen_handle->pd, &attr) != 0) {
             const int error = errno;
             rdma_destroy_id(event->id);
             return layer_minus_one(error);
         }
     }
-    *result = event->id;
+    *id_out = event->id;
     return 0;
 }

@@ -125,30 +125,30 @@ static void destroy_cqs(struct rdma_cm_id *id)
     destroy_cq(&id->recv_cq, &id->recv_cq_channel);
 }
 
-int rdma_create_qp_ex(struct rdma_cm_id *handle, struct ibv_qp_init_attr_ex *attr)
+int rdma_create_qp_ex(struct rdma_cm_id *id_handle, struct ibv_qp_init_attr_ex *attr)
 {
-    const struct layer_id *id = layer_id_find(attr != NULL ? handle : NULL);
+    const struct layer_id *id = layer_id_find(attr != NULL ? id_handle : NULL);
     struct ibv_srq_attr shared = {0};
-    if (id == NULL || handle->verbs == NULL || handle->qp != NULL)
+    if (id == NULL || id_handle->verbs == NULL || id_handle->qp != NULL)
         return layer_minus_one(EINVAL);
     if ((attr->comp_mask & IBV_QP_INIT_ATTR_PD) == 0 || attr->pd == NULL) {
         attr->comp_mask |= IBV_QP_INIT_ATTR_PD;
-        attr->pd = handle->pd;
+        attr->pd = id_handle->pd;
     }
     if (attr->srq == NULL)
-        attr->srq = handle->srq;
+        attr->srq = id_handle->srq;
     if (attr->srq != NULL)
         ibv_query_srq(attr->srq, &shared);
-    if (provide_cq(handle, &attr->send_cq, attr->cap.max_send_wr, &handle->send_cq,
-                   &handle->send_cq_channel) &&
-        provide_cq(handle, &attr->recv_cq, RP__MAX(attr->cap.max_recv_wr, shared.max_wr),
-                   &handle->recv_cq, &handle->recv_cq_channel))
-        handle->qp = ibv_create_qp_ex(handle->verbs, attr);
-    const int error = handle->qp != NULL ? start_qp(id, handle->qp) : errno;
+    if (provide_cq(id_handle, &attr->send_cq, attr->cap.max_send_wr, &id_handle->send_cq,
+                   &id_handle->send_cq_channel) &&
+        provide_cq(id_handle, &attr->recv_cq, RP__MAX(attr->cap.max_recv_wr, shared.max_wr),
+                   &id_handle->recv_cq, &id_handle->recv_cq_channel))
+        id_handle->qp = ibv_create_qp_ex(id_handle->verbs, attr);
+    const int error = id_handle->qp != NULL ? start_qp(id, id_handle->qp) : errno;
     if (error != 0)
-        rdma_destroy_qp(handle);
+        rdma_destroy_qp(id_handle);
     else
-        handle->pd = attr->pd;
+        id_handle->pd = attr->pd;
     return layer_minus_one(error);
 }
 
@@ -165,32 +165,33 @@ int rdma_create_qp(struct rdma_cm_id *id, struct ibv_pd *pd, struct ibv_qp_init_
     return result;
 }
 
-void rdma_destroy_qp(struct rdma_cm_id *handle)
+void rdma_destroy_qp(struct rdma_cm_id *id_handle)
 {
-    if (layer_id_find(handle) == NULL)
+    if (layer_id_find(id_handle) == NULL)
         return;
-    struct layer_qp *qp = handle->qp != NULL ? LAYER_FIND(layer_qp, handle->qp, LAYER_QP) : NULL;
+    struct layer_qp *qp =
+        id_handle->qp != NULL ? LAYER_FIND(layer_qp, id_handle->qp, LAYER_QP) : NULL;
     if (qp != NULL) {
         layer_qp_leave_groups(qp);
-        ibv_destroy_qp(handle->qp);
+        ibv_destroy_qp(id_handle->qp);
     }
-    handle->qp = NULL;
-    destroy_cqs(handle);
+    id_handle->qp = NULL;
+    destroy_cqs(id_handle);
 }
 
-int rdma_create_srq_ex(struct rdma_cm_id *handle, struct ibv_srq_init_attr_ex *attr)
+int rdma_create_srq_ex(struct rdma_cm_id *id_handle, struct ibv_srq_init_attr_ex *attr)
 {
-    if (layer_id_find(attr != NULL ? handle : NULL) == NULL || handle->verbs == NULL ||
-        handle->srq != NULL)
+    if (layer_id_find(attr != NULL ? id_handle : NULL) == NULL || id_handle->verbs == NULL ||
+        id_handle->srq != NULL)
         return layer_minus_one(EINVAL);
     if ((attr->comp_mask & IBV_SRQ_INIT_ATTR_PD) == 0 || attr->pd == NULL) {
         attr->comp_mask |= IBV_SRQ_INIT_ATTR_PD;
-        attr->pd = handle->pd;
+        attr->pd = id_handle->pd;
     }
-    handle->srq = layer_create_srq_ex(handle->verbs, attr);
-    if (handle->srq != NULL)
-        handle->pd = attr->pd;
-    return handle->srq != NULL ? 0 : -1;
+    id_handle->srq = layer_create_srq_ex(id_handle->verbs, attr);
+    if (id_handle->srq != NULL)
+        id_handle->pd = attr->pd;
+    return id_handle->srq != NULL ? 0 : -1;
 }
 
 int rdma_create_srq(struct rdma_cm_id *id, struct ibv_pd *pd, struct ibv_srq_init_attr *attr)
@@ -206,10 +207,11 @@ int rdma_create_srq(struct rdma_cm_id *id, struct ibv_pd *pd, struct ibv_srq_ini
     return result;
 }
 
-void rdma_destroy_srq(struct rdma_cm_id *handle)
+void rdma_destroy_srq(struct rdma_cm_id *id_handle)
 {
-    if (layer_id_find(handle) != NULL && handle->srq != NULL && ibv_destroy_srq(handle->srq) == 0)
-        handle->srq = NULL;
+    if (layer_id_find(id_handle) != NULL && id_handle->srq != NULL &&
+        ibv_destroy_srq(id_handle->srq) == 0)
+        id_handle->srq = NULL;
 }
 
 static void destroy_stand_in_qp(struct layer_id *id)
@@ -259,22 +261,23 @@ static union ibv_gid group_gid(const struct sockaddr *address)
     return gid;
 }
 
-int rdma_join_multicast_ex(struct rdma_cm_id *handle, struct rdma_cm_join_mc_attr_ex *attr,
+int rdma_join_multicast_ex(struct rdma_cm_id *id_handle, struct rdma_cm_join_mc_attr_ex *attr,
                            void *context)
 {
-    struct layer_id *id = layer_id_find(attr != NULL ? handle : NULL);
-    if (id == NULL || handle->verbs == NULL || attr->comp_mask != JOIN_MASK ||
+    struct layer_id *id = layer_id_find(attr != NULL ? id_handle : NULL);
+    if (id == NULL || id_handle->verbs == NULL || attr->comp_mask != JOIN_MASK ||
         attr->join_flags >= RDMA_MC_JOIN_FLAG_RESERVED || layer_address_size(attr->addr) == 0)
         return layer_minus_one(EINVAL);
     struct membership *member = malloc(sizeof(*member));
     struct layer_cm_event *event = layer_event_new(id, RDMA_CM_EVENT_MULTICAST_JOIN, 0);
     if (member != NULL)
         *member = (struct membership){.gid = group_gid(attr->addr),
-                                      .receives = handle->qp != NULL &&
+                                      .receives = id_handle->qp != NULL &&
                                                   attr->join_flags == RDMA_MC_JOIN_FLAG_FULLMEMBER};
     const int error = member == NULL || event == NULL ? ENOMEM
-                      : member->receives ? ibv_attach_mcast(handle->qp, &member->gid, MULTICAST_LID)
-                                         : 0;
+                      : member->receives
+                          ? ibv_attach_mcast(id_handle->qp, &member->gid, MULTICAST_LID)
+                          : 0;
     if (error != 0) {
         free(member);
         free(event);
@@ -310,9 +313,9 @@ static void leave(const struct layer_id *id, struct membership *member)
     free(member);
 }
 
-int rdma_leave_multicast(struct rdma_cm_id *handle, struct sockaddr *address)
+int rdma_leave_multicast(struct rdma_cm_id *id_handle, struct sockaddr *address)
 {
-    const struct layer_id *id = layer_id_find(layer_address_size(address) != 0 ? handle : NULL);
+    const struct layer_id *id = layer_id_find(layer_address_size(address) != 0 ? id_handle : NULL);
     if (id == NULL)
         return -1;
     const union ibv_gid gid = group_gid(address);

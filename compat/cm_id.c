@@ -55,14 +55,14 @@ struct layer_context *layer_cm_context(void)
     return pd != NULL ? layer_context_of(pd->context) : NULL;
 }
 
-struct ibv_context **rdma_get_devices(int *count)
+struct ibv_context **rdma_get_devices(int *num_devices)
 {
     struct layer_context *context = layer_cm_context();
     struct ibv_context **list = context != NULL ? calloc(2, sizeof(struct ibv_context *)) : NULL;
     if (list != NULL)
         list[0] = &context->verbs.context;
-    if (count != NULL)
-        *count = list != NULL;
+    if (num_devices != NULL)
+        *num_devices = list != NULL;
     return list;
 }
 
@@ -87,9 +87,10 @@ struct rdma_event_channel *rdma_create_event_channel(void)
     return NULL;
 }
 
-void rdma_destroy_event_channel(struct rdma_event_channel *handle)
+void rdma_destroy_event_channel(struct rdma_event_channel *channel_handle)
 {
-    struct layer_cm_channel *channel = LAYER_FIND(layer_cm_channel, handle, LAYER_CM_CHANNEL);
+    struct layer_cm_channel *channel =
+        LAYER_FIND(layer_cm_channel, channel_handle, LAYER_CM_CHANNEL);
     if (channel == NULL)
         return;
     /* Events of identifiers that outlive the channel stay queued until those are destroyed. */
@@ -150,10 +151,11 @@ void layer_id_disconnected(struct layer_id *id)
         rp__timer_start(timers, &id->timewait, layer_ack_timeout_us(id->ack_timeout) * 1000ULL);
 }
 
-int rdma_get_cm_event(struct rdma_event_channel *handle, struct rdma_cm_event **result)
+int rdma_get_cm_event(struct rdma_event_channel *channel_handle, struct rdma_cm_event **event_out)
 {
-    struct layer_cm_channel *channel = LAYER_FIND(layer_cm_channel, handle, LAYER_CM_CHANNEL);
-    if (channel == NULL || result == NULL)
+    struct layer_cm_channel *channel =
+        LAYER_FIND(layer_cm_channel, channel_handle, LAYER_CM_CHANNEL);
+    if (channel == NULL || event_out == NULL)
         return layer_minus_one(EINVAL);
     struct layer_event *queued = layer_queue_take(&channel->events);
     /* Programs destroy a channel under a thread that waits on it, and rely on that thread staying
@@ -169,7 +171,7 @@ int rdma_get_cm_event(struct rdma_event_channel *handle, struct rdma_cm_event **
     /* A request's identifier is like its listener: on that channel, or synchronous. */
     if (event->cm.listen_id != NULL) {
         layer_lock();
-        event->cm.id->channel = handle;
+        event->cm.id->channel = channel_handle;
         layer_unlock();
     }
     if (!layer_register(&event->object, LAYER_CM_EVENT, &event->cm, NULL) ||
@@ -179,13 +181,13 @@ int rdma_get_cm_event(struct rdma_event_channel *handle, struct rdma_cm_event **
         layer_retire(&event->object);
         return -1;
     }
-    *result = &event->cm;
+    *event_out = &event->cm;
     return 0;
 }
 
-int rdma_ack_cm_event(struct rdma_cm_event *handle)
+int rdma_ack_cm_event(struct rdma_cm_event *event_handle)
 {
-    struct layer_cm_event *event = LAYER_FIND(layer_cm_event, handle, LAYER_CM_EVENT);
+    struct layer_cm_event *event = LAYER_FIND(layer_cm_event, event_handle, LAYER_CM_EVENT);
     if (event == NULL)
         return -1;
     layer_acknowledge(event->queued.subject, 1);
@@ -193,7 +195,7 @@ int rdma_ack_cm_event(struct rdma_cm_event *handle)
     return 0;
 }
 
-const char *rdma_event_str(enum rdma_cm_event_type type)
+const char *rdma_event_str(enum rdma_cm_event_type event_type)
 {
 #define NAME(suffix) [RDMA_CM_EVENT_##suffix] = "RDMA_CM_EVENT_" #suffix
     static const char *const names[] = {
@@ -201,7 +203,7 @@ const char *rdma_event_str(enum rdma_cm_event_type type)
         NAME(CONNECT_REQUEST), NAME(CONNECT_RESPONSE), NAME(CONNECT_ERROR),  NAME(UNREACHABLE),
         NAME(REJECTED),        NAME(ESTABLISHED),      NAME(DISCONNECTED),   NAME(DEVICE_REMOVAL),
         NAME(MULTICAST_JOIN),  NAME(MULTICAST_ERROR),  NAME(ADDR_CHANGE),    NAME(TIMEWAIT_EXIT)};
-    return (size_t)type < RP__COUNT(names) ? names[type] : "unknown";
+    return (size_t)event_type < RP__COUNT(names) ? names[event_type] : "unknown";
 }
 
 static void acknowledge_latest(struct layer_id *id)
@@ -267,16 +269,16 @@ struct layer_id *layer_id_for_request(const struct layer_id *listener)
         .context = listener->cm.context, .ps = listener->cm.ps, .qp_type = listener->cm.qp_type});
 }
 
-int rdma_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **result, void *context,
-                   enum rdma_port_space space)
+int rdma_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **id_out, void *context,
+                   enum rdma_port_space ps)
 {
-    const bool datagrams = space == RDMA_PS_UDP || space == RDMA_PS_IPOIB;
-    if (result == NULL || (!datagrams && space != RDMA_PS_TCP && space != RDMA_PS_IB) ||
+    const bool datagrams = ps == RDMA_PS_UDP || ps == RDMA_PS_IPOIB;
+    if (id_out == NULL || (!datagrams && ps != RDMA_PS_TCP && ps != RDMA_PS_IB) ||
         (channel != NULL && layer_find(channel, LAYER_CM_CHANNEL) == NULL))
         return layer_minus_one(EINVAL);
     const struct rdma_cm_id fields = {.channel = channel ? channel : rdma_create_event_channel(),
                                       .context = context,
-                                      .ps = space,
+                                      .ps = ps,
                                       .qp_type = datagrams ? IBV_QPT_UD : IBV_QPT_RC};
     struct layer_id *id = fields.channel != NULL ? create_id(fields) : NULL;
     if (id == NULL) {
@@ -285,7 +287,7 @@ int rdma_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **resul
         return -1;
     }
     id->stock.synchronous = channel == NULL;
-    *result = &id->cm;
+    *id_out = &id->cm;
     return 0;
 }
 
@@ -301,20 +303,20 @@ static void withdraw_events(const struct layer_id *id, struct rp__list *withdraw
     }
 }
 
-int rdma_migrate_id(struct rdma_cm_id *handle, struct rdma_event_channel *channel)
+int rdma_migrate_id(struct rdma_cm_id *id_handle, struct rdma_event_channel *channel)
 {
-    struct layer_id *id = layer_id_find(handle);
+    struct layer_id *id = layer_id_find(id_handle);
     struct rp__list moving;
     if (id == NULL || (channel == NULL && id->stock.synchronous) ||
         (channel != NULL && layer_find(channel, LAYER_CM_CHANNEL) == NULL))
         return layer_minus_one(EINVAL);
-    struct rdma_event_channel *from = handle->channel;
+    struct rdma_event_channel *from = id_handle->channel;
     struct rdma_event_channel *to = channel != NULL ? channel : rdma_create_event_channel();
     if (to == NULL)
         return -1;
     layer_lock();
     withdraw_events(id, &moving);
-    handle->channel = to;
+    id_handle->channel = to;
     RP__LIST_EACH (node, &moving) {
         rp__list_remove(node);
         layer_event_raise(event_at(node));
@@ -351,10 +353,10 @@ void layer_id_free(struct layer_id *id, int (*reject)(struct rdma_cm_id *request
     layer_retire(&id->object);
 }
 
-int rdma_set_option(struct rdma_cm_id *handle, int level, int name, void *value, size_t size)
+int rdma_set_option(struct rdma_cm_id *id_handle, int level, int name, void *optval, size_t optlen)
 {
-    struct layer_id *id = layer_id_find(handle);
-    const uint8_t *byte = value != NULL && size == sizeof(*byte) ? value : NULL;
+    struct layer_id *id = layer_id_find(id_handle);
+    const uint8_t *byte = optval != NULL && optlen == sizeof(*byte) ? optval : NULL;
     if (id == NULL)
         return -1;
     if (level != RDMA_OPTION_ID)
@@ -371,7 +373,7 @@ int rdma_set_option(struct rdma_cm_id *handle, int level, int name, void *value,
         return 0;
     case RDMA_OPTION_ID_REUSEADDR: /* a port is free again as soon as its listener is destroyed */
     case RDMA_OPTION_ID_AFONLY:
-        return layer_minus_one(value != NULL && size == sizeof(int) ? 0 : EINVAL);
+        return layer_minus_one(optval != NULL && optlen == sizeof(int) ? 0 : EINVAL);
     default:
         return layer_minus_one(ENOSYS);
     }

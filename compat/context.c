@@ -31,9 +31,10 @@ static int destroy(const struct layer_object *object)
     }
 }
 
-struct ibv_context *ibv_open_device(struct ibv_device *listed)
+struct ibv_context *ibv_open_device(struct ibv_device *listed_device)
 {
-    struct layer_device *device = ibv_get_device_name(listed) != NULL ? layer_device() : NULL;
+    struct layer_device *device =
+        ibv_get_device_name(listed_device) != NULL ? layer_device() : NULL;
     struct layer_context *context = device != NULL ? calloc(1, sizeof(*context)) : NULL;
     if (context == NULL || !layer_queue_open(&context->async_events)) {
         free(context);
@@ -48,7 +49,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *listed)
         .create_qp_ex = layer_create_qp_ex,
         .create_srq_ex = layer_create_srq_ex,
         .sz = sizeof(struct verbs_context),
-        .context = {.device = listed,
+        .context = {.device = listed_device,
                     .ops = {.alloc_mw = layer_alloc_mw,
                             .bind_mw = layer_bind_mw,
                             .dealloc_mw = layer_dealloc_mw,
@@ -70,9 +71,9 @@ struct ibv_context *ibv_open_device(struct ibv_device *listed)
     return NULL;
 }
 
-int ibv_close_device(struct ibv_context *handle)
+int ibv_close_device(struct ibv_context *context_handle)
 {
-    struct layer_context *context = LAYER_FIND(layer_context, handle, LAYER_CONTEXT);
+    struct layer_context *context = LAYER_FIND(layer_context, context_handle, LAYER_CONTEXT);
     if (context == NULL)
         return -1;
     for (enum layer_kind kind = LAYER_QP; kind < LAYER_CONTEXT; kind++) {

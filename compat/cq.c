@@ -36,14 +36,14 @@ static void close_channel(struct layer_channel *channel)
     layer_queue_close(&channel->fired);
 }
 
-struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *handle)
+struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context_handle)
 {
-    struct layer_context *context = LAYER_FIND(layer_context, handle, LAYER_CONTEXT);
+    struct layer_context *context = LAYER_FIND(layer_context, context_handle, LAYER_CONTEXT);
     struct layer_channel *channel = context != NULL ? calloc(1, sizeof(*channel)) : NULL;
     struct epoll_event readable = {.events = EPOLLIN};
     if (channel == NULL)
         return NULL;
-    channel->verbs.context = handle;
+    channel->verbs.context = context_handle;
     channel->verbs.fd = rp__fd_adopt(epoll_create1(EPOLL_CLOEXEC));
     if (layer_queue_open(&channel->fired) && channel->verbs.fd >= 0 &&
         epoll_ctl(channel->verbs.fd, EPOLL_CTL_ADD, channel->fired.fd, &readable) == 0 &&
@@ -54,13 +54,13 @@ struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *handle)
     return NULL;
 }
 
-int ibv_destroy_comp_channel(struct ibv_comp_channel *handle)
+int ibv_destroy_comp_channel(struct ibv_comp_channel *channel_handle)
 {
-    struct layer_channel *channel = LAYER_FIND(layer_channel, handle, LAYER_CHANNEL);
+    struct layer_channel *channel = LAYER_FIND(layer_channel, channel_handle, LAYER_CHANNEL);
     if (channel == NULL)
         return EINVAL;
     layer_lock();
-    const int users = handle->refcnt;
+    const int users = channel_handle->refcnt;
     layer_unlock();
     if (users != 0)
         return layer_refuse(EBUSY, "%d CQs still use the completion channel", users);
@@ -140,15 +140,15 @@ static struct layer_cq *take_event(struct layer_channel *channel, struct layer_c
     return cq;
 }
 
-int ibv_get_cq_event(struct ibv_comp_channel *handle, struct ibv_cq **cq, void **cq_context)
+int ibv_get_cq_event(struct ibv_comp_channel *channel_handle, struct ibv_cq **cq, void **cq_context)
 {
-    struct layer_channel *channel = LAYER_FIND(layer_channel, handle, LAYER_CHANNEL);
+    struct layer_channel *channel = LAYER_FIND(layer_channel, channel_handle, LAYER_CHANNEL);
     if (channel == NULL || cq == NULL || cq_context == NULL)
         return layer_minus_one(EINVAL);
-    const int timeout = (fcntl(handle->fd, F_GETFL) & O_NONBLOCK) != 0 ? 0 : -1;
+    const int timeout = (fcntl(channel_handle->fd, F_GETFL) & O_NONBLOCK) != 0 ? 0 : -1;
     for (;;) {
         struct epoll_event event;
-        const int count = epoll_wait(handle->fd, &event, 1, timeout);
+        const int count = epoll_wait(channel_handle->fd, &event, 1, timeout);
         const int error = count == 0 ? EAGAIN : errno;
         if (count < 0 && error == EINTR && every_handler_restarts())
             continue;
@@ -163,9 +163,9 @@ int ibv_get_cq_event(struct ibv_comp_channel *handle, struct ibv_cq **cq, void *
     }
 }
 
-void ibv_ack_cq_events(struct ibv_cq *cq, unsigned int count)
+void ibv_ack_cq_events(struct ibv_cq *cq, unsigned int nevents)
 {
-    layer_acknowledge(layer_find(cq, LAYER_CQ), count);
+    layer_acknowledge(layer_find(cq, LAYER_CQ), nevents);
 }
 
 int layer_poll_cq(struct ibv_cq *handle, int max, struct ibv_wc *wcs)
@@ -352,30 +352,30 @@ struct ibv_cq_ex *layer_create_cq_ex(struct ibv_context *handle, struct ibv_cq_i
     return &cq->extended;
 }
 
-struct ibv_cq *ibv_create_cq(struct ibv_context *context, int depth, void *cq_context,
+struct ibv_cq *ibv_create_cq(struct ibv_context *context, int cqe, void *cq_context,
                              struct ibv_comp_channel *channel, int vector)
 {
-    struct ibv_cq_init_attr_ex attr = {.cqe = (uint32_t)RP__MAX(depth, 0),
+    struct ibv_cq_init_attr_ex attr = {.cqe = (uint32_t)RP__MAX(cqe, 0),
                                        .cq_context = cq_context,
                                        .channel = channel,
                                        .comp_vector = (uint32_t)vector};
     return ibv_cq_ex_to_cq(layer_create_cq_ex(context, &attr));
 }
 
-int ibv_resize_cq(struct ibv_cq *handle, int depth)
+int ibv_resize_cq(struct ibv_cq *cq_handle, int cqe)
 {
-    const struct layer_cq *cq = LAYER_FIND(layer_cq, handle, LAYER_CQ);
-    if (cq == NULL || depth < 1)
+    const struct layer_cq *cq = LAYER_FIND(layer_cq, cq_handle, LAYER_CQ);
+    if (cq == NULL || cqe < 1)
         return errno = EINVAL;
-    const rp_status status = rp_cq_resize(cq->rp, (uint32_t)depth);
-    handle->cqe = (int)rp_cq_depth(cq->rp);
+    const rp_status status = rp_cq_resize(cq->rp, (uint32_t)cqe);
+    cq_handle->cqe = (int)rp_cq_depth(cq->rp);
     return status == RP_ERR_BUSY ? layer_refuse(EINVAL, "%s", rp_last_error())
                                  : layer_result(status);
 }
 
-int ibv_destroy_cq(struct ibv_cq *handle)
+int ibv_destroy_cq(struct ibv_cq *cq_handle)
 {
-    struct layer_cq *cq = LAYER_FIND(layer_cq, handle, LAYER_CQ);
+    struct layer_cq *cq = LAYER_FIND(layer_cq, cq_handle, LAYER_CQ);
     /* Closing the CQ's descriptor takes it out of the channel's epoll set. */
     const int error = cq != NULL ? layer_result(rp_cq_destroy(cq->rp)) : EINVAL;
     if (error != 0)
@@ -384,8 +384,8 @@ int ibv_destroy_cq(struct ibv_cq *handle)
     cq->armed = LAYER_UNARMED;
     if (cq->fired_count != 0)
         layer_queue_remove(&channel_of(cq)->fired, &cq->fired);
-    if (handle->channel != NULL)
-        handle->channel->refcnt--;
+    if (cq_handle->channel != NULL)
+        cq_handle->channel->refcnt--;
     layer_unlock();
     layer_forget_events(&cq->target, __func__);
     layer_retire(&cq->object);

@@ -188,9 +188,9 @@ enum ibv_fork_status ibv_is_fork_initialized(void)
     return IBV_FORK_UNNEEDED;
 }
 
-int ibv_get_async_event(struct ibv_context *handle, struct ibv_async_event *event)
+int ibv_get_async_event(struct ibv_context *context_handle, struct ibv_async_event *event)
 {
-    struct layer_context *context = LAYER_FIND(layer_context, handle, LAYER_CONTEXT);
+    struct layer_context *context = LAYER_FIND(layer_context, context_handle, LAYER_CONTEXT);
     if (context == NULL || event == NULL)
         return layer_minus_one(EINVAL);
     struct async_event *taken = (struct async_event *)layer_queue_take(&context->async_events);

@@ -14,13 +14,13 @@ _Static_assert((int)RP_ACCESS_REMOTE_ATOMIC == IBV_ACCESS_REMOTE_ATOMIC &&
                    RP_ACCESS_RELAXED_ORDERING == IBV_ACCESS_RELAXED_ORDERING,
                "the library's access bits are those of verbs");
 
-struct ibv_pd *ibv_alloc_pd(struct ibv_context *handle)
+struct ibv_pd *ibv_alloc_pd(struct ibv_context *context_handle)
 {
-    struct layer_context *context = LAYER_FIND(layer_context, handle, LAYER_CONTEXT);
+    struct layer_context *context = LAYER_FIND(layer_context, context_handle, LAYER_CONTEXT);
     struct layer_pd *pd = context != NULL ? calloc(1, sizeof(*pd)) : NULL;
     if (pd == NULL)
         return NULL;
-    pd->verbs.context = handle;
+    pd->verbs.context = context_handle;
     if (layer_result(rp_pd_create(context->device->rp, &pd->rp)) == 0 &&
         layer_register(&pd->object, LAYER_PD, &pd->verbs, &context->children))
         return &pd->verbs;
@@ -29,9 +29,9 @@ struct ibv_pd *ibv_alloc_pd(struct ibv_context *handle)
     return NULL;
 }
 
-int ibv_dealloc_pd(struct ibv_pd *handle)
+int ibv_dealloc_pd(struct ibv_pd *pd_handle)
 {
-    struct layer_pd *pd = LAYER_FIND(layer_pd, handle, LAYER_PD);
+    struct layer_pd *pd = LAYER_FIND(layer_pd, pd_handle, LAYER_PD);
     const int error = pd != NULL ? layer_result(rp_pd_destroy(pd->rp)) : EINVAL;
     if (error == 0)
         layer_retire(&pd->object);
@@ -175,10 +175,10 @@ struct ibv_mr *buffer_register(struct ibv_pd *pd, void *buffer, void *addr, size
 }
 
 /* The new region is made before the old one goes, so a failure leaves the old one usable. */
-int ibv_rereg_mr(struct ibv_mr *handle, int flags, struct ibv_pd *new_pd, void *addr, size_t length,
-                 int new_access)
+int ibv_rereg_mr(struct ibv_mr *mr_handle, int flags, struct ibv_pd *new_pd, void *addr,
+                 size_t length, int new_access)
 {
-    struct layer_mr *mr = LAYER_FIND(layer_mr, handle, LAYER_MR);
+    struct layer_mr *mr = LAYER_FIND(layer_mr, mr_handle, LAYER_MR);
     if (mr == NULL || flags == 0 || (flags & ~IBV_REREG_MR_FLAGS_SUPPORTED) != 0) {
         errno = EINVAL;
         return IBV_REREG_MR_ERR_INPUT;
@@ -186,9 +186,9 @@ int ibv_rereg_mr(struct ibv_mr *handle, int flags, struct ibv_pd *new_pd, void *
     const bool moves = (flags & IBV_REREG_MR_CHANGE_TRANSLATION) != 0;
     const unsigned access =
         (flags & IBV_REREG_MR_CHANGE_ACCESS) != 0 ? (unsigned)new_access : mr->access;
-    struct layer_pd *pd =
-        LAYER_FIND(layer_pd, (flags & IBV_REREG_MR_CHANGE_PD) != 0 ? new_pd : handle->pd, LAYER_PD);
-    const struct range range = {moves ? addr : handle->addr, moves ? length : handle->length,
+    struct layer_pd *pd = LAYER_FIND(
+        layer_pd, (flags & IBV_REREG_MR_CHANGE_PD) != 0 ? new_pd : mr_handle->pd, LAYER_PD);
+    const struct range range = {moves ? addr : mr_handle->addr, moves ? length : mr_handle->length,
                                 moves ? (uintptr_t)addr : rp_mr_addr(mr->rp), -1, 0};
     rp_mr *fresh = NULL;
     if (pd == NULL || register_range(pd, range, access, &fresh) != 0)
@@ -202,9 +202,9 @@ int ibv_rereg_mr(struct ibv_mr *handle, int flags, struct ibv_pd *new_pd, void *
     return 0;
 }
 
-int ibv_dereg_mr(struct ibv_mr *handle)
+int ibv_dereg_mr(struct ibv_mr *mr_handle)
 {
-    struct layer_mr *mr = LAYER_FIND(layer_mr, handle, LAYER_MR);
+    struct layer_mr *mr = LAYER_FIND(layer_mr, mr_handle, LAYER_MR);
     const int error = mr != NULL ? layer_result(rp_mr_destroy(mr->rp)) : EINVAL;
     if (error == 0)
         layer_retire(&mr->object);
@@ -263,15 +263,15 @@ int layer_ah_attr_to(const struct layer_device *device, const struct ibv_ah_attr
     return 0;
 }
 
-struct ibv_ah *ibv_create_ah(struct ibv_pd *handle, struct ibv_ah_attr *attr)
+struct ibv_ah *ibv_create_ah(struct ibv_pd *pd_handle, struct ibv_ah_attr *attr)
 {
-    const struct layer_pd *pd = LAYER_FIND(layer_pd, attr != NULL ? handle : NULL, LAYER_PD);
+    const struct layer_pd *pd = LAYER_FIND(layer_pd, attr != NULL ? pd_handle : NULL, LAYER_PD);
     struct layer_ah *ah = pd != NULL ? calloc(1, sizeof(*ah)) : NULL;
     rp_ah_attr address;
     if (ah == NULL)
         return NULL;
-    struct layer_context *context = layer_context_of(handle->context);
-    ah->verbs = (struct ibv_ah){.context = handle->context, .pd = handle};
+    struct layer_context *context = layer_context_of(pd_handle->context);
+    ah->verbs = (struct ibv_ah){.context = pd_handle->context, .pd = pd_handle};
     if (layer_ah_attr_to(context->device, attr, &address) == 0 &&
         layer_result(rp_ah_create(pd->rp, &address, &ah->rp)) == 0 &&
         layer_register(&ah->object, LAYER_AH, &ah->verbs, &context->children))
@@ -281,19 +281,19 @@ struct ibv_ah *ibv_create_ah(struct ibv_pd *handle, struct ibv_ah_attr *attr)
     return NULL;
 }
 
-int ibv_destroy_ah(struct ibv_ah *handle)
+int ibv_destroy_ah(struct ibv_ah *ah_handle)
 {
-    struct layer_ah *ah = LAYER_FIND(layer_ah, handle, LAYER_AH);
+    struct layer_ah *ah = LAYER_FIND(layer_ah, ah_handle, LAYER_AH);
     const int error = ah != NULL ? layer_result(rp_ah_destroy(ah->rp)) : EINVAL;
     if (error == 0)
         layer_retire(&ah->object);
     return error;
 }
 
-int ibv_init_ah_from_wc(struct ibv_context *handle, uint8_t port, struct ibv_wc *wc,
+int ibv_init_ah_from_wc(struct ibv_context *context_handle, uint8_t port, struct ibv_wc *wc,
                         struct ibv_grh *grh, struct ibv_ah_attr *attr)
 {
-    const struct layer_context *context = LAYER_FIND(layer_context, handle, LAYER_CONTEXT);
+    const struct layer_context *context = LAYER_FIND(layer_context, context_handle, LAYER_CONTEXT);
     if (context == NULL || port != LAYER_PORT || wc == NULL || attr == NULL)
         return layer_minus_one(EINVAL);
     if ((wc->wc_flags & IBV_WC_GRH) == 0) {
@@ -319,7 +319,7 @@ int ibv_init_ah_from_wc(struct ibv_context *handle, uint8_t port, struct ibv_wc 
 struct ibv_ah *ibv_create_ah_from_wc(struct ibv_pd *pd, struct ibv_wc *wc, struct ibv_grh *grh,
                                      uint8_t port)
 {
-    struct ibv_ah_attr attr;
+    struct ibv_ah_attr attr = {0};
     if (layer_find(pd, LAYER_PD) == NULL ||
         ibv_init_ah_from_wc(pd->context, port, wc, grh, &attr) != 0)
         return NULL;

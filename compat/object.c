@@ -83,15 +83,13 @@ void layer_retire(struct layer_object *object)
     errno = error;
 }
 
-struct layer_object *layer_find(const void *handle, enum layer_kind kind)
+struct layer_object *layer_look_up(const void *handle, enum layer_kind kind)
 {
     const struct layer_object key = {.handle = handle};
     layer_lock();
     struct layer_object *const *found = tfind(&key, &registry, compare_handles);
     struct layer_object *object = found != NULL && (*found)->kind == kind ? *found : NULL;
     layer_unlock();
-    if (object == NULL)
-        layer_refuse(EINVAL, "%p is not a live object of the kind that the call takes", handle);
     return object;
 }
 

@@ -49,10 +49,8 @@ bool layer_register(struct layer_object *object, enum layer_kind kind, const voi
                     struct rp__list *siblings);
 /* Makes the handle invalid, and takes over the object's memory. */
 void layer_retire(struct layer_object *object);
-/* The object behind a handle. Null, with errno set to EINVAL, unless it is live and of that kind.
- */
-struct layer_object *layer_find(const void *handle, enum layer_kind kind);
-#define LAYER_FIND(type, handle, kind) ((struct type *)layer_find(handle, kind))
+/* The object behind a handle. Null unless it is live and of that kind. */
+struct layer_object *layer_look_up(const void *handle, enum layer_kind kind);
 
 void layer_acknowledge(struct layer_object *object, uint32_t count);
 /* Verbs makes a destroy wait until the object's events are acknowledged. This gives up after some
@@ -87,6 +85,16 @@ void layer_queue_drop(struct layer_queue *queue, const struct layer_object *subj
 /* Each logs why a call failed, sets errno and returns that value. */
 int layer_failed(rp_status status);
 int layer_refuse(int error, const char *format, ...) RP__PRINTF(2, 3);
+
+/* As layer_look_up(), but null comes with a log message and with errno set to EINVAL. */
+static inline struct layer_object *layer_find(const void *handle, enum layer_kind kind)
+{
+    struct layer_object *object = handle != NULL ? layer_look_up(handle, kind) : NULL;
+    if (object == NULL)
+        layer_refuse(EINVAL, "%p is not a live object of the kind that the call takes", handle);
+    return object;
+}
+#define LAYER_FIND(type, handle, kind) ((struct type *)layer_find(handle, kind))
 
 /* For the calls that return an errno value, and for those that return -1. */
 static inline int layer_result(rp_status status)

@@ -130,7 +130,7 @@ int layer_post_send(struct ibv_qp *handle, struct ibv_send_wr *wr, struct ibv_se
         }
         if (RP__LIKELY(status == RP_OK))
             continue;
-        for (; posted > 0; posted--)
+        for (; posted > 0 && first != wr; posted--)
             first = first->next;
         if (bad_wr != NULL)
             *bad_wr = first;
@@ -157,7 +157,7 @@ RP__INLINE int post_receives(rp_qp *qp, rp_srq *srq, struct ibv_recv_wr *wr,
                                                : destroyed();
         if (RP__LIKELY(status == RP_OK))
             continue;
-        for (; posted > 0; posted--)
+        for (; posted > 0 && first != wr; posted--)
             first = first->next;
         if (bad_wr != NULL)
             *bad_wr = first;
@@ -403,8 +403,8 @@ struct ibv_qp *layer_create_qp_ex(struct ibv_context *handle, struct ibv_qp_init
     return qp != NULL ? &qp->verbs : NULL;
 }
 
-struct ibv_qp_ex *ibv_qp_to_qp_ex(struct ibv_qp *handle)
+struct ibv_qp_ex *ibv_qp_to_qp_ex(struct ibv_qp *qp_handle)
 {
-    struct layer_qp *qp = LAYER_FIND(layer_qp, handle, LAYER_QP);
+    struct layer_qp *qp = LAYER_FIND(layer_qp, qp_handle, LAYER_QP);
     return qp != NULL && qp->batch.wrs != NULL ? &qp->extended : NULL;
 }

@@ -89,22 +89,22 @@ static const struct {
     FIELD(IBV_QP_DEST_QPN, dest_qp_num),
 };
 
-struct ibv_srq *ibv_create_srq(struct ibv_pd *handle, struct ibv_srq_init_attr *attr)
+struct ibv_srq *ibv_create_srq(struct ibv_pd *pd_handle, struct ibv_srq_init_attr *attr)
 {
-    const struct layer_pd *pd = LAYER_FIND(layer_pd, attr != NULL ? handle : NULL, LAYER_PD);
+    const struct layer_pd *pd = LAYER_FIND(layer_pd, attr != NULL ? pd_handle : NULL, LAYER_PD);
     if (pd != NULL && attr->attr.max_wr == 0)
         layer_refuse(EINVAL, "an SRQ needs room for at least one request");
     struct layer_srq *srq = pd != NULL && attr->attr.max_wr != 0 ? calloc(1, sizeof(*srq)) : NULL;
     if (srq == NULL)
         return NULL;
-    struct layer_context *context = layer_context_of(handle->context);
+    struct layer_context *context = layer_context_of(pd_handle->context);
     const rp_srq_attr sizes = {.size = sizeof(sizes),
                                .depth = attr->attr.max_wr,
                                .max_sge = attr->attr.max_sge,
                                .context = &srq->target};
     srq->target = (struct layer_event_target){.object = &srq->object, .context = context};
     srq->verbs = (struct ibv_srq){
-        .context = handle->context, .srq_context = attr->srq_context, .pd = handle};
+        .context = pd_handle->context, .srq_context = attr->srq_context, .pd = pd_handle};
     if (layer_result(rp_srq_create(pd->rp, &sizes, &srq->rp)) != 0 ||
         !layer_register(&srq->object, LAYER_SRQ, &srq->verbs, &context->children)) {
         rp_srq_destroy(srq->rp);
@@ -128,9 +128,9 @@ struct ibv_srq *layer_create_srq_ex(struct ibv_context *handle, struct ibv_srq_i
                           (struct ibv_srq_init_attr *)attr);
 }
 
-int ibv_query_srq(struct ibv_srq *handle, struct ibv_srq_attr *attr)
+int ibv_query_srq(struct ibv_srq *srq_handle, struct ibv_srq_attr *attr)
 {
-    const struct layer_srq *srq = LAYER_FIND(layer_srq, handle, LAYER_SRQ);
+    const struct layer_srq *srq = LAYER_FIND(layer_srq, srq_handle, LAYER_SRQ);
     rp_srq_info info = {.size = sizeof(info)};
     if (srq == NULL || attr == NULL)
         return errno = EINVAL;
@@ -139,17 +139,17 @@ int ibv_query_srq(struct ibv_srq *handle, struct ibv_srq_attr *attr)
     return layer_result(status);
 }
 
-int ibv_modify_srq(struct ibv_srq *handle, struct ibv_srq_attr *attr, int mask)
+int ibv_modify_srq(struct ibv_srq *srq_handle, struct ibv_srq_attr *attr, int mask)
 {
-    const struct layer_srq *srq = LAYER_FIND(layer_srq, handle, LAYER_SRQ);
+    const struct layer_srq *srq = LAYER_FIND(layer_srq, srq_handle, LAYER_SRQ);
     if (srq == NULL || attr == NULL || (mask & ~IBV_SRQ_LIMIT) != 0)
         return layer_refuse(EINVAL, "only a live SRQ's limit can be changed, and not its size");
     return mask != 0 ? layer_result(rp_srq_arm(srq->rp, attr->srq_limit)) : 0;
 }
 
-int ibv_destroy_srq(struct ibv_srq *handle)
+int ibv_destroy_srq(struct ibv_srq *srq_handle)
 {
-    struct layer_srq *srq = LAYER_FIND(layer_srq, handle, LAYER_SRQ);
+    struct layer_srq *srq = LAYER_FIND(layer_srq, srq_handle, LAYER_SRQ);
     const int error = srq != NULL ? layer_result(rp_srq_destroy(srq->rp)) : EINVAL;
     if (error == 0) {
         layer_forget_events(&srq->target, __func__);
@@ -258,9 +258,9 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr)
     return qp != NULL ? &qp->verbs : NULL;
 }
 
-int ibv_destroy_qp(struct ibv_qp *handle)
+int ibv_destroy_qp(struct ibv_qp *qp_handle)
 {
-    struct layer_qp *qp = LAYER_FIND(layer_qp, handle, LAYER_QP);
+    struct layer_qp *qp = LAYER_FIND(layer_qp, qp_handle, LAYER_QP);
     const int error = qp != NULL ? layer_result(rp_qp_destroy(qp->rp)) : EINVAL;
     if (error != 0)
         return error;
@@ -408,16 +408,16 @@ static int refresh_state(struct layer_qp *qp, rp_qp_info *info)
     return layer_result(status);
 }
 
-int ibv_modify_qp(struct ibv_qp *handle, struct ibv_qp_attr *attr, int mask)
+int ibv_modify_qp(struct ibv_qp *qp_handle, struct ibv_qp_attr *attr, int mask)
 {
-    struct layer_qp *qp = LAYER_FIND(layer_qp, handle, LAYER_QP);
+    struct layer_qp *qp = LAYER_FIND(layer_qp, qp_handle, LAYER_QP);
     rp_qp_info info;
     if (qp == NULL || attr == NULL)
         return errno = EINVAL;
     if (refresh_state(qp, &info) != 0)
         return errno;
     const struct layer_device *device = qp->target.context->device;
-    const enum ibv_qp_state to = (mask & IBV_QP_STATE) != 0 ? attr->qp_state : handle->state;
+    const enum ibv_qp_state to = (mask & IBV_QP_STATE) != 0 ? attr->qp_state : qp_handle->state;
     struct ibv_qp_attr next =
         to == IBV_QPS_RESET ? (struct ibv_qp_attr){.cap = qp->attr.cap} : qp->attr;
     for (size_t i = 0; i < RP__COUNT(fields); i++) {
@@ -427,20 +427,20 @@ int ibv_modify_qp(struct ibv_qp *handle, struct ibv_qp_attr *attr, int mask)
     }
     rp_qp_change change = {.size = sizeof(change)};
     rp_endpoint peer;
-    if (check_mask(qp, handle->state, to, mask) != 0 || check_values(device, &next, mask) != 0 ||
+    if (check_mask(qp, qp_handle->state, to, mask) != 0 || check_values(device, &next, mask) != 0 ||
         convert_change(device, &next, mask, &change, &peer) != 0 ||
         ((mask & IBV_QP_AV) != 0 && check_source(device, &next.ah_attr, &info.local.gid) != 0) ||
         layer_result(rp_qp_modify(qp->rp, (rp_qp_state)to, &change)) != 0)
         return errno;
     qp->attr = next;
-    handle->state = to;
+    qp_handle->state = to;
     return 0;
 }
 
-int ibv_query_qp(struct ibv_qp *handle, struct ibv_qp_attr *attr, int mask,
+int ibv_query_qp(struct ibv_qp *qp_handle, struct ibv_qp_attr *attr, int mask,
                  struct ibv_qp_init_attr *init_attr)
 {
-    struct layer_qp *qp = LAYER_FIND(layer_qp, handle, LAYER_QP);
+    struct layer_qp *qp = LAYER_FIND(layer_qp, qp_handle, LAYER_QP);
     rp_qp_info info;
     (void)mask; /* only a hint of what is wanted */
     if (qp == NULL || attr == NULL || init_attr == NULL)
@@ -448,7 +448,7 @@ int ibv_query_qp(struct ibv_qp *handle, struct ibv_qp_attr *attr, int mask,
     if (refresh_state(qp, &info) != 0)
         return errno;
     *attr = qp->attr;
-    attr->qp_state = attr->cur_qp_state = handle->state;
+    attr->qp_state = attr->cur_qp_state = qp_handle->state;
     /* The connection manager, and not the program, has given this QP its peer. */
     if (attr->dest_qp_num == 0 && info.peer.qp_num != 0) {
         layer_ah_attr_from(&(rp_ah_attr){.gid = info.peer.gid, .lid = info.peer.lid},
@@ -461,9 +461,9 @@ int ibv_query_qp(struct ibv_qp *handle, struct ibv_qp_attr *attr, int mask,
         attr->max_rd_atomic = info.tuning.reads_issued != 0 ? (uint8_t)info.tuning.reads_issued
                                                             : attr->max_dest_rd_atomic;
     }
-    *init_attr =
-        (struct ibv_qp_init_attr){handle->qp_context, handle->send_cq, handle->recv_cq, handle->srq,
-                                  attr->cap,          handle->qp_type, qp->signals_all};
+    *init_attr = (struct ibv_qp_init_attr){
+        qp_handle->qp_context, qp_handle->send_cq, qp_handle->recv_cq, qp_handle->srq, attr->cap,
+        qp_handle->qp_type,    qp->signals_all};
     return 0;
 }
 
@@ -484,9 +484,9 @@ static struct group *find_group(const struct layer_qp *qp, const union ibv_gid *
     return NULL;
 }
 
-int ibv_attach_mcast(struct ibv_qp *handle, const union ibv_gid *gid, uint16_t lid)
+int ibv_attach_mcast(struct ibv_qp *qp_handle, const union ibv_gid *gid, uint16_t lid)
 {
-    struct layer_qp *qp = LAYER_FIND(layer_qp, gid != NULL ? handle : NULL, LAYER_QP);
+    struct layer_qp *qp = LAYER_FIND(layer_qp, gid != NULL ? qp_handle : NULL, LAYER_QP);
     struct group *group = qp != NULL ? calloc(1, sizeof(*group)) : NULL;
     if (group == NULL)
         return errno;
@@ -501,9 +501,9 @@ int ibv_attach_mcast(struct ibv_qp *handle, const union ibv_gid *gid, uint16_t l
     return error;
 }
 
-int ibv_detach_mcast(struct ibv_qp *handle, const union ibv_gid *gid, uint16_t lid)
+int ibv_detach_mcast(struct ibv_qp *qp_handle, const union ibv_gid *gid, uint16_t lid)
 {
-    struct layer_qp *qp = LAYER_FIND(layer_qp, gid != NULL ? handle : NULL, LAYER_QP);
+    struct layer_qp *qp = LAYER_FIND(layer_qp, gid != NULL ? qp_handle : NULL, LAYER_QP);
     if (qp == NULL)
         return EINVAL;
     const int error = layer_result(rp_multicast_detach(qp->rp, (const rp_gid *)gid, lid));

@@ -78,9 +78,9 @@ static struct ibv_device_attr describe(const struct layer_device *device)
     return attr;
 }
 
-int ibv_query_device(struct ibv_context *handle, struct ibv_device_attr *attr)
+int ibv_query_device(struct ibv_context *context_handle, struct ibv_device_attr *attr)
 {
-    const struct layer_context *context = LAYER_FIND(layer_context, handle, LAYER_CONTEXT);
+    const struct layer_context *context = LAYER_FIND(layer_context, context_handle, LAYER_CONTEXT);
     if (context == NULL || attr == NULL)
         return errno = EINVAL;
     *attr = describe(context->device);
@@ -158,16 +158,17 @@ int layer_query_port(struct ibv_context *handle, uint8_t port, struct ibv_port_a
 }
 
 /* Programs that call this directly have the structure as it was before it gained `flags`. */
-int(ibv_query_port)(struct ibv_context *handle, uint8_t port, struct _compat_ibv_port_attr *attr)
+int(ibv_query_port)(struct ibv_context *context_handle, uint8_t port,
+                    struct _compat_ibv_port_attr *attr)
 {
-    return layer_query_port(handle, port, (struct ibv_port_attr *)attr,
+    return layer_query_port(context_handle, port, (struct ibv_port_attr *)attr,
                             offsetof(struct ibv_port_attr, flags));
 }
 
-int _ibv_query_gid_ex(struct ibv_context *handle, uint32_t port, uint32_t index,
+int _ibv_query_gid_ex(struct ibv_context *context_handle, uint32_t port, uint32_t index,
                       struct ibv_gid_entry *entry, uint32_t flags, size_t size)
 {
-    rp_device *device = device_with_port(handle, port);
+    rp_device *device = device_with_port(context_handle, port);
     rp_port_info info = {.size = sizeof(info)};
     rp_gid gid;
     rp_gid_type type;
@@ -189,16 +190,16 @@ int _ibv_query_gid_ex(struct ibv_context *handle, uint32_t port, uint32_t index,
     return 0;
 }
 
-ssize_t _ibv_query_gid_table(struct ibv_context *handle, struct ibv_gid_entry *entries, size_t max,
-                             uint32_t flags, size_t size)
+ssize_t _ibv_query_gid_table(struct ibv_context *context_handle, struct ibv_gid_entry *entries,
+                             size_t max, uint32_t flags, size_t size)
 {
-    struct ibv_port_attr port;
+    struct ibv_port_attr port = {0};
     size_t count = 0;
-    if (entries == NULL || layer_query_port(handle, LAYER_PORT, &port, sizeof(port)) != 0)
+    if (entries == NULL || layer_query_port(context_handle, LAYER_PORT, &port, sizeof(port)) != 0)
         return -EINVAL;
     for (uint32_t index = 0; index < (uint32_t)port.gid_tbl_len; index++) {
         struct ibv_gid_entry entry;
-        const int error = _ibv_query_gid_ex(handle, LAYER_PORT, index, &entry, flags, size);
+        const int error = _ibv_query_gid_ex(context_handle, LAYER_PORT, index, &entry, flags, size);
         if (error == ENODATA)
             continue;
         if (error != 0 || count == max)
@@ -217,10 +218,10 @@ static int query_entry(struct ibv_context *handle, uint8_t port, uint32_t index,
     return layer_minus_one(error == ENODATA ? 0 : error);
 }
 
-int ibv_query_gid(struct ibv_context *handle, uint8_t port, int index, union ibv_gid *gid)
+int ibv_query_gid(struct ibv_context *context_handle, uint8_t port, int index, union ibv_gid *gid)
 {
     struct ibv_gid_entry entry;
-    if (gid == NULL || query_entry(handle, port, (uint32_t)index, &entry) != 0)
+    if (gid == NULL || query_entry(context_handle, port, (uint32_t)index, &entry) != 0)
         return layer_minus_one(EINVAL);
     *gid = entry.gid;
     return 0;
@@ -235,9 +236,9 @@ int ibv_query_gid_type(struct ibv_context *handle, uint8_t port, unsigned index,
     return 0;
 }
 
-int ibv_query_pkey(struct ibv_context *handle, uint8_t port, int index, __be16 *pkey)
+int ibv_query_pkey(struct ibv_context *context_handle, uint8_t port, int index, __be16 *pkey)
 {
-    rp_device *device = device_with_port(handle, port);
+    rp_device *device = device_with_port(context_handle, port);
     uint16_t value = 0;
     if (device == NULL || pkey == NULL)
         return layer_minus_one(EINVAL);
@@ -246,10 +247,10 @@ int ibv_query_pkey(struct ibv_context *handle, uint8_t port, int index, __be16 *
     return layer_minus_one(error);
 }
 
-int ibv_get_pkey_index(struct ibv_context *handle, uint8_t port, __be16 pkey)
+int ibv_get_pkey_index(struct ibv_context *context_handle, uint8_t port, __be16 pkey)
 {
     __be16 found;
-    for (int index = 0; ibv_query_pkey(handle, port, index, &found) == 0; index++) {
+    for (int index = 0; ibv_query_pkey(context_handle, port, index, &found) == 0; index++) {
         if (found == pkey)
             return index;
     }

@@ -175,6 +175,7 @@ IN_HELPER static long seize(pid_t thread)
 IN_HELPER static long stop_thread(long tasks, const char *name)
 {
     pid_t thread = 0;
+    // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): a raw syscall wrote `name`
     for (const char *digit = name; *digit >= '0'; digit++)
         thread = thread * 10 + (*digit - '0');
     if (thread == 0 || thread == helper.caller)

@@ -1,5 +1,6 @@
 #include "msg/failover.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -344,6 +345,7 @@ static void keep_alive(rp_channel *channel, uint64_t now_ns)
 {
     struct rp__connection *conn = channel->conn;
     const uint32_t limit_ms = channel->hub->attr.keepalive_ms;
+    assert(conn != NULL); /* the channel is up */
     conn->silent_ticks = conn->heard ? 0 : conn->silent_ticks + 1;
     conn->heard = false;
     if (conn->silent_ticks + 1 >= limit_ms / channel->route.tick_ms) {

@@ -1,5 +1,7 @@
 #include "msg/vector.h"
 
+#include <assert.h>
+
 rp_status rp__vector_parse(struct rp__vector *vector, const struct iovec *pieces, uint32_t count,
                            rp_direction direction)
 {
@@ -29,6 +31,7 @@ void rp__vector_gather(const struct rp__vector *vector, uint32_t offset, uint8_t
 {
     for (uint32_t done = 0; done < length;) {
         const struct rp__bytes piece = rp__vector_at(vector, offset + done, length - done);
+        assert(piece.length > 0);
         memcpy(to + done, piece.data, piece.length);
         done += piece.length;
     }
@@ -39,6 +42,7 @@ void rp__vector_scatter(const struct rp__vector *vector, uint32_t offset, const 
 {
     for (uint32_t done = 0; done < length;) {
         const struct rp__bytes piece = rp__vector_at(vector, offset + done, length - done);
+        assert(piece.length > 0);
         memcpy((uint8_t *)piece.data, from + done, piece.length);
         done += piece.length;
     }

@@ -181,7 +181,7 @@ RP__INLINE void soft_count_poll(struct soft_group *group)
 rp_status rp__soft_cq_create(rp_cq *base);
 void rp__soft_cq_destroy(rp_cq *base);
 rp_status rp__soft_cq_resize(rp_cq *base, uint32_t depth);
-rp_status rp__soft_cq_arm(rp_cq *base, rp_arm arm);
+rp_status rp__soft_cq_arm(rp_cq *base, rp_arm kind);
 void rp__soft_cq_sleep(rp_cq *base, uint64_t deadline_ns);
 void rp__soft_cq_break(rp_cq *base);
 

@@ -138,9 +138,10 @@ static void unlist(struct soft_peer *peer)
 /* Fails whatever depends on the peer, and frees it. */
 static void drop(struct soft_peer *peer, rp_status status, const char *cause)
 {
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it cannot tell that freed peers were unlinked
     struct soft_device *device = peer->device;
-    char
-        kept[RP_TEXT_MAX]; /* `cause` may be this thread's error message, which later steps reuse */
+    /* `cause` may be this thread's error message, which later steps reuse. */
+    char kept[RP_TEXT_MAX];
     snprintf(kept, sizeof kept, "%s", cause);
     if (status == RP_ERR_PROTOCOL || status == RP_ERR_PERMISSION)
         RP_LOG(RP_LOG_WARN, "%s: dropping a peer: %s", device->base.info.name, kept);

@@ -23,7 +23,8 @@ struct perf_rpc {
 
 static rp_status epoll_failed(void)
 {
-    return rp_fail(RP_ERR_SYSTEM, "cannot use epoll: %s", strerror(errno));
+    rp_fail(RP_ERR_SYSTEM, "cannot use epoll: %s", strerror(errno));
+    return RP_ERR_SYSTEM;
 }
 
 static rp_status watch(const struct perf_rpc *rpc, struct caller *caller)

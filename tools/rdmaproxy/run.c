@@ -79,7 +79,8 @@ static bool device_is_usable(const char *name)
 
 static bool find_program(const char *name, char path[PATH_MAX])
 {
-    const char *folders = getenv("PATH") != NULL ? getenv("PATH") : DEFAULT_PATH;
+    const char *setting = getenv("PATH");
+    const char *folders = setting != NULL ? setting : DEFAULT_PATH;
     struct stat status;
 
     if (strchr(name, '/') != NULL)
