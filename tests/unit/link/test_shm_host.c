@@ -222,8 +222,19 @@ static bool has_flag(const uint8_t *at, const char *flag)
     return strstr(line + 8, flag) != NULL;
 }
 
+/* An emulator passes on only some advice, and reserves address space in its own way. */
+static void skip_under_an_emulator(void)
+{
+    const size_t page = (size_t)getpagesize();
+    uint8_t *probe = mmap(NULL, page, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    require(probe != MAP_FAILED && madvise(probe, page, MADV_DONTDUMP) == 0);
+    if (!has_flag(probe, " dd"))
+        skip_in_child("MADV_DONTDUMP has no effect here, as under qemu-user");
+}
+
 static void keep_unused_pages_out_of_core_dumps(void)
 {
+    skip_under_an_emulator();
     const size_t page = (size_t)getpagesize();
     struct rp__segment segment;
     uint8_t *peers = NULL;
@@ -240,6 +251,7 @@ static void lock_only_the_pages_used(void)
     const size_t page = (size_t)getpagesize();
     struct rp__segment segment;
     unsigned char resident = 1;
+    skip_under_an_emulator();
     if (setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){1 << 20, 1 << 20}) != 0)
         skip_in_child("RLIMIT_MEMLOCK is under 1 MiB");
     give_up_root();
