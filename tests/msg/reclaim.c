@@ -57,15 +57,21 @@ static void late_read(const void *argument)
     fill(data, MIB, parcel.tag, 0);
     expect_ok(rp_channel_start_send(me.channel, data, MIB));
     await_dump("a segment is being read");
+    bool withdrawn = false;
     if (strstr(argument, "close") != NULL) {
         expect_status(rp_channel_close(me.channel, 0), RP_ERR_AGAIN);
         me.channel = NULL;
     } else {
-        expect_ok(rp_channel_cancel(me.channel, RP_SENDING));
+        /* The channel may resume before the call returns, and so learn that nothing arrived. */
+        const int result = rp_channel_cancel(me.channel, RP_SENDING);
+        withdrawn = result == RP_ERR_CANCELED;
+        expect(withdrawn || result == RP_OK);
     }
     memset(data, SCRIBBLE, MIB);
     if (!from_hub)
         expect(munmap(data, MIB) == 0);
+    if (withdrawn)
+        send_parcel(&parcel);
     side_finish(peer, &parcel, sizeof parcel);
     if (from_hub)
         memory_put(data, true);
