@@ -185,7 +185,9 @@ static rp_status greet(struct soft_peer *peer)
     }
     const struct soft_hello hello = {SOFT_MAGIC, SOFT_VERSION, device->gid};
     rp__soft_peer_send(peer, SOFT_HELLO, &hello, sizeof hello, -1);
-    return device->transport->greet(peer);
+    /* A peer that has already hung up may have said why, and the watch has yet to read that. */
+    const rp_status greeted = device->transport->greet(peer);
+    return greeted == RP_ERR_DISCONNECTED ? RP_OK : greeted;
 }
 
 static rp_status on_hello(struct soft_peer *peer, const struct rp__wire_message *message)
