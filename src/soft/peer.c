@@ -185,9 +185,7 @@ static rp_status greet(struct soft_peer *peer)
     }
     const struct soft_hello hello = {SOFT_MAGIC, SOFT_VERSION, device->gid};
     rp__soft_peer_send(peer, SOFT_HELLO, &hello, sizeof hello, -1);
-    /* A peer that has already hung up may have said why, and the watch has yet to read that. */
-    const rp_status greeted = device->transport->greet(peer);
-    return greeted == RP_ERR_DISCONNECTED ? RP_OK : greeted;
+    return device->transport->greet(peer);
 }
 
 static rp_status on_hello(struct soft_peer *peer, const struct rp__wire_message *message)
@@ -336,11 +334,14 @@ static rp_status add_peer(struct soft_device *device, struct rp__link_socket *so
     rp__list_append(&device->peers, &peer->node);
     device->transport->add_peer(peer);
     const rp_status status = start(peer);
-    if (status == RP_OK)
+    if (status == RP_OK) {
         *added = peer;
-    else
-        drop(peer, status, rp_last_error());
-    return status;
+        return RP_OK;
+    }
+    /* Saying goodbye to a peer that has hung up fails too, and would replace the message. */
+    const struct rp__saved_error cause = rp__save_error();
+    drop(peer, status, cause.text);
+    return rp_fail(status, "%s", cause.text);
 }
 
 static rp_status dial(struct soft_device *device, const struct rp__link_address *address,
