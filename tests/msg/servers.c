@@ -245,6 +245,17 @@ static void small_messages_wait_in_batches(const void *unused)
     part(peer);
 }
 
+/* The offer of a large message may be seen before its withdrawal, so the buffer could hold it. */
+static int expect_in_a_large_buffer(void *args)
+{
+    const struct parcel *parcel = args;
+    uint8_t *data = memory_get(MIB, false);
+    expect_equal(rp_channel_recv(me.channel, data, MIB, PATIENCE_MS), parcel->length);
+    expect(matches(data, parcel->length, parcel->tag, 0));
+    memory_put(data, false);
+    return RP_OK;
+}
+
 static void cancel_ends_every_started_transfer(const void *unused)
 {
     (void)unused;
@@ -262,7 +273,7 @@ static void cancel_ends_every_started_transfer(const void *unused)
     expect_status(rp_channel_finish(me.channel, RP_SENDING), RP_ERR_CANCELED);
     expect_status(rp_channel_finish(me.channel, RP_SENDING), RP_ERR_STATE);
     SIDE_CALL(peer, expect_parcel, &small);
-    SIDE_CALL(peer, expect_parcel, &small);
+    SIDE_CALL(peer, expect_in_a_large_buffer, &small);
 
     /* A message that is too long for one started receive goes to the next. */
     for (size_t length = 4; length < 8; length++)
