@@ -39,7 +39,7 @@ def symbols_behave() -> Iterator[str]:
                     for name in names if not name.startswith("rp_"))
     optional = {name for source, names in defined.items() if source.startswith(OPTIONAL_LAYERS)
                 for name in names}
-    helpers = {name for source, names in defined.items() if source.startswith("src/base/")
+    helpers = {name for source, names in defined.items() if source.startswith(("src/base/", "src/log/"))
                for name in names}
     for source, names in used.items():
         yield from (f"{source} calls {name}" for name in names & INTRUSIVE)

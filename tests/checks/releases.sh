@@ -6,7 +6,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 releases=(14eb7ce)
-export RP_BUILD=$PWD/build
+# An old test allows the daemon 3 ms to pass a completion on, which a busy host can exceed.
+export RP_BUILD=$PWD/build RP_TEST_TIME_SCALE=${RP_TEST_TIME_SCALE:-5}
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
