@@ -48,13 +48,25 @@ reads_settings() {
         "$1/build/bin/rdmaproxy" perf write-bw -s 65537 -n 50 --verify
 }
 
+# transfers_over_scif CONFORMANCE: the client of 14eb7ce asks the SCIF driver to pin a mapping when a
+# long request mixes allocated and heap SGEs. The driver and the stand-in refuse that, whichever
+# daemon serves the client, so those three cases cannot pass.
+transfers_over_scif() {
+    local cases mixed='^transfer\.entries/(send|write|read)/allocated$'
+    mapfile -t cases < <(tests/support/with-device proxy-scif:shm "$1" --list 'transfer.*' \
+        'connection.*' | grep -vE "$mixed")
+    ((${#cases[@]} > 0))
+    echo "skip: transfer.entries/*/allocated over SCIF: the released client pins a mapping"
+    through_daemon proxy-scif:shm "$1" "${cases[@]}"
+}
+
 for release in "${releases[@]}"; do
     folder=build-released/$release
     build_release "$release" "$folder"
     [[ ${1:-} != --build-only ]] || continue
     reads_settings "$folder"
     through_daemon proxy:shm "$folder/build/tests/bin/conformance"
-    through_daemon proxy-scif:shm "$folder/build/tests/bin/conformance" 'transfer.*' 'connection.*'
+    transfers_over_scif "$folder/build/tests/bin/conformance"
     through_daemon proxy:shm "$folder/build/tests/bin/messaging"
     echo "Programs and settings of $release work with today's daemon."
 done
