@@ -5,6 +5,7 @@
  * asleep. Nothing is lost: unmuting wakes the thread if a watch is ready. */
 #include "base/loop.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
@@ -159,7 +160,8 @@ void rp__loop_rewatch(struct rp__loop *loop, struct rp__watch *watch, uint32_t e
 
 void rp__loop_unwatch(struct rp__loop *loop, struct rp__watch *watch)
 {
-    control(loop, EPOLL_CTL_DEL, watch, 0);
+    if (control(loop, EPOLL_CTL_DEL, watch, 0) != 0)
+        assert(errno != EBADF);
     for (int i = 0; i < loop->batch_count; i++) {
         if (loop->batch[i].data.ptr == watch)
             loop->batch[i].data.ptr = NULL;

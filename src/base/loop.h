@@ -46,7 +46,8 @@ bool rp__loop_sleep(struct rp__loop *loop, int timeout_ms);
 /* Ends the current or the next sleep. */
 void rp__loop_wake(struct rp__loop *loop);
 
-/* Level-triggered, unless the events include EPOLLET. Rewatching needs no lock. */
+/* Level-triggered, unless the events include EPOLLET. Rewatching needs no lock. Unwatch a
+ * descriptor before closing it, since another thread may reuse its number. */
 rp_status rp__loop_watch(struct rp__loop *loop, struct rp__watch *watch, uint32_t epoll_events);
 void rp__loop_rewatch(struct rp__loop *loop, struct rp__watch *watch, uint32_t epoll_events);
 void rp__loop_unwatch(struct rp__loop *loop, struct rp__watch *watch);

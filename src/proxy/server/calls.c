@@ -161,11 +161,20 @@ static rp_status release_real(struct rp__session *session, struct served_object 
     }
 }
 
+/* The watch goes first: destroying the real object closes the descriptor, and another thread may
+ * reuse its number at once. */
 static rp_status release(struct rp__session *session, struct served_object *object)
 {
-    RP__TRY(release_real(session, object));
-    rp__object_remove(session, object);
-    return RP_OK;
+    const bool watched = object->watch.ready != NULL;
+    if (watched)
+        rp__loop_unwatch(session->loop, &object->watch);
+    const rp_status status = release_real(session, object);
+    if (status == RP_OK)
+        rp__object_remove(session, object);
+    else if (watched &&
+             rp__loop_watch(session->loop, &object->watch, object->watched_events) != RP_OK)
+        rp__session_drop(session, "%s", rp_last_error());
+    return status;
 }
 
 /* A stopped peer can keep a region busy for as long as it likes. */

@@ -73,7 +73,8 @@ rp_status rp__serve_listen(struct rp__session *session, struct served_object *ob
     snprintf(reply->address, sizeof(reply->address), "%s", rp_listener_address(object->listener));
     reply->number = rp_listener_port(object->listener);
     object->watch = (struct rp__watch){rp_listener_fd(object->listener), on_requests};
-    return rp__loop_watch(session->loop, &object->watch, EPOLLIN);
+    object->watched_events = EPOLLIN;
+    return rp__loop_watch(session->loop, &object->watch, object->watched_events);
 }
 
 static uint32_t data_length(const struct rp__proxy_call *call)

@@ -134,8 +134,6 @@ rp_status rp__object_add(struct rp__session *session, enum rp__proxy_kind kind, 
 
 void rp__object_remove(struct rp__session *session, struct served_object *object)
 {
-    if (object->watch.ready != NULL)
-        rp__loop_unwatch(session->loop, &object->watch);
     rp__handles_remove(&session->tables[object->kind], object->handle);
     rp__count(&session->object_count[object->kind], UINT64_MAX);
     refund_and_free(session, object);

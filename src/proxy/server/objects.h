@@ -58,6 +58,7 @@ struct served_object {
     uint64_t cost[RP__PROXY_RESOURCE_COUNT];
     struct rp__session *session;
     struct rp__watch watch; /* on a CQ's or a listener's descriptor; `ready` is null without one */
+    uint32_t watched_events;
     union {
         rp_pd *pd;
         rp_srq *srq;
@@ -82,7 +83,7 @@ rp_status rp__recharge(struct rp__session *session, struct served_object *object
  * reply, the dispatcher releases what there is of the object. */
 rp_status rp__object_add(struct rp__session *session, enum rp__proxy_kind kind, uint64_t bytes,
                          uint32_t *handle, struct served_object **added);
-/* Frees the entry, whose real object is gone. */
+/* Frees the entry, whose real object and watch are gone. */
 void rp__object_remove(struct rp__session *session, struct served_object *object);
 /* Null, with the error message set, if the client has no such object. */
 struct served_object *rp__find(struct rp__session *session, enum rp__proxy_kind kind,

@@ -89,7 +89,8 @@ rp_status rp__serve_cq_create(struct rp__session *session, struct served_object 
         return (rp_status)fd;
     /* The descriptor stays readable until the CQ is armed again, which may be much later. */
     object->watch = (struct rp__watch){fd, on_cq_ready};
-    return rp__loop_watch(session->loop, &object->watch, EPOLLIN | EPOLLET);
+    object->watched_events = EPOLLIN | EPOLLET;
+    return rp__loop_watch(session->loop, &object->watch, object->watched_events);
 }
 
 rp_status rp__cq_release(struct rp__session *session, struct served_object *object)
