@@ -126,6 +126,7 @@ static void start_daemon(const char *socket)
     daemon_process = (struct process){.pid = fork()};
     if (daemon_process.pid == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
+        setpgid(0, 0); /* see spawn_stoppable() */
         dup2(output[1], STDOUT_FILENO);
         execl(program, program, "--socket", socket, "--device", "shm1", (char *)NULL);
         _exit(1);

@@ -215,7 +215,8 @@ class Failures(PerfTest):
                 self.fails(pair[1 - victim], "^rdmaproxy perf: ")
 
     def test_a_stopped_peer_times_out(self) -> None:
-        listener, address = self.listen(*PERF, "--listen", ANY_PORT)
+        # The kernel would continue the listener if this process group were orphaned.
+        listener, address = self.listen(*PERF, "--listen", ANY_PORT, start_new_session=True)
         arguments = ["send-lat", "--time", "1000", "--timeout", "0.3", "--connect", address]
         client = self.start(*PERF, *arguments)
         self.wait_until(lambda: cpu_ticks(listener.pid) >= 20 or client.poll() is not None)

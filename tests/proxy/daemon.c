@@ -81,7 +81,7 @@ void daemon_start_under(const char *limit, const char *settings)
     posix_spawn_file_actions_adddup2(&actions, output[1], STDOUT_FILENO);
     const char *words[] = {"prlimit",      limit, "setpriv",   "--pdeathsig=KILL",
                            DAEMON_PROGRAM, "-c",  config.text, NULL};
-    expect_equal(posix_spawnp(&pid, words[0], &actions, NULL, (char *const *)words, environ), 0);
+    expect_equal(spawn_stoppable(&pid, words, &actions), 0);
     posix_spawn_file_actions_destroy(&actions);
     close(output[1]);
     char line[256] = "";

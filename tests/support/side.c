@@ -4,7 +4,6 @@
 #include <limits.h>
 #include <poll.h>
 #include <signal.h>
-#include <spawn.h>
 #include <stdalign.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -150,6 +149,18 @@ rp_status side_open(struct side *side)
     return SIDE_CALL(side, open_device, side);
 }
 
+/* When a process group is orphaned, as by a shell that leaves the tests in the background, the
+ * kernel continues its stopped members. A group of its own keeps a child out of that. */
+int spawn_stoppable(pid_t *pid, const char *const *words, const posix_spawn_file_actions_t *actions)
+{
+    posix_spawnattr_t attr;
+    posix_spawnattr_init(&attr);
+    posix_spawnattr_setflags(&attr, POSIX_SPAWN_SETPGROUP);
+    const int error = posix_spawnp(pid, words[0], actions, &attr, (char *const *)words, environ);
+    posix_spawnattr_destroy(&attr);
+    return error;
+}
+
 /* A new program rather than a fork, because the sanitizers cannot follow a fork with threads. */
 static void start_peer(struct side *side, const char *unshare_options)
 {
@@ -157,14 +168,14 @@ static void start_peer(struct side *side, const char *unshare_options)
     expect(readlink("/proc/self/exe", program, sizeof program - 1) > 0);
     const char *words[] = {
         "unshare", unshare_options, "--kill-child", "--mount-proc", program, PEER_OPTION, NULL};
-    char *const *argv = (char *const *)words + (unshare_options != NULL ? 0 : 4);
+    const char *const *argv = words + (unshare_options != NULL ? 0 : 4);
     int channel[2];
     expect(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, channel) == 0);
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_adddup2(&actions, channel[1], PEER_CHANNEL);
     *side = (struct side){.channel = channel[0]};
-    const int error = posix_spawnp(&side->pid, argv[0], &actions, NULL, argv, environ);
+    const int error = spawn_stoppable(&side->pid, argv, &actions);
     posix_spawn_file_actions_destroy(&actions);
     close(channel[1]);
     if (error == 0)

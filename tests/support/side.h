@@ -3,6 +3,7 @@
 #ifndef RP_TESTS_SIDE_H
 #define RP_TESTS_SIDE_H
 
+#include <spawn.h>
 #include <sys/types.h>
 
 #include "support/check.h"
@@ -36,6 +37,10 @@ int side_call(struct side *side, side_function *function, void *args, size_t siz
 /* side_call() in two halves, for a peer that is to work while the test does. */
 void side_start(struct side *side, side_function *function, const void *args, size_t size);
 int side_finish(struct side *side, void *args, size_t size);
+
+/* As posix_spawnp(3), for a child that a test may stop. The child must end with its parent. */
+int spawn_stoppable(pid_t *pid, const char *const *words,
+                    const posix_spawn_file_actions_t *actions);
 
 /* Each returns once it has taken effect. */
 void side_kill(struct side *side);

@@ -245,6 +245,7 @@ static void a_stopped_process_is_told_from_one_that_sleeps(void **state)
     assert_true(socket.pid >= 0);
     while (socket.pid == 0)
         pause();
+    setpgid(socket.pid, 0); /* the kernel continues the members of a group that is orphaned */
     const bool before = rp__soft_peer_is_stopped(&peer);
     kill(socket.pid, SIGSTOP);
     waitpid(socket.pid, NULL, WUNTRACED);
