@@ -19,12 +19,12 @@ RP_BEGIN_DECLS
  */
 typedef enum rp_qp_type { RP_QP_TYPE_LIST(RP_ENUMERATOR) } rp_qp_type;
 
-#define RP_QP_STATE_LIST(X)                                             \
-    X(RP_QP_RESET, 0, "reset")                                          \
-    X(RP_QP_INIT, 1, "takes receive buffers")                           \
-    X(RP_QP_RTR, 2, "ready to receive")                                 \
-    X(RP_QP_RTS, 3, "ready to send")                                    \
-    X(RP_QP_SQE, 5, "a UD send failed; sends flush and receives go on") \
+#define RP_QP_STATE_LIST(X)                                                   \
+    X(RP_QP_RESET, 0, "reset")                                                \
+    X(RP_QP_INIT, 1, "takes receive buffers")                                 \
+    X(RP_QP_RTR, 2, "ready to receive")                                       \
+    X(RP_QP_RTS, 3, "ready to send")                                          \
+    X(RP_QP_SQE, 5, "a UD or UC send failed; sends flush and receives go on") \
     X(RP_QP_ERROR, 6, "all work flushes")
 
 /** A QP's state, as in verbs. */

@@ -12,6 +12,7 @@ struct soft_requester {
     uint32_t position;
     uint32_t acked;
     uint32_t fetches; /* responses to reads and atomics that have yet to arrive */
+    uint32_t reads;   /* no fewer than the reads and atomics that are in flight */
     bool attached;    /* the transport has a way to the peer's QP */
     bool peer_gone;   /* it never will, so there is nothing to wait for */
     bool mismatched;  /* that QP expects another PSN or service, so it would not answer */

@@ -17,6 +17,32 @@ static void begin(struct soft_qp *qp, const rp_send_wr *wr)
         wr->opcode == RP_OP_READ && qp->read_delay_ns != 0 ? rp__now_ns() + qp->read_delay_ns : 0;
 }
 
+/* Reads are counted up as they start, and only recounted at the limit, so that completing requests
+ * costs nothing more. */
+static bool at_read_limit(struct soft_qp *qp)
+{
+    const uint32_t limit = RP__MAX(rp__reads_issued(&qp->tuning), 1);
+    if (qp->tx.reads < limit)
+        return false;
+    qp->tx.reads = 0;
+    for (uint32_t at = qp->sq.completed; at != qp->sq.started; at++)
+        qp->tx.reads += rp__opcode_fetches(rp__sq_entry(&qp->sq, at)->opcode);
+    return qp->tx.reads >= limit;
+}
+
+/* A failure on a UC QP stops only its send queue. */
+static void fail_request(struct soft_qp *qp)
+{
+    if (qp->base.attr.type != RP_QP_UC) {
+        rp__soft_qp_fail(qp, qp->tx.error);
+        return;
+    }
+    rp__qp_set_state(&qp->base, RP_QP_SQE);
+    qp->device->transport->publish(qp);
+    qp->tx.begun = false;
+    rp__sq_flush(&qp->sq, &qp->base, qp->tx.error);
+}
+
 static enum soft_step step(struct soft_qp *qp, const rp_send_wr *wr, uint32_t length)
 {
     const struct soft_requester *tx = &qp->tx;
@@ -38,7 +64,8 @@ static enum soft_step step(struct soft_qp *qp, const rp_send_wr *wr, uint32_t le
         return tx->discarding ? SOFT_STEP_DONE : SOFT_STEP_BLOCKED;
     }
     if ((tx->not_before_ns != 0 && rp__now_ns() < tx->not_before_ns) ||
-        ((wr->flags & RP_SEND_FENCE) != 0 && tx->fetches != 0 && tx->offset == 0))
+        ((wr->flags & RP_SEND_FENCE) != 0 && tx->fetches != 0 && tx->offset == 0) ||
+        (rp__opcode_fetches(wr->opcode) && at_read_limit(qp)))
         return SOFT_STEP_BLOCKED;
     return qp->device->transport->transmit(qp, wr, length);
 }
@@ -52,12 +79,13 @@ void rp__soft_start_requests(struct soft_qp *qp)
         const enum soft_step result = step(qp, &deferred->wr, deferred->length);
         /* A failure waits its turn, so that the requests before it complete normally. */
         if (result == SOFT_STEP_FAILED && sq->completed == sq->started)
-            rp__soft_qp_fail(qp, qp->tx.error);
+            fail_request(qp);
         if (result == SOFT_STEP_FAILED || result == SOFT_STEP_BLOCKED)
             break;
         rp__sq_entry(sq, sq->started++)->end =
             result == SOFT_STEP_DONE ? qp->tx.acked : qp->tx.position;
         qp->tx.begun = false;
+        qp->tx.reads += result == SOFT_STEP_SENT && rp__opcode_fetches(deferred->wr.opcode);
         if (result == SOFT_STEP_DONE)
             rp__soft_complete_acked(qp, sq->started);
     }
@@ -67,7 +95,7 @@ void rp__soft_start_requests(struct soft_qp *qp)
 
 void rp__soft_finish_post(struct soft_qp *qp)
 {
-    if (soft_qp_state(qp) == RP_QP_ERROR)
+    if (soft_qp_state(qp) == RP_QP_ERROR || soft_qp_state(qp) == RP_QP_SQE)
         rp__sq_flush(&qp->sq, &qp->base, RP_WC_FLUSH_ERR);
     if (qp->sq.started != qp->sq.tail)
         rp__soft_start_requests(qp);

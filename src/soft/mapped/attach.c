@@ -37,15 +37,16 @@ void rp__mapped_publish(struct soft_qp *soft)
     struct mapped_qp *qp = mapped_qp_of(soft);
     struct mapped_ring *ring = qp->ring;
     const rp_qp_state state = soft_qp_state(soft);
-    const bool running = state == RP_QP_RTR || state == RP_QP_RTS;
-    /* In RTR everything takes the general path, so that the first arrival raises its event. */
-    const bool unhindered = state == RP_QP_RTS && !soft->paused;
+    const bool running = state == RP_QP_RTR || state == RP_QP_RTS || state == RP_QP_SQE;
+    /* In RTR the first arrival takes the general path, so that it raises its event. */
+    const bool unhindered =
+        running && (state != RP_QP_RTR || soft->rx.established) && !soft->paused;
     soft->tx.attached = qp->remote != NULL;
     soft->tx.mismatched =
         soft->tx.attached && !soft_meets_expectation(soft, atomic_load(&qp->remote->expectation));
     qp->in.was_stalled |= soft->paused;
-    qp->fast_send = unhindered && soft->tx.attached && !soft->tx.mismatched && !soft->screened &&
-                    soft->read_delay_ns == 0 && mapped_memory_of(qp)->coherent;
+    qp->fast_send = unhindered && state == RP_QP_RTS && soft->tx.attached && !soft->tx.mismatched &&
+                    !soft->screened && soft->read_delay_ns == 0 && mapped_memory_of(qp)->coherent;
     qp->fast_receive = unhindered && !qp->in.was_stalled && !soft->rx.has_claim;
     qp->slots =
         running && !soft->paused && soft->tx.attached && !qp->in.disabled ? ring->slots : no_slots;

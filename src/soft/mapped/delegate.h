@@ -8,13 +8,17 @@
 
 #include "soft/mapped/remote.h"
 
-/* The cheap part of rp__mapped_delegates(). The peer checks the key, so its table is only a hint.
- */
+/* The peer checks the key of what it is sent, so here its table is only a hint. */
+RP__INLINE bool mapped_cannot_map(const struct mapped_qp *qp, uint32_t key)
+{
+    return atomic_load_explicit(&mapped_peer_key(qp, key)->segment, memory_order_relaxed) ==
+           MAPPED_NO_SEGMENT;
+}
+
+/* The cheap part of rp__mapped_delegates(). */
 RP__INLINE bool mapped_may_delegate(const struct mapped_qp *qp, uint32_t key)
 {
-    return RP__UNLIKELY(qp->delegation.on) &&
-           atomic_load_explicit(&mapped_peer_key(qp, key)->segment, memory_order_relaxed) ==
-               MAPPED_NO_SEGMENT;
+    return RP__UNLIKELY(qp->delegation.on) && mapped_cannot_map(qp, key);
 }
 
 /* Whether a one-sided request of an attached QP should go through the ring. */

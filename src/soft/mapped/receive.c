@@ -271,7 +271,11 @@ static bool execute(struct mapped_qp *qp, struct mapped_header header)
     };
     struct rp__iov target;
     const bool was_rnr = soft->rx.rnr;
+    const bool establishes = !soft->rx.established && soft_qp_state(soft) == RP_QP_RTR;
     const bool admitted = rp__soft_admit(soft, &request, &target);
+    /* A QP that is only a target may stay in RTR for good, so its peer gets direct access now. */
+    if (establishes)
+        soft->device->transport->publish(soft);
     qp->in.was_stalled = soft->rx.rnr;
     if (soft->rx.rnr != was_rnr)
         atomic_store_explicit(&qp->ring->rnr, soft->rx.rnr, memory_order_release);

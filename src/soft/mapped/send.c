@@ -313,6 +313,14 @@ static enum soft_step access_directly(struct mapped_qp *qp, const rp_send_wr *wr
     return step;
 }
 
+/* Whether direct access is so unlikely that a request should not wait for its turn to try it.
+ * Behind reads that the peer is answering, another read most likely needs the peer too. */
+static bool will_need_peer(const struct mapped_qp *qp, const rp_send_wr *wr)
+{
+    return (rp__opcode_fetches(wr->opcode) && qp->soft.tx.fetches != 0) ||
+           (!qp->peer->we_reach_process && mapped_cannot_map(qp, wr->rkey));
+}
+
 /* ---- The general path ---- */
 
 enum soft_step rp__mapped_transmit(struct soft_qp *soft, const rp_send_wr *wr, uint32_t length)
@@ -322,10 +330,9 @@ enum soft_step rp__mapped_transmit(struct soft_qp *soft, const rp_send_wr *wr, u
     if ((soft->tx.phase & PHASE_BY_RING) == 0 && rp__mapped_delegates(qp, wr, length))
         soft->tx.phase |= PHASE_BY_RING;
     if (!soft_needs_receive(wr->opcode) && (soft->tx.phase & PHASE_BY_RING) == 0) {
-        /* Direct access must wait for earlier messages, which may yet fail. But behind reads that
-         * the peer is answering, another read will most likely need the peer too. */
+        /* Direct access must wait for earlier messages, which may yet fail. */
         const bool alone = soft->sq.completed == soft->sq.started;
-        if (!alone && !(fetches && soft->tx.fetches != 0))
+        if (!alone && !will_need_peer(qp, wr))
             return SOFT_STEP_BLOCKED;
         const enum soft_step step = alone ? access_directly(qp, wr, length) : SOFT_STEP_SENT;
         if (step != SOFT_STEP_SENT)

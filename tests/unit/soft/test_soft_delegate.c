@@ -112,12 +112,80 @@ static void a_target_that_stops_polling_ends_the_delegating(void **state)
     }
 }
 
+static void modify_target(rp_qp_state state, const rp_endpoint *peer)
+{
+    assert_ok(rp_qp_modify(loop.qps[1], state,
+                           &(rp_qp_change){.size = sizeof(rp_qp_change), .peer = peer}));
+}
+
+static void a_target_in_rtr_is_needed_for_the_first_write_alone(void **state)
+{
+    (void)state;
+    rp_qp_info info[2] = {{.size = sizeof info[0]}, {.size = sizeof info[1]}};
+    for (int side = 0; side < 2; side++)
+        assert_ok(rp_qp_modify(loop.qps[side], RP_QP_RESET, NULL));
+    for (int side = 0; side < 2; side++) {
+        assert_ok(rp_qp_modify(loop.qps[side], RP_QP_INIT, NULL));
+        assert_ok(rp_qp_query(loop.qps[side], &info[side]));
+    }
+    modify_target(RP_QP_RTR, &info[0].local);
+    assert_ok(rp_connect_endpoint(loop.qps[0], &info[1].local));
+    uint32_t positions[3] = {snapshot().soft.tx.position};
+    for (int i = 1; i <= 2; i++) {
+        rp_wc wc;
+        assert_ok(loopback_post(&loop, 0, RP_OP_WRITE, rp_mr_sge(loop.mr, 0, 8)));
+        assert_int_equal(rp_cq_wait(loop.cqs[0], &wc, 1, LOOPBACK_PATIENCE_MS), 1);
+        assert_int_equal(wc.status, RP_WC_SUCCESS);
+        positions[i] = snapshot().soft.tx.position;
+    }
+    assert_int_not_equal(positions[1], positions[0]);
+    assert_int_equal(positions[2], positions[1]);
+}
+
+/* Posts requests that only the target can carry out, while it cannot run. Returns how many start.
+ */
+static uint32_t count_in_flight(rp_opcode opcode, uint32_t count)
+{
+    struct mapped_qp *qp = loopback_qp(&loop, 0);
+    const rp_sge sge = rp_mr_sge(loop.mr, 0, 8);
+    const rp_send_wr wr = {.sges = &sge,
+                           .sge_count = 1,
+                           .opcode = opcode,
+                           .flags = RP_SEND_SIGNALED,
+                           .remote_addr = rp_mr_addr(target),
+                           .rkey = rp_mr_rkey(target)};
+    rp__mutex_lock(&loop.device->mutex);
+    qp->peer->we_reach_process = false;
+    for (uint32_t i = 0; i < count; i++)
+        must(rp_post_send(loop.qps[0], &wr, 1, NULL));
+    const struct rp__sq sq = snapshot().soft.sq;
+    rp__mutex_unlock(&loop.device->mutex);
+    for (uint32_t i = 0; i < count; i++) {
+        rp_wc wc;
+        assert_int_equal(rp_cq_wait(loop.cqs[0], &wc, 1, LOOPBACK_PATIENCE_MS), 1);
+        assert_int_equal(wc.status, RP_WC_SUCCESS);
+    }
+    return sq.started - sq.completed;
+}
+
+static void writes_overlap_without_limit_and_reads_up_to_theirs(void **state)
+{
+    (void)state;
+    const uint32_t limit = snapshot().soft.tuning.reads_in_flight;
+    assert_int_equal(count_in_flight(RP_OP_WRITE, limit + 4), limit + 4);
+    assert_int_equal(count_in_flight(RP_OP_READ, limit + 4), limit);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup_teardown(delegated_writes_of_every_length_land_exactly, set_up,
                                         tear_down),
         cmocka_unit_test_setup_teardown(a_delegated_write_past_the_region_is_refused, set_up,
+                                        tear_down),
+        cmocka_unit_test_setup_teardown(a_target_in_rtr_is_needed_for_the_first_write_alone, set_up,
+                                        tear_down),
+        cmocka_unit_test_setup_teardown(writes_overlap_without_limit_and_reads_up_to_theirs, set_up,
                                         tear_down),
         cmocka_unit_test_setup_teardown(a_target_that_stops_polling_ends_the_delegating, set_up,
                                         tear_down),
