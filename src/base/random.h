@@ -1,12 +1,21 @@
-/* Values that only have to differ between processes and calls. Not for secrets. */
+/* Random values. Nothing here has state. */
 #ifndef RP_BASE_RANDOM_H
 #define RP_BASE_RANDOM_H
 
+#include <errno.h>
 #include <sys/random.h>
 #include <unistd.h>
 
-#include "base/util.h"
+#include "base/error.h"
 
+/* Fills at most 256 bytes with values that nobody can guess. */
+static inline rp_status rp__random_secret(void *bytes, size_t length)
+{
+    return getentropy(bytes, length) == 0 ? RP_OK
+                                          : rp__fail_errno(errno, "cannot get random bytes");
+}
+
+/* For values that only have to differ between processes and calls. */
 static inline uint64_t rp__random(void)
 {
     uint64_t value;

@@ -8,8 +8,7 @@
 
 #define IPV4_SIZE sizeof(struct in_addr)
 
-/* An IPv4-mapped address becomes the IPv4 address that it stands for. */
-static struct rp__link_ip ip_of_socket(const struct sockaddr_storage *address)
+struct rp__link_ip rp__link_ip_of_socket(const struct sockaddr_storage *address)
 {
     const struct sockaddr_in6 *ipv6 = (const struct sockaddr_in6 *)address;
     struct rp__link_ip ip = {.family = address->ss_family};
@@ -44,7 +43,7 @@ socklen_t rp__link_ip_to_socket(const struct rp__link_ip *ip, uint16_t port,
 struct rp__link_address rp__link_address_of(const char *fabric, const struct rp__address *address)
 {
     return (struct rp__link_address){.fabric = fabric,
-                                     .ip = ip_of_socket(&address->ip),
+                                     .ip = rp__link_ip_of_socket(&address->ip),
                                      .node = address->node,
                                      .port = address->port};
 }
@@ -93,5 +92,5 @@ struct rp__link_ip rp__link_ip_source(const struct rp__link_ip *to)
                         getsockname(probe, (struct sockaddr *)&address, &length) == 0;
     if (probe >= 0)
         close(probe);
-    return routed ? ip_of_socket(&address) : (struct rp__link_ip){.family = to->family};
+    return routed ? rp__link_ip_of_socket(&address) : (struct rp__link_ip){.family = to->family};
 }

@@ -30,6 +30,8 @@ struct rp__link_address rp__link_address_of(const char *fabric, const struct rp_
 /* Writes `ip:port`, or `node:port` if there is no IP address. */
 void rp__link_format(const struct rp__link_address *address, char text[RP_ADDRESS_MAX]);
 
+/* An IPv4-mapped address becomes the IPv4 address that it stands for. */
+struct rp__link_ip rp__link_ip_of_socket(const struct sockaddr_storage *address);
 /* Returns the length of the socket address. */
 socklen_t rp__link_ip_to_socket(const struct rp__link_ip *ip, uint16_t port,
                                 struct sockaddr_storage *address);

@@ -1,6 +1,6 @@
 /* A link joins two processes with a byte stream. Some links can also map the peer's memory, copy
- * to and from its process, or multicast; each of those is a table of its own. The software device
- * and the proxy are written once against these tables.
+ * to and from its process, multicast, or cross a network; each of those is a table of its own. The
+ * software device and the proxy are written once against these tables.
  *
  * No call waits for the peer's process, and none needs a lock from its caller: one thread may send
  * while another receives, and any thread may copy. Every failure but RP_ERR_AGAIN sets the error
@@ -9,6 +9,7 @@
 #define RP_LINK_LINK_H
 
 #include <sys/types.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <rdmaproxy/device.h>
@@ -53,6 +54,7 @@ struct rp__link {
     const struct rp__link_memory *memory;
     const struct rp__link_process *process;
     const struct rp__link_groups *groups;
+    const struct rp__link_network *network;
 
     /* Checks that the link can be used here, and gives this host's node. */
     rp_status (*probe)(uint32_t *node);
@@ -134,6 +136,27 @@ struct rp__link_groups {
                  const uint8_t *bytes, size_t length);
 };
 
+/* A stream between hosts, which carries all the data and whose peers are not trusted. None of these
+ * is a cancellation point. */
+struct rp__link_network {
+    /* As `listen`, but connections are refused until `start_listening`. It binds the address and a
+     * port that the settings give, and writes them to `address`. */
+    rp_status (*reserve)(struct rp__link_address *address, struct rp__link_socket **socket);
+    rp_status (*start_listening)(struct rp__link_socket *socket);
+    /* The two ends of a connection. A dialled one has no local address. */
+    const struct rp__link_address *(*local_address)(const struct rp__link_socket *socket);
+    const struct rp__link_address *(*remote_address)(const struct rp__link_socket *socket);
+
+    /* As `send` and `recv`; RP_ERR_BAD_MEMORY if a buffer is not mapped. With `more`, the kernel
+     * keeps the bytes until the next send or `push`, or until the process ends. */
+    int (*send_vector)(struct rp__link_socket *socket, struct iovec *buffers, size_t count,
+                       bool more);
+    int (*recv_vector)(struct rp__link_socket *socket, struct iovec *buffers, size_t count);
+    void (*push)(struct rp__link_socket *socket);
+    /* Whether the peer's host has left data unacknowledged, and said nothing, for this long. */
+    bool (*is_cut_off)(const struct rp__link_socket *socket, uint64_t duration_ns);
+};
+
 /* Programs poll the last bytes of a write to learn that all of it has arrived. */
 static inline size_t rp__link_before_last_word(size_t length)
 {
@@ -148,8 +171,9 @@ static inline bool rp__link_same_user(const struct rp__link_socket *socket)
            (socket->dialled && socket->uid == 0);
 }
 
-/* Defined in src/shm and src/scif. Nothing in src/link uses them. */
+/* Defined in src/shm, src/scif and src/tcp. Nothing in src/link uses them. */
 extern const struct rp__link rp__shm_link;
 extern const struct rp__link rp__scif_link;
+extern const struct rp__link rp__tcp_link;
 
 #endif

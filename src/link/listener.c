@@ -39,18 +39,24 @@ static void on_ready(struct rp__watch *watch, uint32_t events)
     rp__timer_start(listener->loop, &listener->pause, PAUSE_NS);
 }
 
+rp_status rp__link_listener_adopt(struct rp__link_listener *listener, struct rp__loop *loop,
+                                  struct rp__link_socket *socket)
+{
+    listener->loop = loop;
+    listener->watch = (struct rp__watch){.fd = socket->fd, .ready = on_ready};
+    listener->pause = (struct rp__timer){.fire = resume};
+    RP__TRY(rp__loop_watch(loop, &listener->watch, EPOLLIN));
+    listener->socket = socket;
+    return RP_OK;
+}
+
 rp_status rp__link_listener_open(struct rp__link_listener *listener, struct rp__loop *loop,
                                  const struct rp__link *link, struct rp__link_address *address)
 {
     struct rp__link_socket *socket = NULL;
     RP__TRY(link->listen(address, &socket));
-    listener->loop = loop;
-    listener->watch = (struct rp__watch){.fd = socket->fd, .ready = on_ready};
-    listener->pause = (struct rp__timer){.fire = resume};
-    const rp_status status = rp__loop_watch(loop, &listener->watch, EPOLLIN);
-    if (status == RP_OK)
-        listener->socket = socket;
-    else
+    const rp_status status = rp__link_listener_adopt(listener, loop, socket);
+    if (status != RP_OK)
         link->close(socket);
     return status;
 }

@@ -23,6 +23,9 @@ struct rp__link_listener {
 /* Writes the port bound into `address`. Its errors are those of the link's `listen`. */
 rp_status rp__link_listener_open(struct rp__link_listener *listener, struct rp__loop *loop,
                                  const struct rp__link *link, struct rp__link_address *address);
+/* The same for a socket that is listening already, which it takes only if it succeeds. */
+rp_status rp__link_listener_adopt(struct rp__link_listener *listener, struct rp__loop *loop,
+                                  struct rp__link_socket *socket);
 /* Harmless on a closed or zeroed listener. */
 void rp__link_listener_close(struct rp__link_listener *listener);
 

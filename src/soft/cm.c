@@ -10,9 +10,10 @@ rp_status rp__soft_qp_modify(rp_qp *base, struct rp__transition *transition)
     struct soft_peer *peer = NULL;
     struct rp__transition step = *transition;
     rp__soft_gid_from_lid(qp->device, step.peer.lid, &step.peer.gid);
-    const rp_status status = soft_transition_connects(qp, &step)
-                                 ? rp__soft_peer_by_gid(qp->device, &step.peer.gid, &peer)
-                                 : RP_OK;
+    const rp_status status =
+        soft_transition_connects(qp, &step)
+            ? rp__soft_peer_by_gid(qp->device, step.peer.gid, step.peer.lid, &peer)
+            : RP_OK;
     return status == RP_OK ? rp__soft_qp_transition(qp, &step, peer) : status;
 }
 
@@ -51,7 +52,7 @@ static void take_offer(const struct soft_peer *peer, const struct soft_cm_offer 
                                 .qp_num = offer->qp_num & RP_MULTICAST_QP,
                                 .psn = offer->psn & RP__PSN_MASK,
                                 .mtu = SOFT_MTU,
-                                .lid = soft_gid_lid(peer->device, &peer->gid)};
+                                .lid = peer->lid};
     terms->reads_in_flight = offer->reads_in_flight;
     terms->reads_issued = offer->reads_issued;
     terms->retries = (int32_t)offer->retries;

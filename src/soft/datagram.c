@@ -47,10 +47,10 @@ rp_status rp__soft_ah_create(rp_ah *base)
 {
     struct soft_ah *ah = (struct soft_ah *)base;
     struct soft_peer *peer = NULL;
-    const rp_status status =
-        is_multicast(&base->attr.gid)
-            ? RP_OK
-            : rp__soft_peer_by_gid(soft_device_of(&base->object), &base->attr.gid, &peer);
+    const rp_status status = is_multicast(&base->attr.gid)
+                                 ? RP_OK
+                                 : rp__soft_peer_by_gid(soft_device_of(&base->object),
+                                                        base->attr.gid, base->attr.lid, &peer);
     ah->peer = peer;
     if (peer != NULL)
         rp__list_append(&peer->ahs, &ah->peer_node);
@@ -137,7 +137,7 @@ static rp_wc_status send_datagram(struct soft_qp *qp, const rp_send_wr *wr, uint
     rp__iov_gather(&source, datagram.data, length);
 
     if (peer != NULL)
-        rp__soft_peer_send_lossy(peer, SOFT_DATAGRAM, &datagram, DATAGRAM_PREFIX + length);
+        rp__soft_peer_send(peer, SOFT_DATAGRAM, &datagram, DATAGRAM_PREFIX + length, -1);
     else if (is_multicast(&datagram.to) && device->link->groups != NULL)
         device->link->groups->send(device->base.info.name, &datagram.to, &ah->members,
                                    (const uint8_t *)&datagram, DATAGRAM_PREFIX + length);
@@ -173,7 +173,7 @@ rp_status rp__soft_post_datagrams(rp_qp *base, const rp_send_wr *wrs, uint32_t c
 /* ---- Receiving ---- */
 
 static void fill_receive(struct soft_qp *qp, const struct soft_datagram *datagram,
-                         const uint8_t *data)
+                         uint16_t from_lid, const uint8_t *data)
 {
     const uint32_t length = datagram->length;
     struct rp__iov target;
@@ -200,19 +200,19 @@ static void fill_receive(struct soft_qp *qp, const struct soft_datagram *datagra
     soft_write_receive_wc(&wc, qp, qp->rx.claimed->id, datagram->opcode, RP_GRH_SIZE + length,
                           datagram->imm);
     wc.source_qp = datagram->from_qp;
-    wc.source_lid = soft_gid_lid(qp->device, &datagram->from);
+    wc.source_lid = from_lid;
     wc.flags |= RP_WC_HAS_GRH;
     rp__soft_complete_claimed(qp, &wc, datagram->solicited != 0);
 }
 
 void rp__soft_deliver_datagram(struct soft_qp *qp, const struct soft_datagram *datagram,
-                               const uint8_t *data)
+                               uint16_t from_lid, const uint8_t *data)
 {
     const rp_qp_state state = soft_qp_state(qp);
     if (state < RP_QP_RTR || state == RP_QP_ERROR || qp->paused || datagram->qkey != qp->qkey)
         return;
     if (rp__soft_claim_receive(qp))
-        fill_receive(qp, datagram, data);
+        fill_receive(qp, datagram, from_lid, data);
     else
         rp__count(&qp->base.counters.stalls[RP__STALL_NO_RECEIVE], 1);
 }
@@ -220,7 +220,8 @@ void rp__soft_deliver_datagram(struct soft_qp *qp, const struct soft_datagram *d
 static void deliver(struct soft_qp *qp, const struct soft_datagram *datagram)
 {
     const struct soft_hold held = soft_visit(qp->member.group);
-    rp__soft_deliver_datagram(qp, datagram, datagram->data);
+    rp__soft_deliver_datagram(qp, datagram, soft_gid_lid(qp->device, &datagram->from),
+                              datagram->data);
     soft_unlock(held);
 }
 

@@ -24,7 +24,7 @@ rp_status rp__soft_post_datagrams(rp_qp *base, const rp_send_wr *wrs, uint32_t c
                                   uint32_t *posted, soft_datagram_carrier *carrier);
 /* With the group's lock. The datagram is well formed, and its payload is at `data`. */
 void rp__soft_deliver_datagram(struct soft_qp *qp, const struct soft_datagram *datagram,
-                               const uint8_t *data);
+                               uint16_t from_lid, const uint8_t *data);
 
 /* Device operations. */
 rp_status rp__soft_ah_create(rp_ah *base);

@@ -51,7 +51,6 @@ rp_status rp__soft_open(struct soft_device *device, uint32_t max_mrs)
 {
     device->any_user = rp__setting(RP__SETTING_SHM_ANY_USER) != 0;
     device->stall_timeout_ns = rp__setting(RP__SETTING_STALL_TIMEOUT);
-    rp__handles_init(&device->keys, max_mrs, RP__KEY_GENERATION_BITS);
     rp__handles_init(&device->qps, SOFT_MAX_QPS, SOFT_QP_GENERATION_BITS);
     pthread_mutex_init(&device->window_mutex, NULL);
     rp__list_init(&device->peers);
@@ -59,6 +58,8 @@ rp_status rp__soft_open(struct soft_device *device, uint32_t max_mrs)
     rp__list_init(&device->ahs_to_redial);
 
     rp_status status = rp__soft_groups_open(device);
+    if (status == RP_OK)
+        status = rp__soft_keys_open(device, max_mrs);
     if (status == RP_OK)
         status = device->link->probe(&device->node);
     if (status == RP_OK)
@@ -77,7 +78,7 @@ void rp__soft_close(struct soft_device *device)
     rp__soft_groups_close(device);
     rp__soft_windows_close(device);
     rp__regions_destroy(&device->regions);
-    rp__handles_destroy(&device->keys);
+    rp__soft_keys_close(device);
     rp__handles_destroy(&device->qps);
 }
 
@@ -90,7 +91,7 @@ rp_status rp__soft_port_query(rp_device *base, uint32_t port, rp_port_info *info
     info->mtu = SOFT_MTU;
     info->gid_count = 1;
     info->pkey_count = 1;
-    info->lid = soft_gid_lid(device, &device->gid);
+    info->lid = device->lid;
     return RP_OK;
 }
 
@@ -129,7 +130,7 @@ rp_status rp__soft_ah_open(rp_ah *base)
 rp_status rp__soft_key_add(rp_mr *mr, uint32_t shared_as)
 {
     struct soft_device *device = soft_device_of(&mr->object);
-    const rp_status status = rp__handles_add(&device->keys, mr, &mr->lkey);
+    const rp_status status = rp__soft_key_take(device, &mr->object, &mr->lkey);
     if (status == RP_ERR_LIMIT)
         return rp_fail(status, "cannot register memory: the device has %u regions, the limit",
                        device->base.info.max_mrs);
@@ -143,11 +144,6 @@ void rp__soft_key_revoke(struct soft_device *device, uint32_t key)
 {
     rp__regions_remove(&device->regions, key);
     rp__soft_quiesce(device);
-}
-
-void rp__soft_key_free(struct soft_device *device, uint32_t key)
-{
-    rp__handles_remove(&device->keys, key);
 }
 
 static void delay_completions(rp_device *base, uint64_t delay_ns)

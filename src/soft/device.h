@@ -38,6 +38,7 @@ struct soft_device {
     struct rp__regions regions;
     struct soft_group_signal *signals; /* by group index; the transport provides the memory */
     rp_gid gid;
+    uint16_t lid;
     uint32_t node;
     uint64_t port_base; /* what the private ports of its link have above the GID's 16 bits */
     bool any_user;
@@ -47,6 +48,8 @@ struct soft_device {
     struct rp__impairment impairment;
 
     struct rp__handles keys;
+    uint64_t *random_keys; /* replaces `keys` if it is set: a bit for each index in use */
+    uint32_t random_key_count;
     struct rp__handles qps;
     uint32_t next_serial;
 
@@ -87,8 +90,8 @@ static inline bool soft_device_offline(const struct soft_device *device)
     return device->impairment.port_down || device->impairment.silent;
 }
 
-/* A device's GID, in network byte order. It names the link address where the device accepts peers.
- */
+/* A device's GID on `shm` and `scif`, in network byte order. It names the link address where the
+ * device accepts peers. */
 struct soft_gid_fields {
     uint8_t prefix[8];
     /* Tells apart devices that had the same port at different times. A GID that was made from a LID
@@ -103,6 +106,24 @@ static inline struct soft_gid_fields soft_gid_fields(const rp_gid *gid)
     struct soft_gid_fields fields;
     memcpy(&fields, gid, sizeof fields);
     return fields;
+}
+
+static inline rp_gid soft_make_gid(uint32_t node, uint64_t port, uint32_t nonce)
+{
+    const struct soft_gid_fields fields = {
+        {0xfe, 0x80}, nonce, htobe16((uint16_t)node), htobe16((uint16_t)port)};
+    rp_gid gid;
+    memcpy(&gid, &fields, sizeof gid);
+    return gid;
+}
+
+static inline struct rp__link_address soft_gid_address(const struct soft_device *device,
+                                                       const rp_gid *gid)
+{
+    const struct soft_gid_fields fields = soft_gid_fields(gid);
+    return (struct rp__link_address){.fabric = device->base.info.name,
+                                     .node = be16toh(fields.node),
+                                     .port = device->port_base | be16toh(fields.port)};
 }
 
 /* Whether the two name the same device or multicast group. */

@@ -16,7 +16,13 @@
 
 #define SOFT_POLLS_PER_IDLE_SCAN 256U
 
-enum soft_member_kind { SOFT_MEMBER_CQ, SOFT_MEMBER_SRQ, SOFT_MEMBER_QP, SOFT_MEMBER_KINDS };
+enum soft_member_kind {
+    SOFT_MEMBER_CQ,
+    SOFT_MEMBER_SRQ,
+    SOFT_MEMBER_QP,
+    SOFT_MEMBER_TRANSPORT, /* state of the transport's own that the group's lock guards */
+    SOFT_MEMBER_KINDS,
+};
 
 struct soft_member {
     _Atomic(struct soft_group *) group;

@@ -5,6 +5,7 @@
 
 #include "soft/cm.h"
 #include "soft/datagram.h"
+#include "soft/keys.h"
 #include "soft/requester.h"
 #include "soft/responder.h"
 #include "soft/window.h"
@@ -51,7 +52,5 @@ void rp__soft_unplug(rp_device *base);
 rp_status rp__soft_key_add(rp_mr *mr, uint32_t shared_as);
 /* Invalidates a key, and returns once no thread of this process is using it. */
 void rp__soft_key_revoke(struct soft_device *device, uint32_t key);
-/* Lets a revoked key's index be used again. */
-void rp__soft_key_free(struct soft_device *device, uint32_t key);
 
 #endif

@@ -1,43 +1,17 @@
 #include "soft/peer.h"
 
-#include <endian.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/epoll.h>
 
 #include "base/error.h"
 #include "base/fd.h"
-#include "base/random.h"
 #include "soft/cm.h"
 #include "soft/datagram.h"
 
-#define QUEUE_LIMIT ((size_t)64 << 20)
-#define LOSSY_QUEUE_LIMIT ((size_t)1 << 20)
-#define MESSAGES_PER_TURN 256
-
 static const rp_gid unknown_gid;
-
-void rp__soft_peer_send(struct soft_peer *peer, uint32_t type, const void *body, size_t length,
-                        int fd)
-{
-    const rp_status status = rp__wire_send(peer->wire, type, body, length, fd);
-    if (status == RP_OK)
-        return;
-    /* A peer that has hung up is dropped once its last messages have been read. */
-    if (status != RP_ERR_AGAIN && status != RP_ERR_DISCONNECTED)
-        peer->broken = true;
-    rp__loop_rewatch(peer->device->base.loop, &peer->stream, EPOLLIN | EPOLLOUT);
-}
-
-void rp__soft_peer_send_lossy(struct soft_peer *peer, uint32_t type, const void *body,
-                              size_t length)
-{
-    if (rp__wire_queued_bytes(peer->wire) < LOSSY_QUEUE_LIMIT)
-        rp__soft_peer_send(peer, type, body, length, -1);
-}
 
 rp_status rp__soft_malformed(const struct rp__wire_message *message)
 {
@@ -101,7 +75,7 @@ void rp__soft_forget_route(struct soft_peer *peer, const struct rp__link_address
         rp__list_remove(&route->node);
 }
 
-static void set_gid(struct soft_peer *peer, const rp_gid *gid)
+void rp__soft_peer_set_gid(struct soft_peer *peer, const rp_gid *gid)
 {
     peer->gid = *gid;
     rp__list_remove(&peer->gid_node);
@@ -135,8 +109,7 @@ static void unlist(struct soft_peer *peer)
         rp__list_remove(&peer->routes[i].node);
 }
 
-/* Fails whatever depends on the peer, and frees it. */
-static void drop(struct soft_peer *peer, rp_status status, const char *cause)
+void rp__soft_peer_drop(struct soft_peer *peer, rp_status status, const char *cause)
 {
     // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it cannot tell that freed peers were unlinked
     struct soft_device *device = peer->device;
@@ -146,11 +119,8 @@ static void drop(struct soft_peer *peer, rp_status status, const char *cause)
     if (status == RP_ERR_PROTOCOL || status == RP_ERR_PERMISSION)
         RP_LOG(RP_LOG_WARN, "%s: dropping a peer: %s", device->base.info.name, kept);
     unlist(peer);
-    /* This also gives datagrams and disconnections that are still queued one more chance. */
-    if (status != RP_ERR_DISCONNECTED && peer->state >= SOFT_PEER_GREETING &&
-        rp__wire_send(peer->wire, SOFT_GOODBYE, NULL, 0, -1) != RP_OK)
-        rp__wire_flush(peer->wire);
-    if (status == RP_ERR_DISCONNECTED && peer->state == SOFT_PEER_READY)
+    if (status == RP_ERR_DISCONNECTED && peer->state == SOFT_PEER_READY &&
+        device->link->network == NULL)
         snprintf(kept, sizeof kept, "%s",
                  peer->said_goodbye
                      ? "the peer closed its device, or dropped the connection"
@@ -159,54 +129,18 @@ static void drop(struct soft_peer *peer, rp_status status, const char *cause)
     device->transport->lose_peer(peer, status == RP_ERR_DISCONNECTED);
     rp__soft_datagram_lose_peer(peer, status);
     rp__timer_stop(&peer->retry);
-    if (peer->state != SOFT_PEER_DIALING)
-        rp__loop_unwatch(device->base.loop, &peer->stream);
-    rp__wire_destroy(peer->wire);
+    rp__timer_stop(&peer->dial_timer);
+    device->transport->hang_up(peer, status == RP_ERR_DISCONNECTED);
     device->link->close(peer->socket);
     free(peer);
 }
 
-/* ---- The greeting ---- */
+/* ---- Greeting and receiving ---- */
 
 static rp_status greet(struct soft_peer *peer)
 {
-    struct soft_device *device = peer->device;
-    const rp_status status = rp__loop_watch(device->base.loop, &peer->stream, EPOLLIN);
-    if (status != RP_OK)
-        return status;
     peer->state = SOFT_PEER_GREETING;
-    rp__wire_set_socket(peer->wire, peer->socket);
-    if (!device->any_user && !rp__link_same_user(peer->socket)) {
-        rp__wire_send(peer->wire, SOFT_UNWELCOME, NULL, 0, -1);
-        return rp_fail(RP_ERR_PERMISSION,
-                       "the peer runs as uid %u and this process as %u; run both as one user, or "
-                       "set shm_any_user in both",
-                       peer->socket->uid, geteuid());
-    }
-    const struct soft_hello hello = {SOFT_MAGIC, SOFT_VERSION, device->gid};
-    rp__soft_peer_send(peer, SOFT_HELLO, &hello, sizeof hello, -1);
-    return device->transport->greet(peer);
-}
-
-static rp_status on_hello(struct soft_peer *peer, const struct rp__wire_message *message)
-{
-    struct soft_hello hello = {0};
-    memcpy(&hello, message->body, RP__MIN(message->length, sizeof hello));
-    if (message->type == SOFT_UNWELCOME)
-        return rp_fail(RP_ERR_PERMISSION, "the peer accepts only its own user; run both as one "
-                                          "user, or set shm_any_user in both");
-    if (message->type != SOFT_HELLO || hello.magic != SOFT_MAGIC)
-        return rp_fail(RP_ERR_PROTOCOL, "the peer is not a software device");
-    if (hello.version != SOFT_VERSION || message->length != sizeof hello)
-        return rp_fail(RP_ERR_PROTOCOL,
-                       "the peer speaks version %u of the software device's protocol and this "
-                       "process version %u; build both with the same release",
-                       hello.version, SOFT_VERSION);
-    if (!soft_gid_equal(&peer->gid, &unknown_gid) && !soft_gid_equal(&peer->gid, &hello.gid))
-        return rp_fail(RP_ERR_UNREACHABLE, "another device has taken the peer's place");
-    set_gid(peer, &hello.gid);
-    peer->state = SOFT_PEER_GREETED;
-    return RP_OK;
+    return peer->device->transport->greet(peer);
 }
 
 rp_status rp__soft_peer_ready(struct soft_peer *peer)
@@ -228,17 +162,8 @@ rp_status rp__soft_peer_ready(struct soft_peer *peer)
     return RP_OK;
 }
 
-/* ---- Receiving ---- */
-
-static rp_status dispatch(struct soft_peer *peer, const struct rp__wire_message *message)
+rp_status rp__soft_peer_dispatch(struct soft_peer *peer, const struct rp__wire_message *message)
 {
-    /* Datagrams that the peer posted while it was still dialling come ahead of its hello. */
-    if (message->type == SOFT_DATAGRAM)
-        return rp__soft_on_datagram(peer->device, message->body, message->length)
-                   ? RP_OK
-                   : rp__soft_malformed(message);
-    if (peer->state == SOFT_PEER_GREETING)
-        return on_hello(peer, message);
     if (message->type == SOFT_GOODBYE && message->length == 0) {
         peer->said_goodbye = true;
         return RP_OK;
@@ -250,43 +175,6 @@ static rp_status dispatch(struct soft_peer *peer, const struct rp__wire_message 
                : rp__soft_malformed(message);
 }
 
-static void flush(struct soft_peer *peer)
-{
-    struct rp__loop *loop = peer->device->base.loop;
-    /* Stop watching for room before the flush. Afterwards, it could undo the request of a thread
-     * that had just queued another message. */
-    rp__loop_rewatch(loop, &peer->stream, EPOLLIN);
-    const rp_status status = rp__wire_flush(peer->wire);
-    if (status == RP_ERR_AGAIN && rp__wire_retry_ns(peer->wire) != 0)
-        rp__timer_start(loop, &peer->retry, rp__wire_retry_ns(peer->wire));
-    else if (status == RP_ERR_AGAIN)
-        rp__loop_rewatch(loop, &peer->stream, EPOLLIN | EPOLLOUT);
-    else if (status != RP_OK && status != RP_ERR_DISCONNECTED)
-        peer->broken = true;
-}
-
-static void on_stream(struct rp__watch *watch, uint32_t events)
-{
-    struct soft_peer *peer = RP__CONTAINER(watch, struct soft_peer, stream);
-    if ((events & EPOLLOUT) != 0)
-        flush(peer);
-    rp_status status = RP_OK;
-    for (int i = 0; i < MESSAGES_PER_TURN && status == RP_OK; i++) {
-        struct rp__wire_message message;
-        status = rp__wire_receive(peer->wire, &message);
-        if (status == RP_OK)
-            status = dispatch(peer, &message);
-    }
-    if (status != RP_OK && status != RP_ERR_AGAIN)
-        drop(peer, status, rp_last_error());
-    else if (peer->broken)
-        drop(peer, RP_ERR_NO_RESOURCES,
-             "a message to the peer was lost: it stopped reading, or this process ran out of "
-             "memory or descriptors");
-    else if (status == RP_OK) /* messages that are already buffered make no socket readable */
-        rp__timer_start(peer->device->base.loop, &peer->retry, 0);
-}
-
 /* ---- Dialling and accepting ---- */
 
 static rp_status continue_dial(struct soft_peer *peer)
@@ -294,20 +182,16 @@ static rp_status continue_dial(struct soft_peer *peer)
     const rp_status status = peer->device->link->finish_dial(peer->socket);
     if (status != RP_ERR_AGAIN)
         return status == RP_OK ? greet(peer) : status;
-    rp__timer_start(peer->device->base.loop, &peer->retry, RP__NS_PER_MS);
+    rp__timer_start(peer->device->base.loop, &peer->dial_timer, RP__NS_PER_MS);
     return RP_OK;
 }
 
-static void on_retry(struct rp__timer *timer)
+static void on_dial_timer(struct rp__timer *timer)
 {
-    struct soft_peer *peer = RP__CONTAINER(timer, struct soft_peer, retry);
-    if (peer->state != SOFT_PEER_DIALING) {
-        on_stream(&peer->stream, EPOLLOUT);
-        return;
-    }
+    struct soft_peer *peer = RP__CONTAINER(timer, struct soft_peer, dial_timer);
     const rp_status status = continue_dial(peer);
     if (status != RP_OK)
-        drop(peer, status, rp_last_error());
+        rp__soft_peer_drop(peer, status, rp_last_error());
 }
 
 /* Takes the socket, also on failure. `start` is the first step on the new peer. */
@@ -315,7 +199,7 @@ static rp_status add_peer(struct soft_device *device, struct rp__link_socket *so
                           rp_status (*start)(struct soft_peer *), struct soft_peer **added)
 {
     const size_t size = device->transport->peer_size;
-    struct soft_peer *peer = malloc(size + sizeof *peer->wire);
+    struct soft_peer *peer = malloc(size + device->transport->peer_buffer_size);
     if (peer == NULL) {
         device->link->close(socket);
         return rp__fail_errno(ENOMEM, "cannot add a peer");
@@ -324,10 +208,8 @@ static rp_status add_peer(struct soft_device *device, struct rp__link_socket *so
     peer->device = device;
     peer->socket = socket;
     peer->serial = ++device->next_serial;
-    peer->stream = (struct rp__watch){.fd = socket->fd, .ready = on_stream};
-    peer->retry.fire = on_retry;
-    peer->wire = (struct rp__wire *)(void *)((uint8_t *)peer + size);
-    rp__wire_init(peer->wire, NULL, QUEUE_LIMIT);
+    peer->stream.fd = socket->fd;
+    peer->dial_timer.fire = on_dial_timer;
     rp__list_init(&peer->cm_qps);
     rp__list_init(&peer->conn_requests);
     rp__list_init(&peer->ahs);
@@ -340,7 +222,7 @@ static rp_status add_peer(struct soft_device *device, struct rp__link_socket *so
     }
     /* Saying goodbye to a peer that has hung up fails too, and would replace the message. */
     const struct rp__saved_error cause = rp__save_error();
-    drop(peer, status, cause.text);
+    rp__soft_peer_drop(peer, status, cause.text);
     return rp_fail(status, "%s", cause.text);
 }
 
@@ -352,39 +234,23 @@ static rp_status dial(struct soft_device *device, const struct rp__link_address 
     return status == RP_OK ? add_peer(device, socket, continue_dial, peer) : status;
 }
 
-struct rp__link_address rp__soft_gid_address(const struct soft_device *device, const rp_gid *gid)
-{
-    const struct soft_gid_fields fields = soft_gid_fields(gid);
-    return (struct rp__link_address){.fabric = device->base.info.name,
-                                     .node = be16toh(fields.node),
-                                     .port = device->port_base | be16toh(fields.port)};
-}
-
-static rp_gid make_gid(uint32_t node, uint64_t port, uint32_t nonce)
-{
-    const struct soft_gid_fields fields = {
-        {0xfe, 0x80}, nonce, htobe16((uint16_t)node), htobe16((uint16_t)port)};
-    rp_gid gid;
-    memcpy(&gid, &fields, sizeof gid);
-    return gid;
-}
-
 void rp__soft_gid_from_lid(const struct soft_device *device, uint32_t lid, rp_gid *gid)
 {
     if (lid != 0 && soft_gid_lid(device, &device->gid) != 0 && soft_gid_equal(gid, &unknown_gid))
-        *gid = make_gid(device->node, lid, 0);
+        *gid = soft_make_gid(device->node, lid, 0);
 }
 
-rp_status rp__soft_peer_by_gid(struct soft_device *device, const rp_gid *gid,
+rp_status rp__soft_peer_by_gid(struct soft_device *device, rp_gid gid, uint32_t lid,
                                struct soft_peer **peer)
 {
-    *peer = find_by_gid(device, gid);
-    if (*peer != NULL || soft_gid_equal(gid, &unknown_gid))
+    struct rp__link_address address;
+    const bool may_dial = device->transport->locate(device, &gid, lid, &address);
+    *peer = find_by_gid(device, &gid);
+    if (*peer != NULL || !may_dial)
         return RP_OK;
-    const struct rp__link_address address = rp__soft_gid_address(device, gid);
     const rp_status status = dial(device, &address, peer);
     if (*peer != NULL)
-        set_gid(*peer, gid);
+        rp__soft_peer_set_gid(*peer, &gid);
     return status == RP_ERR_REFUSED || status == RP_ERR_UNREACHABLE ? RP_OK : status;
 }
 
@@ -413,10 +279,15 @@ static rp_status on_accepted(struct rp__link_listener *listener, struct rp__link
     return status == RP_ERR_PERMISSION || status == RP_ERR_DISCONNECTED ? RP_OK : status;
 }
 
+void rp__soft_acceptor_init(struct soft_device *device, struct soft_acceptor *acceptor)
+{
+    *acceptor = (struct soft_acceptor){.listener.accepted = on_accepted, .device = device};
+}
+
 rp_status rp__soft_acceptor_open(struct soft_device *device, struct rp__link_address *address,
                                  struct soft_acceptor *acceptor)
 {
-    *acceptor = (struct soft_acceptor){.listener.accepted = on_accepted, .device = device};
+    rp__soft_acceptor_init(device, acceptor);
     return rp__link_listener_open(&acceptor->listener, device->base.loop, device->link, address);
 }
 
@@ -426,17 +297,13 @@ rp_status rp__soft_peers_open(struct soft_device *device)
         rp__list_init(&device->peers_by_gid[i]);
         rp__list_init(&device->routes[i]);
     }
-    struct rp__link_address address = {
-        .fabric = device->base.info.name, .node = device->node, .port = RP__LINK_PRIVATE_PORT};
-    const rp_status status = rp__soft_acceptor_open(device, &address, &device->acceptor);
-    device->port_base = address.port & ~(uint64_t)UINT16_MAX;
-    device->gid = make_gid(device->node, address.port, (uint32_t)rp__random() | 1);
-    return status;
+    return device->transport->open_address(device);
 }
 
 void rp__soft_peers_close(struct soft_device *device, const char *cause)
 {
     rp__link_listener_close(&device->acceptor.listener);
     while (!rp__list_empty(&device->peers))
-        drop(RP__CONTAINER(device->peers.next, struct soft_peer, node), RP_ERR_DEVICE_LOST, cause);
+        rp__soft_peer_drop(RP__CONTAINER(device->peers.next, struct soft_peer, node),
+                           RP_ERR_DEVICE_LOST, cause);
 }

@@ -1,6 +1,7 @@
-/* A connection to another software device, shared by all the QPs between the two: dialling, the
- * greeting, sending and dispatching control messages, and its loss. Two devices that dial each
- * other at once have two connections, which is harmless.
+/* A connection to another software device, shared by all the QPs between the two: finding,
+ * dialling and accepting it, dispatching its control messages, and its loss. The transport greets
+ * the peer and carries the messages. Two devices that dial each other at once have two connections,
+ * which is harmless.
  *
  * The device's mutex guards a peer. A QP or an AH may also send to its peer under its group's lock,
  * because a peer is freed only after each of them has let go of it under that lock. */
@@ -30,7 +31,8 @@ struct soft_peer {
     struct rp__link_socket *socket;
     _Atomic bool broken; /* a message that mattered was lost */
     enum soft_peer_state state;
-    rp_gid gid;
+    rp_gid gid; /* the name that it is found by: see the transport's `locate` */
+    uint16_t lid;
     uint32_t serial; /* from when it was made, and then from when it became ready */
     bool dialled_by_address;
     bool said_goodbye;
@@ -44,9 +46,12 @@ struct soft_peer {
     struct rp__list conn_requests;
     struct rp__list ahs;
 
+    struct rp__timer dial_timer;
+
+    /* The transport's, for its control messages. */
     struct rp__watch stream;
     struct rp__timer retry;
-    struct rp__wire *wire; /* after the transport's part, so that its buffer need not be zeroed */
+    struct rp__wire *wire;
 };
 
 /* Copies out a message's body, if it has exactly that size. */
@@ -63,36 +68,41 @@ static inline struct rp__list *soft_peer_bucket(struct soft_device *device, cons
     return &device->peers_by_gid[gid->bytes[15] % SOFT_PEER_BUCKETS]; /* a byte of the port */
 }
 
-/* Safe on the data path. A failure shows later, as the peer's loss. `fd` is -1 for none. */
-void rp__soft_peer_send(struct soft_peer *peer, uint32_t type, const void *body, size_t length,
-                        int fd);
-/* For what may be dropped while the peer is far behind. */
-void rp__soft_peer_send_lossy(struct soft_peer *peer, uint32_t type, const void *body,
-                              size_t length);
+/* A failure shows later, as the peer's loss. `fd` is -1 for none. */
+static inline void rp__soft_peer_send(struct soft_peer *peer, uint32_t type, const void *body,
+                                      size_t length, int fd)
+{
+    peer->device->transport->send(peer, type, body, length, fd);
+}
 
 /* The rest need the device's mutex, and no group's lock. */
 
-/* Starts to accept peers, which gives the device its GID. */
+/* Gives the device its GID. */
 rp_status rp__soft_peers_open(struct soft_device *device);
 /* Stops accepting, and drops every peer. Harmless if it is repeated, or nothing was opened. */
 void rp__soft_peers_close(struct soft_device *device, const char *cause);
+/* For an acceptor whose listener will adopt a socket. */
+void rp__soft_acceptor_init(struct soft_device *device, struct soft_acceptor *acceptor);
 /* Writes the port bound into `address`. */
 rp_status rp__soft_acceptor_open(struct soft_device *device, struct rp__link_address *address,
                                  struct soft_acceptor *acceptor);
 /* If `gid` is zero, replaces it with one that matches whichever device has the LID. */
 void rp__soft_gid_from_lid(const struct soft_device *device, uint32_t lid, rp_gid *gid);
-/* A GID names the link address where its device accepts peers. */
-struct rp__link_address rp__soft_gid_address(const struct soft_device *device, const rp_gid *gid);
 
 /* Finds a connection or starts one, and fails only if it cannot even start. */
 rp_status rp__soft_peer_by_address(struct soft_device *device,
                                    const struct rp__link_address *address, struct soft_peer **peer);
 /* The same, but gives RP_OK and null if no device has the GID. As on an adapter, naming one that is
  * not there affects only what is sent to it. */
-rp_status rp__soft_peer_by_gid(struct soft_device *device, const rp_gid *gid,
+rp_status rp__soft_peer_by_gid(struct soft_device *device, rp_gid gid, uint32_t lid,
                                struct soft_peer **peer);
 void rp__soft_forget_route(struct soft_peer *peer, const struct rp__link_address *address);
 
+void rp__soft_peer_set_gid(struct soft_peer *peer, const rp_gid *gid);
+/* Takes a control message that follows the peer's hello. Drop the peer if it fails. */
+rp_status rp__soft_peer_dispatch(struct soft_peer *peer, const struct rp__wire_message *message);
+/* Fails whatever depends on the peer, and frees it. RP_ERR_DISCONNECTED says that it hung up. */
+void rp__soft_peer_drop(struct soft_peer *peer, rp_status status, const char *cause);
 /* Ends the transport's handshake. A failure means that the connection only led to a device that was
  * a peer already; the transport returns it, and so has this connection dropped. */
 rp_status rp__soft_peer_ready(struct soft_peer *peer);

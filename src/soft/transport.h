@@ -11,6 +11,7 @@
 #include "link/wire.h"
 #include "soft/protocol.h"
 
+struct soft_device;
 struct soft_group;
 struct soft_peer;
 struct soft_qp;
@@ -25,25 +26,38 @@ enum soft_step {
 
 /* Why a QP's oldest request is not completing, which decides how long it may take. */
 enum soft_stall {
-    SOFT_STALL_LOCAL,     /* it waits on this side, for something that passes by itself */
-    SOFT_STALL_SLOW,      /* the peer has not looked yet, or its process is stopped */
-    SOFT_STALL_RNR,       /* the peer has no receive posted */
-    SOFT_STALL_NO_ANSWER, /* the peer's QP is not ready, so an adapter would drop the message */
+    SOFT_STALL_LOCAL,      /* it waits on this side, for something that passes by itself */
+    SOFT_STALL_SLOW,       /* the peer has not looked yet, or its process is stopped */
+    SOFT_STALL_RNR,        /* the peer has no receive posted */
+    SOFT_STALL_NO_ANSWER,  /* the peer's QP is not ready, so an adapter would drop the message */
+    SOFT_STALL_IN_TRANSIT, /* it is on a connection whose silence the transport times itself */
 };
 
 struct soft_transport {
     size_t peer_size;
+    size_t peer_buffer_size; /* of room after the peer, which is not zeroed */
 
     /* With the device's mutex. */
 
+    /* Sets the device's `gid` and `lid`, and may open its acceptor. */
+    rp_status (*open_address)(struct soft_device *device);
+    /* Gives the address of the device that has a GID and a LID; false if there is none to dial. It
+     * may replace the GID with another name for that device, by which its connection is found. */
+    bool (*locate)(const struct soft_device *device, rp_gid *gid, uint32_t lid,
+                   struct rp__link_address *address);
     /* Prepares the transport's part of a new peer, which is zeroed. */
     void (*add_peer)(struct soft_peer *peer);
-    /* Follows our hello. The transport ends its handshake with rp__soft_peer_ready(). */
+    /* The socket is connected. The transport ends its handshake with rp__soft_peer_ready(). */
     rp_status (*greet)(struct soft_peer *peer);
+    /* Sends a control message; `fd` is -1 for none. Where the transport has no carrier for them, it
+     * is also given datagrams, under the group's lock instead, and may drop those. */
+    void (*send)(struct soft_peer *peer, uint32_t type, const void *body, size_t length, int fd);
     /* Takes one of the transport's own messages. A failure drops the peer. */
     rp_status (*on_message)(struct soft_peer *peer, const struct rp__wire_message *message);
     /* The peer is about to be freed. `hung_up` says that it has let go of everything of ours. */
     void (*lose_peer)(struct soft_peer *peer, bool hung_up);
+    /* Follows `lose_peer`, once nothing else can send. Says goodbye, unless the peer has gone. */
+    void (*hang_up)(struct soft_peer *peer, bool hung_up);
     /* The part of entering RTR that can fail. `peer` is null if no device has the remote GID, and
      * may not be ready yet. `attach` always follows a success. */
     rp_status (*prepare)(struct soft_qp *qp, struct soft_peer *peer);

@@ -2,20 +2,10 @@
 
 #include "base/error.h"
 #include "base/sparse.h"
+#include "soft/keys.h"
 
 #define TABLE_SIZE (RP__REGIONS_MAX * sizeof(struct soft_mw *))
 #define WRITE_RIGHTS (RP_ACCESS_REMOTE_WRITE | RP_ACCESS_REMOTE_ATOMIC)
-
-/* A bind may choose any tag, so a window uses up every generation of its index that differs only in
- * the tag. Otherwise a stale key of a window could be a region's, or the reverse. */
-static void skip_tags(struct soft_device *device, struct soft_mw *mw)
-{
-    const uint32_t first = mw->handle;
-    while (((mw->handle ^ first) & ~RP_MW_KEY_TAG) == 0) {
-        rp__handles_remove(&device->keys, mw->handle);
-        rp__handles_add(&device->keys, mw, &mw->handle); /* it takes the index just freed */
-    }
-}
 
 rp_status rp__soft_mw_create(rp_mw *base)
 {
@@ -25,10 +15,10 @@ rp_status rp__soft_mw_create(rp_mw *base)
     if (device->windows == NULL)
         device->windows = rp__sparse_alloc(TABLE_SIZE);
     const rp_status status = device->windows != NULL
-                                 ? rp__handles_add(&device->keys, mw, &mw->handle)
+                                 ? rp__soft_key_take(device, &base->object, &mw->handle)
                                  : RP_ERR_NO_MEMORY;
     if (status == RP_OK) {
-        skip_tags(device, mw);
+        rp__soft_key_skip_tags(device, &base->object, &mw->handle);
         base->rkey = mw->key = mw->handle;
         device->windows[rp__key_index(mw->handle)] = mw;
     }
@@ -48,8 +38,8 @@ rp_status rp__soft_mw_destroy(rp_mw *base)
     device->windows[rp__key_index(mw->handle)] = NULL;
     pthread_mutex_unlock(&device->window_mutex);
     rp__soft_quiesce(device);
-    skip_tags(device, mw);
-    rp__handles_remove(&device->keys, mw->handle);
+    rp__soft_key_skip_tags(device, &base->object, &mw->handle);
+    rp__soft_key_free(device, mw->handle);
     return RP_OK;
 }
 

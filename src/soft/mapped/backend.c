@@ -10,6 +10,7 @@
 #include "base/sparse.h"
 #include "config/settings.h"
 #include "soft/mapped/attach.h"
+#include "soft/mapped/control.h"
 #include "soft/mapped/delegate.h"
 #include "soft/mapped/doorbell.h"
 #include "soft/mapped/receive.h"
@@ -267,6 +268,7 @@ static rp_status qp_drain(rp_qp *base, uint64_t deadline_ns)
 static void add_peer(struct soft_peer *soft)
 {
     struct mapped_peer *peer = (struct mapped_peer *)soft;
+    rp__mapped_open_control(soft, (struct rp__wire *)(void *)(peer + 1));
     rp__list_init(&peer->shares);
     rp__list_init(&peer->own_rings);
     rp__list_init(&peer->offers);
@@ -276,8 +278,10 @@ static void add_peer(struct soft_peer *soft)
 
 static rp_status greet(struct soft_peer *peer)
 {
-    return rp__mapped_share((struct mapped_peer *)peer,
-                            mapped_device_of(peer->device)->control_segment);
+    const rp_status status = rp__mapped_greet(peer);
+    return status != RP_OK ? status
+                           : rp__mapped_share((struct mapped_peer *)peer,
+                                              mapped_device_of(peer->device)->control_segment);
 }
 
 static rp_status on_handshake(struct mapped_peer *peer, const struct rp__wire_message *message)
@@ -346,10 +350,15 @@ static void prefetch(struct soft_peer *peer)
 
 static const struct soft_transport transport = {
     .peer_size = sizeof(struct mapped_peer),
+    .peer_buffer_size = sizeof(struct rp__wire),
+    .open_address = rp__mapped_open_address,
+    .locate = rp__mapped_locate,
     .add_peer = add_peer,
     .greet = greet,
+    .send = rp__mapped_send_control,
     .on_message = on_message,
     .lose_peer = lose_peer,
+    .hang_up = rp__mapped_close_control,
     .prepare = rp__mapped_prepare,
     .describe = rp__mapped_describe,
     .on_description = rp__mapped_on_description,

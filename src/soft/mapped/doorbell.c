@@ -1,5 +1,6 @@
 #include "soft/mapped/doorbell.h"
 
+#include "soft/mapped/control.h"
 /* An idle scan comes sooner than usual once the polls add up to this many looks at a QP. */
 #define LOOKS_PER_IDLE_SCAN 8192U
 /* An idle QP stays active until its idle scans, times the number of active QPs, reach this. */
@@ -12,7 +13,7 @@
 
 static void send_wake_up(struct mapped_peer *peer, uint32_t qp_num)
 {
-    rp__soft_peer_send_lossy(&peer->soft, MAPPED_WAKE_UP, &qp_num, sizeof qp_num);
+    rp__mapped_send_lossy(&peer->soft, MAPPED_WAKE_UP, &qp_num, sizeof qp_num);
 }
 
 void rp__mapped_wake_peer(struct soft_qp *soft)

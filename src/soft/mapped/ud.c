@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "soft/datagram.h"
+#include "soft/mapped/control.h"
 #include "soft/mapped/doorbell.h"
 
 /* In each direction. A poll looks at every inbound ring, and a send searches the outbound ones. */
@@ -126,7 +127,7 @@ static bool send_by_ring(struct soft_qp *soft, struct soft_peer *to, const rp_se
         datagrams->outbound_count < RINGS_PER_QP) {
         const struct mapped_ring_message request = {.from_qp = soft->base.local.qp_num,
                                                     .to_qp = wr->remote_qp};
-        rp__soft_peer_send_lossy(to, MAPPED_UD_REQUEST, &request, sizeof request);
+        rp__mapped_send_lossy(to, MAPPED_UD_REQUEST, &request, sizeof request);
     }
     return false;
 }
@@ -161,7 +162,8 @@ static void drain(struct ud_ring *ring, uint32_t most)
         datagram.solicited = (header.form & MAPPED_FORM_SOLICITED) != 0;
         /* A malformed datagram is dropped, as a corrupt packet would be. */
         if (datagram.length <= SOFT_MTU && datagram.opcode <= RP_OP_SEND_IMM)
-            rp__soft_deliver_datagram(&qp->soft, &datagram, data_of(ring, slot, datagram.length));
+            rp__soft_deliver_datagram(&qp->soft, &datagram, ring->peer->soft.lid,
+                                      data_of(ring, slot, datagram.length));
         advance(ring, datagram.length);
     }
     if (taken == 0)

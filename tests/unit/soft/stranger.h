@@ -24,7 +24,7 @@ static inline void stranger_open(struct stranger *stranger, struct rp__link_sock
 static inline void stranger_dial(struct stranger *stranger, const rp_device *base)
 {
     const struct soft_device *device = (const struct soft_device *)base;
-    const struct rp__link_address address = rp__soft_gid_address(device, &device->gid);
+    const struct rp__link_address address = soft_gid_address(device, &device->gid);
     struct rp__link_socket *socket = NULL;
     must(rp__shm_link.dial(&address, &socket));
     must(rp__shm_link.finish_dial(socket));
