@@ -5,6 +5,7 @@
  * `struct lookup_answer`. */
 #include <endian.h>
 #include <poll.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -17,6 +18,7 @@
 #define REJECT_BY_PROGRAM 28
 #define LOOKUP_REJECTED 2
 #define LISTENER_GRACE_MS 200
+#define KNOWN_LISTENER_GRACE_MS 5000
 #define LISTENER_POLL_NS (5 * RP__NS_PER_MS)
 #define LOOKUP_MAGIC 0x72705544U
 
@@ -29,6 +31,9 @@ struct lookup_answer {
     rp_gid gid;
     uint8_t private_data[RP_REJECT_DATA_MAX - 32];
 };
+
+/* Where the latest attempt went, if it succeeded. Under the mutex. */
+static char last_reached[RP_ADDRESS_MAX];
 
 static struct sockaddr *source_of(struct layer_id *id)
 {
@@ -249,7 +254,8 @@ static rp_status start_attempt(rp_qp *qp, const struct layer_attempt *attempt)
 }
 
 /* Setting up takes an adapter milliseconds, and programs such as perftest count on their server
- * listening by then. So a refusal is tried again for a moment. This runs in the QP's event
+ * listening by then. So a refusal is tried again for a moment, and for longer at an address that
+ * has just answered, whose program is probably about to listen again. This runs in the QP's event
  * callback, which keeps the QP alive while the mutex is released. True if there is nothing to
  * report. */
 static bool retry_refusal(const struct layer_qp *qp)
@@ -279,6 +285,9 @@ static void on_connection(struct layer_event_target *target, const rp_event *eve
     } else if (!ends && id->state == LAYER_ID_CONNECTING) {
         const bool stands = event->type == RP_EVENT_CONNECTED;
         id->state = stands ? LAYER_ID_CONNECTED : LAYER_ID_ENDED;
+        if (!id->accepts)
+            snprintf(last_reached, sizeof(last_reached), "%s",
+                     stands ? id->attempt.destination : "");
         layer_event_raise(stands ? established_event(id, info) : failure_event(id, info));
     }
     if (event == NULL)
@@ -323,6 +332,12 @@ static int prepare_carrier(struct layer_id *id, const struct rdma_conn_param *pa
         change.tuning.reads_in_flight = RP__MIN(param->responder_resources, most);
         change.tuning.reads_issued = (uint16_t)RP__MIN(param->initiator_depth, most);
     }
+    /* The connecting side's responder resources are what its peer's answer asks for instead. */
+    if (has_own && id->accepts && param->responder_resources == 0 &&
+        layer_has(device, RP_CAP_DENY_ACCESS)) {
+        qp->answers_no_reads = true;
+        change.tuning.deny_access = layer_denied_access(qp->attr.qp_access_flags, true);
+    }
     qp->attr.timeout = id->ack_timeout;
     qp->attr.retry_cnt = id->retries;
     qp->attr.rnr_retry = LAYER_RETRIES_MAX;
@@ -332,7 +347,8 @@ static int prepare_carrier(struct layer_id *id, const struct rdma_conn_param *pa
                                                      : status);
 }
 
-static const struct rdma_conn_param default_param = {.retry_count = LAYER_RETRIES_MAX};
+static const struct rdma_conn_param default_param = {.responder_resources = RDMA_MAX_RESP_RES,
+                                                     .retry_count = LAYER_RETRIES_MAX};
 
 static rp_conn_attr conn_attr(const struct rdma_conn_param *param)
 {
@@ -345,13 +361,16 @@ static rp_conn_attr conn_attr(const struct rdma_conn_param *param)
 static void prepare_attempt(struct layer_id *id, const rp_conn_attr *attr)
 {
     struct layer_attempt *attempt = &id->attempt;
-    *attempt = (struct layer_attempt){.length = attr->private_data_length,
-                                      .retry_until_ns = rp__deadline(LISTENER_GRACE_MS)};
+    *attempt = (struct layer_attempt){.length = attr->private_data_length};
     if (attempt->length != 0)
         memcpy(attempt->private_data, attr->private_data, attempt->length);
     if (id->source_is_given && layer_has(id->context->device, RP_CAP_SOURCE_ADDRESS))
         layer_address_format(source_of(id), attempt->source);
     layer_address_format(&id->cm.route.addr.dst_addr, attempt->destination);
+    layer_lock();
+    const bool known = strcmp(last_reached, attempt->destination) == 0;
+    layer_unlock();
+    attempt->retry_until_ns = rp__deadline(known ? KNOWN_LISTENER_GRACE_MS : LISTENER_GRACE_MS);
 }
 
 int rdma_connect(struct rdma_cm_id *id_handle, struct rdma_conn_param *conn_param)

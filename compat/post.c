@@ -74,25 +74,36 @@ static rp_status destroyed(void)
 }
 
 /* A type 1 window is bound by ibv_bind_mw(), and a type 2 window by a request. */
-static rp_status post_bind(rp_qp *qp, const struct ibv_send_wr *wr, enum ibv_mw_type type)
+static rp_status convert_bind(const struct layer_qp *qp, const struct ibv_send_wr *wr,
+                              enum ibv_mw_type type, rp_bind_wr *bind)
 {
     const struct ibv_mw_bind_info *info = &wr->bind_mw.bind_info;
     const struct layer_mw *mw = LAYER_FIND(layer_mw, wr->bind_mw.mw, LAYER_MW);
     const struct layer_mr *mr = info->length != 0 ? LAYER_FIND(layer_mr, info->mr, LAYER_MR) : NULL;
-    if (mw == NULL || mw->verbs.type != type || (mr == NULL && info->length != 0))
-        return rp_fail(RP_ERR_INVALID, "this bind needs a live window of type %d and a live region",
+    if (mw == NULL || mw->verbs.type != type || mw->verbs.pd != qp->verbs.pd ||
+        (info->length != 0 && (mr == NULL || mr->verbs.pd != qp->verbs.pd)))
+        return rp_fail(RP_ERR_INVALID,
+                       "this bind needs a live window of type %d and a live region, in the QP's PD",
                        type);
     if ((info->mw_access_flags & IBV_ACCESS_ZERO_BASED) != 0)
         return rp_fail(RP_ERR_UNSUPPORTED, "zero-based windows are not supported");
-    const rp_bind_wr bind = {.id = wr->wr_id,
-                             .mw = mw->rp,
-                             .mr = mr != NULL ? mr->rp : NULL,
-                             .addr = info->addr,
-                             .length = info->length,
-                             .access = info->mw_access_flags & LAYER_REMOTE_RIGHTS,
-                             .flags = wr->send_flags & (RP_SEND_FENCE | RP_SEND_SIGNALED),
-                             .tag = wr->bind_mw.rkey & RP_MW_KEY_TAG};
-    return rp_post_bind(qp, &bind);
+    *bind = (rp_bind_wr){.id = wr->wr_id,
+                         .mw = mw->rp,
+                         .mr = mr != NULL ? mr->rp : NULL,
+                         .addr = info->addr,
+                         .length = info->length,
+                         .access = info->mw_access_flags & LAYER_REMOTE_RIGHTS,
+                         .flags = wr->send_flags & (RP_SEND_FENCE | RP_SEND_SIGNALED),
+                         .tag = wr->bind_mw.rkey & RP_MW_KEY_TAG};
+    return RP_OK;
+}
+
+static rp_status post_bind(const struct layer_qp *qp, const struct ibv_send_wr *wr,
+                           enum ibv_mw_type type)
+{
+    rp_bind_wr bind;
+    const rp_status status = convert_bind(qp, wr, type, &bind);
+    return status == RP_OK ? rp_post_bind(qp->rp, &bind) : status;
 }
 
 int layer_bind_mw(struct ibv_qp *handle, struct ibv_mw *mw, struct ibv_mw_bind *bind)
@@ -103,7 +114,7 @@ int layer_bind_mw(struct ibv_qp *handle, struct ibv_mw *mw, struct ibv_mw_bind *
     const struct ibv_send_wr wr = {.wr_id = bind->wr_id,
                                    .send_flags = bind->send_flags,
                                    .bind_mw = {.mw = mw, .bind_info = bind->bind_info}};
-    const int error = layer_result(post_bind(qp->rp, &wr, IBV_MW_TYPE_1));
+    const int error = layer_result(post_bind(qp, &wr, IBV_MW_TYPE_1));
     if (error == 0)
         mw->rkey = rp_mw_rkey(RP__CONTAINER(mw, struct layer_mw, verbs)->rp);
     return error;
@@ -114,26 +125,27 @@ int layer_post_send(struct ibv_qp *handle, struct ibv_send_wr *wr, struct ibv_se
     const struct layer_qp *qp = qp_of(handle);
     while (wr != NULL) {
         rp_send_wr converted[POST_BATCH];
-        struct ibv_send_wr *first = wr;
+        struct ibv_send_wr *originals[POST_BATCH + 1];
         uint32_t count = 0;
         uint32_t posted = 0;
         rp_status status;
-        for (; wr != NULL && count < POST_BATCH && wr->opcode != IBV_WR_BIND_MW; wr = wr->next)
+        for (; wr != NULL && count < POST_BATCH && wr->opcode != IBV_WR_BIND_MW; wr = wr->next) {
+            originals[count] = wr;
             convert_send(handle, wr, &converted[count++]);
+        }
+        originals[count] = wr;
         if (RP__UNLIKELY(qp->object.kind != LAYER_QP)) {
             status = destroyed();
         } else if (RP__LIKELY(count != 0)) {
             status = rp_post_send(qp->rp, converted, count, &posted);
         } else {
-            status = post_bind(qp->rp, first, IBV_MW_TYPE_2);
-            wr = first->next;
+            status = post_bind(qp, wr, IBV_MW_TYPE_2);
+            wr = wr->next;
         }
         if (RP__LIKELY(status == RP_OK))
             continue;
-        for (; posted > 0 && first != wr; posted--)
-            first = first->next;
         if (bad_wr != NULL)
-            *bad_wr = first;
+            *bad_wr = originals[posted];
         return layer_failed(status);
     }
     return 0;
@@ -145,22 +157,23 @@ RP__INLINE int post_receives(rp_qp *qp, rp_srq *srq, struct ibv_recv_wr *wr,
 {
     while (wr != NULL) {
         rp_recv_wr converted[POST_BATCH];
-        struct ibv_recv_wr *first = wr;
+        struct ibv_recv_wr *originals[POST_BATCH + 1];
         uint32_t count = 0;
         uint32_t posted = 0;
-        for (; wr != NULL && count < POST_BATCH; wr = wr->next)
+        for (; wr != NULL && count < POST_BATCH; wr = wr->next) {
+            originals[count] = wr;
             converted[count++] = (rp_recv_wr){.id = wr->wr_id,
                                               .sges = (const rp_sge *)wr->sg_list,
                                               .sge_count = (uint32_t)wr->num_sge};
+        }
+        originals[count] = wr;
         const rp_status status = qp != NULL    ? rp_post_recv(qp, converted, count, &posted)
                                  : srq != NULL ? rp_post_srq_recv(srq, converted, count, &posted)
                                                : destroyed();
         if (RP__LIKELY(status == RP_OK))
             continue;
-        for (; posted > 0 && first != wr; posted--)
-            first = first->next;
         if (bad_wr != NULL)
-            *bad_wr = first;
+            *bad_wr = originals[posted];
         return layer_failed(status);
     }
     return 0;
@@ -349,12 +362,31 @@ static void wr_abort(struct ibv_qp_ex *handle)
     pthread_mutex_unlock(&handle->qp_base.mutex);
 }
 
+/* A batch goes whole or not at all. An empty write stands in for a bind, since each takes one slot
+ * and suits the same QPs. */
+static rp_status check_batch(const struct layer_qp *qp)
+{
+    const struct layer_batch *batch = &qp->batch;
+    rp_status status = qp->object.kind == LAYER_QP ? RP_OK : destroyed();
+    for (uint32_t i = 0; i < batch->count && status == RP_OK; i++) {
+        if (batch->wrs[i].opcode == IBV_WR_BIND_MW) {
+            status = convert_bind(qp, &batch->wrs[i], IBV_MW_TYPE_2, &(rp_bind_wr){0});
+            batch->converted[i] = (rp_send_wr){.opcode = RP_OP_WRITE};
+        } else {
+            convert_send(&qp->verbs, &batch->wrs[i], &batch->converted[i]);
+        }
+    }
+    return status == RP_OK ? rp_can_post_send(qp->rp, batch->converted, batch->count) : status;
+}
+
 static int wr_complete(struct ibv_qp_ex *handle)
 {
-    const struct layer_batch *batch = &qp_of(&handle->qp_base)->batch;
-    const int error = batch->error != 0 || batch->count == 0
-                          ? batch->error
-                          : layer_post_send(&handle->qp_base, batch->wrs, NULL);
+    const struct layer_qp *qp = qp_of(&handle->qp_base);
+    int error = qp->batch.error;
+    if (error == 0 && qp->batch.count > 1)
+        error = layer_result(check_batch(qp));
+    if (error == 0 && qp->batch.count != 0)
+        error = layer_post_send(&handle->qp_base, qp->batch.wrs, NULL);
     wr_abort(handle);
     return error;
 }
@@ -364,12 +396,13 @@ static bool extend(struct layer_qp *qp)
     const struct ibv_qp_cap *cap = &qp->attr.cap;
     struct layer_batch *batch = &qp->batch;
     struct ibv_qp_ex *calls = &qp->extended;
-    batch->wrs =
-        calloc(cap->max_send_wr, sizeof(*batch->wrs) + cap->max_send_sge * sizeof(*batch->sges) +
-                                     cap->max_inline_data);
+    batch->wrs = calloc(cap->max_send_wr, sizeof(*batch->wrs) + sizeof(*batch->converted) +
+                                              cap->max_send_sge * sizeof(*batch->sges) +
+                                              cap->max_inline_data);
     if (batch->wrs == NULL)
         return false;
-    batch->sges = (struct ibv_sge *)(batch->wrs + cap->max_send_wr);
+    batch->converted = (rp_send_wr *)(batch->wrs + cap->max_send_wr);
+    batch->sges = (struct ibv_sge *)(batch->converted + cap->max_send_wr);
     batch->inline_data = (uint8_t *)(batch->sges + (size_t)cap->max_send_wr * cap->max_send_sge);
     calls->wr_atomic_cmp_swp = wr_atomic_cmp_swp;
     calls->wr_atomic_fetch_add = wr_atomic_fetch_add;

@@ -293,6 +293,14 @@ int32_t layer_rnr_retries(const struct layer_device *device, uint8_t count)
     return count == RETRY_FOREVER ? RP_RETRY_FOREVER : layer_retries(count);
 }
 
+/* Without responder resources an adapter refuses every read and atomic as an invalid request. */
+uint32_t layer_denied_access(unsigned access_flags, bool answers_no_reads)
+{
+    const uint32_t possible = answers_no_reads ? RP_ACCESS_REMOTE_WRITE : LAYER_REMOTE_RIGHTS;
+    const uint32_t denied = LAYER_REMOTE_RIGHTS & ~(access_flags & possible);
+    return denied != 0 ? denied : RP_DENY_NOTHING;
+}
+
 /* The delays run 10, 20, 30, 40, 60, 80, 120, 160 µs and so on, and 0 stands after 31. */
 static uint32_t rnr_delay_us(uint8_t code)
 {
@@ -354,10 +362,6 @@ static int convert_change(const struct layer_device *device, const struct ibv_qp
     }
     if ((mask & IBV_QP_PKEY_INDEX) != 0)
         tuning->pkey_index = (int16_t)(attr->pkey_index != 0 ? attr->pkey_index : RP_PATH_ZERO);
-    if ((mask & IBV_QP_ACCESS_FLAGS) != 0 && layer_has(device, RP_CAP_DENY_ACCESS)) {
-        const uint32_t denied = LAYER_REMOTE_RIGHTS & ~attr->qp_access_flags;
-        tuning->deny_access = denied != 0 ? denied : RP_DENY_NOTHING;
-    }
     if ((mask & IBV_QP_MIN_RNR_TIMER) != 0)
         tuning->rnr_delay_us = rnr_delay_us(attr->min_rnr_timer);
     if ((mask & IBV_QP_TIMEOUT) != 0) {
@@ -427,12 +431,19 @@ int ibv_modify_qp(struct ibv_qp *qp_handle, struct ibv_qp_attr *attr, int mask)
     }
     rp_qp_change change = {.size = sizeof(change)};
     rp_endpoint peer;
+    const bool answers_no_reads = (mask & IBV_QP_MAX_DEST_RD_ATOMIC) != 0
+                                      ? next.max_dest_rd_atomic == 0
+                                      : qp->answers_no_reads && to != IBV_QPS_RESET;
+    if ((mask & (IBV_QP_ACCESS_FLAGS | IBV_QP_MAX_DEST_RD_ATOMIC)) != 0 &&
+        layer_has(device, RP_CAP_DENY_ACCESS))
+        change.tuning.deny_access = layer_denied_access(next.qp_access_flags, answers_no_reads);
     if (check_mask(qp, qp_handle->state, to, mask) != 0 || check_values(device, &next, mask) != 0 ||
         convert_change(device, &next, mask, &change, &peer) != 0 ||
         ((mask & IBV_QP_AV) != 0 && check_source(device, &next.ah_attr, &info.local.gid) != 0) ||
         layer_result(rp_qp_modify(qp->rp, (rp_qp_state)to, &change)) != 0)
         return errno;
     qp->attr = next;
+    qp->answers_no_reads = answers_no_reads;
     qp_handle->state = to;
     return 0;
 }

@@ -15,6 +15,7 @@ struct layer_srq {
  * i has the i-th share of `sges` and of `inline_data`. */
 struct layer_batch {
     struct ibv_send_wr *wrs;
+    rp_send_wr *converted; /* only while ibv_wr_complete() checks them */
     struct ibv_sge *sges;
     uint8_t *inline_data;
     struct ibv_send_wr spare;
@@ -28,6 +29,7 @@ struct layer_qp {
     rp_qp *rp;
     struct ibv_qp_attr attr; /* what the program has set, for ibv_query_qp() */
     bool signals_all;
+    bool answers_no_reads;  /* the program has given it no responder resources */
     struct rp__list groups; /* the multicast groups that it has joined */
     struct layer_batch batch;
     /* The identifier that connects it, which loses it when it is destroyed. Under the mutex. */
@@ -44,6 +46,9 @@ struct layer_qp *layer_qp_create(struct ibv_context *handle, struct ibv_qp_init_
 struct ibv_srq *layer_create_srq_ex(struct ibv_context *handle, struct ibv_srq_init_attr_ex *attr);
 
 void layer_qp_leave_groups(struct layer_qp *qp);
+
+/* The `deny_access` that follows from a QP's access flags and responder resources. */
+uint32_t layer_denied_access(unsigned access_flags, bool answers_no_reads);
 
 /* The library's values for verbs' codes. */
 uint32_t layer_ack_timeout_us(uint8_t code);

@@ -138,6 +138,13 @@ typedef struct rp_wc {
 RP_API rp_status rp_post_send(rp_qp *qp, const rp_send_wr *wrs, uint32_t count, uint32_t *posted);
 
 /**
+ * Says whether rp_post_send() would take all of these requests now, and posts none, for a caller
+ * whose batch must go whole or not at all. On a verbs device only the adapter knows the free slots,
+ * so they are not checked. Thread safety, blocking and errors are as for rp_post_send().
+ */
+RP_API rp_status rp_can_post_send(rp_qp *qp, const rp_send_wr *wrs, uint32_t count);
+
+/**
  * Posts receive buffers, under the same rules as rp_post_send(). Legal from INIT on. Through the
  * proxy it may wait briefly for the daemon, unless RP_QP_CREDITED_RECV.
  * Errors: RP_ERR_QUEUE_FULL, RP_ERR_STATE in RESET, RP_ERR_LIMIT, RP_ERR_INVALID on a QP that uses

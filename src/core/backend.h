@@ -136,6 +136,8 @@ struct rp__device_ops {
      * where the last one timed out. Default: moving to the error state has flushed everything. */
     rp_status (*qp_drain)(rp_qp *qp, uint64_t deadline_ns);
     void (*qp_backlog)(rp_qp *qp, struct rp__qp_backlog *backlog); /* atomic */
+    /* Unlocked, and on the data path. The send queue's slots that are not free. Default: 0. */
+    uint32_t (*qp_sends_held)(rp_qp *qp);
 
     /* Sets `post_recv`, and may raise `depth` and `max_sge`. */
     rp_status (*srq_create)(rp_srq *srq);

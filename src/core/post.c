@@ -81,6 +81,27 @@ rp_status rp_post_send(rp_qp *qp, const rp_send_wr *wrs, uint32_t count, uint32_
     return qp->post_send(qp, wrs, count, posted);
 }
 
+static rp_status can_post_send(rp_qp *qp, const rp_send_wr *wrs, uint32_t count)
+{
+    RP__REQUIRE(qp);
+    if (count != 0)
+        RP__REQUIRE(wrs);
+    for (uint32_t i = 0; i < count; i++) {
+        uint32_t length;
+        if (!rp__send_wr_valid(qp, &wrs[i], &length) ||
+            (qp->attr.type == RP_QP_UD && !rp__datagram_wr_valid(qp, &wrs[i])))
+            return rp__refuse_send(qp, &wrs[i]);
+    }
+    const struct rp__device_ops *ops = qp->object.device->ops;
+    const uint32_t held = ops->qp_sends_held != NULL ? ops->qp_sends_held(qp) : 0;
+    return (uint64_t)held + count <= qp->attr.send_depth ? RP_OK : rp__send_queue_full(qp);
+}
+
+rp_status rp_can_post_send(rp_qp *qp, const rp_send_wr *wrs, uint32_t count)
+{
+    return RP__TRACED(can_post_send(qp, wrs, count));
+}
+
 static rp_status post_recv(rp_qp *qp, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted)
 {
     uint32_t unwanted;

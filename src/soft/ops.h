@@ -33,7 +33,7 @@
     .disconnect = rp__soft_disconnect, .impair = rp__soft_impair, .cq_break = rp__soft_cq_break,  \
     .srq_break = rp__soft_srq_break, .unplug = rp__soft_unplug, .confirm = rp__soft_confirm,      \
     .mw_create = rp__soft_mw_create, .mw_destroy = rp__soft_mw_destroy,                           \
-    .post_bind = rp__soft_post_bind
+    .post_bind = rp__soft_post_bind, .qp_sends_held = rp__soft_sends_held
 
 /* The transport has set `transport`, `link` and `signals`. Fills in `info`, to which a transport
  * that handles `tx.mismatched` and `rx.dropping` adds RP_CAP_EXACT and RP_CAP_UC. A failure leaves

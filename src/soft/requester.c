@@ -113,6 +113,15 @@ void rp__soft_finish_post(struct soft_qp *qp)
         soft_keep_timed(group);
 }
 
+uint32_t rp__soft_sends_held(rp_qp *base)
+{
+    struct soft_qp *qp = (struct soft_qp *)base;
+    const struct soft_hold held = soft_lock(&qp->member);
+    const uint32_t count = qp->sq.tail - qp->sq.released;
+    soft_unlock(held);
+    return count;
+}
+
 // NOLINTNEXTLINE(readability-non-const-parameter): other backends write the key
 rp_status rp__soft_post_bind(rp_qp *base, const rp_bind_wr *wr, uint32_t *key)
 {

@@ -8,7 +8,8 @@
 /* The general path of posting is rp__sq_admit() and rp__sq_defer() for each request, and then this.
  * It starts or flushes them, and sees that somebody will finish them. */
 void rp__soft_finish_post(struct soft_qp *qp);
-/* A device operation. It takes the lock. */
+/* Two device operations. They take the lock. */
+uint32_t rp__soft_sends_held(rp_qp *base);
 rp_status rp__soft_post_bind(rp_qp *base, const rp_bind_wr *wr, uint32_t *key);
 /* Starts deferred requests, until one has to wait. */
 void rp__soft_start_requests(struct soft_qp *qp);

@@ -55,21 +55,31 @@ static void destroy(struct rdma_cm_id **id)
     *id = NULL;
 }
 
+static void create_listener(struct sockaddr *address)
+{
+    assert_int_equal(rdma_create_id(passive, &listener, &listener, RDMA_PS_TCP), 0);
+    assert_int_equal(rdma_bind_addr(listener, address), 0);
+    assert_int_equal(rdma_listen(listener, 0), 0);
+}
+
+static void create_client(struct sockaddr *destination)
+{
+    assert_int_equal(rdma_create_id(active, &client, NULL, RDMA_PS_TCP), 0);
+    assert_int_equal(rdma_resolve_addr(client, NULL, destination, 1000), 0);
+    expect(active, RDMA_CM_EVENT_ADDR_RESOLVED);
+    assert_int_equal(rdma_resolve_route(client, 1000), 0);
+    expect(active, RDMA_CM_EVENT_ROUTE_RESOLVED);
+    create_qp(client);
+}
+
 static int set_up(void **state)
 {
     struct sockaddr_in loopback = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
     (void)state;
     assert_non_null(passive = rdma_create_event_channel());
     assert_non_null(active = rdma_create_event_channel());
-    assert_int_equal(rdma_create_id(passive, &listener, &listener, RDMA_PS_TCP), 0);
-    assert_int_equal(rdma_bind_addr(listener, (struct sockaddr *)&loopback), 0);
-    assert_int_equal(rdma_listen(listener, 0), 0);
-    assert_int_equal(rdma_create_id(active, &client, NULL, RDMA_PS_TCP), 0);
-    assert_int_equal(rdma_resolve_addr(client, NULL, rdma_get_local_addr(listener), 1000), 0);
-    expect(active, RDMA_CM_EVENT_ADDR_RESOLVED);
-    assert_int_equal(rdma_resolve_route(client, 1000), 0);
-    expect(active, RDMA_CM_EVENT_ROUTE_RESOLVED);
-    create_qp(client);
+    create_listener((struct sockaddr *)&loopback);
+    create_client(rdma_get_local_addr(listener));
     return 0;
 }
 
@@ -185,6 +195,54 @@ static void a_missing_listener_is_an_event(void **state)
     assert_int_equal(expect(active, RDMA_CM_EVENT_REJECTED).status, REJECT_NO_LISTENER);
 }
 
+static void accept_client(struct rdma_cm_id **server, struct rdma_conn_param *param)
+{
+    *server = expect(passive, RDMA_CM_EVENT_CONNECT_REQUEST).id;
+    create_qp(*server);
+    assert_int_equal(rdma_accept(*server, param), 0);
+    expect(active, RDMA_CM_EVENT_ESTABLISHED);
+    expect(passive, RDMA_CM_EVENT_ESTABLISHED);
+}
+
+/* As perftest's server does, on a slow machine. */
+static void a_server_may_take_its_time_to_listen_again(void **state)
+{
+    struct sockaddr_storage address = listener->route.addr.src_storage;
+    struct rdma_cm_id *first = client;
+    struct rdma_cm_id *servers[2];
+    (void)state;
+    assert_int_equal(rdma_connect(first, NULL), 0);
+    accept_client(&servers[0], NULL);
+    destroy(&listener);
+    create_client((struct sockaddr *)&address);
+    assert_int_equal(rdma_connect(client, NULL), 0);
+    usleep(400000);
+    create_listener((struct sockaddr *)&address);
+    accept_client(&servers[1], NULL);
+    destroy(&servers[0]);
+    destroy(&servers[1]);
+    destroy(&first);
+}
+
+static void accepting_without_responder_resources_refuses_reads(void **state)
+{
+    struct rdma_cm_id *server;
+    struct ibv_send_wr *bad;
+    struct ibv_wc wc;
+    (void)state;
+    assert_int_equal(rdma_connect(client, NULL), 0);
+    accept_client(&server, &(struct rdma_conn_param){0});
+    assert_int_equal(ibv_post_send(client->qp,
+                                   &(struct ibv_send_wr){.opcode = IBV_WR_RDMA_READ,
+                                                         .send_flags = IBV_SEND_SIGNALED},
+                                   &bad),
+                     0);
+    while (ibv_poll_cq(client->send_cq, 1, &wc) == 0)
+        usleep(1000);
+    assert_int_equal(wc.status, IBV_WC_REM_INV_REQ_ERR);
+    destroy(&server);
+}
+
 static void await_request(void)
 {
     assert_int_equal(rdma_connect(client, NULL), 0);
@@ -257,6 +315,8 @@ int main(void)
         TEST(a_qp_of_the_programs_own_meets_a_managed_one),
         TEST(a_rejection_carries_its_data),
         TEST(a_missing_listener_is_an_event),
+        TEST(a_server_may_take_its_time_to_listen_again),
+        TEST(accepting_without_responder_resources_refuses_reads),
         TEST(destroying_a_listener_rejects_its_queued_requests),
         TEST(migrating_takes_queued_events_along),
         TEST(wrong_calls_are_refused),

@@ -222,6 +222,38 @@ static void a_batch_with_a_mistake_posts_nothing(void **state)
     assert_string_equal(memory + 100, "");
 }
 
+/* Builds a batch of empty writes, and leaves it open. */
+static struct ibv_qp_ex *start_writes(uint32_t count, uint64_t id)
+{
+    struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(sender);
+    ibv_wr_start(qp);
+    qp->wr_id = id;
+    qp->wr_flags = IBV_SEND_SIGNALED;
+    for (uint32_t i = 0; i < count; i++)
+        ibv_wr_rdma_write(qp, mr->rkey, (uintptr_t)memory);
+    return qp;
+}
+
+static void a_batch_that_the_device_would_cut_short_posts_nothing(void **state)
+{
+    struct ibv_qp_attr attr;
+    struct ibv_qp_init_attr init;
+    (void)state;
+    assert_int_equal(ibv_query_qp(sender, &attr, IBV_QP_CAP, &init), 0);
+    const uint32_t depth = init.cap.max_send_wr;
+    assert_int_equal(ibv_wr_complete(start_writes(depth - 2, 1)), 0);
+    assert_int_equal(ibv_wr_complete(start_writes(3, 2)), ENOMEM);
+    struct ibv_qp_ex *qp = start_writes(1, 2);
+    ibv_wr_atomic_fetch_add(qp, mr->rkey, (uintptr_t)memory, 1);
+    assert_int_equal(ibv_wr_complete(qp), EINVAL);
+    qp = start_writes(1, 2);
+    ibv_wr_bind_mw(qp, NULL, 0, &(struct ibv_mw_bind_info){0});
+    assert_int_equal(ibv_wr_complete(qp), EINVAL);
+    assert_int_equal(ibv_wr_complete(start_writes(2, 1)), 0);
+    for (uint32_t i = 0; i < depth; i++)
+        assert_int_equal(next_completion().wr_id, 1);
+}
+
 static void take_cq_event(void)
 {
     struct ibv_cq *fired = NULL;
@@ -349,6 +381,59 @@ static void a_wrong_psn_gets_no_answer(void **state)
     assert_string_equal(memory, "");
 }
 
+static enum ibv_wc_status post_to(struct ibv_qp *qp, enum ibv_wr_opcode opcode, uint32_t lkey)
+{
+    struct ibv_sge sge = {(uintptr_t)memory, 8, lkey};
+    struct ibv_send_wr wr = {.sg_list = &sge,
+                             .num_sge = 1,
+                             .opcode = opcode,
+                             .send_flags = IBV_SEND_SIGNALED,
+                             .wr.rdma = {(uintptr_t)memory + 8, mr->rkey}};
+    struct ibv_send_wr *bad;
+    assert_int_equal(ibv_post_send(qp, &wr, &bad), 0);
+    return next_completion().status;
+}
+
+static void a_qp_without_responder_resources_refuses_reads(void **state)
+{
+    struct ibv_qp_attr attr = attr_towards(sender);
+    (void)state;
+    assert_int_equal(post_to(sender, IBV_WR_RDMA_READ, mr->lkey), IBV_WC_SUCCESS);
+    attr.max_dest_rd_atomic = 0;
+    restart(receiver, attr);
+    restart(sender, attr_towards(receiver));
+    assert_int_equal(ibv_modify_qp(receiver, &attr, IBV_QP_ACCESS_FLAGS), 0);
+    write_once();
+    assert_int_equal(post_to(sender, IBV_WR_RDMA_READ, mr->lkey), IBV_WC_REM_INV_REQ_ERR);
+}
+
+static void a_failure_on_a_uc_qp_stops_only_its_sends(void **state)
+{
+    struct ibv_qp *qps[] = {create_qp(IBV_QPT_UC), create_qp(IBV_QPT_UC)};
+    const int to_rtr = TO_RTR & ~(IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+    struct ibv_qp_attr attr;
+    (void)state;
+    for (int i = 0; i < 2; i++) {
+        attr = attr_towards(qps[1 - i]);
+        assert_int_equal(modify(qps[i], attr, IBV_QPS_INIT, TO_INIT), 0);
+        assert_int_equal(modify(qps[i], attr, IBV_QPS_RTR, to_rtr), 0);
+        assert_int_equal(modify(qps[i], attr, IBV_QPS_RTS, IBV_QP_STATE | IBV_QP_SQ_PSN), 0);
+    }
+    assert_int_equal(post_to(qps[0], IBV_WR_SEND, ~mr->lkey), IBV_WC_LOC_PROT_ERR);
+    assert_int_equal(post_to(qps[0], IBV_WR_SEND, mr->lkey), IBV_WC_WR_FLUSH_ERR);
+    assert_int_equal(ibv_query_qp(qps[0], &attr, IBV_QP_STATE, &(struct ibv_qp_init_attr){0}), 0);
+    assert_int_equal(attr.qp_state, IBV_QPS_SQE);
+    for (int to = 0; to < 2; to++) {
+        struct ibv_sge sge = {(uintptr_t)memory + 64, 8, mr->lkey};
+        struct ibv_recv_wr *bad;
+        assert_int_equal(
+            ibv_post_recv(qps[to], &(struct ibv_recv_wr){.sg_list = &sge, .num_sge = 1}, &bad), 0);
+        assert_int_equal(post_to(qps[1 - to], IBV_WR_SEND, mr->lkey), IBV_WC_SUCCESS);
+        assert_int_equal(next_completion().status, IBV_WC_SUCCESS);
+        assert_int_equal(modify(qps[0], attr, IBV_QPS_RTS, IBV_QP_STATE), 0);
+    }
+}
+
 static void a_bind_takes_its_turn_in_a_list(void **state)
 {
     struct ibv_mr *bindable =
@@ -458,6 +543,7 @@ int main(void)
         TEST(each_call_fails_in_its_own_convention),
         TEST(a_full_queue_names_the_first_request_left),
         TEST(a_batch_with_a_mistake_posts_nothing),
+        TEST(a_batch_that_the_device_would_cut_short_posts_nothing),
         TEST(completion_events_queue_one_for_each_arming),
         TEST(a_destroy_waits_for_the_acknowledgement),
         TEST(a_bad_key_fails_in_the_completion_and_raises_an_event),
@@ -466,6 +552,8 @@ int main(void)
         TEST(reregistering_moves_a_region),
         TEST(a_lid_is_address_enough),
         TEST(a_wrong_psn_gets_no_answer),
+        TEST(a_qp_without_responder_resources_refuses_reads),
+        TEST(a_failure_on_a_uc_qp_stops_only_its_sends),
         TEST(a_bind_takes_its_turn_in_a_list),
         TEST(wrong_and_stale_handles_are_refused),
         TEST(what_is_missing_is_reported_as_unsupported),

@@ -44,9 +44,10 @@ check "a confined rping server" \
     rping -c -V -a "$host" -p 7422 -C 10 -S 5000
 
 # With -R, perftest needs no TCP connection. It cannot be the confined server here: a stock client
-# connects a second time without waiting for the listener, and crashes if it comes first.
-bandwidth=(ib_write_bw -R -F -n 20 -s 8192)
-check "a confined ib_write_bw client" \
+# connects a second time without waiting for the listener, and crashes if it comes first. With -b
+# the confined program is a target all the same.
+bandwidth=(ib_write_bw -R -b -F -n 20 -s 8192)
+check "a confined ib_write_bw client, writing and written to" \
     serve_and_connect 1 7423 "${bandwidth[@]}" -d "$RDMAPROXY_DEVICE" -p 7423 -- \
     confined "${bandwidth[@]}" -p 7423 "$far"
 
