@@ -95,8 +95,10 @@ def perftest() -> list[Case]:
     variants += [f"ib_send_bw {option}" for option in ("-c UD", "-c UC", "--use-srq", "-e")]
     variants.append("ib_write_bw -c UC")
     cases = [pair(f"{each} -F -n 20", counters[each.split("_")[1]], name=each) for each in variants]
-    name = "ib_write_bw through the proxy"
-    return [*cases, pair("ib_write_bw -F -n 20", "write.bytes", name=name, proxied=True)]
+    for each in "ib_write_bw", "ib_write_bw -R -b":
+        name = f"{each} through the proxy"
+        cases.append(pair(f"{each} -F -n 20", "write.bytes", name=name, proxied=True))
+    return cases
 
 
 def other_benchmarks() -> list[Case]:
