@@ -6,7 +6,6 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
-#include <string.h>
 
 /* How many buffers each direction uses in turn, and so how many messages may be in flight: 128
  * small ones, down to 8 from 64 KiB, and fewer where those would take over 64 MiB. */
@@ -21,31 +20,8 @@ static inline uint32_t touch_buffers(size_t size)
     return count;
 }
 
-static inline void touch_write(uint8_t *data, size_t size, uint64_t message)
-{
-    const uint64_t value = message + 1;
-    size_t offset = 0;
-
-    for (; size - offset >= sizeof(value); offset += sizeof(value))
-        memcpy(data + offset, &value, sizeof(value));
-    for (; offset < size; offset++)
-        data[offset] = (uint8_t)value;
-}
-
+void touch_write(uint8_t *data, size_t size, uint64_t message);
 /* Whether the data adds up to what touch_write() gave that message. */
-static inline bool touch_read(const uint8_t *data, size_t size, uint64_t message)
-{
-    const uint64_t value = message + 1;
-    uint64_t sum = 0;
-    size_t offset = 0;
-
-    for (uint64_t word; size - offset >= sizeof(word); offset += sizeof(word)) {
-        memcpy(&word, data + offset, sizeof(word));
-        sum += word;
-    }
-    for (; offset < size; offset++)
-        sum += data[offset];
-    return sum == value * (size / sizeof(value)) + (uint8_t)value * (size % sizeof(value));
-}
+bool touch_read(const uint8_t *data, size_t size, uint64_t message);
 
 #endif
