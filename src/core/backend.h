@@ -22,6 +22,7 @@
  *   one, is polled.
  * - In the error state it takes posts and flushes them. A failed UD send moves the QP to SQE.
  * - After a QP is reset or destroyed, polling its old completions touches nothing of the QP.
+ * - It says why a QP fails with core/failure.h. Without that, explanations tell only the status.
  * - When a CQ overruns, it raises RP_EVENT_CQ_ERR once, fails every poll with RP_ERR_OVERRUN, and
  *   calls rp__cq_fail_qps().
  * - When a QP on an SRQ has failed and will take no more receives, it reports
@@ -138,6 +139,8 @@ struct rp__device_ops {
     void (*qp_backlog)(rp_qp *qp, struct rp__qp_backlog *backlog); /* atomic */
     /* Unlocked, and on the data path. The send queue's slots that are not free. Default: 0. */
     uint32_t (*qp_sends_held)(rp_qp *qp);
+    /* Atomic. Brings `counters.served` up to date, where peers reach memory unseen. */
+    void (*qp_count_served)(rp_qp *qp);
 
     /* Sets `post_recv`, and may raise `depth` and `max_sge`. */
     rp_status (*srq_create)(rp_srq *srq);
@@ -245,8 +248,10 @@ uint32_t rp__qp_supported_opcodes(const rp_qp *qp);
 void rp__qp_set_state(rp_qp *qp, rp_qp_state state);
 /* `object` is a QP's, a CQ's or an SRQ's. */
 void rp__raise_object_event(struct rp__object *object, rp_event_type type);
-/* The same, unless it has raised `type` for this QP since the QP was last in RESET. It is for
- * RP_EVENT_QP_FATAL and RP_EVENT_QP_LAST_WQE_REACHED. */
+/* The same, with a message that is more exact than the type's meaning. */
+void rp__raise_explained_event(struct rp__object *object, rp_event_type type, const char *message);
+/* Like rp__raise_object_event(), unless it has raised `type` for this QP since the QP was last in
+ * RESET. It is for RP_EVENT_QP_FATAL and RP_EVENT_QP_LAST_WQE_REACHED. */
 void rp__qp_raise_once(rp_qp *qp, rp_event_type type);
 /* `port` is 0 for the whole device; `code` goes with RP_EVENT_UNKNOWN. */
 void rp__raise_device_event(rp_device *device, rp_event_type type, uint32_t port, uint32_t code);

@@ -32,12 +32,16 @@ struct rp__traffic {
     _Atomic uint64_t bytes;
 };
 
+/* What peers do to this side's memory. */
+enum rp__served { RP__SERVED_WRITE, RP__SERVED_READ, RP__SERVED_ATOMIC, RP__SERVED_COUNT };
+
 struct rp__qp_counters {
     struct rp__traffic posted[RP__OPCODE_COUNT];
     struct rp__traffic received; /* successful receive completions */
     _Atomic uint64_t receives_posted;
     _Atomic uint64_t stalls[RP__STALL_COUNT];
     _Atomic uint64_t errors[RP__WC_STATUS_COUNT];
+    struct rp__traffic served[RP__SERVED_COUNT];
 };
 
 struct rp__device_counters {
@@ -67,6 +71,14 @@ static inline void rp__counters_add(struct rp__qp_counters *sum, const struct rp
     const _Atomic uint64_t *from = (const _Atomic uint64_t *)part;
     for (size_t i = 0; i < sizeof(*part) / sizeof(*from); i++)
         rp__count(&to[i], (uint64_t)sign * atomic_load_explicit(&from[i], memory_order_relaxed));
+}
+
+/* For a write, a read or an atomic. */
+RP__INLINE enum rp__served rp__served_as(rp_opcode opcode)
+{
+    return opcode < RP_OP_READ    ? RP__SERVED_WRITE
+           : opcode == RP_OP_READ ? RP__SERVED_READ
+                                  : RP__SERVED_ATOMIC;
 }
 
 RP__INLINE void rp__count_traffic(struct rp__traffic *traffic, uint64_t bytes)

@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "base/api.h"
+#include "base/text.h"
 #include "core/device.h"
 #include "core/hotplug.h"
 #include "core/names.h"
@@ -236,12 +237,18 @@ void rp__raise_presence_event(rp_event_type type, const char *device_name)
     pthread_mutex_unlock(&mutex);
 }
 
-void rp__raise_object_event(struct rp__object *object, rp_event_type type)
+void rp__raise_explained_event(struct rp__object *object, rp_event_type type, const char *message)
 {
     char text[RP_TEXT_MAX];
-    snprintf(text, sizeof(text), "%s on %s: %s", rp__object_name(object).text,
-             object->device->info.name, rp__event_type_text(type));
+    struct rp__writer writer = rp__writer_on(text, sizeof(text));
+    rp__write(&writer, "%s on %s: %s", rp__object_name(object).text, object->device->info.name,
+              message);
     rp__events_post_object(object, &(struct rp__event_note){.type = type, .text = text});
+}
+
+void rp__raise_object_event(struct rp__object *object, rp_event_type type)
+{
+    rp__raise_explained_event(object, type, rp__event_type_text(type));
 }
 
 void rp__raise_device_event(rp_device *device, rp_event_type type, uint32_t port, uint32_t code)

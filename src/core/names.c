@@ -68,6 +68,11 @@ const char *rp_opcode_name(rp_opcode opcode)
     LOOK_UP(RP_OPCODE_LIST, NAME_CASE, opcode)
 }
 
+const char *rp__opcode_text(rp_opcode opcode)
+{
+    LOOK_UP(RP_OPCODE_LIST, TEXT_CASE, opcode)
+}
+
 const char *rp_wc_opcode_name(rp_wc_opcode opcode)
 {
     LOOK_UP(RP_WC_OPCODE_LIST, NAME_CASE, opcode)

@@ -74,6 +74,8 @@ struct rp_device {
         struct rp__flag alarm;    /* wakes threads asleep on a CQ's descriptor */
         uint32_t failed_sleepers; /* threads on failed CQs, for which `alarm` stays raised */
         char loss_message[RP_TEXT_MAX];
+        pthread_mutex_t failure_mutex; /* see core/failure.h */
+        struct rp__latest_failures *latest_failures;
     } core;
 };
 
@@ -177,6 +179,8 @@ struct rp_qp {
         struct rp__conn_waiter *conn_waiter; /* the blocked caller; null if it wants an event */
         int32_t conn_timeout_ms;
         bool accepting;
+        bool failed_by_caller;            /* a modify or a drain began the error state */
+        struct rp__qp_failures *failures; /* see core/failure.h */
     } core;
 };
 

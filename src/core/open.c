@@ -47,6 +47,7 @@ static rp_device *allocate_device(const struct rp__backend *backend, const char 
     snprintf(device->info.name, sizeof(device->info.name), "%s", name);
     snprintf(device->info.backend, sizeof(device->info.backend), "%s", backend->name);
     pthread_mutex_init(&device->mutex, NULL);
+    pthread_mutex_init(&device->core.failure_mutex, NULL);
     rp__cond_init(&device->core.qp_idle);
     for (size_t kind = 0; kind < RP__KIND_COUNT; kind++)
         rp__list_init(&device->objects[kind]);
@@ -71,6 +72,8 @@ static void free_device(rp_device *device)
     rp__flag_close(&device->core.alarm);
     pthread_cond_destroy(&device->core.qp_idle);
     pthread_mutex_destroy(&device->mutex);
+    pthread_mutex_destroy(&device->core.failure_mutex);
+    free(device->core.latest_failures);
     free(device);
 }
 

@@ -6,6 +6,7 @@
 
 #include "base/api.h"
 #include "core/device.h"
+#include "core/failure.h"
 
 #define QP_FLAGS \
     (RP_QP_SINGLE_THREAD | RP_QP_SIGNAL_ALL | RP_QP_START_RESET | RP_QP_CREDITED_RECV | RP_QP_EXACT)
@@ -87,6 +88,8 @@ void rp__qp_set_state(rp_qp *qp, rp_qp_state state)
     qp->takes_receives = state != RP_QP_RESET && qp->attr.srq == NULL;
     if (state == RP_QP_RESET)
         qp->core.raised_once = 0;
+    if (state == RP_QP_RESET || (state == RP_QP_RTS && qp->state == RP_QP_SQE))
+        rp__failure_forget(qp);
     qp->state = state;
     /* Test `lost` last, or the stores above could undo a concurrent refuse_posts(). */
     if (qp->object.device->lost)
@@ -186,6 +189,7 @@ void rp__cq_fail_qps(rp_cq *cq)
     RP__LIST_EACH (node, &cq->object.device->objects[RP__KIND_QP]) {
         rp_qp *qp = RP__OBJECT_AT(node, rp_qp);
         if ((qp->attr.send_cq == cq || qp->attr.recv_cq == cq) && qp->state != RP_QP_RESET) {
+            rp__failure_record(qp, RP_WC_FLUSH_ERR, NULL, rp__cause_of_overrun(cq).text);
             rp__qp_fail(qp);
             rp__qp_raise_once(qp, RP_EVENT_QP_FATAL);
         }
@@ -300,6 +304,8 @@ static rp_status change_state(rp_qp *qp, rp_qp_state state, const rp_qp_change *
         rp__conn_abandon(qp, state == RP_QP_RESET ? "the QP was reset" : "the QP was failed");
         transition.from = qp->state;
     }
+    if (state != transition.from)
+        qp->core.failed_by_caller = state == RP_QP_ERROR;
     return apply(qp, &transition);
 }
 
@@ -356,6 +362,7 @@ static rp_status drain_qp(rp_qp *qp, int timeout_ms)
     if (qp->conn.state == RP_CONN_CONNECTING)
         rp__conn_abandon(qp, "the QP was drained");
     const bool flushing = device->lost || qp->state == RP_QP_ERROR;
+    qp->core.failed_by_caller |= !flushing;
     RP__TRY(rp__qp_leave(qp, flushing ? RP_OK : step_to(qp, RP_QP_ERROR)));
     for (;;) {
         const uint64_t until = RP__MIN(deadline, rp__now_ns() + DRAIN_SLICE_NS);
@@ -519,6 +526,7 @@ static rp_status destroy_qp(struct rp__object *object)
     RP__VOID_OP_IF_ANY(object->device, qp_destroy, qp);
     rp__counters_add(retired, &so_far, -1);
     rp__counters_add(retired, &qp->counters, 1);
+    rp__failure_forget(qp);
     return RP_OK;
 }
 

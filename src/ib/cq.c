@@ -10,6 +10,7 @@
 #include <sys/eventfd.h>
 
 #include "base/sleep.h"
+#include "core/failure.h"
 #include "ib/ib.h"
 
 #define COLLECT_BATCH 64
@@ -91,6 +92,8 @@ static void note_failure(struct ib_cq *cq, rp_wc *wc)
         return;
     /* The QP's other CQ may be counting too. */
     atomic_fetch_add_explicit(&qp->handle.counters.errors[wc->status], 1, memory_order_relaxed);
+    if (wc->status != RP_WC_FLUSH_ERR)
+        rp__failure_record_completion(&qp->handle, wc);
     if (qp->handle.attr.type == RP_QP_RC)
         rp__ib_qp_failed(qp);
 }

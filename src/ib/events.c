@@ -7,6 +7,8 @@
 #include <sys/epoll.h>
 #include <unistd.h>
 
+#include "core/failure.h"
+#include "core/names.h"
 #include "ib/ib.h"
 
 #define KERNEL_UEVENTS 1 /* the netlink group that needs no udev */
@@ -75,6 +77,10 @@ static void qp_event(struct ib_qp *qp, enum ibv_event_type type)
     const bool failed = atomic_load(&qp->handle.state) == RP_QP_ERROR;
     const bool said_already = type == IBV_EVENT_QP_LAST_WQE_REACHED &&
                               ib_has_quirk(&qp->handle.object, IB_NO_LAST_WQE_EVENT);
+    if (failed && (type == IBV_EVENT_QP_FATAL || type == IBV_EVENT_QP_REQ_ERR ||
+                   type == IBV_EVENT_QP_ACCESS_ERR))
+        rp__failure_record(&qp->handle, RP_WC_FLUSH_ERR, NULL,
+                           rp__event_type_text((rp_event_type)type));
     if (type == IBV_EVENT_QP_FATAL && failed)
         rp__qp_raise_once(&qp->handle, RP_EVENT_QP_FATAL);
     else if (type == IBV_EVENT_QP_LAST_WQE_REACHED && failed)

@@ -8,7 +8,7 @@
 
 #include <string.h>
 
-#include "core/object.h"
+#include "core/failure.h"
 
 /* A key is a table index above a generation, so a key that is off by one is never another's. */
 #define RP__KEY_GENERATION_BITS 14
@@ -24,9 +24,16 @@ struct rp__region {
     uint8_t *data;
 };
 
+/* The first and the latest key that an index has lost, which tell a stale key from a wrong one. */
+struct rp__retired_keys {
+    _Atomic uint32_t first;
+    _Atomic uint32_t last;
+};
+
 /* Has an entry for every index, so that no lookup needs a bounds check. */
 struct rp__regions {
     struct rp__region *entries;
+    struct rp__retired_keys *retired;
 };
 
 rp_status rp__regions_init(struct rp__regions *regions);
@@ -96,6 +103,19 @@ bool rp__iov_check(struct rp__iov *iov, const struct rp__regions *regions, uint3
  * and is taken as it is. */
 bool rp__iov_of_send(struct rp__iov *iov, const struct rp__regions *regions, uint32_t pd,
                      const rp_send_wr *wr);
+
+/* Why `length` bytes at `addr` fail the checks of rp__sge_check(): the first rule that they break.
+ */
+struct rp__cause rp__region_explain(const struct rp__regions *regions, uint32_t pd, uint32_t key,
+                                    uint64_t addr, uint64_t length, uint32_t access) RP__COLD;
+/* Why rp__iov_check() or rp__iov_of_send() has failed. */
+struct rp__cause rp__sges_explain(const struct rp__regions *regions, uint32_t pd,
+                                  const rp_sge *sges, uint32_t count, uint32_t access) RP__COLD;
+struct rp__cause rp__send_explain(const struct rp__regions *regions, uint32_t pd,
+                                  const rp_send_wr *wr) RP__COLD;
+/* How a range leaves the `size` bytes at `start` that a key grants. */
+struct rp__cause rp__range_explain(uint32_t key, uint64_t addr, uint64_t length, uint64_t start,
+                                   uint64_t size) RP__COLD;
 
 /* These four move the position on. The caller knows that the list is long enough. Scattering stores
  * the last word last. */

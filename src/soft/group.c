@@ -50,9 +50,11 @@ static bool check_cqs(struct soft_group *group)
         return delaying;
     RP__LIST_EACH (node, &group->members[SOFT_MEMBER_QP]) {
         struct soft_qp *qp = RP__CONTAINER(node, struct soft_qp, member.node);
-        if (rp__swcq_is_broken((struct rp__swcq *)qp->base.attr.send_cq) ||
-            rp__swcq_is_broken((struct rp__swcq *)qp->base.attr.recv_cq))
-            rp__soft_qp_fail_fatally(qp);
+        const rp_qp_attr *attr = &qp->base.attr;
+        const rp_cq *cq =
+            rp__swcq_is_broken((struct rp__swcq *)attr->send_cq) ? attr->send_cq : attr->recv_cq;
+        if (rp__swcq_is_broken((const struct rp__swcq *)cq))
+            rp__soft_qp_fail_fatally(qp, rp__cause_of_overrun(cq).text);
     }
     return delaying;
 }

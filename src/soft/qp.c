@@ -14,10 +14,32 @@ void rp__soft_qp_catch_up(struct soft_qp *qp)
         qp->device->transport->fetch_acks(qp);
 }
 
+/* A request's SGEs are kept until it starts, and a read's or an atomic's until it completes. */
+static struct rp__cause explain_oldest(const struct soft_qp *qp, rp_wc_status status)
+{
+    const struct rp__sq *sq = &qp->sq;
+    if (status != RP_WC_LOC_PROT_ERR)
+        return rp__cause_of_status(&qp->base, status);
+    if (sq->completed != sq->started &&
+        !rp__opcode_fetches(rp__sq_entry(sq, sq->completed)->opcode))
+        return rp__cause("its buffer was deregistered or unmapped before the data had left");
+    return rp__send_explain(&qp->device->regions, qp->pd, &rp__sq_deferred(sq, sq->completed)->wr);
+}
+
+void rp__soft_record_failure(struct soft_qp *qp, rp_wc_status status, const char *cause)
+{
+    const struct rp__sqe *sqe = rp__sq_entry(&qp->sq, qp->sq.completed);
+    if (soft_has_outstanding(qp))
+        rp__failure_record(&qp->base, status, rp__subject_request(sqe->id, sqe->opcode).text,
+                           cause != NULL ? cause : explain_oldest(qp, status).text);
+}
+
 void rp__soft_qp_fail(struct soft_qp *qp, rp_wc_status first)
 {
     if (soft_qp_state(qp) == RP_QP_ERROR)
         return;
+    if (first != RP_WC_FLUSH_ERR)
+        rp__soft_record_failure(qp, first, NULL);
     rp__qp_set_state(&qp->base, RP_QP_ERROR);
     qp->device->transport->publish(qp);
     rp__sq_flush(&qp->sq, &qp->base, first);
@@ -26,12 +48,13 @@ void rp__soft_qp_fail(struct soft_qp *qp, rp_wc_status first)
         rp__raise_object_event(&qp->base.object, RP_EVENT_QP_LAST_WQE_REACHED);
 }
 
-void rp__soft_qp_fail_fatally(struct soft_qp *qp)
+void rp__soft_qp_fail_fatally(struct soft_qp *qp, const char *cause)
 {
     if (soft_has_outstanding(qp))
         qp->device->transport->fetch_acks(qp);
     if (soft_qp_state(qp) == RP_QP_ERROR || soft_qp_state(qp) == RP_QP_RESET)
         return;
+    rp__failure_record(&qp->base, RP_WC_FLUSH_ERR, NULL, cause);
     rp__raise_object_event(&qp->base.object, RP_EVENT_QP_FATAL);
     rp__soft_qp_fail(qp, RP_WC_FLUSH_ERR);
 }

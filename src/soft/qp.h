@@ -23,6 +23,7 @@ struct soft_requester {
     uint32_t offset; /* these two are the transport's, and start at 0 for each request */
     uint32_t phase;
     rp_wc_status error;
+    bool injected; /* `error` comes from fault injection */
     uint64_t not_before_ns;
 
     /* The stall that began when the QP last made progress. */
@@ -135,10 +136,14 @@ static inline struct soft_qp *soft_qp_find(const struct soft_device *device, uin
 
 /* Takes what has arrived and what has been acknowledged, as an adapter would have by now. */
 void rp__soft_qp_catch_up(struct soft_qp *qp);
-/* Enters the error state. The oldest request completes with `first`, and all other work flushes. */
+/* Records why the oldest request is about to fail. With a null `cause` it works that out from the
+ * status and the request. */
+void rp__soft_record_failure(struct soft_qp *qp, rp_wc_status status, const char *cause) RP__COLD;
+/* Enters the error state. The oldest request completes with `first`, and all other work flushes.
+ * Unless a cause has been recorded, it records one as with a null `cause` above. */
 void rp__soft_qp_fail(struct soft_qp *qp, rp_wc_status first);
-/* The same with RP_EVENT_QP_FATAL, unless the QP is not running anyway. */
-void rp__soft_qp_fail_fatally(struct soft_qp *qp);
+/* Flushes all work and raises RP_EVENT_QP_FATAL, unless the QP is not running anyway. */
+void rp__soft_qp_fail_fatally(struct soft_qp *qp, const char *cause);
 /* Takes a copy of the device's faults. */
 void rp__soft_qp_impair(struct soft_qp *qp);
 

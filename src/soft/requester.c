@@ -1,5 +1,7 @@
 #include "soft/requester.h"
 
+#include <inttypes.h>
+
 #include "soft/window.h"
 
 /* A peer that is polling starts on a message sooner than this. */
@@ -13,6 +15,7 @@ static void begin(struct soft_qp *qp, const rp_send_wr *wr)
     tx->offset = 0;
     tx->phase = 0;
     tx->error = qp->screened ? rp__fault_screen_work(&qp->base, wr->opcode) : RP_WC_SUCCESS;
+    tx->injected = tx->error != RP_WC_SUCCESS;
     tx->not_before_ns =
         wr->opcode == RP_OP_READ && qp->read_delay_ns != 0 ? rp__now_ns() + qp->read_delay_ns : 0;
 }
@@ -31,8 +34,15 @@ static bool at_read_limit(struct soft_qp *qp)
 }
 
 /* A failure on a UC QP stops only its send queue. */
-static void fail_request(struct soft_qp *qp)
+static void fail_request(struct soft_qp *qp, const rp_send_wr *wr)
 {
+    const rp_wc_status status = qp->tx.error;
+    if (qp->tx.injected)
+        rp__soft_record_failure(qp, status, "a fault was injected");
+    else if (status == RP_WC_BIND_ERR)
+        rp__soft_record_failure(qp, status, rp__soft_window_explain_request(qp, wr).text);
+    else
+        rp__soft_record_failure(qp, status, NULL);
     if (qp->base.attr.type != RP_QP_UC) {
         rp__soft_qp_fail(qp, qp->tx.error);
         return;
@@ -79,7 +89,7 @@ void rp__soft_start_requests(struct soft_qp *qp)
         const enum soft_step result = step(qp, &deferred->wr, deferred->length);
         /* A failure waits its turn, so that the requests before it complete normally. */
         if (result == SOFT_STEP_FAILED && sq->completed == sq->started)
-            fail_request(qp);
+            fail_request(qp, &deferred->wr);
         if (result == SOFT_STEP_FAILED || result == SOFT_STEP_BLOCKED)
             break;
         rp__sq_entry(sq, sq->started++)->end =
@@ -162,6 +172,17 @@ void rp__soft_complete_acked(struct soft_qp *qp, uint32_t limit)
         sq->signaled_tail = sq->tail;
 }
 
+void rp__soft_take_nak(struct soft_qp *qp, uint32_t nak, const char *cause)
+{
+    const bool refused =
+        nak == RP_WC_REM_INV_REQ_ERR || nak == RP_WC_REM_ACCESS_ERR || nak == RP_WC_REM_OP_ERR;
+    if (refused && cause[0] != '\0')
+        rp__soft_record_failure(qp, (rp_wc_status)nak,
+                                rp__cause("the peer refused it: %s", cause).text);
+    rp__soft_qp_fail(qp,
+                     refused || nak == RP_WC_LOC_PROT_ERR ? (rp_wc_status)nak : RP_WC_BAD_RESP_ERR);
+}
+
 static uint64_t timeout_ns(const struct soft_qp *qp, enum soft_stall stall, uint32_t rnr_delay_us)
 {
     const rp_qp_tuning *tuning = &qp->tuning;
@@ -172,15 +193,43 @@ static uint64_t timeout_ns(const struct soft_qp *qp, enum soft_stall stall, uint
     /* An adapter would have gone on working for a process that does not run. */
     if (stall == SOFT_STALL_SLOW)
         return RP__MAX(tries_ns, qp->device->stall_timeout_ns);
-    if (stall == SOFT_STALL_LOCAL || tuning->rnr_retries == RP_RETRY_FOREVER)
+    if (stall == SOFT_STALL_LOCAL || stall == SOFT_STALL_IN_TRANSIT ||
+        tuning->rnr_retries == RP_RETRY_FOREVER)
         return RP__NEVER;
     return rnr_delay_us * RP__NS_PER_US * (uint64_t)RP__MAX(tuning->rnr_retries, 0);
 }
 
+static struct rp__cause explain_silence(const struct soft_qp *qp, enum soft_stall stall,
+                                        uint32_t rnr_delay_us)
+{
+    const rp_qp_tuning *tuning = &qp->tuning;
+    const uint32_t peer = qp->peer.qp_num;
+    const uint64_t waited_ms = timeout_ns(qp, stall, rnr_delay_us) / RP__NS_PER_MS;
+    if (qp->tx.peer_gone)
+        return rp__cause("the peer's QP %u is gone, or no device has its GID", peer);
+    if (qp->paused)
+        return rp__cause("an injected fault has taken the port down or silenced the device");
+    if (qp->tx.mismatched)
+        return rp__cause("the peer's QP %u expects another first PSN, or is of another type", peer);
+    if (stall == SOFT_STALL_RNR)
+        return rp__cause("the peer's QP %u had no receive posted (rnr_retries %d, %u us apart)",
+                         peer, RP__MAX(tuning->rnr_retries, 0), rnr_delay_us);
+    if (stall == SOFT_STALL_SLOW)
+        return rp__cause("the peer did not answer in %" PRIu64
+                         " ms: its process is stopped, starved or out of reach",
+                         waited_ms);
+    return rp__cause("the peer's QP %u was not ready to receive from this one for %" PRIu64
+                     " ms (ack_timeout_us %u, retries %d)",
+                     peer, waited_ms, tuning->ack_timeout_us, RP__MAX(tuning->retries, 0));
+}
+
 /* Nobody will answer. That fails an RC QP, while a UC QP's requests succeed and are lost. */
-static void give_up(struct soft_qp *qp, rp_wc_status status)
+static RP__COLD void give_up(struct soft_qp *qp, enum soft_stall stall, uint32_t rnr_delay_us)
 {
     if (qp->base.attr.type != RP_QP_UC) {
+        const rp_wc_status status =
+            stall == SOFT_STALL_RNR ? RP_WC_RNR_RETRY_EXC_ERR : RP_WC_RETRY_EXC_ERR;
+        rp__soft_record_failure(qp, status, explain_silence(qp, stall, rnr_delay_us).text);
         rp__soft_qp_fail(qp, status);
         return;
     }
@@ -200,7 +249,7 @@ bool rp__soft_check_timeout(struct soft_qp *qp)
     transport->fetch_acks(qp);
     rp__soft_start_requests(qp);
     if (tx->peer_gone && soft_has_outstanding(qp))
-        give_up(qp, RP_WC_RETRY_EXC_ERR);
+        give_up(qp, SOFT_STALL_NO_ANSWER, 0);
     if (!soft_has_outstanding(qp))
         return false;
 
@@ -221,7 +270,7 @@ bool rp__soft_check_timeout(struct soft_qp *qp)
     }
     const uint64_t stalled_ns = now_ns - RP__MIN(now_ns, tx->stalled_since_ns);
     if (rp__countdown_expired(&tx->timeout, now_ns)) {
-        give_up(qp, stall == SOFT_STALL_RNR ? RP_WC_RNR_RETRY_EXC_ERR : RP_WC_RETRY_EXC_ERR);
+        give_up(qp, stall, rnr_delay_us);
         return false;
     }
     if (stall == SOFT_STALL_SLOW && tx->attached && now_ns >= tx->next_wake_ns) {

@@ -15,6 +15,9 @@ rp_status rp__soft_post_bind(rp_qp *base, const rp_bind_wr *wr, uint32_t *key);
 void rp__soft_start_requests(struct soft_qp *qp);
 /* Completes the requests before `limit` that `tx.acked` covers. */
 void rp__soft_complete_acked(struct soft_qp *qp, uint32_t limit);
+/* Fails the oldest request, which the peer has refused with `nak`. That value is checked here.
+ * `cause` is the peer's rp__soft_nak_cause(), or empty if the peer sent only the status. */
+void rp__soft_take_nak(struct soft_qp *qp, uint32_t nak, const char *cause) RP__COLD;
 /* Looks for acknowledgements, wakes a peer that is not looking, and fails a request whose time is
  * up. True if one soon may be. */
 bool rp__soft_check_timeout(struct soft_qp *qp);

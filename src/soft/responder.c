@@ -1,6 +1,7 @@
 #include "soft/responder.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <stdlib.h>
 
 #include "base/error.h"
@@ -36,12 +37,33 @@ static void fail_claimed(struct soft_qp *qp, rp_wc_status status)
     rp__soft_complete_claimed(qp, &wc, true);
 }
 
+static RP__COLD void record_unfit_receive(struct soft_qp *qp, uint64_t length, rp_wc_status status)
+{
+    const struct rp__rqe *rqe = qp->rx.claimed;
+    const bool datagram = qp->base.attr.type == RP_QP_UD;
+    const struct rp__cause cause =
+        status == RP_WC_LOC_LEN_ERR
+            ? rp__cause("the message has %" PRIu64 " bytes%s, but the receive holds %" PRIu64,
+                        length, datagram ? " with its routing header" : "",
+                        rp__sge_bytes(rqe->sges, rqe->sge_count))
+            : rp__cause("the receive's %s",
+                        rp__sges_explain(&qp->device->regions, qp->rx.queue->pd, rqe->sges,
+                                         rqe->sge_count, RP_ACCESS_LOCAL_WRITE)
+                            .text);
+    if (datagram && status == RP_WC_LOC_LEN_ERR)
+        rp__failure_record_datagram(&qp->base, rqe->id, cause.text);
+    else
+        rp__failure_record(&qp->base, status, rp__subject_receive(rqe->id).text, cause.text);
+}
+
 rp_wc_status rp__soft_check_claimed(struct soft_qp *qp, uint64_t length, struct rp__iov *iov)
 {
     const rp_wc_status status =
         rp__rqe_check(qp->rx.claimed, &qp->device->regions, qp->rx.queue->pd, length, iov);
-    if (status != RP_WC_SUCCESS)
+    if (RP__UNLIKELY(status != RP_WC_SUCCESS)) {
+        record_unfit_receive(qp, length, status);
         fail_claimed(qp, status);
+    }
     return status;
 }
 
@@ -75,10 +97,64 @@ static bool refuse(struct soft_qp *qp, rp_wc_status nak)
     return false;
 }
 
+/* Tells the application by an event, since no receive of its own has failed. */
+static bool refuse_with_event(struct soft_qp *qp, rp_wc_status nak, struct rp__subject subject,
+                              struct rp__cause cause)
+{
+    rp__failure_record(&qp->base, RP_WC_FLUSH_ERR, subject.text, cause.text);
+    rp__raise_explained_event(
+        &qp->base.object,
+        nak == RP_WC_REM_ACCESS_ERR ? RP_EVENT_QP_ACCESS_ERR : RP_EVENT_QP_REQ_ERR,
+        rp__failure_text(&(struct rp__failure){.subject = subject, .cause = cause}).text);
+    return refuse(qp, nak);
+}
+
 void rp__soft_refuse_invalid(struct soft_qp *qp)
 {
-    rp__raise_object_event(&qp->base.object, RP_EVENT_QP_REQ_ERR);
-    refuse(qp, RP_WC_REM_INV_REQ_ERR);
+    refuse_with_event(qp, RP_WC_REM_INV_REQ_ERR, (struct rp__subject){"the peer's request"},
+                      rp__cause("it is malformed"));
+}
+
+static RP__COLD bool refuse_key(struct soft_qp *qp, const struct soft_request *request)
+{
+    const struct rp__subject subject = rp__subject_arrival(request->opcode);
+    const struct rp__cause cause = rp__soft_window_explain_access(
+        qp, (rp_sge){request->remote_addr, request->length, request->rkey},
+        soft_right_needed(request->opcode));
+    if (request->opcode != RP_OP_WRITE_IMM)
+        return refuse_with_event(qp, RP_WC_REM_ACCESS_ERR, subject, cause);
+    rp__failure_record(&qp->base, RP_WC_LOC_ACCESS_ERR, subject.text, cause.text);
+    fail_claimed(qp, RP_WC_LOC_ACCESS_ERR);
+    return refuse(qp, RP_WC_REM_ACCESS_ERR);
+}
+
+static RP__COLD bool refuse_denied(struct soft_qp *qp, rp_opcode opcode)
+{
+    return refuse_with_event(qp, RP_WC_REM_INV_REQ_ERR, rp__subject_arrival(opcode),
+                             rp__cause("the target QP's deny_access has %s",
+                                       rp_access_name((rp_access)soft_right_needed(opcode))));
+}
+
+static RP__COLD bool refuse_misaligned(struct soft_qp *qp, const struct soft_request *request)
+{
+    return refuse_with_event(
+        qp, RP_WC_REM_INV_REQ_ERR, rp__subject_arrival(request->opcode),
+        rp__cause("address %#" PRIx64 " is not 8-byte aligned", request->remote_addr));
+}
+
+static RP__COLD bool refuse_invalidation(struct soft_qp *qp, uint32_t key)
+{
+    rp__failure_record(
+        &qp->base, RP_WC_REM_INV_REQ_ERR, rp__subject_arrival(RP_OP_SEND_INVALIDATE).text,
+        rp__cause("key %#x names no type 2 window that was bound through the target QP", key).text);
+    fail_claimed(qp, RP_WC_REM_INV_REQ_ERR);
+    return refuse(qp, RP_WC_REM_INV_REQ_ERR);
+}
+
+struct rp__cause rp__soft_nak_cause(const struct soft_qp *qp)
+{
+    struct rp__failure failure;
+    return rp__failure_find(&qp->base, NULL, &failure) ? failure.cause : (struct rp__cause){""};
 }
 
 /* The one place where a remote key is judged. A transport that checks keys at the requester sends
@@ -101,19 +177,14 @@ static bool is_denied(const struct soft_qp *qp, rp_opcode opcode)
 static bool admit_one_sided(struct soft_qp *qp, const struct soft_request *request,
                             struct rp__iov *target)
 {
-    const bool denied = is_denied(qp, request->opcode);
-    if (!denied && !find_target(qp, request, target)) {
-        if (request->opcode == RP_OP_WRITE_IMM)
-            fail_claimed(qp, RP_WC_LOC_ACCESS_ERR);
-        else
-            rp__raise_object_event(&qp->base.object, RP_EVENT_QP_ACCESS_ERR);
-        return refuse(qp, RP_WC_REM_ACCESS_ERR);
-    }
-    const bool invalid = denied || (rp__opcode_is_atomic(request->opcode) &&
-                                    (uintptr_t)target->spans[0].data % sizeof(uint64_t) != 0);
-    if (invalid)
-        rp__soft_refuse_invalid(qp);
-    return !invalid;
+    if (is_denied(qp, request->opcode))
+        return refuse_denied(qp, request->opcode);
+    if (!find_target(qp, request, target))
+        return refuse_key(qp, request);
+    if (rp__opcode_is_atomic(request->opcode) &&
+        (uintptr_t)target->spans[0].data % sizeof(uint64_t) != 0)
+        return refuse_misaligned(qp, request);
+    return true;
 }
 
 /* A UC responder answers nothing. It drops a message that it cannot take, and fails only if one of
@@ -152,10 +223,8 @@ bool rp__soft_admit(struct soft_qp *qp, const struct soft_request *request, stru
     if (request->opcode > RP_OP_SEND_IMM && request->opcode != RP_OP_SEND_INVALIDATE)
         return admit_one_sided(qp, request, target);
     if (request->opcode == RP_OP_SEND_INVALIDATE &&
-        !rp__soft_window_is_revocable(qp, request->rkey)) {
-        fail_claimed(qp, RP_WC_REM_INV_REQ_ERR);
-        return refuse(qp, RP_WC_REM_INV_REQ_ERR);
-    }
+        !rp__soft_window_is_revocable(qp, request->rkey))
+        return refuse_invalidation(qp, request->rkey);
     const rp_wc_status status = rp__soft_check_claimed(qp, request->length, target);
     return status == RP_WC_SUCCESS ||
            refuse(qp, status == RP_WC_LOC_LEN_ERR ? RP_WC_REM_INV_REQ_ERR : RP_WC_REM_OP_ERR);
@@ -286,7 +355,7 @@ void rp__soft_srq_break(rp_srq *base)
     RP__LIST_EACH (node, &held.group->members[SOFT_MEMBER_QP]) {
         struct soft_qp *qp = RP__CONTAINER(node, struct soft_qp, member.node);
         if (qp->base.attr.srq == base)
-            rp__soft_qp_fail_fatally(qp);
+            rp__soft_qp_fail_fatally(qp, rp__cause("its SRQ %u failed", base->object.id).text);
     }
     soft_unlock(held);
 }

@@ -34,6 +34,9 @@ bool rp__soft_admit(struct soft_qp *qp, const struct soft_request *request, stru
 void rp__soft_complete_request(struct soft_qp *qp, const struct soft_request *request);
 /* Fails the QP because of a request that no adapter would have sent. */
 void rp__soft_refuse_invalid(struct soft_qp *qp);
+/* Why `rx.nak` is set, for the peer's rp__soft_take_nak(). It shows keys and addresses, so a
+ * transport sends it only to a peer of the same user. */
+struct rp__cause rp__soft_nak_cause(const struct soft_qp *qp) RP__COLD;
 
 /* Moves the next receive to `rx.claimed`, unless one is there. False if there is none. */
 bool rp__soft_claim_receive(struct soft_qp *qp);
@@ -55,6 +58,13 @@ RP__INLINE uint32_t soft_right_needed(rp_opcode opcode)
     return opcode < RP_OP_READ    ? RP_ACCESS_REMOTE_WRITE
            : opcode == RP_OP_READ ? RP_ACCESS_REMOTE_READ
                                   : RP_ACCESS_REMOTE_ATOMIC;
+}
+
+/* A transport calls this once for each write, read or atomic of the peer that it has carried out.
+ */
+RP__INLINE void soft_count_served(struct soft_qp *qp, rp_opcode opcode, uint32_t length)
+{
+    rp__count_traffic(&qp->base.counters.served[rp__served_as(opcode)], length);
 }
 
 /* Returns the old value. `word` is aligned. */

@@ -78,14 +78,18 @@ rp_send_wr rp__soft_bind_request(const rp_bind_wr *wr, uint32_t key)
                         .imm = wr->length != 0 ? wr->mr->lkey : 0};
 }
 
+static uint32_t rights_to_bind(uint32_t access)
+{
+    return RP_ACCESS_BIND | ((access & WRITE_RIGHTS) != 0 ? RP_ACCESS_LOCAL_WRITE : 0);
+}
+
 static bool bind_window(const struct soft_qp *qp, struct soft_mw *mw, const rp_send_wr *wr)
 {
     const uint32_t lkey = wr->imm;
     const uint32_t access = (uint32_t)wr->compare;
     const uint64_t length = wr->operand;
-    const struct rp__region *region = rp__region_find(
-        &qp->device->regions, qp->pd, lkey,
-        RP_ACCESS_BIND | ((access & WRITE_RIGHTS) != 0 ? RP_ACCESS_LOCAL_WRITE : 0));
+    const struct rp__region *region =
+        rp__region_find(&qp->device->regions, qp->pd, lkey, rights_to_bind(access));
     if (mw->base.type == RP_MW_TYPE_2 && (mw->lkey != 0 || length == 0))
         return false;
     if (length != 0 && (region == NULL ||
@@ -132,4 +136,61 @@ bool rp__soft_window_is_revocable(const struct soft_qp *qp, uint32_t key)
 {
     const struct soft_mw *mw = lock_window(qp, key);
     return unlock(qp, serves(mw, qp, key) && mw->base.type == RP_MW_TYPE_2);
+}
+
+/* ---- Explaining refusals ---- */
+
+static struct rp__cause explain_request(const struct soft_qp *qp, const struct soft_mw *mw,
+                                        const rp_send_wr *wr)
+{
+    if (mw == NULL)
+        return rp__cause("key %#x names no window of PD %u", wr->rkey, qp->pd);
+    if (wr->opcode == RP_OP_INVALIDATE)
+        return mw->base.type == RP_MW_TYPE_1
+                   ? rp__cause("key %#x is a type 1 window's, which only a bind changes", wr->rkey)
+                   : rp__cause("key %#x is stale: the window's key is now %#x", wr->rkey, mw->key);
+    if (mw->base.type == RP_MW_TYPE_2 && mw->lkey != 0)
+        return rp__cause("the type 2 window is still bound, as key %#x; invalidate it first",
+                         mw->key);
+    if (wr->operand == 0)
+        return rp__cause("a type 2 window cannot be bound to 0 bytes");
+    return rp__region_explain(&qp->device->regions, qp->pd, wr->imm, wr->remote_addr, wr->operand,
+                              rights_to_bind((uint32_t)wr->compare));
+}
+
+struct rp__cause rp__soft_window_explain_request(const struct soft_qp *qp, const rp_send_wr *wr)
+{
+    const struct rp__cause cause = explain_request(qp, lock_window(qp, wr->rkey), wr);
+    pthread_mutex_unlock(&qp->device->window_mutex);
+    return cause;
+}
+
+static struct rp__cause explain_access(const struct soft_qp *qp, const struct soft_mw *mw,
+                                       rp_sge range, uint32_t right)
+{
+    const uint32_t key = range.lkey;
+    if (mw == NULL)
+        return rp__region_explain(&qp->device->regions, qp->pd, key, range.addr, range.length,
+                                  right);
+    if (mw->key != key)
+        return rp__cause("key %#x is stale: the window's key is now %#x", key, mw->key);
+    if (mw->lkey == 0)
+        return rp__cause("the window of key %#x is not bound", key);
+    if (!serves(mw, qp, key))
+        return rp__cause("the window of key %#x was bound through QP %u, and serves only that", key,
+                         mw->qp_num);
+    if ((mw->access & right) == 0)
+        return rp__cause("the window of key %#x lacks %s; its rights are %#x", key,
+                         rp_access_name((rp_access)right), mw->access);
+    if (!rp__range_within(range.addr - mw->addr, range.length, mw->length))
+        return rp__range_explain(key, range.addr, range.length, mw->addr, mw->length);
+    return rp__cause("the region under the window of key %#x has been destroyed", key);
+}
+
+struct rp__cause rp__soft_window_explain_access(const struct soft_qp *qp, rp_sge range,
+                                                uint32_t right)
+{
+    const struct rp__cause cause = explain_access(qp, lock_window(qp, range.lkey), range, right);
+    pthread_mutex_unlock(&qp->device->window_mutex);
+    return cause;
 }

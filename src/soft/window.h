@@ -33,6 +33,12 @@ bool rp__soft_window_execute(const struct soft_qp *qp, const rp_send_wr *wr);
 /* If the key of `range` is a window's that grants the QP's peer `right` there, replaces it with the
  * region's. */
 bool rp__soft_window_translate(const struct soft_qp *qp, rp_sge *range, uint32_t right);
+/* Why rp__soft_window_execute() has refused the request. */
+struct rp__cause rp__soft_window_explain_request(const struct soft_qp *qp,
+                                                 const rp_send_wr *wr) RP__COLD;
+/* Why neither a window nor a region grants the QP's peer `right` to the range. */
+struct rp__cause rp__soft_window_explain_access(const struct soft_qp *qp, rp_sge range,
+                                                uint32_t right) RP__COLD;
 /* Whether the QP's peer may invalidate the key. */
 bool rp__soft_window_is_revocable(const struct soft_qp *qp, uint32_t key);
 

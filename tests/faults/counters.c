@@ -54,6 +54,33 @@ static void traffic_is_counted_by_kind(const void *unused)
     expect_equal(counter(NULL, "write.bytes") - written_before, 192);
 }
 
+/* The peer reaches allocated memory by itself, and needs this side for a write with immediate. */
+static void served_requests_are_counted(const void *unused)
+{
+    (void)unused;
+    start_over();
+    const struct link link = link_create(NULL, (rp_qp_attr){0});
+    static const rp_opcode opcodes[] = {RP_OP_WRITE, RP_OP_READ, RP_OP_WRITE, RP_OP_WRITE_IMM};
+    post_receive(&link.local, 9, buffer_sge(&link.local_buffer, 0, 0));
+    for (size_t i = 0; i < COUNT_OF(opcodes); i++) {
+        link_post(&link, &link.remote, i, opcodes[i]);
+        expect_sent(&link.remote, i, RP_WC_SUCCESS);
+    }
+    expect_received(&link.local, 9, RP_WC_SUCCESS);
+    expect_equal(counter(NULL, "served_write.requests"), 3);
+    expect_equal(counter(link.local.qp, "served_write.bytes"), 192);
+    expect_equal(counter(NULL, "served_read.requests"), 1);
+
+    struct work add = work_create(5, RP_OP_FETCH_ADD, buffer_sge(&link.remote_buffer, 0, 8));
+    work_aim(&add, &link.local_buffer, 0);
+    post_send(&link.remote, add);
+    expect_sent(&link.remote, 5, RP_WC_SUCCESS);
+    expect_ok(side_release(side_here(), link.local.qp));
+    expect_equal(counter(NULL, "served_atomic.bytes"), 8);
+    expect_equal(counter(NULL, "served_read.bytes"), 64);
+    expect_equal(counter(NULL, "served_write.requests"), 3);
+}
+
 static void errors_and_stalls_are_counted(const void *unused)
 {
     (void)unused;
@@ -148,6 +175,7 @@ static void dump_shows_state_peer_and_queued_work(const void *unused)
 void add_counter_cases(void)
 {
     ADD_CASE("counter", traffic_is_counted_by_kind);
+    ADD_CASE("counter", served_requests_are_counted);
     ADD_CASE("counter", errors_and_stalls_are_counted);
     ADD_CASE("counter", connection_messages_are_counted);
     ADD_CASE("counter", listings_respect_their_room);

@@ -220,6 +220,7 @@ static const struct rp__device_ops ops = {
     .qp_modify = rp__proxy_qp_modify,
     .qp_refresh = rp__proxy_qp_refresh,
     .qp_drain = rp__proxy_qp_drain,
+    .qp_sends_held = rp__proxy_sends_held,
     .qp_backlog = rp__proxy_qp_backlog,
     .srq_create = rp__proxy_srq_create,
     .srq_destroy = rp__proxy_srq_destroy,

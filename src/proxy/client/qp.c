@@ -48,7 +48,7 @@ void rp__proxy_qp_note_failure(struct proxy_qp *qp, rp_wc_status status, bool se
         rp__count(&qp->base.counters.errors[status], 1);
     if (qp->base.state == RP_QP_RESET)
         return;
-    if (qp->base.attr.type != RP_QP_UD || (!send && status == RP_WC_FLUSH_ERR))
+    if (qp->base.attr.type == RP_QP_RC || (!send && status == RP_WC_FLUSH_ERR))
         set_state(qp, RP_QP_ERROR);
     else if (send && status != RP_WC_FLUSH_ERR && qp->base.state == RP_QP_RTS)
         set_state(qp, RP_QP_SQE);

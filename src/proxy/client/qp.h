@@ -65,7 +65,7 @@ void rp__proxy_apply_errors(struct proxy_device *device);
 /* These need the device's lock. */
 struct proxy_qp *rp__proxy_qp_by_number(const struct proxy_device *device, uint32_t number);
 void rp__proxy_qp_fail_locally(struct proxy_qp *qp);
-/* Counts a failed completion, and follows the state that it implies. */
+/* Counts a failed completion, and follows the state that it implies. Record its cause first. */
 void rp__proxy_qp_note_failure(struct proxy_qp *qp, rp_wc_status status, bool send) RP__COLD;
 
 #endif

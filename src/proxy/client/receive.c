@@ -1,6 +1,7 @@
 #include "proxy/client/receive.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -25,7 +26,7 @@ struct receive {
     uint32_t staged_length;
     bool issued;
     struct bounce bounce;
-    uint32_t sge_count; /* the SGEs are kept only with a bounce buffer */
+    uint32_t sge_count;
     rp_sge sges[];
 };
 
@@ -100,8 +101,6 @@ static bool stage(struct proxy_device *device, struct recv_queue *queue, const s
     struct pool *pool = &queue->pd->receives;
     struct rp__iov iov;
     uint32_t length = (uint32_t)RP__MIN(rp__sge_bytes(rqe->sges, rqe->sge_count), INT32_MAX);
-    receive->sge_count = rqe->sge_count;
-    memcpy(receive->sges, rqe->sges, rqe->sge_count * sizeof(rp_sge));
     if ((queue->qp != NULL && queue->qp->base.state == RP_QP_ERROR) ||
         !check_buffers(queue, receive, &iov)) {
         *sge = invalid_sge(queue->pd->sends.home, length);
@@ -134,6 +133,9 @@ static bool issue_next(struct proxy_device *device, struct recv_queue *queue)
         !has_room_to_post(device, RP__POST_HEAD + RP__MAX(rqe->sge_count, 1) * sizeof(rp_sge)))
         return false;
     struct receive *receive = next_slot(queue);
+    receive->sge_count = rqe->sge_count;
+    for (uint32_t i = 0; i < rqe->sge_count; i++)
+        receive->sges[i] = rqe->sges[i];
     union rp__entry entry;
     memset(&entry, 0, RP__POST_HEAD);
     int count = translate_sges(device, queue->rq.pd, rqe->sges, rqe->sge_count, entry.post.sges);
@@ -270,6 +272,24 @@ static bool unstage(const struct recv_queue *queue, const struct receive *receiv
                            RP__MIN(wc->length, receive->staged_length));
 }
 
+static RP__COLD void record_failure(const struct recv_queue *queue, const struct receive *receive,
+                                    struct proxy_qp *qp, rp_wc_status status)
+{
+    struct rp__cause cause = rp__cause_of_status(&qp->base, status);
+    if (status == RP_WC_LOC_LEN_ERR)
+        cause = rp__cause("the message is longer than the %" PRIu64 " bytes that the receive holds",
+                          receive->bounce.chunk != NULL
+                              ? receive->staged_length
+                              : rp__sge_bytes(receive->sges, receive->sge_count));
+    else if (status == RP_WC_LOC_PROT_ERR)
+        cause = rp__sges_explain(&device_of(&qp->base.object)->regions, queue->rq.pd, receive->sges,
+                                 receive->sge_count, RP_ACCESS_LOCAL_WRITE);
+    if (status == RP_WC_LOC_LEN_ERR && qp->base.attr.type == RP_QP_UD)
+        rp__failure_record_datagram(&qp->base, receive->id, cause.text);
+    else if (status != RP_WC_FLUSH_ERR)
+        rp__failure_record(&qp->base, status, rp__subject_receive(receive->id).text, cause.text);
+}
+
 /* `qp` and `cq` are null if they have been destroyed since an SRQ's buffer was used. */
 static void finish(struct recv_queue *queue, struct receive *receive, struct proxy_qp *qp,
                    struct proxy_cq *cq, rp_wc *wc)
@@ -281,10 +301,12 @@ static void finish(struct recv_queue *queue, struct receive *receive, struct pro
         if (qp != NULL)
             rp__proxy_qp_fail_locally(qp);
     }
-    if (qp != NULL && RP__LIKELY(wc->status == RP_WC_SUCCESS))
+    if (qp != NULL && RP__LIKELY(wc->status == RP_WC_SUCCESS)) {
         rp__count_traffic(&qp->base.counters.received, wc->length);
-    else if (qp != NULL)
+    } else if (qp != NULL) {
+        record_failure(queue, receive, qp, wc->status);
         rp__proxy_qp_note_failure(qp, wc->status, false);
+    }
     wc->id = receive->id;
     release(queue, receive);
     /* A QP's receives complete in order, so the first that is still issued follows this one. */

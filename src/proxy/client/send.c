@@ -9,6 +9,9 @@
 #include "proxy/client/qp.h"
 #include "proxy/client/rings.h"
 
+/* An SQE's `end`. No handle has this value. */
+#define NEVER_DEFERRED UINT32_MAX
+
 enum fragment_flag {
     FRAGMENT_WANTED = 0x1, /* it ends a request whose success the caller is to hear of */
     FRAGMENT_FETCH = 0x2,
@@ -350,6 +353,17 @@ void rp__send_queue_advance(struct proxy_qp *qp)
     }
 }
 
+/* A request that the device will refuse is deferred, so that its SGEs can explain the failure. */
+RP__INLINE bool has_valid_sges(const struct proxy_device *device, const struct proxy_qp *qp,
+                               const rp_send_wr *wr)
+{
+    const uint32_t access = rp__opcode_fetches(wr->opcode) ? RP_ACCESS_LOCAL_WRITE : 0;
+    for (uint32_t i = 0; i < wr->sge_count && (wr->flags & RP_SEND_INLINE) == 0; i++)
+        if (rp__sge_check(&device->regions, qp->sends.pd, &wr->sges[i], access) == NULL)
+            return false;
+    return true;
+}
+
 RP__INLINE rp_status post_one(struct proxy_device *device, struct proxy_qp *qp,
                               const rp_send_wr *wr)
 {
@@ -358,9 +372,9 @@ RP__INLINE rp_status post_one(struct proxy_device *device, struct proxy_qp *qp,
     RP__TRY(rp__sq_admit(sq, &qp->base, wr, &length));
     const uint32_t ah =
         qp->base.attr.type == RP_QP_UD ? ((const struct proxy_ah *)wr->ah)->handle : 0;
-    if (RP__LIKELY(sq->started == sq->tail && may_issue(qp, wr) &&
+    if (RP__LIKELY(sq->started == sq->tail && may_issue(qp, wr) && has_valid_sges(device, qp, wr) &&
                    issue_plain(device, qp, wr, ah, length) == ISSUED)) {
-        rp__sq_append(sq, wr, ah);
+        rp__sq_append(sq, wr, NEVER_DEFERRED);
     } else {
         rp__sq_defer(sq, wr, length);
         rp__sq_entry(sq, sq->tail - 1)->end = ah;
@@ -384,6 +398,16 @@ rp_status rp__proxy_post_send(rp_qp *base, const rp_send_wr *wrs, uint32_t count
     if (posted != NULL)
         *posted = taken;
     return status;
+}
+
+uint32_t rp__proxy_sends_held(rp_qp *base)
+{
+    struct proxy_device *device = device_of(&base->object);
+    const struct rp__sq *sq = &((struct proxy_qp *)base)->sends.sq;
+    rp__lock_hold hold = rp__lock(&device->lock);
+    const uint32_t held = sq->tail - sq->released;
+    rp__unlock(&device->lock, hold);
+    return held;
 }
 
 /* Frees a fragment's room, copying out what it fetched if it succeeded. Returns how it ended. */
@@ -421,6 +445,32 @@ static bool is_reported(const struct send_queue *queue, uint32_t request)
     return (int32_t)(request - queue->sq.completed) < 0;
 }
 
+/* The daemon passes on only the status: what its device says may concern another client. */
+static struct rp__cause explain(const struct proxy_qp *qp, const struct fragment *fragment,
+                                rp_wc_status status)
+{
+    const struct rp__sq *sq = &qp->sends.sq;
+    const struct rp__deferred *request = rp__sq_deferred(sq, fragment->request);
+    if (status == RP_WC_LOC_LEN_ERR && (fragment->flags & FRAGMENT_TOO_LONG) != 0)
+        return rp__cause("the daemon has no room to stage its %u bytes; use rp_mr_alloc() memory",
+                         request->length);
+    if (status == RP_WC_LOC_PROT_ERR && rp__sq_entry(sq, fragment->request)->end != NEVER_DEFERRED)
+        return rp__send_explain(&device_of(&qp->base.object)->regions, qp->sends.pd, &request->wr);
+    return rp__cause_of_status(&qp->base, status);
+}
+
+static void record_failure(struct proxy_qp *qp, const struct fragment *fragment,
+                           rp_wc_status status)
+{
+    const struct rp__sqe *sqe = rp__sq_entry(&qp->sends.sq, fragment->request);
+    if (is_reported(&qp->sends, fragment->request))
+        rp__failure_record(&qp->base, RP_WC_FLUSH_ERR, "a request that had completed early",
+                           rp__cause_of_status(&qp->base, status).text);
+    else
+        rp__failure_record(&qp->base, status, rp__subject_request(sqe->id, sqe->opcode).text,
+                           explain(qp, fragment, status).text);
+}
+
 /* A request fails once, with its first fragment that does, and the rest of it is never issued. */
 RP__COLD static void fail(struct proxy_qp *qp, const struct fragment *fragment, rp_wc_status status,
                           uint32_t vendor_error)
@@ -428,6 +478,8 @@ RP__COLD static void fail(struct proxy_qp *qp, const struct fragment *fragment, 
     struct send_queue *queue = &qp->sends;
     if (status == RP_WC_LOC_PROT_ERR && (fragment->flags & FRAGMENT_TOO_LONG) != 0)
         status = RP_WC_LOC_LEN_ERR;
+    if (status != RP_WC_FLUSH_ERR)
+        record_failure(qp, fragment, status);
     if (!is_reported(queue, fragment->request)) {
         if (fragment->request == queue->sq.started)
             finish_issuing(queue);

@@ -19,7 +19,8 @@ struct fragment {
 };
 
 /* A request counts as started once its last fragment has been issued. An SQE's `end` holds the
- * daemon's handle of a deferred datagram's AH. Fragments are numbered, and the numbers wrap. */
+ * daemon's handle of a deferred datagram's AH, or says that the request was never deferred.
+ * Fragments are numbered, and the numbers wrap. */
 struct send_queue {
     struct rp__sq sq;
     uint32_t pd;
@@ -37,9 +38,10 @@ struct send_queue {
     struct rp__list stalled;
 };
 
-/* These two do not need the lock. */
+/* These three do not need the lock. */
 rp_status rp__send_queue_init(struct proxy_qp *qp, uint32_t real_depth);
 rp_status rp__proxy_post_send(rp_qp *base, const rp_send_wr *wrs, uint32_t count, uint32_t *posted);
+uint32_t rp__proxy_sends_held(rp_qp *base);
 
 void rp__send_queue_advance(struct proxy_qp *qp);
 void rp__send_queue_complete(struct proxy_qp *qp, uint32_t place, rp_wc *wc);

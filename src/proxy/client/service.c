@@ -15,15 +15,29 @@
 #define QP_AT(at) RP__CONTAINER(at, struct proxy_qp, base.object.node)
 #define CQ_AT(at) RP__CONTAINER(at, struct proxy_cq, queue.base.object.node)
 
+static void on_async_event(struct proxy_qp *qp, const struct rp__proxy_notice *notice, bool failed)
+{
+    const rp_event_type type = (rp_event_type)notice->event;
+    const struct rp__cause cause = rp__cause("%.*s", RP__CAUSE_MAX - 1, notice->text);
+    const bool explained = failed && cause.text[0] != '\0' &&
+                           (type == RP_EVENT_QP_REQ_ERR || type == RP_EVENT_QP_ACCESS_ERR);
+    if (explained)
+        rp__failure_record(&qp->base, RP_WC_FLUSH_ERR, NULL, cause.text);
+    if (failed)
+        rp__proxy_qp_adopt(qp, &notice->qp);
+    if (explained)
+        rp__raise_explained_event(&qp->base.object, type, cause.text);
+    else
+        rp__raise_object_event(&qp->base.object, type);
+}
+
 static void on_qp_event(struct proxy_qp *qp, const struct rp__proxy_notice *notice)
 {
     const rp_event_type type = (rp_event_type)notice->event;
     const bool current = notice->serial == qp->serial;
     if (type != RP_EVENT_CONNECTED && type != RP_EVENT_CONNECT_FAILED &&
         type != RP_EVENT_DISCONNECTED) {
-        if (current && notice->qp.info.state == RP_QP_ERROR)
-            rp__proxy_qp_adopt(qp, &notice->qp);
-        rp__raise_object_event(&qp->base.object, type);
+        on_async_event(qp, notice, current && notice->qp.info.state == RP_QP_ERROR);
     } else if (current) {
         rp__proxy_on_connection_event(qp, notice);
     }

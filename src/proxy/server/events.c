@@ -26,7 +26,11 @@ static void forward(struct rp__session *session, const rp_event *event)
     notice.status = event->status;
     notice.port = event->port;
     notice.code = event->code;
-    rp__copy_message(notice.text, event->text);
+    /* These two concern the client's own memory. It puts the QP's name before the cause itself. */
+    if (event->type == RP_EVENT_QP_REQ_ERR || event->type == RP_EVENT_QP_ACCESS_ERR)
+        rp_qp_explain(event->qp, NULL, notice.text, sizeof(notice.text));
+    else
+        rp__copy_message(notice.text, event->text);
     rp__count(&session->counters[RP__PROXY_COUNT_EVENTS], 1);
     if (event->type == RP_EVENT_DEVICE_FATAL || event->type == RP_EVENT_DEVICE_REMOVED) {
         /* The kernel finishes a removal only once the device is closed, so don't wait for the

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/wait.h"
+#include "core/failure.h"
 #include "core/hotplug.h"
 #include "core/qp.h"
 #include "soft/fault/spec.h"
@@ -52,9 +53,13 @@ static void raise_on_qp(rp_qp *qp, rp_event_type type)
         rp__qp_fail(qp);
         return;
     }
+    const bool fails = running && (type == RP_EVENT_QP_FATAL || type == RP_EVENT_QP_REQ_ERR ||
+                                   type == RP_EVENT_QP_ACCESS_ERR);
+    if (fails)
+        rp__failure_record(qp, RP_WC_FLUSH_ERR, NULL,
+                           rp__cause("%s was injected", rp_event_type_name(type)).text);
     rp__raise_object_event(&qp->object, type);
-    if (running && (type == RP_EVENT_QP_FATAL || type == RP_EVENT_QP_REQ_ERR ||
-                    type == RP_EVENT_QP_ACCESS_ERR))
+    if (fails)
         rp__qp_fail(qp);
 }
 

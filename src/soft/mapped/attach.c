@@ -32,6 +32,35 @@ struct mapped_offer {
 /* What a QP that must not receive looks at, so that polling needs no test of its state. */
 static const struct mapped_slot no_slots[MAPPED_RING_SLOTS];
 
+static RP__COLD void write_nak_cause(const struct mapped_qp *qp)
+{
+    const bool trusted = qp->peer != NULL && rp__link_same_user(qp->peer->soft.socket);
+    const struct rp__cause cause = trusted ? rp__soft_nak_cause(&qp->soft) : (struct rp__cause){""};
+    memcpy((uint8_t *)qp->ring + MAPPED_NAK_CAUSE_OFFSET, cause.text, strlen(cause.text) + 1);
+}
+
+/* The ring's counts only grow, so the difference since the last call is what is new. */
+static void collect_served(struct mapped_qp *qp)
+{
+    for (int kind = 0; qp->ring != NULL && kind < RP__SERVED_COUNT; kind++) {
+        const struct rp__traffic *shared = &qp->ring->served[kind];
+        struct rp__traffic *seen = &qp->in.served[kind];
+        struct rp__traffic *total = &qp->soft.base.counters.served[kind];
+        const uint64_t requests = shared->requests;
+        const uint64_t bytes = shared->bytes;
+        rp__count(&total->requests, requests - atomic_exchange(&seen->requests, requests));
+        rp__count(&total->bytes, bytes - atomic_exchange(&seen->bytes, bytes));
+    }
+}
+
+void rp__mapped_count_served(rp_qp *base)
+{
+    struct mapped_qp *qp = (struct mapped_qp *)base;
+    const struct soft_hold held = soft_visit(qp->soft.member.group);
+    collect_served(qp);
+    soft_unlock(held);
+}
+
 void rp__mapped_publish(struct soft_qp *soft)
 {
     struct mapped_qp *qp = mapped_qp_of(soft);
@@ -57,6 +86,8 @@ void rp__mapped_publish(struct soft_qp *soft)
     if (ring == NULL)
         return;
     if (soft->rx.nak != RP_WC_SUCCESS) {
+        if (atomic_load(&ring->nak) == RP_WC_SUCCESS)
+            write_nak_cause(qp);
         atomic_store(&ring->consumed, qp->in.position);
         atomic_store(&ring->nak, soft->rx.nak);
     }
@@ -342,6 +373,7 @@ void rp__mapped_detach(struct soft_qp *soft)
     struct mapped_qp *qp = mapped_qp_of(soft);
     struct mapped_offer *accepted = qp->accepted;
     rp__mapped_publish(soft);
+    collect_served(qp);
     if (accepted != NULL) {
         leave_remote(qp);
         /* An unused offer is kept: the peer may have been reset first, and have made it for what

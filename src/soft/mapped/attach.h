@@ -18,6 +18,9 @@ bool rp__mapped_describe(const struct soft_qp *soft, struct soft_qp_description 
 void rp__mapped_on_description(struct soft_peer *peer,
                                const struct soft_qp_description *description);
 
+/* A device operation. */
+void rp__mapped_count_served(rp_qp *base);
+
 /* For a QP that is being destroyed. */
 void rp__mapped_drop_offers(struct mapped_qp *qp);
 rp_status rp__mapped_on_ring_message(struct mapped_peer *peer,

@@ -436,6 +436,7 @@ static const struct rp__device_ops ops = {
     .qp_destroy = qp_destroy,
     .qp_modify = qp_modify,
     .qp_drain = qp_drain,
+    .qp_count_served = rp__mapped_count_served,
 };
 
 /* ---- Its names ---- */

@@ -52,6 +52,8 @@ struct mapped_control {
 #define MAPPED_RING_BYTES (256U << 10)
 #define MAPPED_BOUNCE_OFFSET (36U << 10)
 #define MAPPED_BOUNCE_BYTES (MAPPED_RING_BYTES - MAPPED_BOUNCE_OFFSET)
+/* Here the owner writes a `struct rp__cause` before it sets `nak`. */
+#define MAPPED_NAK_CAUSE_OFFSET (MAPPED_BOUNCE_OFFSET - sizeof(struct rp__cause))
 /* Data goes inline up to here, where one contiguous copy from elsewhere becomes faster. */
 #define MAPPED_MAX_INLINE 384U
 
@@ -194,12 +196,13 @@ struct mapped_ring {
     /* Written by the peer. */
     alignas(2 * RP__CACHE_LINE) _Atomic uint32_t wake;
     alignas(2 * RP__CACHE_LINE) _Atomic uint32_t hazard; /* the key that it is writing with, or 0 */
+    struct rp__traffic served[RP__SERVED_COUNT];         /* what it has done by direct access */
     alignas(2 * RP__CACHE_LINE) struct mapped_slot slots[MAPPED_RING_SLOTS];
 };
 
 _Static_assert(sizeof(struct mapped_slot) == RP__CACHE_LINE, "a slot is one cache line");
-_Static_assert(sizeof(struct mapped_ring) + sizeof(struct mapped_slot) <= MAPPED_BOUNCE_OFFSET,
-               "the bounce buffer follows the slots, and one that starts in the last half");
+_Static_assert(sizeof(struct mapped_ring) + sizeof(struct mapped_slot) <= MAPPED_NAK_CAUSE_OFFSET,
+               "a NAK's cause follows the slots, and one that starts in the last half");
 _Static_assert(RP__FIRST_POSITION % MAPPED_RING_LENGTH == 0,
                "the first position is the first slot");
 

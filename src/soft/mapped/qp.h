@@ -54,6 +54,7 @@ struct mapped_receiver {
     enum mapped_relay_state relay_state;
     uint32_t relay_segment;
     uint64_t relay_offset;
+    struct rp__traffic served[RP__SERVED_COUNT]; /* the ring's counts, as last collected */
 };
 
 /* doorbell.c */

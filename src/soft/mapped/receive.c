@@ -287,6 +287,8 @@ static bool execute(struct mapped_qp *qp, struct mapped_header header)
     else if (message.protocol == MAPPED_RENDEZVOUS && !fetch_rendezvous(qp, &message, &target))
         return false;
     const bool whole = message.protocol != MAPPED_BOUNCE || move_fragment(qp, &message, &target);
+    if (whole && request.opcode >= RP_OP_WRITE && request.opcode <= RP_OP_FETCH_ADD)
+        soft_count_served(soft, request.opcode, request.length);
     if (whole && soft_needs_receive(request.opcode))
         rp__soft_complete_request(soft, &request);
     return true;
@@ -483,7 +485,7 @@ static bool deliver_to_cq(struct mapped_qp *qp)
  */
 static bool take_writes(struct mapped_qp *qp)
 {
-    const struct soft_qp *soft = &qp->soft;
+    struct soft_qp *soft = &qp->soft;
     if (!qp->fast_receive || (soft->tuning.deny_access & RP_ACCESS_REMOTE_WRITE) != 0)
         return false;
     uint32_t position = qp->in.position;
@@ -508,6 +510,7 @@ static bool take_writes(struct mapped_qp *qp)
         mapped_write_small(rp__region_data(region, range.addr),
                            slot->first.body + MAPPED_BODY_PREFIX, range.length);
         rp__dma_end();
+        soft_count_served(soft, RP_OP_WRITE, range.length);
         ack = atomic_load_explicit(&slot->ack, memory_order_relaxed);
         position = mapped_next_slot(position);
         slot = mapped_slot_at(qp->slots, position);

@@ -269,6 +269,12 @@ static enum soft_step send_fragments(struct mapped_qp *qp, const rp_send_wr *wr,
  * refuse goes through the ring instead, so that the peer fails as an adapter would. These functions
  * return SOFT_STEP_SENT to ask for that. */
 
+/* The peer does not see a direct access, so this side counts it in the peer's ring. */
+RP__INLINE void count_for_peer(struct mapped_qp *qp, rp_opcode opcode, uint32_t length)
+{
+    rp__count_traffic(&qp->remote->served[rp__served_as(opcode)], length);
+}
+
 static enum soft_step access_found(struct mapped_qp *qp, const rp_send_wr *wr, uint32_t length,
                                    struct mapped_place place)
 {
@@ -335,6 +341,8 @@ enum soft_step rp__mapped_transmit(struct soft_qp *soft, const rp_send_wr *wr, u
         if (!alone && !will_need_peer(qp, wr))
             return SOFT_STEP_BLOCKED;
         const enum soft_step step = alone ? access_directly(qp, wr, length) : SOFT_STEP_SENT;
+        if (step == SOFT_STEP_DONE)
+            count_for_peer(qp, wr->opcode, length);
         if (step != SOFT_STEP_SENT)
             return step;
         soft->tx.phase |= PHASE_BY_RING;
@@ -394,6 +402,14 @@ void rp__mapped_retire(struct mapped_qp *qp, uint32_t acked)
     rp__soft_complete_acked(&qp->soft, qp->soft.sq.started);
 }
 
+static RP__COLD void take_nak(struct mapped_qp *qp, uint32_t nak)
+{
+    struct rp__cause cause;
+    memcpy(&cause, (const uint8_t *)qp->remote + MAPPED_NAK_CAUSE_OFFSET, sizeof cause);
+    cause.text[sizeof cause.text - 1] = '\0';
+    rp__soft_take_nak(&qp->soft, nak, cause.text);
+}
+
 void rp__mapped_fetch_acks(struct soft_qp *soft)
 {
     struct mapped_qp *qp = mapped_qp_of(soft);
@@ -404,9 +420,7 @@ void rp__mapped_fetch_acks(struct soft_qp *soft)
     mapped_take_ack(qp, atomic_load_explicit(&qp->remote->consumed, memory_order_acquire));
     if (RP__LIKELY(nak == RP_WC_SUCCESS) || soft->tx.position == soft->tx.acked)
         return;
-    const bool known = nak == RP_WC_REM_INV_REQ_ERR || nak == RP_WC_REM_ACCESS_ERR ||
-                       nak == RP_WC_REM_OP_ERR || nak == RP_WC_LOC_PROT_ERR;
-    rp__soft_qp_fail(soft, known ? (rp_wc_status)nak : RP_WC_BAD_RESP_ERR);
+    take_nak(qp, nak);
 }
 
 void rp__mapped_advance(struct mapped_qp *qp)
@@ -612,6 +626,7 @@ RP__INLINE bool access_short(struct mapped_qp *qp, const rp_send_wr *wr, rp_opco
         mapped_clear_hazard(qp);
     if (RP__UNLIKELY(!done))
         return false;
+    count_for_peer(qp, opcode, length);
     rp__count_traffic(&soft->base.counters.posted[opcode], length);
     rp__sq_append_finished(&soft->sq, &soft->base, wr, opcode, length, RP_WC_SUCCESS);
     return true;
