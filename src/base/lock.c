@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <linux/membarrier.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -11,11 +12,17 @@
 #define STREAK_SINGLE_THREAD 16
 #define STREAK_NEVER UINT32_MAX
 #define SPINS_BEFORE_SLEEP 200
+#define TAKES_PER_PRIORITY_READ 1024
 #define SLEEP_MIN_NS (10 * RP__NS_PER_US)
 #define SLEEP_MAX_NS RP__NS_PER_MS
 
 /* Where a lock points until it grants a bias. No thread matches it, so it is never written. */
 static struct rp__lock_slot vacant;
+
+static _Thread_local struct {
+    int32_t priority; /* when it was last read; 0 unless the thread is a real-time one */
+    uint32_t takes;
+} self;
 
 static bool membarrier(int command)
 {
@@ -26,11 +33,12 @@ void rp__lock_init(struct rp__lock *lock, bool single_thread)
 {
     *lock = (struct rp__lock){
         .latest = &vacant,
+        .mutex = &lock->plain,
         .streak_needed = single_thread ? STREAK_SINGLE_THREAD : STREAK_FOR_BIAS,
     };
     if (!membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED))
         lock->streak_needed = STREAK_NEVER;
-    pthread_mutex_init(&lock->mutex, NULL);
+    pthread_mutex_init(&lock->plain, NULL);
 }
 
 void rp__lock_destroy(struct rp__lock *lock)
@@ -39,15 +47,59 @@ void rp__lock_destroy(struct rp__lock *lock)
         next = block->next;
         free(block);
     }
-    pthread_mutex_destroy(&lock->mutex);
+    if (lock->mutex != &lock->plain) {
+        pthread_mutex_destroy(lock->mutex);
+        free(lock->mutex);
+    }
+    pthread_mutex_destroy(&lock->plain);
+}
+
+/* With `plain` held. If the new mutex cannot be had, the lock goes on without inheritance. */
+static void replace_mutex(struct rp__lock *lock)
+{
+    pthread_mutexattr_t attr;
+    pthread_mutexattr_init(&attr);
+    pthread_mutex_t *mutex = malloc(sizeof(pthread_mutex_t));
+    if (mutex != NULL && pthread_mutexattr_setprotocol(&attr, PTHREAD_PRIO_INHERIT) == 0 &&
+        pthread_mutex_init(mutex, &attr) == 0) {
+        pthread_mutex_lock(mutex);
+        atomic_store(&lock->mutex, mutex);
+        pthread_mutex_unlock(&lock->plain);
+    } else {
+        free(mutex);
+    }
+    pthread_mutexattr_destroy(&attr);
+}
+
+/* With the mutex. The raw call is needed because musl's sched_getparam() always fails. */
+RP__COLD static void read_priority(struct rp__lock *lock)
+{
+    struct sched_param param = {0};
+    syscall(SYS_sched_getparam, 0, &param);
+    self.priority = param.sched_priority;
+    if (lock->ceiling == 0 && self.priority > 0)
+        replace_mutex(lock);
+    lock->ceiling = RP__MAX(lock->ceiling, self.priority);
+}
+
+RP__INLINE void take_mutex(struct rp__lock *lock)
+{
+    pthread_mutex_t *mutex = atomic_load(&lock->mutex);
+    pthread_mutex_lock(mutex);
+    if (RP__UNLIKELY(atomic_load(&lock->mutex) != mutex)) {
+        pthread_mutex_unlock(mutex);
+        pthread_mutex_lock(lock->mutex);
+    }
+    if (RP__UNLIKELY(self.takes++ % TAKES_PER_PRIORITY_READ == 0 || self.priority > lock->ceiling))
+        read_priority(lock);
 }
 
 void rp__lock_set_single_thread(struct rp__lock *lock, bool single_thread)
 {
-    pthread_mutex_lock(&lock->mutex);
+    take_mutex(lock);
     if (lock->streak_needed != STREAK_NEVER)
         lock->streak_needed = single_thread ? STREAK_SINGLE_THREAD : STREAK_FOR_BIAS;
-    pthread_mutex_unlock(&lock->mutex);
+    rp__unlock(lock, NULL);
 }
 
 /* Not rp__pause(): like waiting for a mutex, this is allowed under other locks. The raw call is no
@@ -88,6 +140,7 @@ static void revoke_bias(struct rp__lock *lock)
         sleep_for(10 * RP__NS_PER_MS);
         lock->streak_needed = STREAK_NEVER;
     }
+    read_priority(lock);
     wait_until_outside(slot);
 }
 
@@ -110,8 +163,9 @@ static struct rp__lock_slot *slot_of(struct rp__lock *lock, uintptr_t thread)
 
 static void grant_bias(struct rp__lock *lock, uintptr_t thread)
 {
-    struct rp__lock_slot *slot = slot_of(lock, thread);
     lock->streak = 0;
+    read_priority(lock);
+    struct rp__lock_slot *slot = self.priority >= lock->ceiling ? slot_of(lock, thread) : NULL;
     if (slot == NULL)
         return;
     atomic_store_explicit(&slot->biased, true, memory_order_relaxed);
@@ -120,14 +174,14 @@ static void grant_bias(struct rp__lock *lock, uintptr_t thread)
 
 void rp__lock_revoke(struct rp__lock *lock)
 {
-    pthread_mutex_lock(&lock->mutex);
+    take_mutex(lock);
     revoke_bias(lock);
     lock->streak = 0;
 }
 
 void rp__lock_visit(struct rp__lock *lock)
 {
-    pthread_mutex_lock(&lock->mutex);
+    take_mutex(lock);
     /* The biased thread is here, so it is not inside: it can keep its bias. */
     const struct rp__lock_slot *slot = atomic_load_explicit(&lock->latest, memory_order_relaxed);
     if (slot->thread != rp__thread_identity() ||
@@ -140,7 +194,7 @@ void rp__lock_visit(struct rp__lock *lock)
 void rp__lock_contended(struct rp__lock *lock)
 {
     const uintptr_t thread = rp__thread_identity();
-    pthread_mutex_lock(&lock->mutex);
+    take_mutex(lock);
     revoke_bias(lock);
     if (lock->last_thread != thread) {
         lock->last_thread = thread;

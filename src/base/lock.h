@@ -1,7 +1,11 @@
 /* The data path's biased lock. A thread that keeps taking it earns the bias, and then enters and
  * leaves with plain stores. Any other thread takes the mutex and revokes the bias, with a
  * membarrier(2) that stands for the fences of both. Where that call is missing, no bias is granted
- * and this is an ordinary mutex. */
+ * and this is an ordinary mutex.
+ *
+ * Nothing can lend its priority to a thread that is inside by its bias. So once a real-time thread
+ * has taken a lock, no thread of lower priority earns the bias, and the mutex is replaced by one
+ * with priority inheritance. Other locks do without that, since it is slow under contention. */
 #ifndef RP_BASE_LOCK_H
 #define RP_BASE_LOCK_H
 
@@ -34,7 +38,10 @@ struct rp__lock {
     uintptr_t last_thread;
     uint32_t streak;
     uint32_t streak_needed;
-    pthread_mutex_t mutex;
+    int32_t ceiling; /* the highest real-time priority that has taken the lock, or 0 */
+    /* `plain`, or an allocated one. It changes once at most, while both are held. */
+    pthread_mutex_t *_Atomic mutex;
+    pthread_mutex_t plain;
 };
 
 /* What unlocking needs: the slot, or null if the mutex is held. */
@@ -105,7 +112,7 @@ RP__INLINE void rp__unlock(struct rp__lock *lock, rp__lock_hold hold)
     if (RP__LIKELY(hold != NULL))
         rp__unlock_biased(hold);
     else
-        pthread_mutex_unlock(&lock->mutex);
+        pthread_mutex_unlock(atomic_load_explicit(&lock->mutex, memory_order_relaxed));
 }
 
 #endif

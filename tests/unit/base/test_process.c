@@ -188,21 +188,31 @@ static void *hold_by_bias(void *unused)
     return unused;
 }
 
+static void keep_to_one_cpu(void)
+{
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET((size_t)sched_getcpu(), &one);
+    REQUIRE(sched_setaffinity(0, sizeof(one), &one) == 0);
+}
+
+static void set_priority(int priority)
+{
+    if (pthread_setschedparam(pthread_self(), SCHED_FIFO, &(struct sched_param){priority}) != 0)
+        _exit(SKIPPED);
+}
+
 /* A thread that spun would never sleep, and the kernel ends it at RLIMIT_RTTIME. */
 static void revoke_at_real_time_priority(void)
 {
-    cpu_set_t one;
     pthread_t holder;
-    CPU_ZERO(&one);
-    CPU_SET((size_t)sched_getcpu(), &one);
     rp__lock_init(&lock, true);
-    REQUIRE(sched_setaffinity(0, sizeof(one), &one) == 0);
+    keep_to_one_cpu();
     REQUIRE(pthread_create(&holder, NULL, hold_by_bias, NULL) == 0);
     while (!holder_is_inside)
         rp__futex_wait(&holder_is_inside, 0, RP__NEVER);
     REQUIRE(setrlimit(RLIMIT_RTTIME, &(struct rlimit){200000, 200000}) == 0);
-    if (pthread_setschedparam(pthread_self(), SCHED_FIFO, &(struct sched_param){1}) != 0)
-        _exit(SKIPPED);
+    set_priority(1);
     holder_may_leave = true;
     rp__unlock(&lock, rp__lock(&lock));
     pthread_join(holder, NULL);
@@ -212,6 +222,69 @@ static void a_real_time_thread_lets_the_biased_holder_run(void **state)
 {
     (void)state;
     run_in_child(revoke_at_real_time_priority, "SCHED_FIFO or membarrier is not allowed");
+}
+
+static _Atomic uint32_t spinner_runs;
+static _Atomic bool lock_was_taken;
+
+/* Its streak would earn it the bias, and it is inside when the spinner takes the CPU. */
+static void *hold_at_low_priority(void *unused)
+{
+    set_priority(1);
+    for (int i = 0; i < 1000; i++)
+        rp__unlock(&lock, rp__lock(&lock));
+    rp__lock_hold hold = rp__lock(&lock);
+    holder_is_inside = 1;
+    rp__futex_wake(&holder_is_inside);
+    while (!spinner_runs)
+        rp__futex_wait(&spinner_runs, 0, RP__NEVER);
+    rp__unlock(&lock, hold);
+    return unused;
+}
+
+static void *spin_at_middle_priority(void *unused)
+{
+    const uint64_t deadline_ns = rp__deadline(PATIENCE_MS / 4);
+    set_priority(2);
+    spinner_runs = 1;
+    rp__futex_wake(&spinner_runs);
+    while (!lock_was_taken)
+        REQUIRE(rp__now_ns() < deadline_ns);
+    return unused;
+}
+
+static void take_at_high_priority(void)
+{
+    pthread_t holder;
+    pthread_t spinner;
+    pthread_mutexattr_t attr;
+    pthread_mutex_t probe;
+    pthread_mutexattr_init(&attr);
+    if (pthread_mutexattr_setprotocol(&attr, PTHREAD_PRIO_INHERIT) != 0 ||
+        pthread_mutex_init(&probe, &attr) != 0)
+        _exit(SKIPPED);
+    rp__lock_init(&lock, true);
+    keep_to_one_cpu();
+    set_priority(3);
+    for (int i = 0; i < 1000; i++)
+        rp__unlock(&lock, rp__lock(&lock));
+    REQUIRE(pthread_create(&holder, NULL, hold_at_low_priority, NULL) == 0);
+    while (!holder_is_inside)
+        rp__futex_wait(&holder_is_inside, 0, RP__NEVER);
+    REQUIRE(pthread_create(&spinner, NULL, spin_at_middle_priority, NULL) == 0);
+    while (!spinner_runs)
+        rp__futex_wait(&spinner_runs, 0, RP__NEVER);
+    rp__unlock(&lock, rp__lock(&lock));
+    lock_was_taken = true;
+    pthread_join(spinner, NULL);
+    pthread_join(holder, NULL);
+    rp__lock_destroy(&lock);
+}
+
+static void a_third_thread_cannot_starve_the_holder(void **state)
+{
+    (void)state;
+    run_in_child(take_at_high_priority, "SCHED_FIFO or priority inheritance is not allowed");
 }
 
 static void handles_keep_the_shape_that_is_asked_for(void **state)
@@ -242,6 +315,7 @@ int main(void)
         cmocka_unit_test(mlockall_locks_little_and_errors_name_its_limit),
         cmocka_unit_test(only_a_debug_build_aborts_a_sleep_under_a_lock),
         cmocka_unit_test(a_real_time_thread_lets_the_biased_holder_run),
+        cmocka_unit_test(a_third_thread_cannot_starve_the_holder),
         cmocka_unit_test(handles_keep_the_shape_that_is_asked_for),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
