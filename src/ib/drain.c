@@ -8,6 +8,8 @@
 
 #define FIRST_PAUSE_NS (10 * RP__NS_PER_US)
 #define LONGEST_PAUSE_NS RP__NS_PER_MS
+/* A flush begins far sooner than this. */
+#define FLUSH_START_NS (100 * RP__NS_PER_MS)
 #define LOST_DEVICE_GRACE_NS (100 * RP__NS_PER_MS)
 
 struct drain {
@@ -50,10 +52,23 @@ static int post_recv_marker(struct ib_qp *qp)
     return error;
 }
 
+/* For a queue that had no room for a marker after its CQ was emptied at `now_ns`. A flush would
+ * make room, so a send queue that stays full holds only unsignalled requests that had finished, and
+ * whose slots nothing will ever free. An adapter that is merely slow to flush still holds up the
+ * drain at the receive queue. */
+static rp_status await_room(struct ib_member *queue, enum ib_side side, uint64_t now_ns)
+{
+    if (queue->full_since_ns == 0)
+        queue->full_since_ns = now_ns;
+    return side == IB_SEND && now_ns - queue->full_since_ns >= FLUSH_START_NS ? RP_OK
+                                                                              : RP_ERR_AGAIN;
+}
+
 /* Needs the CQ's lock. RP_ERR_AGAIN until the queue is empty. */
 static rp_status advance_locked(const struct drain *drain, enum ib_side side)
 {
     struct ib_member *queue = &drain->qp->members[side];
+    const uint64_t now_ns = rp__now_ns();
     const rp_status status = rp__ib_cq_collect(ib_cq_of(drain->qp, side));
     /* No completion reaches a CQ that has overflowed, so none is left to wait for. */
     if (status != RP_OK)
@@ -64,7 +79,8 @@ static rp_status advance_locked(const struct drain *drain, enum ib_side side)
         return RP_OK;
     const int error = side == IB_SEND ? post_send_marker(drain) : post_recv_marker(drain->qp);
     if (error == ENOMEM)
-        return RP_ERR_AGAIN; /* the flush is about to make room */
+        return await_room(queue, side, now_ns);
+    queue->full_since_ns = 0;
     /* A provider that refuses posts in the error state flushes on entering it. */
     if (error != 0)
         return RP_OK;
@@ -179,6 +195,7 @@ void rp__ib_forget_drain(struct ib_qp *qp)
         rp__ib_cq_collect(cq);
         qp->members[side].marker_pending = false;
         qp->members[side].marker_place = 0;
+        qp->members[side].full_since_ns = 0;
         rp__unlock(&cq->lock, NULL);
         rp__ib_cq_drop_pending(qp, side);
     }

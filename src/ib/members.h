@@ -36,7 +36,8 @@ struct ib_member {
     struct ib_member *next; /* in its bucket */
     uint32_t qp_num;
     bool marker_pending;
-    uint64_t marker_place; /* of the latest drain marker among the queue's requests, from 1 */
+    uint64_t marker_place;  /* of the latest drain marker among the queue's requests, from 1 */
+    uint64_t full_since_ns; /* when a drain first found no room for its marker, or 0 */
     struct ib_pending pending;
 };
 

@@ -37,6 +37,33 @@ static void waits_for_an_adapter_that_holds_the_work(void **state)
     assert_flushed(NULL, 0);
 }
 
+static void ends_when_finished_requests_leave_no_room_for_a_marker(void **state)
+{
+    (void)state;
+    make_connected_qp((rp_qp_attr){.send_depth = 2});
+    post_sends(1, 2);
+    /* They have finished unsignalled: no flush completes them, and they keep their slots. */
+    fake.qp->sends = (struct fake_queue){.capacity = 0};
+    post_receives(3, 1);
+    assert_refused(rp_qp_drain(rig.qp, 0), RP_ERR_TIMEOUT, "send queue");
+    assert_ok(rp_qp_drain(rig.qp, PATIENCE_MS));
+    assert_ok(rp_qp_drain(rig.qp, 0));
+    assert_flushed((uint64_t[]){3}, 1);
+}
+
+static void does_not_take_a_slow_flush_for_finished_requests(void **state)
+{
+    (void)state;
+    fake.holds_work = true;
+    make_connected_qp((rp_qp_attr){.send_depth = 2});
+    post_sends(1, 2);
+    assert_status(rp_qp_drain(rig.qp, 200), RP_ERR_TIMEOUT);
+    fake.holds_work = false;
+    fake_flush(fake.qp);
+    assert_ok(rp_qp_drain(rig.qp, 0));
+    assert_flushed((uint64_t[]){1, 2}, 2);
+}
+
 static void hides_a_marker_that_outlives_its_qp(void **state)
 {
     (void)state;
@@ -385,6 +412,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         TEST(leaves_every_completion_waiting_and_no_marker),
         TEST(waits_for_an_adapter_that_holds_the_work),
+        TEST(ends_when_finished_requests_leave_no_room_for_a_marker),
+        TEST(does_not_take_a_slow_flush_for_finished_requests),
         TEST(hides_a_marker_that_outlives_its_qp),
         TEST(forgets_a_marker_that_a_reset_dropped),
         TEST(never_overflows_a_cq_that_is_sized_exactly),
