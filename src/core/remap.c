@@ -36,6 +36,8 @@ struct rp__page_claim {
     uintptr_t start; /* both on page boundaries */
     uintptr_t end;
     bool pinned;
+    /* It may be the last claim on a moved page. Releasing any other has nothing to move back. */
+    bool keeps_moved;
 };
 
 struct map_line {
@@ -317,7 +319,8 @@ static struct rp__page_claim *new_claim(const void *addr, size_t length, bool pi
     else
         *claim = (struct rp__page_claim){.start = (uintptr_t)addr & ~(page - 1),
                                          .end = rp__align_up((uintptr_t)addr + length, page),
-                                         .pinned = pinned};
+                                         .pinned = pinned,
+                                         .keeps_moved = !pinned};
     return claim;
 }
 
@@ -362,13 +365,26 @@ rp_status rp__pages_pin(const void *addr, size_t length, struct rp__page_claim *
     return RP_OK;
 }
 
+/* The claims that share pages with one that is released now keep those pages moved. */
+static void pass_on_pages(const struct rp__page_claim *released)
+{
+    RP__LIST_EACH (node, &claims) {
+        struct rp__page_claim *claim = RP__CONTAINER(node, struct rp__page_claim, node);
+        claim->keeps_moved |= claim->start < released->end && claim->end > released->start;
+    }
+}
+
 void rp__pages_release(struct rp__page_claim *claim)
 {
     if (claim == NULL)
         return;
     const int state = lock();
     rp__list_remove(&claim->node);
-    const rp_status status = move_back(claim->start, claim->end);
+    rp_status status = RP_OK;
+    if (claim->keeps_moved || stranded) {
+        pass_on_pages(claim);
+        status = move_back(claim->start, claim->end);
+    }
     unlock(state);
     free(claim);
     if (status != RP_OK)

@@ -220,6 +220,51 @@ static void an_ordinary_region_keeps_its_pages_as_they_are(void **state)
     munmap(data, page);
 }
 
+static void the_last_of_several_ordinary_regions_moves_a_page_back(void **state)
+{
+    (void)state;
+    char *data = map_pages(1, PROT_READ | PROT_WRITE);
+    rp_mr *older = move_or_skip(data, 8);
+    for (int i = 0; i < 3; i++) {
+        rp_mr *newer = NULL;
+        expect_ok(rp_mr_register(pds[1], data, 8, ACCESS_ALL, &newer));
+        expect_ok(rp_mr_destroy(older));
+        assert_true(is_shared(data));
+        older = newer;
+    }
+    expect_ok(rp_mr_destroy(older));
+    assert_false(is_shared(data));
+    munmap(data, page);
+}
+
+static _Atomic int files_opened;
+
+/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names */
+FILE *__real_fopen(const char *path, const char *mode);
+FILE *__wrap_fopen(const char *path, const char *mode);
+
+FILE *__wrap_fopen(const char *path, const char *mode)
+{
+    files_opened++;
+    return __real_fopen(path, mode);
+}
+/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+
+static void an_unrelated_region_goes_without_a_look_at_the_mappings(void **state)
+{
+    (void)state;
+    char *data = map_pages(2, PROT_READ | PROT_WRITE);
+    rp_mr *moved = move_or_skip(data, 8);
+    rp_mr *ordinary = NULL;
+    expect_ok(rp_mr_register(pds[1], data + page, 8, ACCESS_ALL, &ordinary));
+    const int opened = files_opened;
+    expect_ok(rp_mr_destroy(ordinary));
+    assert_int_equal(files_opened, opened);
+    expect_ok(rp_mr_destroy(moved));
+    assert_int_not_equal(files_opened, opened);
+    munmap(data, 2 * page);
+}
+
 static void executable_pages_are_refused(void **state)
 {
     (void)state;
@@ -237,6 +282,8 @@ int main(void)
         cmocka_unit_test(heap_stack_and_static_data_move),
         cmocka_unit_test(overlapping_regions_lose_no_write),
         cmocka_unit_test(an_ordinary_region_keeps_its_pages_as_they_are),
+        cmocka_unit_test(the_last_of_several_ordinary_regions_moves_a_page_back),
+        cmocka_unit_test(an_unrelated_region_goes_without_a_look_at_the_mappings),
         cmocka_unit_test(executable_pages_are_refused),
     };
     return cmocka_run_group_tests(tests, open_devices, close_devices);
