@@ -33,6 +33,14 @@ static inline uint64_t rp__now_ns(void)
     return (uint64_t)now.tv_sec * RP__NS_PER_S + (uint64_t)now.tv_nsec;
 }
 
+/* Cheap enough for the data path, and a few milliseconds late at most. */
+static inline uint64_t rp__coarse_now_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    return (uint64_t)now.tv_sec * RP__NS_PER_S + (uint64_t)now.tv_nsec;
+}
+
 static inline uint64_t rp__deadline(int timeout_ms)
 {
     return timeout_ms < 0 ? RP__NEVER : rp__now_ns() + (uint64_t)timeout_ms * RP__NS_PER_MS;

@@ -56,14 +56,6 @@ struct rp_pool {
     struct rp__saved_error failure_text;
 };
 
-/* Cheap enough for the data path, and a few milliseconds late at most. */
-static uint64_t coarse_now_ns(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-    return (uint64_t)now.tv_sec * RP__NS_PER_S + (uint64_t)now.tv_nsec;
-}
-
 static rp_status chunk_create(rp_pool *pool, uint32_t count, struct chunk **created)
 {
     const size_t stride = rp__align_up(pool->attr.buffer_size, RP__CACHE_LINE);
@@ -75,8 +67,8 @@ static rp_status chunk_create(rp_pool *pool, uint32_t count, struct chunk **crea
         rp_fail(RP_ERR_NO_MEMORY, "no memory to describe %u buffers", count);
         return RP_ERR_NO_MEMORY;
     }
-    *chunk =
-        (struct chunk){.pool = pool, .mr = mr, .count = count, .unused_since_ns = coarse_now_ns()};
+    *chunk = (struct chunk){
+        .pool = pool, .mr = mr, .count = count, .unused_since_ns = rp__coarse_now_ns()};
     for (uint32_t i = count; i-- > 0;) {
         const rp_buffer buffer = {.data = (uint8_t *)rp_mr_data(mr) + i * stride,
                                   .sge = rp_mr_sge(mr, i * stride, pool->attr.buffer_size),
@@ -244,7 +236,7 @@ rp_status rp__pool_reserve(rp_pool *pool, uint32_t count)
 static int trim(rp_pool *pool, uint32_t spare)
 {
     rp__lock_visit(&pool->lock);
-    const uint64_t now = coarse_now_ns();
+    const uint64_t now = rp__coarse_now_ns();
     RP__LIST_EACH (node, &pool->unused) {
         struct chunk *chunk = RP__CONTAINER(node, struct chunk, node);
         if (now - chunk->unused_since_ns < pool->attr.idle_ms * RP__NS_PER_MS)
@@ -269,7 +261,7 @@ RP__INLINE void give_back(rp_pool *pool, struct slot *slot)
     if (--chunk->in_use == 0) {
         rp__list_remove(&chunk->node);
         rp__list_append(&pool->unused, &chunk->node);
-        chunk->unused_since_ns = coarse_now_ns();
+        chunk->unused_since_ns = rp__coarse_now_ns();
     }
 }
 

@@ -136,6 +136,7 @@ static void read_segment(rp_channel *channel)
         rp__pin(&segment->pin, channel->conn->context, landing_place(channel), false);
     if (status == RP_OK) {
         segment->phase = RP__PHASE_MOVING;
+        segment->moving_since_ns = rp__coarse_now_ns();
         rp__frames_post(channel, &(rp_send_wr){.id = RP__ID_READ,
                                                .sges = &segment->pin.sge,
                                                .sge_count = 1,

@@ -89,6 +89,7 @@ static void lend(rp_channel *channel)
     const rp_status status = rp__pin(&segment->pin, channel->conn->context, bytes, true);
     if (status == RP_OK) {
         segment->phase = RP__PHASE_MOVING;
+        segment->moving_since_ns = rp__coarse_now_ns();
         rp__queue_control(channel, RP__FRAME_KEY);
     } else if (status != RP_ERR_AGAIN) {
         rp__outgoing_fall_back(channel);

@@ -3,12 +3,13 @@
 #define PORT_DOUBT_NS (500 * RP__NS_PER_MS)
 /* Other channels' traffic can keep a call spinning, and it must still notice an interruption. */
 #define INTERRUPT_CHECK_NS (8 * RP__NS_PER_MS)
-/* A healthy read takes far less, so a timeout seldom has to break a path. */
+/* From its start. A healthy read takes far less, so a timeout seldom has to break a path. */
 #define READ_GRACE_MS 50
 /* A QP in the error state serves no new read, so a lent buffer waits only this long for one that a
  * stopped peer is in the middle of. A buffer that a read may land in must really be free. */
 #define LENT_GRACE_NS (100 * RP__NS_PER_MS)
 #define DRAIN_TIMEOUT_MS 10000
+#define MEMORY_RETRY_MS 5
 
 RP__COLD static void on_failure(rp_channel *channel, rp_wc_status status)
 {
@@ -87,6 +88,19 @@ rp_status rp__call_wait_slow(struct rp__call *call, struct rp__wait_queue *queue
     return RP_OK;
 }
 
+bool rp__await_memory(rp_channel *channel, struct rp__call *call, struct rp__countdown *limit)
+{
+    if (limit->step_ns == 0)
+        rp__countdown_start(limit, channel->hub->attr.failover_ms * RP__NS_PER_MS, rp__now_ns());
+    if (rp__countdown_expired(limit, rp__now_ns()))
+        return false;
+    rp__channel_advance(channel);
+    rp__call_restart_uninterruptible(call, MEMORY_RETRY_MS);
+    while (rp__call_wait(call, &channel->waiters) == RP_OK)
+        continue;
+    return true;
+}
+
 /* When a lent buffer has waited long enough. */
 static uint64_t lent_until_ns(const rp_channel *channel, const struct rp__rendezvous *rendezvous)
 {
@@ -118,7 +132,8 @@ void rp__rendezvous_end_slow(rp_channel *channel, struct rp__call *call,
                              struct rp__rendezvous *rendezvous)
 {
     struct rp__pin *pin = &rendezvous->pin;
-    rp__call_restart_uninterruptible(call, READ_GRACE_MS);
+    const uint64_t read_ms = (rp__coarse_now_ns() - rendezvous->moving_since_ns) / RP__NS_PER_MS;
+    rp__call_restart_uninterruptible(call, READ_GRACE_MS - (int)RP__MIN(read_ms, READ_GRACE_MS));
     while (rendezvous->phase == RP__PHASE_MOVING && rp__call_wait(call, &channel->waiters) == RP_OK)
         continue;
     if (rendezvous->phase == RP__PHASE_MOVING)

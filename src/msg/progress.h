@@ -87,6 +87,11 @@ RP__INLINE rp_status rp__channel_wait(rp_channel *channel, struct rp__call *call
     return rp__call_wait(call, &channel->waiters);
 }
 
+/* For a call that cannot return, because there is no memory for a copy of its half-moved message.
+ * It lets the channel work for a moment, and restarts the call. False once the shortage has lasted
+ * for `failover_ms`, as counted in `limit`, which starts zeroed. */
+bool rp__await_memory(rp_channel *channel, struct rp__call *call, struct rp__countdown *limit);
+
 void rp__rendezvous_end_slow(rp_channel *channel, struct rp__call *call,
                              struct rp__rendezvous *rendezvous);
 

@@ -1,8 +1,9 @@
 /* The calls that receive, and how each gives its buffer back. */
 #include "msg/fast_path.h"
 
-/* Moves a message that has begun to arrive out of the caller's buffer. */
-static rp_status collect_in_copy(rp_channel *channel, struct rp__call *call)
+/* Moves a message that has begun to arrive out of the caller's buffer. False if there is no memory
+ * for that. */
+static bool collect_in_copy(rp_channel *channel, struct rp__call *call)
 {
     struct rp__incoming *in = &channel->in;
     const struct rp__incoming arrived = *in;
@@ -22,13 +23,9 @@ static rp_status collect_in_copy(rp_channel *channel, struct rp__call *call)
     } else if (in->offset == 0 && !in->complete) {
         rp__incoming_decline(channel);
     } else {
-        rp__channel_fail(channel, RP_ERR_NO_MEMORY, "no memory to collect a message of %s",
-                         rp__size_text(length).text);
-        rp__incoming_reset(channel);
-        channel->rx.consumed = channel->rx.next;
-        return RP_ERR_NO_MEMORY;
+        return false;
     }
-    return RP_OK;
+    return true;
 }
 
 /* Hands over a complete message, and returns its length. A stream's copy, which a cancelled thread
@@ -72,19 +69,48 @@ static void end_request(rp_channel *channel)
     rp__channel_advance(channel);
 }
 
+/* While memory is short the message goes on arriving in the caller's buffer, and so may need no
+ * copy. If the shortage lasts, the channel fails, the message is lost, and this returns false. */
+RP__COLD static bool await_memory(rp_channel *channel, struct rp__call *call,
+                                  struct rp__countdown *limit)
+{
+    channel->request.paused = channel->request.frames_only = false;
+    const bool in_time = rp__await_memory(channel, call, limit);
+    pause_request(channel, call);
+    if (!in_time) {
+        rp__channel_fail(channel, RP_ERR_NO_MEMORY, "no memory to collect a message of %s",
+                         rp__size_text(channel->in.length).text);
+        rp__incoming_reset(channel);
+        channel->rx.consumed = channel->rx.next;
+    }
+    return in_time;
+}
+
+/* Frees the caller's buffer of a message that is incomplete. Returns what the request has come to
+ * meanwhile. */
+static int set_aside(rp_channel *channel, struct rp__call *call)
+{
+    int result = RP_ERR_AGAIN;
+    struct rp__countdown limit = {0};
+    while (result == RP_ERR_AGAIN && channel->in.active && !collect_in_copy(channel, call))
+        result =
+            await_memory(channel, call, &limit) ? rp__incoming_result(channel) : RP_ERR_NO_MEMORY;
+    return result;
+}
+
 int rp__receive_conclude(rp_channel *channel, struct rp__call *call, rp_status status)
 {
     const struct rp__incoming *in = &channel->in;
     pause_request(channel, call);
     int result = rp__incoming_result(channel);
+    if (result == RP_ERR_AGAIN && in->active && in->copy == NULL && !channel->is_stream)
+        result = set_aside(channel, call);
     if (result >= 0)
         result = deliver(channel, call);
     else if (in->active && channel->is_stream)
         rp__incoming_decline(channel);
     else if (in->copy == NULL && result != RP_ERR_AGAIN)
         rp__incoming_reset(channel); /* the rest of it will never come */
-    else if (in->active && in->copy == NULL && collect_in_copy(channel, call) != RP_OK)
-        result = RP_ERR_NO_MEMORY;
     end_request(channel);
     return result == RP_ERR_AGAIN ? status : result;
 }
@@ -94,14 +120,18 @@ static void conclude_on_cancel(struct rp__call *call, struct rp__wait_queue *que
 {
     rp_channel *channel = RP__CONTAINER(queue, rp_channel, waiters);
     const struct rp__vector *vector = channel->request.vector;
+    const struct rp__incoming *in = &channel->in;
     pause_request(channel, call);
-    if (!channel->in.complete) {
-        rp__receive_conclude(channel, call, RP_ERR_CANCELED);
-    } else {
-        if (channel->in.copy == NULL)
-            collect_in_copy(channel, call);
+    struct rp__countdown limit = {0};
+    while (
+        in->active && in->copy == NULL &&
+        (in->complete || (!channel->is_stream && rp__incoming_result(channel) == RP_ERR_AGAIN)) &&
+        !collect_in_copy(channel, call))
+        await_memory(channel, call, &limit);
+    if (in->complete)
         end_request(channel);
-    }
+    else
+        rp__receive_conclude(channel, call, RP_ERR_CANCELED);
     rp__vector_release(vector);
 }
 

@@ -5,9 +5,10 @@
 #define STREAM_OFFER_TIMEOUT_NS RP__NS_PER_MS
 #define MESSAGES_PER_POLL 128
 
-/* Makes the channel the owner of the rest. The paused transfer can still learn, while the lock is
- * let go, that its last segment arrived or that the channel failed. */
-static rp_status copy_the_rest(rp_channel *channel, struct rp__call *call)
+/* Makes the channel the owner of the rest; false if there is no memory for that. The paused
+ * transfer can still learn, while the lock is let go, that its last segment arrived or that the
+ * channel failed. */
+static bool try_to_copy(rp_channel *channel, struct rp__call *call)
 {
     struct rp__outgoing *out = &channel->out;
     const uint32_t start = out->offset;
@@ -20,13 +21,10 @@ static rp_status copy_the_rest(rp_channel *channel, struct rp__call *call)
     rp__call_relock(call);
     if (!out->active) {
         rp__copy_destroy(channel, copy, &channel->lending);
-        return out->status;
+        return true;
     }
-    if (copy == NULL) {
-        rp__channel_fail(channel, RP_ERR_NO_MEMORY, "no memory to keep %s of a message",
-                         rp__size_text(length).text);
-        return RP_ERR_NO_MEMORY;
-    }
+    if (copy == NULL)
+        return false;
     *out = (struct rp__outgoing){.owner = RP__OWNER_CHANNEL,
                                  .active = true,
                                  .frames_only = channel->is_stream,
@@ -34,7 +32,22 @@ static rp_status copy_the_rest(rp_channel *channel, struct rp__call *call)
                                  .transfer = &copy->transfer,
                                  .length = length,
                                  .offset = out->offset - start};
-    return RP_OK;
+    return true;
+}
+
+/* While memory is short the message goes on from the caller's buffer, and so may need no copy. */
+static rp_status copy_the_rest(rp_channel *channel, struct rp__call *call)
+{
+    struct rp__outgoing *out = &channel->out;
+    for (struct rp__countdown limit = {0}; out->active && !try_to_copy(channel, call);) {
+        out->frames_only = true;
+        out->paused = false;
+        if (!rp__await_memory(channel, call, &limit))
+            rp__channel_fail(channel, RP_ERR_NO_MEMORY, "no memory to keep %s of a message",
+                             rp__size_text(out->length - out->offset).text);
+        out->paused = true;
+    }
+    return out->status;
 }
 
 int rp__send_conclude(rp_channel *channel, struct rp__call *call, rp_status status)

@@ -30,6 +30,7 @@ struct rp__rendezvous {
     uint32_t rkey;     /* with `address`, what the receiver was told to read */
     uint64_t address;
     uint64_t bytes;
+    uint64_t moving_since_ns;
     /* A connection that was dropped during the read, and can touch the buffer until it drains. */
     struct rp__connection *exposed_by;
     struct rp__pin pin;

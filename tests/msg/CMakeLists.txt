@@ -2,6 +2,7 @@ add_executable(messaging main.c party.c traffic.c channels.c fast_path.c failove
                protocol.c reclaim.c servers.c streams.c threads.c)
 target_include_directories(messaging PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(messaging PRIVATE test_support)
+target_link_options(messaging PRIVATE LINKER:--wrap=rp__copy_create)
 set_target_properties(messaging PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 
 foreach(device shm scif proxy:shm)

@@ -1,9 +1,11 @@
 /* After a timeout, a cancellation or a close, a buffer is the caller's alone. */
+#include <limits.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <string.h>
 #include <sys/mman.h>
 
+#include "msg/transfer.h"
 #include "traffic.h"
 
 #define SCRIBBLE 0xee
@@ -156,6 +158,125 @@ static void peer_dies_in_mid_message(const void *unused)
     leave_alone();
 }
 
+/* A read that is overdue gets no more time. Every try would otherwise wait out the grace, so one
+ * that does not is proof, however busy the machine is. */
+static void overdue_read_gets_no_grace(const void *unused)
+{
+    (void)unused;
+    need_faults();
+    const int64_t grace_ms = 50;
+    const int64_t deadline = now_ms() + PATIENCE_MS;
+    for (bool prompt = false; !prompt;) {
+        expect(now_ms() < deadline);
+        struct side *peer = pair_up(&(struct setup){0});
+        struct parcel parcel = {.length = MIB, .tag = 9};
+        uint64_t delay_us = 1000 * (uint64_t)scaled_ms(300);
+        uint8_t *data = memory_get(MIB, true);
+        fill(data, MIB, parcel.tag, 0);
+        expect_ok(SIDE_CALL(peer, delay_reads, &delay_us));
+        side_start(peer, expect_parcel, &parcel, sizeof parcel);
+        expect_ok(rp_channel_start_send(me.channel, data, MIB));
+        await_dump("a segment is being read");
+        sleep_us(1000 * (grace_ms + 20));
+        const int64_t start = now_ms();
+        const int result = rp_channel_cancel(me.channel, RP_SENDING);
+        prompt = now_ms() - start < grace_ms;
+        if (result == RP_ERR_CANCELED)
+            send_parcel(&parcel);
+        side_finish(peer, &parcel, sizeof parcel);
+        memory_put(data, true);
+        part(peer);
+    }
+}
+
+static _Atomic int copies_to_refuse;
+
+// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names
+struct rp__copy *__real_rp__copy_create(rp_hub *hub, uint32_t length);
+struct rp__copy *__wrap_rp__copy_create(rp_hub *hub, uint32_t length);
+
+struct rp__copy *__wrap_rp__copy_create(rp_hub *hub, uint32_t length)
+{
+    if (copies_to_refuse == 0)
+        return __real_rp__copy_create(hub, length);
+    copies_to_refuse--;
+    return NULL;
+}
+// NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+
+/* How a shortage of memory for the copy of a half-moved message ends. */
+enum shortage { PASSES, OUTLASTS_MESSAGE, OUTLASTS_FAILOVER };
+static const enum shortage shortages[] = {PASSES, OUTLASTS_MESSAGE, OUTLASTS_FAILOVER};
+
+static void begin_shortage(enum shortage shortage)
+{
+    copies_to_refuse = shortage == PASSES ? 3 : INT_MAX;
+    if (shortage == OUTLASTS_FAILOVER)
+        shorten_failover(50);
+}
+
+static void end_shortage(enum shortage shortage, struct side *peer)
+{
+    expect(copies_to_refuse == 0 || shortage != PASSES);
+    copies_to_refuse = 0;
+    if (shortage == OUTLASTS_FAILOVER) {
+        expect_equal(my_info().state, RP_CHANNEL_FAILED);
+        side_kill(peer);
+        leave_alone();
+    } else {
+        part(peer);
+    }
+}
+
+static void no_memory_in_mid_send(const void *argument)
+{
+    const enum shortage shortage = *(const enum shortage *)argument;
+    struct side *peer = pair_up(&(struct setup){.attr.window = 2});
+    struct parcel parcel = {.length = 100 * KIB, .tag = 4};
+    uint8_t *data = memory_get(parcel.length, false);
+    fill(data, parcel.length, parcel.tag, 0);
+    begin_shortage(shortage);
+    if (shortage == OUTLASTS_MESSAGE)
+        side_start(peer, expect_parcel, &parcel, sizeof parcel);
+    expect_status(rp_channel_send(me.channel, data, parcel.length, 0),
+                  shortage == OUTLASTS_FAILOVER ? RP_ERR_NO_MEMORY : RP_OK);
+    memset(data, SCRIBBLE, parcel.length);
+    if (shortage == PASSES)
+        side_start(peer, expect_parcel, &parcel, sizeof parcel);
+    if (shortage != OUTLASTS_FAILOVER)
+        side_finish(peer, &parcel, sizeof parcel);
+    memory_put(data, false);
+    end_shortage(shortage, peer);
+}
+
+static void no_memory_in_mid_receive(const void *argument)
+{
+    const enum shortage shortage = *(const enum shortage *)argument;
+    struct side *peer = pair_up(&(struct setup){.attr.window = 2});
+    struct parcel parcel = {.length = 100 * KIB, .tag = 4};
+    uint8_t *data = memory_get(parcel.length, false);
+    expect_ok(SIDE_CALL(peer, send_without_waiting, &parcel));
+    expect_equal(rp_channel_peek(me.channel, PATIENCE_MS), parcel.length);
+    if (shortage != OUTLASTS_MESSAGE)
+        side_stop(peer);
+    begin_shortage(shortage);
+    const int result = rp_channel_recv(me.channel, data, parcel.length, 0);
+    if (shortage == PASSES) {
+        expect_status(result, RP_ERR_AGAIN);
+        memset(data, SCRIBBLE, parcel.length);
+        side_continue(peer);
+        expect_parcel(&parcel);
+        expect(is_scribbled(data, parcel.length));
+    } else if (shortage == OUTLASTS_MESSAGE) {
+        expect_equal(result, parcel.length);
+        expect(matches(data, parcel.length, parcel.tag, 0));
+    } else {
+        expect_status(result, RP_ERR_NO_MEMORY);
+    }
+    memory_put(data, false);
+    end_shortage(shortage, peer);
+}
+
 static void *receive_for_ever(void *result)
 {
     *(_Atomic int *)result = rp_channel_recv(me.channel, NULL, 0, RP_FOREVER);
@@ -195,6 +316,13 @@ void add_reclaim_cases(void)
     suite_add("reclaim.late_landing/heap", late_landing, NULL);
     CASE("reclaim", timeout_in_mid_message);
     CASE("reclaim", peer_dies_in_mid_message);
+    CASE("reclaim", overdue_read_gets_no_grace);
+    suite_add("reclaim.no_memory/send/passes", no_memory_in_mid_send, &shortages[0]);
+    suite_add("reclaim.no_memory/send/goes_on", no_memory_in_mid_send, &shortages[1]);
+    suite_add("reclaim.no_memory/send/fails", no_memory_in_mid_send, &shortages[2]);
+    suite_add("reclaim.no_memory/receive/passes", no_memory_in_mid_receive, &shortages[0]);
+    suite_add("reclaim.no_memory/receive/goes_on", no_memory_in_mid_receive, &shortages[1]);
+    suite_add("reclaim.no_memory/receive/fails", no_memory_in_mid_receive, &shortages[2]);
     CASE("reclaim", cancel_ends_a_blocked_call);
     suite_add("reclaim.impatient_traffic/channel", impatient_traffic, NULL);
     suite_add("reclaim.impatient_traffic/stream", impatient_traffic, "stream");
