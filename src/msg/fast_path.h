@@ -83,17 +83,10 @@ RP__INLINE uint32_t rp__fast_receive(rp_channel *channel, struct rp__call *call,
     return length;
 }
 
-/* Posts a message that fits inline, if nothing is in its way. The copy that a failover would send
- * again is made afterwards, while the message travels. */
-RP__INLINE bool rp__fast_send(rp_channel *channel, const void *data, uint32_t length)
+/* The copy that a failover would send again is made afterwards, while the message travels. */
+RP__INLINE void rp__fast_post_inline(rp_channel *channel, const void *data, uint32_t length)
 {
     struct rp__sent_frames *tx = &channel->tx;
-    const uint32_t obstacles = channel->out.owner | channel->ends | (tx->sent ^ tx->next) |
-                               (channel->peer_ends & RP__END_CLOSING) | channel->is_quiet |
-                               channel->lacks_inline;
-    if (RP__UNLIKELY(length > RP__INLINE_PAYLOAD || obstacles != 0 ||
-                     !rp__frames_may_post(channel)))
-        return false;
     struct rp__connection *conn = channel->conn;
     struct rp__inline_frame *small = &conn->small;
     const uint32_t posted = conn->posted + 1;
@@ -114,6 +107,50 @@ RP__INLINE bool rp__fast_send(rp_channel *channel, const void *data, uint32_t le
     rp__copy_payload(frame->payload, small->payload, length);
     if (RP__UNLIKELY(status != RP_OK))
         rp__channel_doubt_path(channel, rp_last_error());
+}
+
+/* False if the pool has no free buffer. */
+RP__INLINE bool rp__fast_post_buffered(rp_channel *channel, const void *data, uint32_t length)
+{
+    struct rp__hub_context *context = channel->conn->context;
+    const rp_buffer *buffer = rp__pool_take(context->pool);
+    if (RP__UNLIKELY(buffer == NULL))
+        return false;
+    struct rp__sent_frame *frame = rp__sent_frame(channel, channel->tx.next++);
+    frame->buffer = buffer;
+    frame->context = context;
+    frame->batched = 0;
+    frame->length = frame->remaining = length;
+    channel->tx.buffers++;
+    channel->asked = true;
+    rp__copy_payload(rp__payload_of(buffer), data, length);
+    rp__frame_post(channel, frame);
+    return true;
+}
+
+/* Posts a message of one frame, or adds it to a batch that waits for a credit, if nothing is in its
+ * way. */
+RP__INLINE bool rp__fast_send(rp_channel *channel, const void *data, uint32_t length)
+{
+    const uint32_t obstacles = channel->out.owner | channel->ends |
+                               (channel->peer_ends & RP__END_CLOSING) | channel->is_quiet |
+                               channel->lacks_inline;
+    if (RP__UNLIKELY(obstacles != 0))
+        return false;
+    const bool may_post = channel->tx.sent == channel->tx.next && rp__frames_may_post(channel);
+    if (RP__LIKELY(may_post && length <= RP__INLINE_PAYLOAD)) {
+        rp__fast_post_inline(channel, data, length);
+        return true;
+    }
+    if (length > RP_HUB_FRAME_SIZE || length >= channel->hub->memory.threshold)
+        return false;
+    if (may_post)
+        return rp__fast_post_buffered(channel, data, length);
+    struct rp__sent_frame *batch = rp__frames_open_batch(channel, length);
+    if (batch == NULL || length > RP__BATCH_MESSAGE_MAX ||
+        batch->batched % RP__BATCHED_PER_POLL == 0)
+        return false;
+    rp__copy_payload(rp__batch_extend(batch, length), data, length);
     return true;
 }
 

@@ -104,13 +104,7 @@ bool rp__frames_batch(rp_channel *channel, const struct rp__vector *vector)
     struct rp__sent_frame *frame = rp__frames_open_batch(channel, vector->length);
     if (frame == NULL && (frame = begin_batch(channel)) == NULL)
         return false;
-    uint8_t *end = rp__payload_of(frame->buffer) + frame->length;
-    const uint16_t prefix = htole16((uint16_t)vector->length);
-    memcpy(end, &prefix, sizeof(prefix));
-    rp__vector_gather(vector, 0, end + RP__BATCH_PREFIX, vector->length);
-    frame->length += RP__BATCH_PREFIX + vector->length;
-    frame->remaining = frame->length;
-    frame->batched++;
+    rp__vector_gather(vector, 0, rp__batch_extend(frame, vector->length), vector->length);
     return true;
 }
 

@@ -7,6 +7,8 @@
 
 #define RP__BATCH_PREFIX 2U
 #define RP__BATCH_MESSAGE_MAX (RP_HUB_FRAME_SIZE / 4)
+/* A sender that is filling a batch looks for credits once in so many messages. */
+#define RP__BATCHED_PER_POLL 128U
 
 RP__INLINE struct rp__sent_frame *rp__sent_frame(const rp_channel *channel, uint32_t sequence)
 {
@@ -70,18 +72,6 @@ RP__INLINE bool rp__frames_may_post(const rp_channel *channel)
 RP__INLINE bool rp__credits_due(const rp_channel *channel)
 {
     return 2 * (channel->rx.consumed - channel->rx.reported) >= channel->window;
-}
-
-/* For the few bytes of an inline frame, a call costs more than the copy. The rest is memmove, since
- * GCC turns a memcpy of bounded length into a slow `rep movs`. */
-RP__INLINE void rp__copy_payload(uint8_t *to, const uint8_t *from, size_t length)
-{
-    if (RP__LIKELY(length >= 8 && length <= 16)) {
-        memcpy(to, from, 8);
-        memcpy(to + length - 8, from + length - 8, 8);
-    } else if (length > 0) {
-        memmove(to, from, length);
-    }
 }
 
 RP__INLINE struct rp__header rp__header_for(rp_channel *channel, enum rp__frame_kind kind,
@@ -172,6 +162,17 @@ RP__INLINE struct rp__sent_frame *rp__frames_open_batch(const rp_channel *channe
                          last->batched > 0 &&
                          last->length + RP__BATCH_PREFIX + length <= RP_HUB_FRAME_SIZE;
     return is_open ? last : NULL;
+}
+
+/* Adds a message to an open batch, and returns the place for its bytes. */
+RP__INLINE uint8_t *rp__batch_extend(struct rp__sent_frame *frame, uint32_t length)
+{
+    uint8_t *end = rp__payload_of(frame->buffer) + frame->length;
+    const uint16_t prefix = htole16((uint16_t)length);
+    frame->remaining = frame->length += RP__BATCH_PREFIX + length;
+    frame->batched++;
+    memcpy(end, &prefix, sizeof(prefix));
+    return end + RP__BATCH_PREFIX;
 }
 
 /* Packs a whole small message, which would have to wait for a credit anyway, with others of its

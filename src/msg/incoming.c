@@ -168,6 +168,9 @@ static void answer_offer(rp_channel *channel)
     segment->length = place.length;
     segment->phase = RP__PHASE_WANTED;
     rp__queue_control(channel, RP__FRAME_WANT);
+    /* Registering starts now, so that it overlaps with the sender's. read_segment() takes the
+     * result. */
+    rp__pin(&segment->pin, channel->conn->context, place, false);
 }
 
 /* Ends a started receive whose message is in its buffer, unless a call has to see to that. */

@@ -3,7 +3,6 @@
 
 /* A write must not depend on the peer reading, so it soon gives up on zero copy. */
 #define STREAM_OFFER_TIMEOUT_NS RP__NS_PER_MS
-#define MESSAGES_PER_POLL 128
 
 /* Makes the channel the owner of the rest; false if there is no memory for that. The paused
  * transfer can still learn, while the lock is let go, that its last segment arrived or that the
@@ -185,7 +184,8 @@ static bool queue_frame(rp_channel *channel, const struct rp__vector *vector)
 static void poll_for_credits(rp_channel *channel, uint32_t length)
 {
     const struct rp__sent_frame *batch = rp__frames_open_batch(channel, length);
-    if (batch != NULL ? batch->batched % MESSAGES_PER_POLL == 0 : !rp__frames_may_post(channel)) {
+    if (batch != NULL ? batch->batched % RP__BATCHED_PER_POLL == 0
+                      : !rp__frames_may_post(channel)) {
         atomic_store_explicit(&channel->hub->polled, true, memory_order_relaxed);
         rp__hub_poll(channel->hub, false);
     }

@@ -26,13 +26,19 @@ rp_status rp__vector_parse(struct rp__vector *vector, const struct iovec *pieces
     return RP_OK;
 }
 
+void rp__copy_in_steps(uint8_t *to, const uint8_t *from, size_t length)
+{
+    for (size_t done = 0; done < length; done += RP__COPY_STEP)
+        memmove(to + done, from + done, RP__MIN(length - done, RP__COPY_STEP));
+}
+
 void rp__vector_gather(const struct rp__vector *vector, uint32_t offset, uint8_t *to,
                        uint32_t length)
 {
     for (uint32_t done = 0; done < length;) {
         const struct rp__bytes piece = rp__vector_at(vector, offset + done, length - done);
         assert(piece.length > 0);
-        memcpy(to + done, piece.data, piece.length);
+        rp__copy_payload(to + done, piece.data, piece.length);
         done += piece.length;
     }
 }
@@ -43,7 +49,7 @@ void rp__vector_scatter(const struct rp__vector *vector, uint32_t offset, const 
     for (uint32_t done = 0; done < length;) {
         const struct rp__bytes piece = rp__vector_at(vector, offset + done, length - done);
         assert(piece.length > 0);
-        memcpy((uint8_t *)piece.data, from + done, piece.length);
+        rp__copy_payload((uint8_t *)piece.data, from + done, piece.length);
         done += piece.length;
     }
 }

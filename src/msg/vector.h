@@ -2,7 +2,11 @@
 #ifndef RP_MSG_VECTOR_H
 #define RP_MSG_VECTOR_H
 
+#include <string.h>
+
 #include "msg/region.h"
+
+#define RP__COPY_STEP 2048U
 
 struct rp__vector {
     uint32_t length; /* at most RP_MESSAGE_MAX */
@@ -46,6 +50,24 @@ RP__INLINE struct rp__bytes rp__vector_at(const struct rp__vector *vector, uint3
         offset -= piece->length;
     return (struct rp__bytes){piece->region, piece->data + offset,
                               RP__MIN(piece->length - offset, most)};
+}
+
+void rp__copy_in_steps(uint8_t *to, const uint8_t *from, size_t length);
+
+/* Copies between a caller's memory and a frame, and needs no lock. Their alignments seldom agree,
+ * and some CPUs then run `rep movs` at a fraction of its speed. So this goes in steps too short for
+ * libc to choose that, and with memmove, since GCC turns a memcpy of bounded length into it too.
+ * For a few bytes, a call costs more than the copy. */
+RP__INLINE void rp__copy_payload(uint8_t *to, const uint8_t *from, size_t length)
+{
+    if (RP__LIKELY(length >= 8 && length <= 16)) {
+        memcpy(to, from, 8);
+        memcpy(to + length - 8, from + length - 8, 8);
+    } else if (RP__UNLIKELY(length > RP__COPY_STEP)) {
+        rp__copy_in_steps(to, from, length);
+    } else if (length > 0) {
+        memmove(to, from, length);
+    }
 }
 
 /* These two need no lock, and the range must lie within the vector. */

@@ -11,6 +11,8 @@
 #define CREDIT_MAX 1024U
 /* The system calls between two attempts to delegate are 16, times 2 to the power of `backoff`. */
 #define ATTEMPT_PERIOD 16U
+/* Copying this much takes as long as a system call does, and so counts as one. */
+#define BYTES_PER_CALL (16U << 10)
 #define BACKOFF_AFTER_REFUSALS 4U
 #define BACKOFF_FOR_STALL 3U
 #define BACKOFF_MAX 12U
@@ -89,7 +91,8 @@ void rp__mapped_before_process_copy(struct mapped_qp *qp, rp_opcode opcode, uint
         start(qp);
         return;
     }
-    if (++delegation->copies < ATTEMPT_PERIOD << delegation->backoff)
+    delegation->copies += 1 + length / BYTES_PER_CALL;
+    if (delegation->copies < ATTEMPT_PERIOD << delegation->backoff)
         return;
     delegation->copies = 0;
     if (peer_keeps_polling(qp)) {
