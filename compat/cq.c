@@ -168,36 +168,49 @@ void ibv_ack_cq_events(struct ibv_cq *cq, unsigned int nevents)
     layer_acknowledge(layer_find(cq, LAYER_CQ), nevents);
 }
 
+RP__INLINE void convert_wc(const rp_wc *wc, struct ibv_wc *to)
+{
+    *to = (struct ibv_wc){.wr_id = wc->id,
+                          .status = (enum ibv_wc_status)wc->status,
+                          .opcode = (enum ibv_wc_opcode)wc->opcode,
+                          .vendor_err = wc->vendor_error,
+                          .byte_len = wc->length,
+                          .imm_data = (wc->flags & RP_WC_HAS_IMM) != 0 ? htobe32(wc->imm) : wc->imm,
+                          .qp_num = wc->qp_num,
+                          .src_qp = wc->source_qp,
+                          .wc_flags = wc->flags,
+                          .pkey_index = wc->pkey_index,
+                          .slid = wc->source_lid,
+                          .sl = wc->service_level,
+                          .dlid_path_bits = wc->path_bits};
+}
+
+/* Returns the completions already copied even if the CQ fails now. It stays failed, so the next
+ * poll reports that. */
+static RP__NOINLINE int poll_further(const struct layer_cq *cq, int max, struct ibv_wc *wcs)
+{
+    int total = POLL_BATCH;
+    for (int count = POLL_BATCH; count == POLL_BATCH && total < max;) {
+        rp_wc polled[POLL_BATCH];
+        count = rp_cq_poll(cq->rp, polled, RP__MIN(max - total, POLL_BATCH));
+        for (int i = 0; i < count; i++)
+            convert_wc(&polled[i], &wcs[total++]);
+    }
+    return total;
+}
+
 int layer_poll_cq(struct ibv_cq *handle, int max, struct ibv_wc *wcs)
 {
     const struct layer_cq *cq = RP__CONTAINER(handle, struct layer_cq, verbs);
-    if (RP__UNLIKELY(cq->object.kind != LAYER_CQ || max < 0 || (wcs == NULL && max != 0)))
-        return -(errno = EINVAL);
-    int total = 0;
-    for (int count = POLL_BATCH; count == POLL_BATCH && total < max; total += count) {
-        rp_wc polled[POLL_BATCH];
-        count = rp_cq_poll(cq->rp, polled, RP__MIN(max - total, POLL_BATCH));
-        if (RP__UNLIKELY(count < 0))
-            return total != 0 ? total : -layer_failed((rp_status)count);
-        for (int i = 0; i < count; i++) {
-            const rp_wc *wc = &polled[i];
-            wcs[total + i] = (struct ibv_wc){
-                .wr_id = wc->id,
-                .status = (enum ibv_wc_status)wc->status,
-                .opcode = (enum ibv_wc_opcode)wc->opcode,
-                .vendor_err = wc->vendor_error,
-                .byte_len = wc->length,
-                .imm_data = (wc->flags & RP_WC_HAS_IMM) != 0 ? htobe32(wc->imm) : wc->imm,
-                .qp_num = wc->qp_num,
-                .src_qp = wc->source_qp,
-                .wc_flags = wc->flags,
-                .pkey_index = wc->pkey_index,
-                .slid = wc->source_lid,
-                .sl = wc->service_level,
-                .dlid_path_bits = wc->path_bits};
-        }
-    }
-    return total;
+    if (RP__UNLIKELY(cq->object.kind != LAYER_CQ || max <= 0 || wcs == NULL))
+        return cq->object.kind == LAYER_CQ && max == 0 ? 0 : -(errno = EINVAL);
+    rp_wc polled[POLL_BATCH];
+    const int count = rp_cq_poll(cq->rp, polled, RP__MIN(max, POLL_BATCH));
+    if (count <= 0)
+        return -layer_result((rp_status)count);
+    for (int i = 0; i < count; i++)
+        convert_wc(&polled[i], &wcs[i]);
+    return RP__UNLIKELY(count == POLL_BATCH) ? poll_further(cq, max, wcs) : count;
 }
 
 const char *ibv_wc_status_str(enum ibv_wc_status status)

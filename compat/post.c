@@ -120,7 +120,8 @@ int layer_bind_mw(struct ibv_qp *handle, struct ibv_mw *mw, struct ibv_mw_bind *
     return error;
 }
 
-int layer_post_send(struct ibv_qp *handle, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr)
+static RP__NOINLINE int post_send_list(struct ibv_qp *handle, struct ibv_send_wr *wr,
+                                       struct ibv_send_wr **bad_wr)
 {
     const struct layer_qp *qp = qp_of(handle);
     while (wr != NULL) {
@@ -149,6 +150,21 @@ int layer_post_send(struct ibv_qp *handle, struct ibv_send_wr *wr, struct ibv_se
         return layer_failed(status);
     }
     return 0;
+}
+
+/* Most posts are of one request, which needs neither the arrays nor the loops. */
+int layer_post_send(struct ibv_qp *handle, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr)
+{
+    const struct layer_qp *qp = qp_of(handle);
+    if (RP__UNLIKELY(wr == NULL || wr->next != NULL || wr->opcode == IBV_WR_BIND_MW ||
+                     qp->object.kind != LAYER_QP))
+        return post_send_list(handle, wr, bad_wr);
+    rp_send_wr converted;
+    convert_send(handle, wr, &converted);
+    const rp_status status = rp_post_send(qp->rp, &converted, 1, NULL);
+    if (RP__UNLIKELY(status != RP_OK) && bad_wr != NULL)
+        *bad_wr = wr;
+    return layer_result(status);
 }
 
 /* To `qp` or to `srq`. With neither, the queue has been destroyed. */

@@ -208,6 +208,27 @@ static void a_full_queue_names_the_first_request_left(void **state)
     assert_ptr_equal(bad, &wrs[init.cap.max_recv_wr]);
 }
 
+static void one_poll_takes_many_completions_in_order(void **state)
+{
+    struct ibv_wc wcs[8 * DEPTH];
+    const int count = 5 * DEPTH;
+    (void)state;
+    struct ibv_qp *qp = NULL;
+    for (int i = 0; i < count; i++) {
+        struct ibv_recv_wr *bad;
+        if (i % DEPTH == 0) {
+            assert_non_null(qp = create_qp(IBV_QPT_RC));
+            assert_int_equal(modify(qp, attr_towards(sender), IBV_QPS_ERR, IBV_QP_STATE), 0);
+        }
+        assert_int_equal(ibv_post_recv(qp, &(struct ibv_recv_wr){.wr_id = (uint64_t)i}, &bad), 0);
+    }
+    assert_int_equal(ibv_poll_cq(cq, 0, NULL), 0);
+    assert_int_equal(ibv_poll_cq(cq, count - 1, wcs), count - 1);
+    assert_int_equal(ibv_poll_cq(cq, DEPTH, &wcs[count - 1]), 1);
+    for (int i = 0; i < count; i++)
+        assert_int_equal(wcs[i].wr_id, i);
+}
+
 static void a_batch_with_a_mistake_posts_nothing(void **state)
 {
     struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(sender);
@@ -542,6 +563,7 @@ int main(void)
         TEST(attributes_read_back_as_set),
         TEST(each_call_fails_in_its_own_convention),
         TEST(a_full_queue_names_the_first_request_left),
+        TEST(one_poll_takes_many_completions_in_order),
         TEST(a_batch_with_a_mistake_posts_nothing),
         TEST(a_batch_that_the_device_would_cut_short_posts_nothing),
         TEST(completion_events_queue_one_for_each_arming),

@@ -517,9 +517,9 @@ RP__INLINE bool send_in_slot(struct mapped_qp *qp, const rp_send_wr *wr)
     mapped_copy_small(slot->first.body, data, length);
     uint64_t header = mapped_header_pack(header_of(wr, MAPPED_INLINE, length));
     uint32_t end = mapped_next_slot(position);
-    if (is_streaming(qp)) {
+    if (position % 2 == 0 && is_streaming(qp)) {
         rp__prefetch_for_write(mapped_remote_slot(qp, position + MAPPED_PREFETCH_DISTANCE));
-        if (position % 2 == 0 && length <= MAPPED_HALF_SLOT_BODY) {
+        if (length <= MAPPED_HALF_SLOT_BODY) {
             header |= mapped_header_pack((struct mapped_header){.form = MAPPED_FORM_HALF});
             atomic_store_explicit(&mapped_slot_at(slot, 1)->marker, 0, memory_order_relaxed);
             end--;
@@ -528,6 +528,38 @@ RP__INLINE bool send_in_slot(struct mapped_qp *qp, const rp_send_wr *wr)
     label_slot(qp, slot, header);
     publish_slot(qp, slot, position, end);
     rp__count_traffic(&soft->base.counters.posted[wr->opcode], length);
+    soft->sq.started = rp__sq_append(&soft->sq, wr, end);
+    return true;
+}
+
+/* The same for a delegated write. */
+RP__INLINE bool write_in_slot(struct mapped_qp *qp, const rp_send_wr *wr)
+{
+    struct soft_qp *soft = &qp->soft;
+    const uint32_t position = soft->tx.position;
+    const uint32_t end = mapped_next_slot(position);
+    uint32_t length;
+    if (RP__UNLIKELY(wr->sge_count != 1 || !is_fast_candidate(qp, wr, &length) || length == 0 ||
+                     length > mapped_first_body(position) - MAPPED_BODY_PREFIX ||
+                     !ring_has_room(qp, end)))
+        return false;
+    const uint8_t *data = local_buffer(soft, wr, 0);
+    if (RP__UNLIKELY(data == NULL) ||
+        (RP__UNLIKELY(mapped_peer_may_sleep(qp)) && !rp__mapped_delegates(qp, wr, length)))
+        return false;
+
+    struct mapped_slot *slot = mapped_remote_slot(qp, position);
+    memcpy(slot->first.body + offsetof(struct mapped_body, remote_addr), &wr->remote_addr,
+           sizeof wr->remote_addr);
+    memcpy(slot->first.body + offsetof(struct mapped_body, rkey), &wr->rkey, sizeof wr->rkey);
+    memcpy(slot->first.body + offsetof(struct mapped_body, length), &length, sizeof length);
+    mapped_copy_small(slot->first.body + MAPPED_BODY_PREFIX, data, length);
+    if (is_streaming(qp))
+        rp__prefetch_for_write(mapped_remote_slot(qp, position + MAPPED_PREFETCH_DISTANCE));
+    label_slot(qp, slot,
+               mapped_header_pack(header_of(wr, MAPPED_INLINE, MAPPED_BODY_PREFIX + length)));
+    publish_slot(qp, slot, position, end);
+    rp__count_traffic(&soft->base.counters.posted[RP_OP_WRITE], length);
     soft->sq.started = rp__sq_append(&soft->sq, wr, end);
     return true;
 }
@@ -703,13 +735,8 @@ static RP__NOINLINE rp_status post_long_send(struct mapped_qp *qp, const rp_send
     return finish_post(qp, hold, true);
 }
 
-RP__INLINE rp_status post_one_send(struct mapped_qp *qp, const rp_send_wr *wr, uint32_t *posted)
+RP__INLINE rp_status end_post_in_slot(struct mapped_qp *qp, uint32_t *posted, rp__lock_hold hold)
 {
-    rp__lock_hold hold = soft_try_biased(&qp->soft.member);
-    if (RP__UNLIKELY(hold == NULL))
-        return post_batch(qp, wr, 1, posted);
-    if (RP__UNLIKELY(!send_in_slot(qp, wr)))
-        return post_long_send(qp, wr, posted, hold);
     if (posted != NULL)
         *posted = 1;
     if (RP__UNLIKELY(mapped_peer_may_sleep(qp) || !soft_is_being_polled(&qp->soft)))
@@ -718,12 +745,28 @@ RP__INLINE rp_status post_one_send(struct mapped_qp *qp, const rp_send_wr *wr, u
     return RP_OK;
 }
 
+RP__INLINE rp_status post_one_send(struct mapped_qp *qp, const rp_send_wr *wr, uint32_t *posted)
+{
+    rp__lock_hold hold = soft_try_biased(&qp->soft.member);
+    if (RP__UNLIKELY(hold == NULL))
+        return post_batch(qp, wr, 1, posted);
+    return RP__LIKELY(send_in_slot(qp, wr)) ? end_post_in_slot(qp, posted, hold)
+                                            : post_long_send(qp, wr, posted, hold);
+}
+
+static RP__NOINLINE rp_status post_delegated_write(struct mapped_qp *qp, const rp_send_wr *wr,
+                                                   uint32_t *posted, rp__lock_hold hold)
+{
+    return RP__LIKELY(write_in_slot(qp, wr)) ? end_post_in_slot(qp, posted, hold)
+                                             : post_long_send(qp, wr, posted, hold);
+}
+
 RP__INLINE rp_status post_one_access(struct mapped_qp *qp, const rp_send_wr *wr, uint32_t *posted,
                                      rp_opcode opcode)
 {
     rp__lock_hold hold = soft_try_biased(&qp->soft.member);
     if (opcode == RP_OP_WRITE && RP__LIKELY(hold != NULL) && mapped_may_delegate(qp, wr->rkey))
-        return post_long_send(qp, wr, posted, hold);
+        return post_delegated_write(qp, wr, posted, hold);
     /* A write most likely goes to the same region as the last one. A wrong guess costs nothing. */
     if (opcode == RP_OP_WRITE && RP__LIKELY(hold != NULL))
         rp__prefetch_for_write((const void *)(qp->out.write_bias + wr->remote_addr));
