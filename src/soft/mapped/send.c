@@ -12,7 +12,7 @@
 /* Small enough that both sides copy at once, large enough that the ring traffic is negligible. */
 #define FRAGMENT_BYTES (16U << 10)
 /* A CPU that reads a fragment prefetches past its end, and would take the lines of the next one
- * from the sender that is about to fill them. */
+ * from the sender that is about to fill them. A sender that bypasses the cache needs no gap. */
 #define FRAGMENT_GAP (2U << 10)
 /* An empty bounce buffer starts again from its beginning once it is this far in. */
 #define BOUNCE_WARM_BYTES (2 * FRAGMENT_BYTES)
@@ -170,13 +170,12 @@ static struct mapped_place bounce_place(const struct mapped_qp *qp, uint32_t at)
 }
 
 /* Null if there is no room. A fragment never wraps; the gap that it skips counts as its own. */
-static struct mapped_sent_fragment *claim_bounce(struct mapped_qp *qp, uint32_t length,
-                                                 uint32_t end)
+static struct mapped_sent_fragment *claim_bounce(struct mapped_qp *qp, uint32_t bytes, uint32_t end)
 {
     struct mapped_sender *out = &qp->out;
     if (out->fragment_head == out->fragment_tail && out->bounce_next >= BOUNCE_WARM_BYTES)
         out->bounce_next = 0;
-    const uint32_t needed = (uint32_t)rp__align_up(length + FRAGMENT_GAP, RP__CACHE_LINE);
+    const uint32_t needed = (uint32_t)rp__align_up(bytes, RP__CACHE_LINE);
     const bool wraps = out->bounce_next + needed > MAPPED_BOUNCE_BYTES;
     const uint32_t footprint = needed + (wraps ? MAPPED_BOUNCE_BYTES - out->bounce_next : 0);
     if (out->fragment_tail - out->fragment_head == MAPPED_FRAGMENTS_MAX ||
@@ -212,11 +211,15 @@ static void copy_uncached(uint8_t *to, const uint8_t *from, size_t length)
 
 /* A message that outgrows the bounce buffer bypasses the cache. It would reuse lines that the peer
  * has read, and taking those back from a distant core costs twice as much as writing to memory. */
+static bool bypasses_cache(const struct mapped_qp *qp, const struct rp__iov *source)
+{
+    return source->length > MAPPED_BOUNCE_BYTES && mapped_memory_of(qp)->coherent;
+}
+
 static bool fill_bounce(struct mapped_qp *qp, uint32_t at, struct rp__iov *source, uint32_t length)
 {
     const struct mapped_place place = bounce_place(qp, at);
-    if (source->length <= MAPPED_BOUNCE_BYTES || source->spans[source->next].length < length ||
-        !mapped_memory_of(qp)->coherent)
+    if (!bypasses_cache(qp, source) || source->spans[source->next].length < length)
         return rp__mapped_copy(qp, place, source, length, MAPPED_TO_PEER) == RP_OK;
     rp__dma_begin();
     copy_uncached(place.range->base + place.offset, rp__iov_take(source, length).data, length);
@@ -235,10 +238,11 @@ static enum soft_step send_fragments(struct mapped_qp *qp, const rp_send_wr *wr,
     describe_target(&body, wr, total);
     if (source != NULL)
         rp__iov_skip(source, tx->offset);
+    const uint32_t gap = source != NULL && bypasses_cache(qp, source) ? 0 : FRAGMENT_GAP;
     do {
         const uint32_t length = RP__MIN(total - tx->offset, FRAGMENT_BYTES);
         struct mapped_sent_fragment *sent =
-            claim_bounce(qp, length, mapped_message_end(tx->position, header));
+            claim_bounce(qp, length + gap, mapped_message_end(tx->position, header));
         if (sent == NULL)
             return blocked(qp);
         if (source != NULL && !fill_bounce(qp, sent->bounce_at, source, length))
