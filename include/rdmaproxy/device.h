@@ -56,7 +56,8 @@ typedef enum rp_port_state { RP_PORT_STATE_LIST(RP_ENUMERATOR) } rp_port_state;
     X(RP_LINK_INFINIBAND, 1, "InfiniBand") \
     X(RP_LINK_ETHERNET, 2, "Ethernet")     \
     X(RP_LINK_SHM, 3, "shared memory")     \
-    X(RP_LINK_SCIF, 4, "SCIF")
+    X(RP_LINK_SCIF, 4, "SCIF")             \
+    X(RP_LINK_TCP, 5, "TCP")
 
 /** What a port is connected to. */
 typedef enum rp_link_layer { RP_LINK_LAYER_LIST(RP_ENUMERATOR) } rp_link_layer;
@@ -77,7 +78,7 @@ typedef enum rp_gid_type { RP_GID_TYPE_LIST(RP_ENUMERATOR) } rp_gid_type;
 /** One device that can be opened. */
 typedef struct rp_device_entry {
     char name[RP_NAME_MAX];
-    char backend[16]; /**< "ib", "shm", "scif" or "proxy". */
+    char backend[16]; /**< "ib", "shm", "scif", "tcp" or "proxy". */
     uint32_t active_ports;
     uint32_t flags; /**< RP_DEVICE_ bits. */
     uint32_t reserved[10];
@@ -91,10 +92,13 @@ typedef struct rp_backend_entry {
     uint32_t reserved[11];
 } rp_backend_entry;
 
+/** For rp_device_open_route(): open `tcp` if no other device reaches the address. */
+#define RP_DEVICE_FALL_BACK_TO_TCP 0x1U
+
 /** How to open a device. */
 typedef struct rp_device_attr {
     uint32_t size;
-    uint32_t flags;         /**< None yet. */
+    uint32_t flags;         /**< RP_DEVICE_FALL_BACK_TO_TCP, or 0. */
     rp_event_queue *events; /**< Receives the device's events. Default: a queue of its own. */
     void *context;          /**< Returned in device and port events. */
 } rp_device_attr;
@@ -136,7 +140,7 @@ typedef struct rp_port_info {
     uint32_t speed_mbps; /**< 0 if the link has no nominal speed. */
     uint32_t gid_count;  /**< The table's length; it may have holes. */
     uint32_t pkey_count;
-    uint32_t lid; /**< On InfiniBand and `shm`; else 0. */
+    uint32_t lid; /**< On InfiniBand, `shm`, and `tcp` with IPv6; else 0. */
 } rp_port_info;
 
 /**
@@ -159,7 +163,8 @@ RP_API rp_status rp_device_open(const char *name, const rp_device_attr *attr, rp
 
 /**
  * Opens the device that reaches `address` (`host:port`): a verbs device with a route to it, else
- * `shm` if the host is this one. As rp_device_open(), but blocks while a name is looked up.
+ * `shm` if the host is this one, else `tcp` if RP_DEVICE_FALL_BACK_TO_TCP is set. As
+ * rp_device_open(), but blocks while a name is looked up.
  * Errors: also RP_ERR_BAD_ADDRESS, RP_ERR_UNREACHABLE.
  */
 RP_API rp_status rp_device_open_route(const char *address, const rp_device_attr *attr,
@@ -186,8 +191,8 @@ RP_API rp_status rp_port_gid(rp_device *device, uint32_t port, uint32_t index, r
 
 /**
  * Writes a host, for `host:port`, at which this port can listen and be reached from this machine:
- * the loopback address on `shm`, `localhost` on `scif`, and its own IP address on an adapter.
- * Control call. Errors: RP_ERR_NOT_FOUND, RP_ERR_UNREACHABLE if it has no IP address.
+ * the loopback address on `shm`, `localhost` on `scif`, and its own IP address on `tcp` or an
+ * adapter. Control call. Errors: RP_ERR_NOT_FOUND, RP_ERR_UNREACHABLE if it has no IP address.
  */
 RP_API rp_status rp_port_host(rp_device *device, uint32_t port, char host[RP_ADDRESS_MAX]);
 

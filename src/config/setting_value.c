@@ -5,6 +5,7 @@
 
 #include <rdmaproxy/device.h>
 
+#include "base/network.h"
 #include "base/quantity.h"
 #include "config/log_mask.h"
 
@@ -26,6 +27,8 @@ static const struct type {
     [RP__TYPE_TEXT] = {.word = "text"},
     [RP__TYPE_LOG_MASK] = {.word = "log mask"},
     [RP__TYPE_FAULTS] = {.word = "faults"},
+    [RP__TYPE_NETWORKS] = {.word = "networks"},
+    [RP__TYPE_PORTS] = {.word = "ports"},
 };
 
 const struct rp__setting_declaration *rp__setting_declaration(enum rp__setting setting)
@@ -78,6 +81,13 @@ void rp__setting_write_allowed(struct rp__writer *writer, enum rp__setting setti
         break;
     case RP__TYPE_FAULTS:
         rp__write(writer, "up to %d faults, separated by semicolons", (int)declared->most);
+        break;
+    case RP__TYPE_NETWORKS:
+        rp__write(writer, "up to %d networks such as 10.0.0.0/8 or fd00::/8, separated by commas",
+                  RP__NETWORKS_MAX);
+        break;
+    case RP__TYPE_PORTS:
+        rp__write(writer, "a port, or a range such as 7000-7099");
         break;
     default:
         rp__quantity_write(writer, types[declared->type].measure, declared->least);
@@ -140,6 +150,12 @@ static bool parse_typed(const struct rp__setting_declaration *declared, struct r
         return parse_text(text, declared->least, declared->most, &plain);
     case RP__TYPE_FAULTS:
         return parse_text(text, 0, RP_SETTING_VALUE_MAX - 1, &plain);
+    case RP__TYPE_NETWORKS:
+        return rp__networks_parse(text, &(struct rp__networks){0}) &&
+               parse_text(text, 0, RP_SETTING_VALUE_MAX - 1, &plain);
+    case RP__TYPE_PORTS:
+        return rp__port_range_parse(text, &(struct rp__port_range){0}) &&
+               parse_text(text, 0, RP_SETTING_VALUE_MAX - 1, &plain);
     case RP__TYPE_LOG_MASK:
         if (!rp__log_mask_parse(text, &mask))
             return false;

@@ -13,6 +13,8 @@ enum rp__setting_type {
     RP__TYPE_TEXT,
     RP__TYPE_LOG_MASK,
     RP__TYPE_FAULTS,
+    RP__TYPE_NETWORKS,
+    RP__TYPE_PORTS,
 };
 
 struct rp__setting_declaration {

@@ -132,6 +132,8 @@ struct rp__device_ops {
     rp_status (*qp_modify)(rp_qp *qp, struct rp__transition *transition);
     /* Brings `state` and `local` up to date with the device. Default: they always are. */
     rp_status (*qp_refresh)(rp_qp *qp);
+    /* The application is about to be given `local`, with which a peer may connect to the QP. */
+    rp_status (*qp_open_endpoint)(rp_qp *qp);
     /* Unlocked. The QP is in the error state; waits as rp_qp_drain() promises. Core cuts a long
      * wait into calls of 100 ms, between which it can be interrupted, so a call must carry on from
      * where the last one timed out. Default: moving to the error state has flushed everything. */

@@ -28,7 +28,8 @@ const struct rp__backend rp__ib_backend = {
 
 /* Weak, so that a test can link a list of its own. */
 __attribute__((weak)) const struct rp__backend *const rp__backends[] = {
-    &rp__ib_backend, &rp__shm_backend, &rp__scif_backend, &rp__proxy_backend, NULL,
+    &rp__ib_backend,    &rp__shm_backend, &rp__scif_backend,
+    &rp__proxy_backend, &rp__tcp_backend, NULL,
 };
 
 const struct rp__fault_hooks rp__faults = {

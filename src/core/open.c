@@ -181,7 +181,7 @@ static rp_status open_named(const char *name, const rp_device_attr *attr, rp_dev
 
 static rp_status prepare_open(const rp_device_attr *attr, rp_device_attr *wanted)
 {
-    RP__TRY(RP__READ_ATTR(rp_device_attr, wanted, attr, 0));
+    RP__TRY(RP__READ_ATTR(rp_device_attr, wanted, attr, RP_DEVICE_FALL_BACK_TO_TCP));
     RP__TRY(rp__events_check_queue(wanted->events));
     return rp__settings_load();
 }
@@ -217,9 +217,11 @@ static rp_status open_route(const char *address, const rp_device_attr *attr, rp_
         if ((*backend)->route != NULL && (*backend)->route(&target, name) == RP_OK)
             return open_named(name, &wanted, device);
     }
+    if ((wanted.flags & RP_DEVICE_FALL_BACK_TO_TCP) != 0)
+        return open_named("tcp", &wanted, device);
     return rp_fail(RP_ERR_UNREACHABLE,
                    "cannot find a device for %s: no adapter has a route to it, and it is not this "
-                   "host; check `rdmaproxy info` and `ip route`",
+                   "host; check `rdmaproxy info` and `ip route`, or use the device tcp",
                    address);
 }
 

@@ -96,6 +96,19 @@ static rp_status offer_gids(struct choice *choice, rp_device *device, uint32_t p
     return RP_OK;
 }
 
+/* A `tcp` device with a LID has an IPv6 address as its GID. Otherwise the GID's second word is its
+ * IPv4 address. */
+static rp_status offer_tcp(struct choice *choice, rp_device *device, const rp_port_info *info)
+{
+    rp_gid gid;
+    RP__TRY(rp_port_gid(device, 0, 0, &gid, NULL));
+    if (info->lid != 0)
+        offer_ipv6(choice, gid.bytes);
+    else
+        offer_ipv4(choice, gid.bytes + sizeof(struct in_addr));
+    return RP_OK;
+}
+
 static rp_status find_host(rp_device *device, uint32_t port, char *host)
 {
     RP__REQUIRE(host);
@@ -107,7 +120,8 @@ static rp_status find_host(rp_device *device, uint32_t port, char *host)
         return RP_OK;
     }
     struct choice choice = {.family = AF_UNSPEC};
-    RP__TRY(offer_gids(&choice, device, port, info.gid_count));
+    RP__TRY(info.link_layer == RP_LINK_TCP ? offer_tcp(&choice, device, &info)
+                                           : offer_gids(&choice, device, port, info.gid_count));
     if (choice.family == AF_UNSPEC)
         return rp_fail(RP_ERR_UNREACHABLE,
                        "%s has no IP address on that port; give its network interface one",

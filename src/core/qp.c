@@ -541,7 +541,9 @@ static rp_status query_qp(rp_qp *qp, rp_qp_info *info)
     RP__REQUIRE(info);
     rp_device *device = qp->object.device;
     RP__TRY(rp__qp_enter_any(qp));
-    const rp_status status = device->lost ? RP_OK : RP__OP_IF_ANY(device, qp_refresh, qp);
+    rp_status status = device->lost ? RP_OK : RP__OP_IF_ANY(device, qp_refresh, qp);
+    if (status == RP_OK && !device->lost && qp->conn.state == RP_CONN_IDLE)
+        status = RP__OP_IF_ANY(device, qp_open_endpoint, qp);
     const bool has_receives = qp->attr.srq == NULL;
     rp_qp_info found = {
         .flags = qp->attr.flags,

@@ -147,12 +147,16 @@ struct rp__link_network {
     const struct rp__link_address *(*local_address)(const struct rp__link_socket *socket);
     const struct rp__link_address *(*remote_address)(const struct rp__link_socket *socket);
 
-    /* As `send` and `recv`; RP_ERR_BAD_MEMORY if a buffer is not mapped. With `more`, the kernel
-     * keeps the bytes until the next send or `push`, or until the process ends. */
+    /* These replace `send` and `recv`, and give RP_ERR_BAD_MEMORY if a buffer is not mapped.
+     * Receiving gives 0 at an orderly end of the stream, and RP_ERR_DISCONNECTED after a reset.
+     * With `more`, the kernel keeps the bytes until the next send or `push`, or until the process
+     * ends. */
     int (*send_vector)(struct rp__link_socket *socket, struct iovec *buffers, size_t count,
                        bool more);
     int (*recv_vector)(struct rp__link_socket *socket, struct iovec *buffers, size_t count);
     void (*push)(struct rp__link_socket *socket);
+    /* Has `close` drop unsent bytes, and end the connection as a failure would. */
+    void (*reset_on_close)(struct rp__link_socket *socket);
     /* Whether the peer's host has left data unacknowledged, and said nothing, for this long. */
     bool (*is_cut_off)(const struct rp__link_socket *socket, uint64_t duration_ns);
 };

@@ -6,5 +6,6 @@
 
 extern const struct rp__backend rp__shm_backend;
 extern const struct rp__backend rp__scif_backend;
+extern const struct rp__backend rp__tcp_backend;
 
 #endif

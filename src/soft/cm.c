@@ -64,7 +64,8 @@ static void send_message(struct soft_peer *peer, enum soft_message_type type,
 {
     if (!soft_device_offline(peer->device))
         rp__soft_peer_send(peer, type, message, sizeof *message, -1);
-    if (type == SOFT_CM_REQUEST || type == SOFT_CM_ACCEPT)
+    if ((type == SOFT_CM_REQUEST || type == SOFT_CM_ACCEPT) &&
+        peer->device->transport->prefetch != NULL)
         peer->device->transport->prefetch(peer);
 }
 
@@ -76,6 +77,7 @@ static void send_for(struct soft_qp *qp, enum soft_message_type type, struct rp_
                                       .offer = offer_of(&qp->base)};
     put_data(&message, data);
     message.has_description = type != SOFT_CM_DISCONNECT && qp->base.for_qp == 0 &&
+                              qp->device->transport->describe != NULL &&
                               qp->device->transport->describe(qp, &message.description);
     send_message(qp->cm.peer, type, &message);
 }

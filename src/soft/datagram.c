@@ -89,9 +89,10 @@ static void redial(struct rp__timer *timer)
 void rp__soft_datagram_lose_peer(struct soft_peer *peer, rp_status status)
 {
     struct soft_device *device = peer->device;
-    /* The device may outlive a connection that worked, or that a shortage kept from working. */
+    /* The device may outlive a connection that worked, or that a shortage or a partition kept
+     * from working. */
     const bool dial_again = peer->state == SOFT_PEER_READY || status == RP_ERR_NO_MEMORY ||
-                            status == RP_ERR_NO_RESOURCES;
+                            status == RP_ERR_NO_RESOURCES || status == RP_ERR_TIMEOUT;
     if (rp__list_empty(&peer->ahs))
         return;
     RP__LIST_EACH (node, &peer->ahs) {
@@ -107,6 +108,13 @@ void rp__soft_datagram_lose_peer(struct soft_peer *peer, rp_status status)
 
 /* ---- Sending ---- */
 
+static RP__COLD rp_wc_status fail_datagram(struct soft_qp *qp, const rp_send_wr *wr,
+                                           rp_wc_status status, const char *cause)
+{
+    rp__failure_record(&qp->base, status, rp__subject_request(wr->id, wr->opcode).text, cause);
+    return status;
+}
+
 static rp_wc_status send_datagram(struct soft_qp *qp, const rp_send_wr *wr, uint32_t length,
                                   soft_datagram_carrier *carrier)
 {
@@ -115,11 +123,14 @@ static rp_wc_status send_datagram(struct soft_qp *qp, const rp_send_wr *wr, uint
         qp->screened ? rp__fault_screen_work(&qp->base, wr->opcode) : RP_WC_SUCCESS;
     struct rp__iov source;
     if (injected != RP_WC_SUCCESS)
-        return injected;
+        return fail_datagram(qp, wr, injected, "a fault was injected");
     if (length > SOFT_MTU)
-        return RP_WC_LOC_LEN_ERR;
+        return fail_datagram(
+            qp, wr, RP_WC_LOC_LEN_ERR,
+            rp__cause("it has %u bytes, but the MTU is %u", length, SOFT_MTU).text);
     if (!soft_check_buffers(qp, wr, &source))
-        return RP_WC_LOC_PROT_ERR;
+        return fail_datagram(qp, wr, RP_WC_LOC_PROT_ERR,
+                             rp__send_explain(&device->regions, qp->pd, wr).text);
     struct soft_ah *ah = (struct soft_ah *)wr->ah;
     struct soft_peer *peer = ah->peer;
     if (qp->paused || (peer != NULL && carrier != NULL && carrier(qp, peer, wr, &source)))

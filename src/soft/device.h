@@ -71,7 +71,8 @@ struct soft_device {
     /* group.c */
     struct rp__list spare_groups;
     struct rp__list groups_to_trim;
-    uint32_t group_count; /* spare ones included */
+    struct soft_group *sole_group; /* if a transport sets it, every new queue joins it */
+    uint32_t group_count;          /* spare ones included */
     struct rp__timer trim_timer;
     struct rp__watch progress_timer;
     pthread_mutex_t wake_mutex;

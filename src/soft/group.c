@@ -368,6 +368,10 @@ static rp_status add_spare_group(struct soft_device *device)
 rp_status rp__soft_group_create(struct soft_device *device, struct soft_member *member,
                                 enum soft_member_kind kind, bool single_thread)
 {
+    if (device->sole_group != NULL) {
+        rp__soft_group_join(device->sole_group, member, kind);
+        return RP_OK;
+    }
     const rp_status status =
         rp__list_empty(&device->spare_groups) ? add_spare_group(device) : RP_OK;
     if (status != RP_OK)

@@ -125,6 +125,7 @@ void rp__soft_peer_drop(struct soft_peer *peer, rp_status status, const char *ca
                  peer->said_goodbye
                      ? "the peer closed its device, or dropped the connection"
                      : "the peer's process died, or ended without closing its device");
+    peer->loss = kept;
     rp__soft_cm_lose_peer(peer, status, kept);
     device->transport->lose_peer(peer, status == RP_ERR_DISCONNECTED);
     rp__soft_datagram_lose_peer(peer, status);

@@ -35,7 +35,8 @@ struct soft_peer {
     uint16_t lid;
     uint32_t serial; /* from when it was made, and then from when it became ready */
     bool dialled_by_address;
-    bool said_goodbye;
+    bool said_goodbye; /* so a hang-up is no proof that its process has died */
+    const char *loss;  /* the cause, while it is being dropped */
     uint32_t routes_added;
     struct soft_route routes[SOFT_PEER_ROUTES];
     struct rp__list node;

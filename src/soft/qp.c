@@ -116,7 +116,7 @@ rp_status rp__soft_qp_create(rp_qp *base)
     }
     base->post_recv = rp__soft_post_recv;
     base->local.gid = device->gid;
-    base->local.lid = soft_gid_lid(device, &device->gid);
+    base->local.lid = device->lid;
     base->local.psn = soft_psn_of(base->local.qp_num);
     base->local.mtu = SOFT_MTU;
     base->local.qkey = base->attr.qkey;

@@ -17,6 +17,7 @@ struct soft_requester {
     bool peer_gone;   /* it never will, so there is nothing to wait for */
     bool mismatched;  /* that QP expects another PSN or service, so it would not answer */
     bool discarding;  /* UC: requests are being lost on the way */
+    char *loss;       /* why the peer has gone, if the transport knows; it owns the text */
 
     /* The request at `sq.started`. */
     bool begun;

@@ -205,6 +205,8 @@ static struct rp__cause explain_silence(const struct soft_qp *qp, enum soft_stal
     const rp_qp_tuning *tuning = &qp->tuning;
     const uint32_t peer = qp->peer.qp_num;
     const uint64_t waited_ms = timeout_ns(qp, stall, rnr_delay_us) / RP__NS_PER_MS;
+    if (qp->tx.loss != NULL)
+        return rp__cause("the peer's QP %u is gone: %s", peer, qp->tx.loss);
     if (qp->tx.peer_gone)
         return rp__cause("the peer's QP %u is gone, or no device has its GID", peer);
     if (qp->paused)

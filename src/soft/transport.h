@@ -61,7 +61,8 @@ struct soft_transport {
     /* The part of entering RTR that can fail. `peer` is null if no device has the remote GID, and
      * may not be ready yet. `attach` always follows a success. */
     rp_status (*prepare)(struct soft_qp *qp, struct soft_peer *peer);
-    /* These let a description ride on a CM message. The first is false if there is none to send. */
+    /* These let a description ride on a CM message. The first is false if there is none to send.
+     * They and `prefetch` may be null, as may `on_message` if the transport dispatches none. */
     bool (*describe)(const struct soft_qp *qp, struct soft_qp_description *description);
     void (*on_description)(struct soft_peer *peer, const struct soft_qp_description *description);
     /* A CM message has just been sent, so work for the next connection can overlap the wait. */

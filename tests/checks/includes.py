@@ -25,6 +25,7 @@ ALLOWED: dict[str, tuple[str, ...]] = {
     "src/link/": RUNTIME,
     "src/shm/": LINK,
     "src/scif/": LINK,
+    "src/tcp/": LINK,
     "src/soft/": (*BACKEND, *LINK, "src/queue/"),
     "src/proxy/": (*BACKEND, *LINK, "src/queue/"),
     "src/mem/": BASE,

@@ -258,6 +258,16 @@ static void datagrams(const void *unused)
     rp_wc wc = expect_received(&end, 3, RP_WC_LOC_LEN_ERR);
     expect_words(explanation(&end, &wc).text, "104 bytes with its routing header");
     expect_equal(strlen(explanation(&end, NULL).text), 0);
+
+    work.sges[0].lkey = 0;
+    post_send(&end, work);
+    wc = expect_sent(&end, ID, RP_WC_LOC_PROT_ERR);
+    expect_words(explanation(&end, &wc).text, "request 7 (send): SGE 0: key 0 names no region");
+    expect_ok(end_modify(&end, RP_QP_RTS, NULL, NULL));
+    work.sges[0].lkey = 1;
+    post_send(&end, work);
+    wc = expect_sent(&end, ID, RP_WC_LOC_PROT_ERR);
+    expect_words(explanation(&end, &wc).text, "key 0x1 names no region");
 }
 
 /* ---- A peer that does not answer ---- */

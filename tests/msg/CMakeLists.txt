@@ -5,7 +5,7 @@ target_link_libraries(messaging PRIVATE test_support)
 target_link_options(messaging PRIVATE LINKER:--wrap=rp__copy_create)
 set_target_properties(messaging PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 
-foreach(device shm scif proxy:shm)
+foreach(device shm scif tcp proxy:shm)
   string(REPLACE ":" "-" name "messaging-${device}")
   add_test(NAME ${name} COMMAND ${PROJECT_SOURCE_DIR}/tests/support/with-device ${device}
                                 $<TARGET_FILE:messaging>)

@@ -73,7 +73,7 @@ class Info(ToolTest):
         self.assertEqual(shm["ports"][0]["state"], "RP_PORT_ACTIVE")
         self.assertEqual(len(shm["ports"][0]["gids"]), 1)
         self.assertIn("RP_CAP_FAULTS", shm["capabilities"])
-        self.assertEqual([b["name"] for b in info["backends"]], ["ib", "shm", "scif", "proxy"])
+        self.assertEqual([b["name"] for b in info["backends"]], ["ib", "shm", "scif", "proxy", "tcp"])
         for backend in info["backends"]:
             self.assertEqual(bool(backend["problem"]), backend["devices"] == 0, backend)
 
