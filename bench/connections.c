@@ -36,18 +36,6 @@ struct costs {
     double idle_cpu_percent;
 };
 
-static double resident_bytes(void)
-{
-    FILE *file = fopen("/proc/self/statm", "re");
-    char text[128];
-    char *resident;
-
-    bench_require(file != NULL && fgets(text, sizeof(text), file) != NULL, "/proc/self/statm");
-    fclose(file);
-    strtod(text, &resident);
-    return strtod(resident, NULL) * (double)sysconf(_SC_PAGESIZE);
-}
-
 static void meet(const struct side *side)
 {
     char byte = 0;
@@ -139,7 +127,7 @@ static struct costs measure(struct side *side, int idle_ms)
     bench_check(rp_pd_create(side->device, &side->pd));
     bench_check(rp_mr_alloc(side->pd, 2 * sizeof(uint64_t), RP_ACCESS_LOCAL_WRITE, &side->mr));
 
-    const double resident_before = resident_bytes();
+    const double resident_before = bench_resident_bytes();
 
     bench_check(rp_cq_create(side->device, &cq_attr, &side->cq));
     if (side->listens)
@@ -150,7 +138,7 @@ static struct costs measure(struct side *side, int idle_ms)
     meet(side);
     idle_cpu_percent(side, idle_ms); /* the last timers run out, half a second after the traffic */
     costs.idle_cpu_percent = idle_cpu_percent(side, idle_ms);
-    costs.bytes_per_qp = (resident_bytes() - resident_before) / side->count;
+    costs.bytes_per_qp = (bench_resident_bytes() - resident_before) / side->count;
     meet(side);
 
     for (uint32_t i = 0; i < side->count; i++)

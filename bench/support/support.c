@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -55,6 +56,18 @@ uint64_t bench_now_ns(void)
 uint64_t bench_cpu_time_ns(void)
 {
     return read_clock(CLOCK_PROCESS_CPUTIME_ID);
+}
+
+double bench_resident_bytes(void)
+{
+    FILE *file = fopen("/proc/self/statm", "re");
+    char text[128];
+    char *resident;
+
+    bench_require(file != NULL && fgets(text, sizeof(text), file) != NULL, "/proc/self/statm");
+    fclose(file);
+    strtod(text, &resident);
+    return strtod(resident, NULL) * (double)sysconf(_SC_PAGESIZE);
 }
 
 void bench_pin(uint64_t cpu)

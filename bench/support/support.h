@@ -21,6 +21,7 @@ uint64_t bench_argument(const char *name, const char *text, uint64_t least, uint
 
 uint64_t bench_now_ns(void);
 uint64_t bench_cpu_time_ns(void);
+double bench_resident_bytes(void);
 
 void bench_pin(uint64_t cpu);
 /* Forks a peer that ends if this process does. Returns 0 in the peer. */
