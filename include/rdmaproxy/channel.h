@@ -56,6 +56,10 @@ typedef struct rp_channel_info {
     uint64_t resumes;            /**< Times that it has moved to a new QP. */
     uint64_t zero_copy_sent;     /**< Bytes that the peer read by RDMA. */
     uint64_t zero_copy_received; /**< Bytes read from the peer by RDMA. */
+    uint64_t messages_sent;      /**< Sends that have succeeded; on a stream, writes. */
+    uint64_t bytes_sent;         /**< Their bytes. */
+    uint64_t messages_received;  /**< Receives that have succeeded; on a stream, reads. */
+    uint64_t bytes_received;     /**< Their bytes. */
 } rp_channel_info;
 
 /**

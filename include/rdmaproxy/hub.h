@@ -9,7 +9,7 @@
 #ifndef RDMAPROXY_HUB_H
 #define RDMAPROXY_HUB_H
 
-#include <rdmaproxy/status.h>
+#include <rdmaproxy/counters.h>
 
 RP_BEGIN_DECLS
 
@@ -134,6 +134,12 @@ RP_API rp_status rp_hub_wait_event(rp_hub *hub, rp_hub_event *event, int timeout
 
 /** A descriptor that is readable while an event waits. Control call. Errors: the common ones. */
 RP_API int rp_hub_fd(rp_hub *hub);
+
+/**
+ * Like rp_device_counters(), for the hub: the traffic of all its channels and streams, closed ones
+ * included, and its events. rp_channel_query() has one channel's. Control call.
+ */
+RP_API int rp_hub_counters(rp_hub *hub, rp_counter *counters, int max);
 
 /**
  * Describes each device and channel, with its credits and the contents of its queues. Like

@@ -141,7 +141,7 @@ struct rp__device_ops {
     void (*qp_backlog)(rp_qp *qp, struct rp__qp_backlog *backlog); /* atomic */
     /* Unlocked, and on the data path. The send queue's slots that are not free. Default: 0. */
     uint32_t (*qp_sends_held)(rp_qp *qp);
-    /* Atomic. Brings `counters.served` up to date, where peers reach memory unseen. */
+    /* Atomic. Brings `counters.served_directly` up to date, where peers reach memory unseen. */
     void (*qp_count_served)(rp_qp *qp);
 
     /* Sets `post_recv`, and may raise `depth` and `max_sge`. */

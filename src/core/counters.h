@@ -42,6 +42,7 @@ struct rp__qp_counters {
     _Atomic uint64_t stalls[RP__STALL_COUNT];
     _Atomic uint64_t errors[RP__WC_STATUS_COUNT];
     struct rp__traffic served[RP__SERVED_COUNT];
+    struct rp__traffic served_directly[RP__SERVED_COUNT]; /* written under the device's mutex */
 };
 
 struct rp__device_counters {

@@ -164,12 +164,20 @@ struct rp__object *rp__object_new(const struct rp__object *model, rp_status *sta
     return object;
 }
 
+static void unlist(struct rp__object *object)
+{
+    struct rp__list **cursor = &object->device->core.snapshot_cursor;
+    if (*cursor == &object->node)
+        *cursor = object->node.next;
+    rp__list_remove(&object->node);
+}
+
 void rp__object_free(struct rp__object *object)
 {
     if (object->events != NULL)
         rp__events_unbind(object->events, &object->source);
     count_as_user(object, -1);
-    rp__list_remove(&object->node);
+    unlist(object);
     object->device->object_count[object->kind]--;
     free((uint8_t *)object - kinds[object->kind].header_offset);
 }
@@ -235,7 +243,7 @@ rp_status rp__object_destroy(struct rp__object *object,
     rp__mutex_lock(&device->mutex);
     rp_status status = check_unused(object);
     if (status == RP_OK) {
-        rp__list_remove(&object->node);
+        unlist(object);
         status = destroy(object);
         if (status != RP_OK)
             rp__list_append(&device->objects[object->kind], &object->node);

@@ -14,6 +14,7 @@
 #include "base/loop.h"
 #include "base/sleep.h"
 #include "base/spin.h"
+#include "base/stat.h"
 #include "base/wait.h"
 #include "core/counters.h"
 
@@ -76,6 +77,8 @@ struct rp_device {
         char loss_message[RP_TEXT_MAX];
         pthread_mutex_t failure_mutex; /* see core/failure.h */
         struct rp__latest_failures *latest_failures;
+        struct rp__stat_source stat_source;
+        struct rp__list *snapshot_cursor; /* the next object that core/snapshot.c will describe */
     } core;
 };
 

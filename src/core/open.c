@@ -10,6 +10,7 @@
 #include "core/names.h"
 #include "core/qp.h"
 #include "core/settings.h"
+#include "core/snapshot.h"
 #include "log/log.h"
 
 void rp__device_lose(rp_device *device, rp_event_type type, const char *reason)
@@ -147,6 +148,7 @@ static rp_status start_device(rp_device *device, const rp_device_attr *attr)
 
 static void stop_backend(rp_device *device)
 {
+    rp__stat_remove(&device->core.stat_source);
     rp__device_set_registered(device, false);
     rp__mutex_lock(&device->mutex);
     RP__VOID_OP_IF_ANY(device, close, device);
@@ -174,6 +176,7 @@ static rp_status open_named(const char *name, const rp_device_attr *attr, rp_dev
         return status;
     }
     RP_LOG(RP_LOG_INFO, "opened %s on backend %s", name, backend->name);
+    rp__device_show(made);
     *device = made;
     rp__events_resume(&made->core.source);
     return RP_OK;

@@ -55,8 +55,10 @@ static void list_traffic(struct listing *listing, const struct rp__qp_counters *
             put(listing, "errors", name.at, counters->errors[status]);
     }
     for (int kind = 0; kind < RP__SERVED_COUNT; kind++) {
-        put(listing, served[kind], "requests", counters->served[kind].requests);
-        put(listing, served[kind], "bytes", counters->served[kind].bytes);
+        const struct rp__traffic *seen = &counters->served[kind];
+        const struct rp__traffic *unseen = &counters->served_directly[kind];
+        put(listing, served[kind], "requests", seen->requests + unseen->requests);
+        put(listing, served[kind], "bytes", seen->bytes + unseen->bytes);
     }
 }
 
@@ -100,13 +102,18 @@ int rp_device_counters(rp_device *device, rp_counter *counters, int max)
     return RP__CONTROL(list_device(device, counters, max));
 }
 
+int rp__counters_list(const struct rp__qp_counters *values, rp_counter *counters, int max)
+{
+    struct listing listing = {counters, max, 0};
+    list_traffic(&listing, values);
+    return listing.count;
+}
+
 static int list_qp(const rp_qp *qp, rp_counter *counters, int max)
 {
     RP__REQUIRE(qp);
     RP__TRY(check_room(counters, max));
-    struct listing listing = {counters, max, 0};
-    list_traffic(&listing, &qp->counters);
-    return listing.count;
+    return rp__counters_list(&qp->counters, counters, max);
 }
 
 int rp_qp_counters(const rp_qp *qp, rp_counter *counters, int max)
@@ -218,9 +225,8 @@ static void write_queues(struct rp__writer *writer, rp_qp *qp)
 static void write_counters(struct rp__writer *writer, const rp_qp *qp)
 {
     rp_counter counters[QP_COUNTERS_MAX];
-    struct listing listing = {counters, QP_COUNTERS_MAX, 0};
-    list_traffic(&listing, &qp->counters);
-    for (int i = 0; i < listing.count; i++) {
+    const int count = rp__counters_list(&qp->counters, counters, QP_COUNTERS_MAX);
+    for (int i = 0; i < count; i++) {
         if (counters[i].value != 0)
             rp__write(writer, "  %s: %" PRIu64 "\n", counters[i].name, counters[i].value);
     }

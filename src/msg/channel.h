@@ -115,6 +115,7 @@ struct rp_channel {
     uint32_t pending; /* the control queue: a bit for each kind, filled in as it is sent */
     uint32_t cancels[2];
     struct rp__poll_backoff backoff;
+    struct rp__messages messages[2]; /* by direction */
     struct rp__sent_frames tx;
     struct rp__received_frames rx;
     struct rp__wait_queue waiters;
@@ -150,6 +151,14 @@ struct rp_stream {
 RP__INLINE bool rp__peer_closed(const rp_channel *channel)
 {
     return channel->peer_ends == RP__END_BOTH;
+}
+
+RP__INLINE void rp__count_message(rp_channel *channel, rp_direction direction, uint32_t length)
+{
+    channel->messages[direction].count++;
+    channel->messages[direction].bytes += length;
+    channel->hub->messages[direction].count++;
+    channel->hub->messages[direction].bytes += length;
 }
 
 RP__INLINE void rp__queue_control(rp_channel *channel, enum rp__frame_kind kind)

@@ -102,7 +102,11 @@ rp_status rp_channel_query(rp_channel *channel, rp_channel_info *info)
                            .credits = channel->window - (channel->tx.sent - channel->tx.acked),
                            .resumes = route->resumes,
                            .zero_copy_sent = channel->lending.bytes,
-                           .zero_copy_received = channel->taking.bytes};
+                           .zero_copy_received = channel->taking.bytes,
+                           .messages_sent = channel->messages[RP_SENDING].count,
+                           .bytes_sent = channel->messages[RP_SENDING].bytes,
+                           .messages_received = channel->messages[RP_RECEIVING].count,
+                           .bytes_received = channel->messages[RP_RECEIVING].bytes};
     memcpy(now.device_name, channel->hub->names.devices[route->device], RP_NAME_MAX);
     memcpy(now.local_address, route->local_address, RP_ADDRESS_MAX);
     memcpy(now.peer_address, route->peer_address, RP_ADDRESS_MAX);

@@ -1,6 +1,8 @@
-/* A hub as text, and the names of its enumerators. */
+/* A hub as text, as counters and for `rdmaproxy stat`, and the names of its enumerators. It has no
+ * state of its own. */
 #include <inttypes.h>
 #include <limits.h>
+#include <string.h>
 
 #include "base/text.h"
 #include "msg/acceptor.h"
@@ -112,4 +114,82 @@ int rp_hub_dump(rp_hub *hub, char *text, size_t size)
     rp__channels_visit(hub, print_channel, &page);
     rp__call_end(&call);
     return (int)RP__MIN(page.length, INT_MAX);
+}
+
+int rp_hub_counters(rp_hub *hub, rp_counter *counters, int max)
+{
+    if (max < 0)
+        return rp_fail(RP_ERR_INVALID, "there is no room for %d counters", max);
+    if (max > 0)
+        RP__REQUIRE(counters);
+    struct rp__call call;
+    RP__TRY(rp__call_begin(&call, hub, 0));
+    const uint64_t *events = hub->events.by_type;
+    const rp_counter all[] = {
+        {"sent.messages", hub->messages[RP_SENDING].count},
+        {"sent.bytes", hub->messages[RP_SENDING].bytes},
+        {"received.messages", hub->messages[RP_RECEIVING].count},
+        {"received.bytes", hub->messages[RP_RECEIVING].bytes},
+        {"events.path_down", events[RP_HUB_PATH_DOWN]},
+        {"events.path_up", events[RP_HUB_PATH_UP]},
+        {"events.channel_failed", events[RP_HUB_CHANNEL_FAILED]},
+        {"events.device_down", events[RP_HUB_DEVICE_DOWN]},
+        {"events.device_up", events[RP_HUB_DEVICE_UP]},
+        {"objects.channel", hub->channels.count},
+    };
+    rp__call_end(&call);
+    for (size_t i = 0; i < RP__MIN((size_t)max, RP__COUNT(all)); i++)
+        counters[i] = all[i];
+    return (int)RP__COUNT(all);
+}
+
+static void describe_channel(rp_channel *channel, void *argument)
+{
+    struct rp__snapshot *snapshot = argument;
+    const struct rp__route *route = &channel->route;
+    rp__snapshot_record(snapshot, "channel");
+    rp__snapshot_number(snapshot, "hub", channel->hub->stat_source.serial);
+    rp__snapshot_hex(snapshot, "channel", channel->id);
+    rp__snapshot_text(snapshot, "end", channel->is_opener ? "connected" : "accepted");
+    rp__snapshot_text(snapshot, "type", channel->is_stream ? "stream" : "channel");
+    rp__snapshot_text(snapshot, "state",
+                      rp_channel_state_name(rp__channel_state(channel)) + strlen("RP_CHANNEL_"));
+    rp__snapshot_text(snapshot, "device", channel->hub->names.devices[route->device]);
+    rp__snapshot_text(snapshot, "peer", route->peer_address);
+    rp__snapshot_number(snapshot, "window", channel->window);
+    rp__snapshot_number(snapshot, "credits",
+                        channel->window - (channel->tx.sent - channel->tx.acked));
+    if (channel->conn != NULL && channel->conn->established)
+        rp__snapshot_number(snapshot, "qp", rp_qp_num(channel->conn->qp));
+    if (channel->state != RP_CHANNEL_UP && channel->problem != RP_OK)
+        rp__snapshot_text(snapshot, "cause", channel->problem_text);
+    rp__snapshot_counter(snapshot, "sent.messages", channel->messages[RP_SENDING].count);
+    rp__snapshot_counter(snapshot, "sent.bytes", channel->messages[RP_SENDING].bytes);
+    rp__snapshot_counter(snapshot, "sent.zero_copy_bytes", channel->lending.bytes);
+    rp__snapshot_counter(snapshot, "received.messages", channel->messages[RP_RECEIVING].count);
+    rp__snapshot_counter(snapshot, "received.bytes", channel->messages[RP_RECEIVING].bytes);
+    rp__snapshot_counter(snapshot, "received.zero_copy_bytes", channel->taking.bytes);
+    rp__snapshot_counter(snapshot, "resumes", route->resumes);
+}
+
+static void describe_hub(struct rp__stat_source *source, struct rp__snapshot *snapshot)
+{
+    rp_hub *hub = RP__CONTAINER(source, rp_hub, stat_source);
+    rp_counter counters[32] = {0};
+    const int count = rp_hub_counters(hub, counters, (int)RP__COUNT(counters));
+    rp__snapshot_record(snapshot, "hub");
+    rp__snapshot_number(snapshot, "hub", source->serial);
+    rp__snapshot_number(snapshot, "max_channels", hub->attr.max_channels);
+    for (int i = 0; i < RP__MIN(count, (int)RP__COUNT(counters)); i++)
+        rp__snapshot_counter(snapshot, counters[i].name, counters[i].value);
+    rp__hub_acquire(hub);
+    rp__channels_visit(hub, describe_channel, snapshot);
+    rp__hub_release(hub);
+}
+
+/* The hub's devices have started the thread that answers, unless a setting forbids it. */
+void rp__hub_show(rp_hub *hub)
+{
+    hub->stat_source.describe = describe_hub;
+    rp__stat_add(&hub->stat_source);
 }

@@ -22,6 +22,7 @@ void rp__hub_raise(rp_hub *hub, rp_hub_event_type type, uint64_t channel_id, uin
     }
     rp_hub_event *event = &events->ring[events->raised++ % RP__HUB_EVENTS];
     *event = (rp_hub_event){.type = type, .channel_id = channel_id};
+    events->by_type[type]++;
     memcpy(event->device_name, hub->names.devices[device], RP_NAME_MAX);
     va_list arguments;
     va_start(arguments, format);

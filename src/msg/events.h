@@ -13,6 +13,7 @@ struct rp__hub_events {
     uint32_t taken;
     uint32_t raised;
     uint32_t dropped;
+    uint64_t by_type[RP_HUB_DEVICE_UP + 1]; /* how many were ever raised */
     rp_hub_event ring[RP__HUB_EVENTS];
 };
 

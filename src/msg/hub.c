@@ -81,6 +81,7 @@ static rp_status start(rp_hub *hub, const char *devices, const rp_hub_attr *attr
 /* It can be repeated after RP_ERR_BUSY. */
 static rp_status destroy(rp_hub *hub)
 {
+    rp__stat_remove(&hub->stat_source);
     rp__service_stop(hub);
     RP__TRY(rp__service_close(hub));
     RP__TRY(rp_event_queue_destroy(hub->device_events));
@@ -119,6 +120,7 @@ static rp_status open_hub(const char *devices, const rp_hub_attr *attr, rp_hub *
         destroy(hub);
         return rp_fail(status, "cannot open a hub: %s", cause.text);
     }
+    rp__hub_show(hub);
     *opened = hub;
     return RP_OK;
 }

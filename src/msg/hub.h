@@ -11,6 +11,7 @@
 #include "base/api.h"
 #include "base/handles.h"
 #include "base/lock.h"
+#include "base/stat.h"
 #include "msg/events.h"
 #include "msg/paths.h"
 #include "msg/ready.h"
@@ -44,6 +45,12 @@ struct rp__hub_memory {
     uint32_t other_threshold;
 };
 
+/* The calls that have succeeded in one direction, and their bytes. */
+struct rp__messages {
+    uint64_t count;
+    uint64_t bytes;
+};
+
 struct rp_hub {
     struct rp__lock lock;
     _Atomic uint32_t contenders; /* threads that wait for the lock */
@@ -53,6 +60,7 @@ struct rp_hub {
     /* While either is above 0, the CQs are kept armed. */
     uint32_t sleepers;
     uint32_t descriptors;
+    struct rp__messages messages[2]; /* by direction, of all its channels so far */
     struct rp__hub_context *contexts[RP_HUB_DEVICES_MAX]; /* null while the device is lost */
     struct rp__ready_list ready;
     struct rp__list spare_transfers; /* records of started transfers, to be used again */
@@ -72,7 +80,13 @@ struct rp_hub {
     struct rp__list active_channels; /* those to probe when they fall quiet */
     struct rp__timer probe_timer;
     struct rp__hub_events events;
+    struct rp__stat_source stat_source;
 };
+
+/* dump.c */
+
+/* Without the lock: shows the hub to `rdmaproxy stat`, until rp__stat_remove(). */
+void rp__hub_show(rp_hub *hub);
 
 /* lock.c */
 

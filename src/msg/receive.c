@@ -209,6 +209,8 @@ RP__INLINE int receive_locking(rp_channel *channel, void *buffer, size_t capacit
                          result == RP_ERR_DISCONNECTED
                      ? 0
                      : rp__channel_explain(channel, "receive", result);
+    else
+        rp__count_message(channel, RP_RECEIVING, (uint32_t)result);
     rp__call_leave(&call);
     return result;
 }
@@ -232,6 +234,8 @@ int rp_channel_recvv(rp_channel *channel, const struct iovec *pieces, uint32_t c
     const int result = receive_vector(channel, &call, &vector, channel->cancels[RP_RECEIVING]);
     if (result < 0)
         rp__channel_explain(channel, "receive", result);
+    else
+        rp__count_message(channel, RP_RECEIVING, (uint32_t)result);
     rp__call_leave(&call);
     return result;
 }

@@ -215,6 +215,9 @@ RP__NOINLINE static int send_and_unlock(rp_channel *channel, struct rp__vector *
     int result = send_vector(channel, &call, vector);
     if (result < 0)
         result = rp__channel_explain(channel, "send", result);
+    else
+        rp__count_message(channel, RP_SENDING,
+                          channel->is_stream ? (uint32_t)result : vector->length);
     rp__call_leave(&call);
     return result;
 }
@@ -225,6 +228,7 @@ RP__INLINE int send_locking(rp_channel *channel, const void *data, uint32_t leng
         return rp__check_timeout(timeout_ms);
     rp__lock_hold hold = rp__hub_lock(channel->hub);
     if (RP__LIKELY(rp__fast_send(channel, data, length))) {
+        rp__count_message(channel, RP_SENDING, length);
         rp__hub_unlock(channel->hub, hold);
         return channel->is_stream ? (int)length : RP_OK;
     }

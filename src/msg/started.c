@@ -119,7 +119,10 @@ static bool oldest_has_ended(const rp_channel *channel, rp_direction direction)
 
 static int collect(rp_channel *channel, rp_direction direction)
 {
+    const uint32_t offered = rp__transfers_oldest(&channel->transfers[direction])->vector.length;
     const int result = rp__transfers_collect(channel, direction);
+    if (result >= 0)
+        rp__count_message(channel, direction, direction == RP_SENDING ? offered : (uint32_t)result);
     rp__channel_notify(channel);
     return result >= 0 ? result : rp__channel_explain(channel, verbs[direction], result);
 }

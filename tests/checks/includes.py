@@ -34,6 +34,8 @@ ALLOWED: dict[str, tuple[str, ...]] = {
     "tools/": (),
     "tools/common/": ("src/base/quantity.h",),
     "tools/rdmaproxy/config.c": ("tools/", "src/proxy/server/config.h"),
+    "tools/rdmaproxy/snapshot.c": ("tools/", "src/base/error.h", "src/base/stat_protocol.h"),
+    "tools/rdmaproxy/snapshot.h": ("src/base/stat_protocol.h",),
     "tools/rdmaproxyd/": ("tools/common/", "src/proxy/server/"),
     "examples/": (),
     "bench/": ("tools/common/",),

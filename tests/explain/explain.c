@@ -4,11 +4,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "support/pair.h"
 #include "support/suite.h"
 
 #define ID 7
+#define STRANGER 54321
 
 static const struct variant sending = {RP_OP_SEND, MEMORY_ALLOCATED, MEMORY_ALLOCATED};
 static const struct variant writing = {RP_OP_WRITE, MEMORY_ALLOCATED, MEMORY_ALLOCATED};
@@ -149,6 +151,35 @@ static void remote_mistakes(const void *argument)
         expect_words(expect_event(side_peer(), RP_EVENT_QP_ACCESS_ERR).text, cause.text);
         expect_words(explanation(&pair.responder, NULL).text, cause.text);
     }
+}
+
+static int become_stranger(void *unused)
+{
+    (void)unused;
+    if (setresuid(STRANGER, STRANGER, STRANGER) != 0)
+        return rp_fail(RP_ERR_UNSUPPORTED, "only root can start another user's process");
+    return rp_setting_set("shm_any_user", "on");
+}
+
+static void another_user_learns_only_the_status(const void *unused)
+{
+    (void)unused;
+    if (!on_device("shm"))
+        skip_because("only shm knows its peer's user");
+    sides_abandon();
+    expect_ok(rp_setting_set("shm_any_user", "on"));
+    struct side *stranger = side_spawn();
+    if (SIDE_CALL(stranger, become_stranger, &(int){0}) != RP_OK)
+        skip_because("%s", rp_last_error());
+    expect_ok(side_open(stranger));
+    const struct pair pair = PAIR(&reading, .peer = stranger, .responder_here = true);
+    struct work work = pair_work(&pair, ID, 0, SMALL);
+    work.wr.remote_addr--;
+    const struct text said = failure_of(&pair, work, RP_WC_REM_ACCESS_ERR);
+    expect_words(said.text, "sent only this status");
+    expect(strstr(said.text, "0x") == NULL);
+    expect_words(expect_event(side_here(), RP_EVENT_QP_ACCESS_ERR).text, "starts 1 byte before");
+    side_kill(stranger);
 }
 
 static void receive_mistakes(const void *unused)
@@ -411,6 +442,7 @@ static void add_cases(void)
     ADD(a_flush_names_a_disconnect);
     ADD(the_log_has_the_cause);
     ADD(arguments_are_checked);
+    ADD(another_user_learns_only_the_status);
 }
 
 static const char *no_quirks(const char *case_name, const char *result)

@@ -17,7 +17,7 @@ static const struct command {
     {"perf", perf_main, "measure latency and bandwidth"},
     {"watch", watch_main, "print device and port events as they come"},
     {"config", config_main, "print each setting and where its value came from"},
-    {"stat", stat_main, "show the proxy daemon's clients and counters"},
+    {"stat", stat_main, "look into a running process, or at the proxy daemon's clients"},
 };
 
 #define COMMAND_COUNT (sizeof commands / sizeof commands[0])

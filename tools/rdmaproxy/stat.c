@@ -1,4 +1,4 @@
-/* rdmaproxy stat: the proxy daemon's clients, what they hold and what they have done. */
+/* rdmaproxy stat: its options, and the proxy daemon's clients, what they hold and have done. */
 #include <getopt.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -10,15 +10,20 @@
 #include "commands.h"
 #include "common/cli.h"
 #include "common/json.h"
+#include "stat_process.h"
 
 #define FIRST_GUESS 16
 
 static const char usage[] =
-    "Usage: rdmaproxy stat [--socket PATH] [--json]\n"
-    "Shows the proxy daemon's clients, their resources and their counters.\n"
+    "Usage: rdmaproxy stat --pid PID [--json | --prometheus]\n"
+    "       rdmaproxy stat [--socket PATH] [--json]\n"
+    "Shows a process's devices, regions, QPs, channels, counters and latest failures.\n"
+    "Without --pid, shows the proxy daemon's clients, their resources and their counters.\n"
     "\n"
+    "  --pid PID       look into this process, as its user or as root\n"
     "  --socket PATH   ask this daemon, or scif:NODE:PORT (default: $RDMAPROXY_PROXY)\n"
-    "  --json          print one JSON object, with every counter\n";
+    "  --json          print one JSON object, with every counter\n"
+    "  --prometheus    print the process's counters in Prometheus's text format\n";
 
 static const struct column {
     const char *heading;
@@ -145,11 +150,14 @@ static int show(bool as_json)
 
 int stat_main(int argc, char **argv)
 {
-    static const struct option known[] = {{"socket", required_argument, NULL, 's'},
-                                          {"json", no_argument, NULL, 'j'},
-                                          {"help", no_argument, NULL, 'h'},
-                                          {0}};
+    static const struct option known[] = {
+        {"pid", required_argument, NULL, 'p'}, {"socket", required_argument, NULL, 's'},
+        {"json", no_argument, NULL, 'j'},      {"prometheus", no_argument, NULL, 'm'},
+        {"help", no_argument, NULL, 'h'},      {0}};
+    uint64_t pid = 0;
+    const char *socket = NULL;
     bool as_json = false;
+    bool as_metrics = false;
     for (int option; (option = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
         if (option == 'h') {
             fputs(usage, stdout);
@@ -157,10 +165,26 @@ int stat_main(int argc, char **argv)
         }
         if (option == 'j')
             as_json = true;
-        else if (option != 's')
+        else if (option == 'm')
+            as_metrics = true;
+        else if (option == 's')
+            socket = optarg;
+        else if (option != 'p')
             return cli_bad_option(option, argv);
-        else if (rp_setting_set("proxy", optarg) != RP_OK)
-            return cli_usage("%s", rp_last_error());
+        else if (!cli_number("--pid", optarg, 1, INT32_MAX, &pid))
+            return CLI_USAGE;
     }
-    return optind < argc ? cli_usage("unexpected argument \"%s\"", argv[optind]) : show(as_json);
+    if (optind < argc)
+        return cli_usage("unexpected argument \"%s\"", argv[optind]);
+    if (as_metrics && (as_json || pid == 0))
+        return cli_usage("--prometheus needs --pid, and does not go with --json");
+    if (pid != 0 && socket != NULL)
+        return cli_usage("--pid and --socket do not go together");
+    if (pid != 0)
+        return stat_process((pid_t)pid, as_json      ? STAT_JSON
+                                        : as_metrics ? STAT_PROMETHEUS
+                                                     : STAT_TABLE);
+    if (socket != NULL && rp_setting_set("proxy", socket) != RP_OK)
+        return cli_usage("%s", rp_last_error());
+    return show(as_json);
 }

@@ -39,26 +39,20 @@ static RP__COLD void write_nak_cause(const struct mapped_qp *qp)
     memcpy((uint8_t *)qp->ring + MAPPED_NAK_CAUSE_OFFSET, cause.text, strlen(cause.text) + 1);
 }
 
-/* The ring's counts only grow, so the difference since the last call is what is new. */
-static void collect_served(struct mapped_qp *qp)
+/* The ring's counts only grow, so the difference since the last call is what is new. The device's
+ * mutex alone guards `in.served`, so this does not disturb a thread that is polling. */
+void rp__mapped_count_served(rp_qp *base)
 {
+    struct mapped_qp *qp = (struct mapped_qp *)base;
     for (int kind = 0; qp->ring != NULL && kind < RP__SERVED_COUNT; kind++) {
         const struct rp__traffic *shared = &qp->ring->served[kind];
         struct rp__traffic *seen = &qp->in.served[kind];
-        struct rp__traffic *total = &qp->soft.base.counters.served[kind];
+        struct rp__traffic *total = &base->counters.served_directly[kind];
         const uint64_t requests = shared->requests;
         const uint64_t bytes = shared->bytes;
         rp__count(&total->requests, requests - atomic_exchange(&seen->requests, requests));
         rp__count(&total->bytes, bytes - atomic_exchange(&seen->bytes, bytes));
     }
-}
-
-void rp__mapped_count_served(rp_qp *base)
-{
-    struct mapped_qp *qp = (struct mapped_qp *)base;
-    const struct soft_hold held = soft_visit(qp->soft.member.group);
-    collect_served(qp);
-    soft_unlock(held);
 }
 
 void rp__mapped_publish(struct soft_qp *soft)
@@ -373,7 +367,7 @@ void rp__mapped_detach(struct soft_qp *soft)
     struct mapped_qp *qp = mapped_qp_of(soft);
     struct mapped_offer *accepted = qp->accepted;
     rp__mapped_publish(soft);
-    collect_served(qp);
+    rp__mapped_count_served(&soft->base);
     if (accepted != NULL) {
         leave_remote(qp);
         /* An unused offer is kept: the peer may have been reset first, and have made it for what

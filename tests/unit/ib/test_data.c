@@ -327,6 +327,28 @@ static void logs_only_while_switched_on(void **state)
     rp_log_set_callback(NULL, NULL);
 }
 
+static void a_failure_explains_itself_and_the_flushes_after_it(void **state)
+{
+    (void)state;
+    rp_wc wcs[2];
+    char text[RP_TEXT_MAX];
+    make_connected_qp((rp_qp_attr){.tuning.retries = 3});
+    post_sends(5, 2);
+    struct ibv_wc raw = {.wr_id = 5,
+                         .status = IBV_WC_RETRY_EXC_ERR,
+                         .vendor_err = 0x81,
+                         .qp_num = rp_qp_num(rig.qp)};
+    fake_complete(fake.cq, raw);
+    raw.wr_id++;
+    raw.status = IBV_WC_WR_FLUSH_ERR;
+    fake_complete(fake.cq, raw);
+    assert_int_equal(rp_cq_poll(rig.cq, wcs, 2), 2);
+    assert_true(rp_qp_explain(rig.qp, &wcs[0], text, sizeof text) > 0);
+    assert_non_null(strstr(text, "retries 3) (vendor error 0x81)"));
+    assert_true(rp_qp_explain(rig.qp, &wcs[1], text, sizeof text) > 0);
+    assert_non_null(strstr(text, "flushed: request 5: the peer did not answer"));
+}
+
 /* Adds a random completion to the CQ, and returns what polling must make of it. */
 static rp_wc complete_randomly(uint64_t *seed)
 {
@@ -512,6 +534,7 @@ int main(void)
         TEST(fills_an_srq_by_the_fast_path),
         TEST(addresses_datagrams),
         TEST(logs_only_while_switched_on),
+        TEST(a_failure_explains_itself_and_the_flushes_after_it),
         TEST(widens_completions_in_place),
         TEST(counts_for_each_of_many_qps),
         TEST(loses_no_count_between_threads),
