@@ -9,9 +9,9 @@
 
 #include "base/api.h"
 #include "base/lock.h"
+#include "base/range_tree.h"
 #include "mem/defaults.h"
 #include "mem/hints.h"
-#include "mem/range_tree.h"
 
 #define REGIONS_MAX RP__HINT_INDEXES
 #define DEFAULT_REGIONS 4096

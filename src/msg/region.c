@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "mem/range_tree.h"
+#include "base/range_tree.h"
 
 #define LENDABLE (RP_ACCESS_LOCAL_WRITE | RP_ACCESS_REMOTE_READ)
 

@@ -1,8 +1,8 @@
 #include <stdlib.h>
 
+#include "base/range_tree.h"
 #include "cases.h"
 #include "mem/hints.h"
-#include "mem/range_tree.h"
 
 #define WRITE RP_ACCESS_LOCAL_WRITE
 #define MODEL_MAX 4096

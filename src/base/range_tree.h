@@ -1,6 +1,6 @@
 /* An AVL tree of address ranges that may overlap. Every operation is O(log n). */
-#ifndef RP_MEM_RANGE_TREE_H
-#define RP_MEM_RANGE_TREE_H
+#ifndef RP_BASE_RANGE_TREE_H
+#define RP_BASE_RANGE_TREE_H
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -26,5 +26,13 @@ struct rp__range *rp__range_find_equal(struct rp__range *root, const struct rp__
  * not 0. That finds both the ranges that cover another and those that overlap it. */
 struct rp__range *rp__range_find_spanning(struct rp__range *root, uintptr_t latest_start,
                                           uintptr_t earliest_end, bool writable);
+
+/* Visits each range that overlaps [start, end), in O(log n) for each. `visit` leaves the tree
+ * alone.
+ */
+void rp__range_each_overlapping(struct rp__range *root, uintptr_t start, uintptr_t end,
+                                bool writable,
+                                void (*visit)(struct rp__range *range, void *argument),
+                                void *argument);
 
 #endif

@@ -1,4 +1,4 @@
-#include "mem/range_tree.h"
+#include "base/range_tree.h"
 
 #include <rdmaproxy/memory.h>
 
@@ -117,4 +117,18 @@ struct rp__range *rp__range_find_spanning(struct rp__range *root, uintptr_t late
         root = root->child[starts_in_time && max_end(root->child[LEFT], writable) < earliest_end];
     }
     return root;
+}
+
+void rp__range_each_overlapping(struct rp__range *root, uintptr_t start, uintptr_t end,
+                                bool writable,
+                                void (*visit)(struct rp__range *range, void *argument),
+                                void *argument)
+{
+    for (; max_end(root, writable) > start; root = root->child[RIGHT]) {
+        rp__range_each_overlapping(root->child[LEFT], start, end, writable, visit, argument);
+        if (root->start >= end)
+            return;
+        if (own_end(root, writable) > start)
+            visit(root, argument);
+    }
 }
