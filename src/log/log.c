@@ -76,7 +76,8 @@ static void write_time(struct rp__writer *writer, uint64_t time_ns)
               second / 60 % 60, second % 60, (unsigned)(time_ns % RP__NS_PER_S / RP__NS_PER_US));
 }
 
-static void emit(rp_log_category category, const char *function, const char *message)
+static void emit_line(rp_log_category category, const char *function, const char *message,
+                      bool verbatim)
 {
     /* Static, as the mutex allows, to spare the small stacks of the application's threads. */
     static char clean_function[FUNCTION_MAX];
@@ -97,7 +98,7 @@ static void emit(rp_log_category category, const char *function, const char *mes
         .time_ns = (uint64_t)now.tv_sec * RP__NS_PER_S + (uint64_t)now.tv_nsec,
         .function = clean_function,
         .message = clean_message,
-        .line = line,
+        .line = verbatim ? clean_message : line,
     };
     struct rp__writer writer = rp__writer_on(line, sizeof(line));
     write_time(&writer, record.time_ns);
@@ -107,6 +108,11 @@ static void emit(rp_log_category category, const char *function, const char *mes
         callback(&record, callback_context);
     else
         rp__log_sink_write(&record);
+}
+
+static void emit(rp_log_category category, const char *function, const char *message)
+{
+    emit_line(category, function, message, false);
 }
 
 static void follow_sink_setting(void)
@@ -206,6 +212,16 @@ void rp_log_write(rp_log_category category, const char *function, const char *fo
     va_end(arguments);
     unlock();
     errno = saved_errno;
+}
+
+void rp__log_verbatim(rp_log_category category, const char *function, const char *line)
+{
+    if (holds_mutex)
+        return;
+    lock();
+    follow_sink_setting();
+    emit_line(category, function, line, true);
+    unlock();
 }
 
 void rp__trace_result(const char *function, int result)

@@ -11,6 +11,8 @@ struct rp__warnings;
 void rp__log_start(void);
 /* To be called after the settings change. It also logs the warnings, if they are not null. */
 void rp__log_follow_settings(const struct rp__warnings *warnings);
+/* Logs a line that has a form of its own, with no time or process before it, whatever the mask. */
+void rp__log_verbatim(rp_log_category category, const char *function, const char *line);
 
 /* The sinks that `log_file` can name. The logger serialises these calls. */
 

@@ -118,6 +118,7 @@ void rp__log_sink_write(const rp_log_record *record)
     }
     /* syslog adds the time. The name and the facility are the program's to choose, by openlog(). */
     pthread_mutex_lock(&syslog_mutex);
-    syslog(syslog_priority(record->category), "%s", strchr(record->line, ' ') + 1);
+    syslog(syslog_priority(record->category), "%s",
+           record->line == record->message ? record->line : strchr(record->line, ' ') + 1);
     pthread_mutex_unlock(&syslog_mutex);
 }
