@@ -73,6 +73,15 @@ struct rp__impairment {
     uint64_t read_delay_ns;
 };
 
+/* The memory that a peer's write, read or atomic is about to reach. */
+struct rp__access {
+    rp_opcode opcode;
+    uint32_t lkey; /* of the region, even if the peer named a window */
+    const uint8_t *data;
+    uint32_t length;
+    bool continues; /* an earlier part of the same request has been let through */
+};
+
 /* Any entry may be null. The call that needs it then gives RP_ERR_UNSUPPORTED, unless it has a
  * default named here or returns nothing. Core withdraws a capability if any of its operations is
  * missing. */
@@ -190,6 +199,10 @@ struct rp__device_ops {
     void (*srq_break)(rp_srq *srq);
     /* Stops all work for good: fails every QP, wakes every sleeper and drops every peer. */
     void (*unplug)(rp_device *device);
+
+    /* Only the checking mode sets this. A software device's responder calls it, under any of its
+     * locks, and refuses the request if it returns false. */
+    bool (*screen_access)(rp_qp *qp, const struct rp__access *access);
 };
 
 struct rp__backend {
@@ -219,6 +232,8 @@ extern const struct rp__fault_hooks {
     rp_status (*check_setting)(const char *text);
     rp_status (*follow_setting)(void);
 } rp__faults;
+/* Turns on the checking mode for a new device, if the settings ask; see soft/check/check.h. */
+extern rp_status (*const rp__attach_checker)(rp_device *device);
 
 static inline void rp__device_unlock(rp_device *device)
 {

@@ -1,9 +1,11 @@
-/* The one place where core names the folders above it: the backends, and fault injection. */
+/* The one place where core names the folders above it: the backends, fault injection and the
+ * checking mode. */
 #include "core/backend.h"
 
 #include "ib/backend.h"
 #include "proxy/client/backend.h"
 #include "soft/backend.h"
+#include "soft/check/check.h"
 #include "soft/fault/fault.h"
 
 #ifndef RP_WITH_IB
@@ -40,3 +42,5 @@ const struct rp__fault_hooks rp__faults = {
     .check_setting = rp__fault_check_setting,
     .follow_setting = rp__fault_follow_setting,
 };
+
+rp_status (*const rp__attach_checker)(rp_device *device) = rp__check_attach;

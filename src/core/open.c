@@ -166,8 +166,10 @@ static rp_status open_named(const char *name, const rp_device_attr *attr, rp_dev
 
     rp_status status = start_device(made, attr);
     if (status == RP_OK) {
+        status = rp__attach_checker(made);
         rp__device_set_registered(made, true);
-        status = rp__faults.attach(made);
+        if (status == RP_OK)
+            status = rp__faults.attach(made);
         if (status != RP_OK)
             stop_backend(made);
     }

@@ -87,7 +87,8 @@ struct rp__cause rp__region_explain(const struct rp__regions *regions, uint32_t 
                          region->access);
     if (!rp__range_within(addr - region->addr, length, region->length))
         return rp__range_explain(key, addr, length, region->addr, region->length);
-    return rp__cause("key %#x became valid only after it was used", key);
+    return rp__cause("key %#x is valid now, so it was used too early or its memory is unmapped",
+                     key);
 }
 
 struct rp__cause rp__sges_explain(const struct rp__regions *regions, uint32_t pd,

@@ -159,14 +159,20 @@ struct rp__cause rp__soft_nak_cause(const struct soft_qp *qp)
 
 /* The one place where a remote key is judged. A transport that checks keys at the requester sends
  * every request that fails there on to here. */
-static bool find_target(const struct soft_qp *qp, const struct soft_request *request,
+static bool find_target(struct soft_qp *qp, const struct soft_request *request,
                         struct rp__iov *target)
 {
     const uint32_t right = soft_right_needed(request->opcode);
     rp_sge range = {request->remote_addr, request->length, request->rkey};
-    return rp__iov_check(target, &qp->device->regions, qp->pd, &range, 1, right) ||
-           (rp__soft_window_translate(qp, &range, right) &&
-            rp__iov_check(target, &qp->device->regions, qp->pd, &range, 1, 0));
+    if (!rp__iov_check(target, &qp->device->regions, qp->pd, &range, 1, right) &&
+        !(rp__soft_window_translate(qp, &range, right) &&
+          rp__iov_check(target, &qp->device->regions, qp->pd, &range, 1, 0)))
+        return false;
+    const struct rp__device_ops *ops = qp->device->base.ops;
+    return ops->screen_access == NULL || target->count == 0 ||
+           ops->screen_access(&qp->base, &(struct rp__access){request->opcode, range.lkey,
+                                                              target->spans[0].data,
+                                                              request->length, request->continues});
 }
 
 static bool is_denied(const struct soft_qp *qp, rp_opcode opcode)

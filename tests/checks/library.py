@@ -15,6 +15,8 @@ COMPILERS = (("gcc", "c", "c11"), ("clang", "c", "c11"), ("g++", "c++", "c++11")
              ("clang++", "c++", "c++20"))
 INTRUSIVE = {"abort", "__assert_fail", "exit", "_exit", "atexit", "signal", "__sysv_signal",
              "sigaction"}
+# The checking mode reports what is left at exit. It registers its handler only when it is on.
+EXIT_REPORT = ("src/soft/check/check.c", "atexit")
 OPTIONAL_LAYERS = ("src/mem/", "src/msg/")
 
 
@@ -42,7 +44,8 @@ def symbols_behave() -> Iterator[str]:
     helpers = {name for source, names in defined.items() if source.startswith(("src/base/", "src/log/"))
                for name in names}
     for source, names in used.items():
-        yield from (f"{source} calls {name}" for name in names & INTRUSIVE)
+        yield from (f"{source} calls {name}" for name in names & INTRUSIVE
+                    if (source, name) != EXIT_REPORT)
         if source.startswith(OPTIONAL_LAYERS):
             yield from (f"{source} uses {name}, which is not public"
                         for name in names - optional - helpers if name.startswith("rp__"))

@@ -1,14 +1,19 @@
 /* `rdmaproxy run`: starts an unmodified verbs program with librdmaproxy-verbs.so preloaded. The
- * program replaces this process, so its exit status and signals need no passing on. */
+ * program replaces this process, so its exit status and signals need no passing on. With --check it
+ * replaces a child instead, since somebody has to see whether any process reported an error. */
 #include <elf.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <getopt.h>
 #include <limits.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <rdmaproxy/rdmaproxy.h>
@@ -21,19 +26,30 @@
 
 /* As env(1) has them, so that they differ from the program's own. */
 enum { CANNOT_SET_UP = 125, CANNOT_RUN = 126, NOT_FOUND = 127 };
+enum { MISTAKES_FOUND = 123 };
+
+struct run_options {
+    const char *device;
+    const char *faults;
+    bool move_pages;
+    bool check;
+};
 
 static void print_help(void)
 {
-    fputs("Usage: rdmaproxy run [OPTION]... [--] PROGRAM [ARG]...\n"
-          "Runs a program written for libibverbs and librdmacm on one of rdmaproxy's devices.\n"
-          "The program and its children see one verbs device, rp0.\n\n"
-          "  -d, --device NAME   default: $RDMAPROXY_DEVICE, else shm\n"
-          "      --faults SPEC   inject faults, such as 'port_down,after=2s'\n"
-          "      --move-pages    move registered memory onto shared memory, which is faster\n"
-          "  -h, --help          print this text\n\n"
-          "Exit status: the program's own; 125 if the device or the library cannot be used,\n"
-          "126 if the program cannot run on it, 127 if the program is not found.\n",
-          stdout);
+    fputs(
+        "Usage: rdmaproxy run [OPTION]... [--] PROGRAM [ARG]...\n"
+        "Runs a program written for libibverbs and librdmacm on one of rdmaproxy's devices.\n"
+        "The program and its children see one verbs device, rp0.\n\n"
+        "  -d, --device NAME   default: $RDMAPROXY_DEVICE, else shm\n"
+        "      --check         report mistakes such as reusing a buffer before its completion\n"
+        "      --faults SPEC   inject faults, such as 'port_down,after=2s'\n"
+        "      --move-pages    move registered memory onto shared memory, which is faster\n"
+        "  -h, --help          print this text\n\n"
+        "Exit status: the program's own; 125 if the device or the library cannot be used,\n"
+        "126 if the program cannot run on it, 127 if the program is not found.\n"
+        "With --check, 123 if the program succeeded but one of its processes reported an error.\n",
+        stdout);
 }
 
 /* The library lies where the installation put it, relative to this program. */
@@ -58,7 +74,7 @@ static bool find_layer(char layer[PATH_MAX])
 }
 
 /* Reports a wrong name, setting or fault once, here, and not from inside each process. */
-static bool device_is_usable(const char *name)
+static bool device_is_usable(const char *name, bool check)
 {
     rp_device_info info = {.size = sizeof(info)};
     rp_device *device;
@@ -69,6 +85,10 @@ static bool device_is_usable(const char *name)
     }
     rp_device_query(device, &info);
     rp_device_close(device);
+    if (check && strcmp(info.backend, "proxy") == 0) {
+        cli_fail("--check needs a software device, such as shm, and %s is the daemon's", name);
+        return false;
+    }
     if (strcmp(info.backend, "ib") != 0)
         return true;
     cli_fail("%s is an adapter, which the program can use without `run`; -d proxy:%s reaches it "
@@ -149,21 +169,11 @@ static bool preload(const char *layer)
     return set;
 }
 
-static int start(const char *device, const char *faults, bool move_pages, char **command)
+/* Returns only if the program cannot run. */
+static int become(char **command)
 {
-    char layer[PATH_MAX];
     char program[PATH_MAX];
 
-    if (!find_layer(layer))
-        return CANNOT_SET_UP;
-    if (setenv("RDMAPROXY_DEVICE", device, 1) != 0 || !preload(layer) ||
-        (move_pages && setenv("RDMAPROXY_MOVE_PAGES", "on", 1) != 0) ||
-        (faults != NULL && setenv("RDMAPROXY_FAULTS", faults, 1) != 0)) {
-        cli_fail("cannot set the environment: %s", strerror(errno));
-        return CANNOT_SET_UP;
-    }
-    if (!device_is_usable(device))
-        return CANNOT_SET_UP;
     errno = ENOENT;
     if (find_program(command[0], program)) {
         if (!can_preload(program))
@@ -177,25 +187,131 @@ static int start(const char *device, const char *faults, bool move_pages, char *
     return error == ENOENT ? NOT_FOUND : CANNOT_RUN;
 }
 
+/* Passes on the signals that other processes send. The terminal's reach the child by themselves. */
+static int await_child(pid_t child, const sigset_t *signals)
+{
+    int status = 0;
+
+    while (waitpid(child, &status, WNOHANG) == 0) {
+        siginfo_t signal;
+
+        if (sigwaitinfo(signals, &signal) > 0 && signal.si_code <= 0)
+            kill(child, signal.si_signo);
+    }
+    return status;
+}
+
+static int end_by_signal(int number)
+{
+    sigset_t only;
+
+    /* Only the program's core dump is of use. */
+    setrlimit(RLIMIT_CORE, &(struct rlimit){0});
+    signal(number, SIG_DFL);
+    sigemptyset(&only);
+    sigaddset(&only, number);
+    raise(number);
+    sigprocmask(SIG_UNBLOCK, &only, NULL);
+    return 128 + number;
+}
+
+/* Returns a wait status, or -1 with errno set. */
+static int run_child(char **command)
+{
+    const pid_t parent = getpid();
+    sigset_t signals;
+    sigset_t before;
+
+    sigfillset(&signals);
+    sigdelset(&signals, SIGTSTP);
+    sigdelset(&signals, SIGTTIN);
+    sigdelset(&signals, SIGTTOU);
+    sigprocmask(SIG_BLOCK, &signals, &before);
+
+    void (*const on_child)(int) = signal(SIGCHLD, SIG_DFL);
+    const pid_t child = fork();
+
+    if (child != 0)
+        return child > 0 ? await_child(child, &signals) : -1;
+    /* SIGKILL cannot be passed on. */
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    signal(SIGCHLD, on_child);
+    sigprocmask(SIG_SETMASK, &before, NULL);
+    _exit(getppid() == parent ? become(command) : CANNOT_RUN);
+}
+
+/* Every process appends its errors to one file, a line for each. */
+static int run_checked(char **command)
+{
+    const char *folder = getenv("TMPDIR");
+    char path[RP_SETTING_VALUE_MAX];
+    const int length = snprintf(path, sizeof(path), "%s/rdmaproxy-check.XXXXXX",
+                                folder != NULL && folder[0] == '/' ? folder : "/tmp");
+    const int fd = length < (int)sizeof(path) ? mkostemp(path, O_CLOEXEC) : -1;
+    unsigned errors = 0;
+    char byte;
+
+    if (fd < 0) {
+        cli_fail("cannot create %s: %s; set TMPDIR to a short, writable folder", path,
+                 strerror(length < (int)sizeof(path) ? errno : ENAMETOOLONG));
+        return CANNOT_SET_UP;
+    }
+
+    const int status = setenv("RDMAPROXY_CHECK_FILE", path, 1) == 0 ? run_child(command) : -1;
+
+    if (status < 0)
+        cli_fail("cannot start %s: %s", command[0], strerror(errno));
+    unlink(path);
+    while (read(fd, &byte, 1) == 1)
+        errors += byte == '\n';
+    close(fd);
+    if (errors != 0)
+        cli_fail("--check found %u error%s", errors, errors == 1 ? "" : "s");
+    if (status < 0)
+        return CANNOT_SET_UP;
+    if (WIFSIGNALED(status))
+        return end_by_signal(WTERMSIG(status));
+    return WEXITSTATUS(status) == 0 && errors != 0 ? MISTAKES_FOUND : WEXITSTATUS(status);
+}
+
+static int start(const struct run_options *options, char **command)
+{
+    char layer[PATH_MAX];
+
+    if (!find_layer(layer))
+        return CANNOT_SET_UP;
+    if (setenv("RDMAPROXY_DEVICE", options->device, 1) != 0 || !preload(layer) ||
+        (options->move_pages && setenv("RDMAPROXY_MOVE_PAGES", "on", 1) != 0) ||
+        (options->check && setenv("RDMAPROXY_CHECK", "on", 1) != 0) ||
+        (options->faults != NULL && setenv("RDMAPROXY_FAULTS", options->faults, 1) != 0)) {
+        cli_fail("cannot set the environment: %s", strerror(errno));
+        return CANNOT_SET_UP;
+    }
+    if (!device_is_usable(options->device, options->check))
+        return CANNOT_SET_UP;
+    return options->check ? run_checked(command) : become(command);
+}
+
 int run_main(int argc, char **argv)
 {
-    enum { FAULTS = 256, MOVE_PAGES };
-    static const struct option options[] = {{"device", required_argument, NULL, 'd'},
-                                            {"faults", required_argument, NULL, FAULTS},
-                                            {"move-pages", no_argument, NULL, MOVE_PAGES},
-                                            {"help", no_argument, NULL, 'h'},
-                                            {0}};
-    const char *device = getenv("RDMAPROXY_DEVICE");
-    const char *faults = NULL;
-    bool move_pages = false;
+    enum { CHECK = 256, FAULTS, MOVE_PAGES };
+    static const struct option names[] = {{"device", required_argument, NULL, 'd'},
+                                          {"check", no_argument, NULL, CHECK},
+                                          {"faults", required_argument, NULL, FAULTS},
+                                          {"move-pages", no_argument, NULL, MOVE_PAGES},
+                                          {"help", no_argument, NULL, 'h'},
+                                          {0}};
+    struct run_options options = {.device = getenv("RDMAPROXY_DEVICE")};
 
-    for (int option; (option = getopt_long(argc, argv, "+:d:h", options, NULL)) != -1;) {
+    for (int option; (option = getopt_long(argc, argv, "+:d:h", names, NULL)) != -1;) {
         if (option == 'd') {
-            device = optarg;
+            options.device = optarg;
+        } else if (option == CHECK) {
+            options.check = true;
         } else if (option == FAULTS) {
-            faults = optarg;
+            options.faults = optarg;
         } else if (option == MOVE_PAGES) {
-            move_pages = true;
+            options.move_pages = true;
         } else if (option == 'h') {
             print_help();
             return CLI_DONE;
@@ -205,6 +321,7 @@ int run_main(int argc, char **argv)
     }
     if (optind == argc)
         return cli_usage("name a program to run");
-    return start(device != NULL && device[0] != '\0' ? device : "shm", faults, move_pages,
-                 argv + optind);
+    if (options.device == NULL || options.device[0] == '\0')
+        options.device = "shm";
+    return start(&options, argv + optind);
 }
