@@ -73,7 +73,8 @@ RP__INLINE void publish_slot(struct mapped_qp *qp, struct mapped_slot *slot, uin
 }
 
 /* False, with nothing written, if there is no room. */
-static bool put(struct mapped_qp *qp, struct mapped_header header, const uint8_t *body)
+RP__INLINE bool write_slots(struct mapped_qp *qp, struct mapped_header header, const uint8_t *body,
+                            bool coherent)
 {
     const uint32_t position = qp->soft.tx.position;
     if (!ring_has_room(qp, mapped_message_end(position, header)))
@@ -99,14 +100,17 @@ static bool put(struct mapped_qp *qp, struct mapped_header header, const uint8_t
     struct mapped_slot *first = mapped_remote_slot(qp, position);
     mapped_copy_small(first->first.body, body, RP__MIN(first_body, header.body_length));
     label_slot(qp, first, mapped_header_pack(header));
-    const struct rp__link_memory *memory = mapped_memory_of(qp);
-    const bool coherent = memory->coherent;
     if (!coherent)
-        memory->flush();
+        mapped_memory_of(qp)->flush();
     publish_slot(qp, first, position, end);
     if (!coherent)
-        memory->flush();
+        mapped_memory_of(qp)->flush();
     return true;
+}
+
+static bool put(struct mapped_qp *qp, struct mapped_header header, const uint8_t *body)
+{
+    return write_slots(qp, header, body, mapped_memory_of(qp)->coherent);
 }
 
 static enum soft_step blocked(struct mapped_qp *qp)
@@ -499,26 +503,52 @@ RP__INLINE const rp_sge *plain_send_buffer(const struct soft_qp *soft, const rp_
     return RP__LIKELY(wr->sge_count == 1) ? wr->sges : wr->sge_count == 0 ? &nothing : NULL;
 }
 
-/* The part of the fast path for a send that fits one slot, which calls nothing. */
-RP__INLINE bool send_in_slot(struct mapped_qp *qp, const rp_send_wr *wr)
+/* A send with one buffer, whose data goes in the ring. */
+struct inline_send {
+    const uint8_t *data;
+    uint32_t length;
+};
+
+RP__INLINE bool check_inline_send(const struct mapped_qp *qp, const rp_send_wr *wr,
+                                  struct inline_send *send)
 {
-    struct soft_qp *soft = &qp->soft;
+    const struct soft_qp *soft = &qp->soft;
     const rp_sge *sge = can_start_at_once(qp) ? plain_send_buffer(soft, wr) : NULL;
     if (RP__UNLIKELY(sge == NULL) || RP__UNLIKELY(rp__sq_is_full(&soft->sq, &soft->base)))
         return false;
     const uint32_t length = sge->length;
-    const uint32_t position = soft->tx.position;
-    if ((RP__UNLIKELY(length > MAPPED_HALF_SLOT_BODY) && length > mapped_first_body(position)) ||
+    if (RP__UNLIKELY(!goes_inline(length)) ||
         ((wr->flags & RP_SEND_INLINE) != 0 && RP__UNLIKELY(length > soft->base.attr.max_inline)))
         return false;
-    const uint8_t *data = RP__LIKELY(length != 0) ? local_buffer(soft, wr, 0) : NULL;
-    if ((RP__UNLIKELY(data == NULL) && length != 0) ||
-        RP__UNLIKELY(position == RP__FIRST_POSITION) ||
+    *send =
+        (struct inline_send){RP__LIKELY(length != 0) ? local_buffer(soft, wr, 0) : NULL, length};
+    return RP__LIKELY(send->data != NULL) || length == 0;
+}
+
+RP__INLINE bool fits_slot(const struct mapped_qp *qp, uint32_t length)
+{
+    return RP__LIKELY(length <= MAPPED_HALF_SLOT_BODY) ||
+           length <= mapped_first_body(qp->soft.tx.position);
+}
+
+/* Books a request whose one message ends at `end`. */
+RP__INLINE void note_sent(struct soft_qp *soft, const rp_send_wr *wr, uint32_t length, uint32_t end)
+{
+    rp__count_traffic(&soft->base.counters.posted[wr->opcode], length);
+    soft->sq.started = rp__sq_append(&soft->sq, wr, end);
+}
+
+/* The part of the fast path for a send that fits one slot, which calls nothing. */
+RP__INLINE bool send_in_slot(struct mapped_qp *qp, const rp_send_wr *wr, struct inline_send send)
+{
+    const uint32_t length = send.length;
+    const uint32_t position = qp->soft.tx.position;
+    if (RP__UNLIKELY(position == RP__FIRST_POSITION) ||
         RP__UNLIKELY(!ring_has_room(qp, mapped_next_slot(position))))
         return false;
 
     struct mapped_slot *slot = mapped_remote_slot(qp, position);
-    mapped_copy_small(slot->first.body, data, length);
+    mapped_copy_small(slot->first.body, send.data, length);
     uint64_t header = mapped_header_pack(header_of(wr, MAPPED_INLINE, length));
     uint32_t end = mapped_next_slot(position);
     if (position % 2 == 0 && is_streaming(qp)) {
@@ -531,12 +561,19 @@ RP__INLINE bool send_in_slot(struct mapped_qp *qp, const rp_send_wr *wr)
     }
     label_slot(qp, slot, header);
     publish_slot(qp, slot, position, end);
-    rp__count_traffic(&soft->base.counters.posted[wr->opcode], length);
-    soft->sq.started = rp__sq_append(&soft->sq, wr, end);
+    note_sent(&qp->soft, wr, length, end);
     return true;
 }
 
-/* The same for a delegated write. */
+RP__INLINE bool send_in_slots(struct mapped_qp *qp, const rp_send_wr *wr, struct inline_send send)
+{
+    if (!write_slots(qp, header_of(wr, MAPPED_INLINE, send.length), send.data, true))
+        return false;
+    note_sent(&qp->soft, wr, send.length, qp->soft.tx.position);
+    return true;
+}
+
+/* For a delegated write that fits one slot. */
 RP__INLINE bool write_in_slot(struct mapped_qp *qp, const rp_send_wr *wr)
 {
     struct soft_qp *soft = &qp->soft;
@@ -563,8 +600,7 @@ RP__INLINE bool write_in_slot(struct mapped_qp *qp, const rp_send_wr *wr)
     label_slot(qp, slot,
                mapped_header_pack(header_of(wr, MAPPED_INLINE, MAPPED_BODY_PREFIX + length)));
     publish_slot(qp, slot, position, end);
-    rp__count_traffic(&soft->base.counters.posted[RP_OP_WRITE], length);
-    soft->sq.started = rp__sq_append(&soft->sq, wr, end);
+    note_sent(soft, wr, length, end);
     return true;
 }
 
@@ -586,35 +622,31 @@ static bool send_one_fragment(struct mapped_qp *qp, const rp_send_wr *wr, struct
 }
 
 /* The rest of that fast path: any send or write that is one message, and goes through the ring. */
-static RP__NOINLINE bool send_in_slots(struct mapped_qp *qp, const rp_send_wr *wr)
+static RP__NOINLINE bool send_message(struct mapped_qp *qp, const rp_send_wr *wr)
 {
     struct soft_qp *soft = &qp->soft;
     uint32_t length;
     if (!is_fast_candidate(qp, wr, &length) ||
         (wr->opcode == RP_OP_WRITE && !rp__mapped_delegates(qp, wr, length)))
         return false;
-    const bool plain = wr->opcode <= RP_OP_SEND_IMM && wr->sge_count == 1;
-    const struct rp__region *region =
-        plain ? rp__sge_check(&soft->device->regions, soft->pd, wr->sges, 0) : NULL;
-    bool sent;
-    if (plain && (wr->flags & RP_SEND_INLINE) != 0) {
-        sent = put(qp, header_of(wr, MAPPED_INLINE, length), local_buffer(soft, wr, 0));
-    } else if (region != NULL && goes_inline(length)) {
-        sent =
-            put(qp, header_of(wr, MAPPED_INLINE, length), rp__region_data(region, wr->sges->addr));
-    } else {
-        /* Taking the slot's cache line from the peer overlaps with the checks. */
-        rp__prefetch_for_write(mapped_remote_slot(qp, soft->tx.position));
-        struct rp__iov source;
-        sent = soft_check_buffers(soft, wr, &source) &&
-               (goes_whole(qp, &source) ? send_whole(qp, wr, &source)
-                                        : send_one_fragment(qp, wr, &source));
-    }
-    if (!sent)
-        return false;
-    rp__count_traffic(&soft->base.counters.posted[wr->opcode], length);
-    soft->sq.started = rp__sq_append(&soft->sq, wr, soft->tx.position);
-    return true;
+    /* Taking the slot's cache line from the peer overlaps with the checks. */
+    rp__prefetch_for_write(mapped_remote_slot(qp, soft->tx.position));
+    struct rp__iov source;
+    const bool sent = soft_check_buffers(soft, wr, &source) &&
+                      (goes_whole(qp, &source) ? send_whole(qp, wr, &source)
+                                               : send_one_fragment(qp, wr, &source));
+    if (sent)
+        note_sent(soft, wr, length, soft->tx.position);
+    return sent;
+}
+
+RP__INLINE bool send_at_once(struct mapped_qp *qp, const rp_send_wr *wr)
+{
+    struct inline_send send;
+    if (!check_inline_send(qp, wr, &send))
+        return send_message(qp, wr);
+    return fits_slot(qp, send.length) ? send_in_slot(qp, wr, send) || send_message(qp, wr)
+                                      : send_in_slots(qp, wr, send);
 }
 
 RP__INLINE bool access_mapped(struct mapped_qp *qp, const rp_send_wr *wr, rp_opcode opcode,
@@ -703,7 +735,7 @@ static RP__NOINLINE rp_status post_batch(struct mapped_qp *qp, const rp_send_wr 
     uint32_t taken = 0;
     for (const rp_send_wr *wr = wrs; taken < count; taken++, wr++) {
         if (soft_needs_receive(wr->opcode) || is_delegated_write(qp, wr)
-                ? send_in_slot(qp, wr) || send_in_slots(qp, wr)
+                ? send_at_once(qp, wr)
                 : access_short(qp, wr, wr->opcode))
             continue;
         uint32_t length = 0;
@@ -729,17 +761,7 @@ RP__INLINE rp_status retry_as_batch(struct mapped_qp *qp, const rp_send_wr *wr, 
     return post_batch(qp, wr, 1, posted);
 }
 
-static RP__NOINLINE rp_status post_long_send(struct mapped_qp *qp, const rp_send_wr *wr,
-                                             uint32_t *posted, rp__lock_hold hold)
-{
-    if (!send_in_slots(qp, wr))
-        return retry_as_batch(qp, wr, posted, hold);
-    if (posted != NULL)
-        *posted = 1;
-    return finish_post(qp, hold, true);
-}
-
-RP__INLINE rp_status end_post_in_slot(struct mapped_qp *qp, uint32_t *posted, rp__lock_hold hold)
+RP__INLINE rp_status end_fast_post(struct mapped_qp *qp, uint32_t *posted, rp__lock_hold hold)
 {
     if (posted != NULL)
         *posted = 1;
@@ -749,19 +771,39 @@ RP__INLINE rp_status end_post_in_slot(struct mapped_qp *qp, uint32_t *posted, rp
     return RP_OK;
 }
 
+static RP__NOINLINE rp_status post_long_send(struct mapped_qp *qp, const rp_send_wr *wr,
+                                             uint32_t *posted, rp__lock_hold hold)
+{
+    return send_message(qp, wr) ? end_fast_post(qp, posted, hold)
+                                : retry_as_batch(qp, wr, posted, hold);
+}
+
+static RP__NOINLINE rp_status post_in_slots(struct mapped_qp *qp, const rp_send_wr *wr,
+                                            uint32_t *posted, rp__lock_hold hold,
+                                            struct inline_send send)
+{
+    return send_in_slots(qp, wr, send) ? end_fast_post(qp, posted, hold)
+                                       : retry_as_batch(qp, wr, posted, hold);
+}
+
 RP__INLINE rp_status post_one_send(struct mapped_qp *qp, const rp_send_wr *wr, uint32_t *posted)
 {
     rp__lock_hold hold = soft_try_biased(&qp->soft.member);
     if (RP__UNLIKELY(hold == NULL))
         return post_batch(qp, wr, 1, posted);
-    return RP__LIKELY(send_in_slot(qp, wr)) ? end_post_in_slot(qp, posted, hold)
-                                            : post_long_send(qp, wr, posted, hold);
+    struct inline_send send;
+    if (RP__UNLIKELY(!check_inline_send(qp, wr, &send)))
+        return post_long_send(qp, wr, posted, hold);
+    if (RP__UNLIKELY(!fits_slot(qp, send.length)))
+        return post_in_slots(qp, wr, posted, hold, send);
+    return RP__LIKELY(send_in_slot(qp, wr, send)) ? end_fast_post(qp, posted, hold)
+                                                  : post_long_send(qp, wr, posted, hold);
 }
 
 static RP__NOINLINE rp_status post_delegated_write(struct mapped_qp *qp, const rp_send_wr *wr,
                                                    uint32_t *posted, rp__lock_hold hold)
 {
-    return RP__LIKELY(write_in_slot(qp, wr)) ? end_post_in_slot(qp, posted, hold)
+    return RP__LIKELY(write_in_slot(qp, wr)) ? end_fast_post(qp, posted, hold)
                                              : post_long_send(qp, wr, posted, hold);
 }
 
