@@ -3,6 +3,15 @@
 #include "base/sparse.h"
 #include "core/backend.h"
 
+/* The CQEs that a resize copies with the locks held, and the time that it then leaves to others. */
+#define RESIZE_STEP 4096U
+#define RESIZE_PAUSE_NS (20 * RP__NS_PER_US)
+
+static uint32_t mask_for(uint32_t depth)
+{
+    return (uint32_t)rp__next_power_of_two(depth) - 1;
+}
+
 static size_t table_size(uint32_t mask)
 {
     return ((size_t)mask + 1) * sizeof(union rp__cqe);
@@ -21,7 +30,10 @@ rp_status rp__swcq_init(struct rp__swcq *cq, rp__swcq_changed *changed)
     cq->head = cq->visible = cq->tail = RP__FIRST_POSITION;
     cq->changed = changed;
     cq->ready.fd = -1;
-    return rp__swcq_resize(cq, cq->base.depth);
+    cq->depth = cq->base.depth;
+    cq->mask = mask_for(cq->depth);
+    cq->entries = rp__sparse_alloc(table_size(cq->mask));
+    return cq->entries != NULL ? RP_OK : RP_ERR_NO_MEMORY;
 }
 
 void rp__swcq_destroy(struct rp__swcq *cq)
@@ -37,40 +49,107 @@ int rp__swcq_open_fd(rp_cq *base)
     return status == RP_OK ? cq->ready.fd : status;
 }
 
-rp_status rp__swcq_resize(struct rp__swcq *cq, uint32_t depth)
+/* A resize under way. */
+struct resize {
+    union rp__cqe *entries; /* the new table; the old one once they have been swapped */
+    uint32_t mask;
+    uint32_t depth;
+    uint32_t copied;       /* the position up to which the new table is filled */
+    uint32_t left;         /* how many CQEs the last step left uncopied */
+    uint32_t renumberings; /* the CQ's, at the last step */
+};
+
+/* RP_ERR_AGAIN until the new table is in use. CQEs that were pushed since the last step do not
+ * count against this one, so a busy CQ cannot put the end off. */
+static rp_status resize_step(struct rp__swcq *cq, struct resize *resize)
 {
+    const uint32_t count = cq->tail - cq->head;
     if ((cq->flags & RP__SWCQ_BROKEN) != 0)
         return rp_fail(RP_ERR_OVERRUN, "cannot resize CQ %u: it has overflowed",
                        cq->base.object.id);
-    if (cq->tail - cq->head > depth)
+    if (count > resize->depth)
         return rp_fail(RP_ERR_BUSY,
                        "cannot resize CQ %u to %u entries: it holds %u; poll them first",
-                       cq->base.object.id, depth, cq->tail - cq->head);
-    const uint32_t mask = (uint32_t)rp__next_power_of_two(depth) - 1;
-    union rp__cqe *entries = rp__sparse_alloc(table_size(mask));
-    if (entries == NULL)
-        return RP_ERR_NO_MEMORY;
-    for (uint32_t at = cq->head; at != cq->tail; at++)
-        entries[at & mask] = cq->entries[at & cq->mask];
-    rp__sparse_free(cq->entries, table_size(cq->mask));
-    cq->entries = entries;
-    cq->mask = mask;
-    cq->depth = depth;
-    cq->base.depth = depth;
+                       cq->base.object.id, resize->depth, count);
+    if (resize->left == UINT32_MAX || resize->renumberings != cq->renumberings ||
+        resize->copied - cq->head > count)
+        resize->copied = cq->head;
+    resize->renumberings = cq->renumberings;
+    resize->left = RP__MIN(resize->left, cq->tail - resize->copied);
+    resize->left -= RP__MIN(resize->left, RESIZE_STEP);
+    for (; cq->tail - resize->copied != resize->left; resize->copied++)
+        resize->entries[resize->copied & resize->mask] = cq->entries[resize->copied & cq->mask];
+    if (resize->left != 0)
+        return RP_ERR_AGAIN;
+    const struct resize old = {.entries = cq->entries, .mask = cq->mask};
+    cq->entries = resize->entries;
+    cq->mask = resize->mask;
+    cq->depth = cq->base.depth = resize->depth;
+    *resize = old;
     return RP_OK;
+}
+
+rp_status rp__swcq_resize(struct rp__swcq *cq, uint32_t depth, rp__swcq_lock_of *lock_of)
+{
+    rp_device *device = cq->base.object.device;
+    struct resize resize = {.mask = mask_for(depth), .depth = depth, .left = UINT32_MAX};
+    resize.entries = rp__sparse_alloc(table_size(resize.mask));
+    if (resize.entries == NULL)
+        return RP_ERR_NO_MEMORY;
+    rp_status status;
+    do {
+        struct rp__lock *lock = lock_of(cq);
+        rp__lock_visit(lock);
+        status = resize_step(cq, &resize);
+        rp__unlock(lock, NULL);
+        rp__device_unlock(device);
+        if (status == RP_ERR_AGAIN)
+            rp__pause(RESIZE_PAUSE_NS);
+        else
+            rp__sparse_free(resize.entries, table_size(resize.mask));
+        rp__device_relock(device);
+    } while (status == RP_ERR_AGAIN);
+    return status;
+}
+
+static bool belongs_to(const struct rp__swcq *cq, uint32_t position, uint32_t qp_num)
+{
+    return cq->entries[position & cq->mask].wc.qp_num == qp_num;
+}
+
+/* Looks from both ends until it has found `most`, and closes the gaps towards the middle. Delayed
+ * completions are all at the back, and so are kept out of the search from the front. */
+void rp__swcq_purge_some(struct rp__swcq *cq, uint32_t qp_num, uint32_t most)
+{
+    uint32_t front = cq->head;
+    uint32_t back = cq->tail;
+    for (uint32_t found = 0; found < most && front != back;) {
+        found += belongs_to(cq, --back, qp_num);
+        if (front != back && front != cq->visible)
+            found += belongs_to(cq, front++, qp_num);
+    }
+    const uint32_t head = cq->head;
+    const uint32_t visible = cq->visible - head;
+    const uint32_t count = cq->tail - head;
+    cq->head = front;
+    while (front != head) {
+        if (!belongs_to(cq, --front, qp_num))
+            cq->entries[--cq->head & cq->mask] = cq->entries[front & cq->mask];
+    }
+    uint32_t kept = back;
+    for (uint32_t at = back; at != cq->tail; at++) {
+        if (!belongs_to(cq, at, qp_num))
+            cq->entries[kept++ & cq->mask] = cq->entries[at & cq->mask];
+        else if (at - head < visible)
+            cq->visible--;
+    }
+    cq->tail = kept;
+    cq->renumberings += cq->tail - cq->head != count;
 }
 
 void rp__swcq_purge(struct rp__swcq *cq, uint32_t qp_num)
 {
-    const uint32_t visible = cq->visible - cq->head;
-    uint32_t kept = cq->head;
-    for (uint32_t at = cq->head; at != cq->tail; at++) {
-        if (cq->entries[at & cq->mask].wc.qp_num != qp_num)
-            cq->entries[kept++ & cq->mask] = cq->entries[at & cq->mask];
-        else if (at - cq->head < visible)
-            cq->visible--;
-    }
-    cq->tail = kept;
+    rp__swcq_purge_some(cq, qp_num, UINT32_MAX);
 }
 
 void rp__swcq_break(struct rp__swcq *cq)

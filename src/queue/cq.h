@@ -7,6 +7,7 @@
 
 #include <string.h>
 
+#include "base/lock.h"
 #include "base/wait.h"
 #include "core/object.h"
 
@@ -56,6 +57,7 @@ struct rp__swcq {
     uint32_t tail;
     uint32_t flags;
     uint32_t delay_us;
+    uint32_t renumberings;   /* how often positions have jumped, or CQEs have changed theirs */
     _Atomic uint32_t *futex; /* where the sleeper waits */
     rp__swcq_changed *changed;
     struct rp__flag ready;
@@ -67,10 +69,16 @@ void rp__swcq_destroy(struct rp__swcq *cq);
 /* Serves as the backend's `cq_open_fd`. */
 int rp__swcq_open_fd(rp_cq *base);
 
-/* Fails with RP_ERR_BUSY if the CQ holds more than `depth` completions. */
-rp_status rp__swcq_resize(struct rp__swcq *cq, uint32_t depth);
+/* Gives the CQ's data-path lock to a caller that holds the device's mutex. */
+typedef struct rp__lock *rp__swcq_lock_of(struct rp__swcq *cq);
+/* Needs the device's mutex instead of the data-path lock. It copies in steps, and holds neither in
+ * between. Fails with RP_ERR_BUSY if the CQ holds more than `depth` completions. */
+rp_status rp__swcq_resize(struct rp__swcq *cq, uint32_t depth, rp__swcq_lock_of *lock_of);
 /* Removes the unpolled completions of a QP that is being reset or destroyed. */
 void rp__swcq_purge(struct rp__swcq *cq, uint32_t qp_num);
+/* The same for a QP that has at most `most` there. If that is exact, the cost is their distance
+ * from the nearer end of the CQ. */
+void rp__swcq_purge_some(struct rp__swcq *cq, uint32_t qp_num, uint32_t most);
 /* Makes the CQ unusable, as an overrun does, but raises no event. */
 void rp__swcq_break(struct rp__swcq *cq);
 /* What a poll of a broken CQ returns. Needs no lock. */
@@ -156,8 +164,10 @@ RP__INLINE uint32_t rp__swcq_take(struct rp__swcq *cq, rp_wc *wcs, uint32_t max)
     }
     cq->head = head + count;
     /* An empty CQ returns to its first entry, so that a deep one stays in a few cache lines. */
-    if (RP__UNLIKELY((cq->head & cq->mask) >= warm_entries) && cq->head == cq->tail)
+    if (RP__UNLIKELY((cq->head & cq->mask) >= warm_entries) && cq->head == cq->tail) {
         cq->head = cq->visible = cq->tail = (cq->head | cq->mask) + 1;
+        cq->renumberings++;
+    }
     return count;
 }
 

@@ -31,6 +31,7 @@ void rp__sq_init(struct rp__sq *sq, const rp_qp_attr *attr, uint8_t *memory)
 void rp__sq_reset(struct rp__sq *sq)
 {
     sq->released = sq->completed = sq->started = sq->tail = sq->signaled_tail = RP__FIRST_POSITION;
+    sq->reported = RP__FIRST_POSITION;
 }
 
 void rp__sq_defer(struct rp__sq *sq, const rp_send_wr *wr, uint32_t length)

@@ -33,6 +33,7 @@ struct rp__sq {
     uint32_t signaled_tail; /* just past the last signalled request */
     uint32_t signal_all;    /* RP_SEND_SIGNALED or 0 */
     uint32_t deferred_stride;
+    uint32_t reported; /* just past the last request for which rp__sq_complete() was called */
     uint8_t *deferred;
 };
 
@@ -121,6 +122,7 @@ RP__INLINE void rp__sq_complete(struct rp__sq *sq, rp_qp *qp, uint64_t id, rp_op
     } else {
         rp__count(&qp->counters.errors[status], 1);
     }
+    sq->reported = sq->completed;
     rp__swcq_push((struct rp__swcq *)qp->attr.send_cq, &wc, status != RP_WC_SUCCESS, &sq->released,
                   sq->completed);
 }

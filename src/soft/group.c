@@ -496,13 +496,14 @@ void rp__soft_cq_destroy(rp_cq *base)
     rp__swcq_destroy(&cq->queue);
 }
 
+static struct rp__lock *lock_of(struct rp__swcq *cq)
+{
+    return &soft_group_of(&((struct soft_cq *)cq)->member)->lock;
+}
+
 rp_status rp__soft_cq_resize(rp_cq *base, uint32_t depth)
 {
-    struct soft_cq *cq = (struct soft_cq *)base;
-    const struct soft_hold held = soft_visit(cq->member.group);
-    const rp_status status = rp__swcq_resize(&cq->queue, depth);
-    soft_unlock(held);
-    return status;
+    return rp__swcq_resize((struct rp__swcq *)base, depth, lock_of);
 }
 
 void rp__soft_cq_break(rp_cq *base)

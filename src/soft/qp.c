@@ -128,16 +128,17 @@ rp_status rp__soft_qp_create(rp_qp *base)
     return RP_OK;
 }
 
-/* Walks a CQ only if the QP holds queue slots, since otherwise it has nothing there. */
+/* Each unpolled completion holds a queue slot, except those of an SRQ's receives. */
 static void purge_completions(struct soft_qp *qp)
 {
     const rp_qp_attr *attr = &qp->base.attr;
-    const bool sends = qp->sq.released != qp->sq.completed;
-    const bool receives = attr->srq != NULL || qp->rq.released != qp->rq.head;
-    if (sends)
-        rp__swcq_purge((struct rp__swcq *)attr->send_cq, qp->base.local.qp_num);
-    if (receives && !(sends && attr->recv_cq == attr->send_cq))
-        rp__swcq_purge((struct rp__swcq *)attr->recv_cq, qp->base.local.qp_num);
+    const uint32_t number = qp->base.local.qp_num;
+    const uint32_t sends = qp->sq.reported - qp->sq.released;
+    const uint32_t receives = attr->srq != NULL ? INT32_MAX : qp->rq.head - qp->rq.released;
+    const bool shared = attr->recv_cq == attr->send_cq;
+    rp__swcq_purge_some((struct rp__swcq *)attr->send_cq, number, sends + (shared ? receives : 0));
+    if (!shared)
+        rp__swcq_purge_some((struct rp__swcq *)attr->recv_cq, number, receives);
 }
 
 void rp__soft_qp_reset(struct soft_qp *qp)

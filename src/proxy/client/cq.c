@@ -84,6 +84,11 @@ void rp__proxy_cq_destroy(rp_cq *base)
     rp__swcq_destroy(&cq->queue);
 }
 
+static struct rp__lock *lock_of(struct rp__swcq *cq)
+{
+    return &device_of(&cq->base.object)->lock;
+}
+
 rp_status rp__proxy_cq_resize(rp_cq *base, uint32_t depth)
 {
     struct proxy_cq *cq = (struct proxy_cq *)base;
@@ -94,10 +99,7 @@ rp_status rp__proxy_cq_resize(rp_cq *base, uint32_t depth)
     RP__TRY(rp__proxy_call(device, &call, NULL));
     if (depth < base->depth)
         RP__TRY(rp__proxy_collect(device, cq->handle));
-    rp__lock_visit(&device->lock);
-    const rp_status status = rp__swcq_resize(&cq->queue, depth);
-    rp__unlock(&device->lock, NULL);
-    return status;
+    return rp__swcq_resize(&cq->queue, depth, lock_of);
 }
 
 /* Follows a request to be told of any completion, and takes those that the daemon sent before it
