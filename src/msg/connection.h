@@ -37,6 +37,7 @@ struct rp__teardown {
     bool begun;
     bool disconnected;
     bool drained;
+    bool postponed; /* which happens once at most */
 };
 
 struct rp__connection {

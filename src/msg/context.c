@@ -2,7 +2,9 @@
 
 #include <stdlib.h>
 
-#define CHUNK_BUFFERS 64
+#define CHUNK_BUFFERS_MIN 64
+/* Just below a huge page, with which a chunk would be resident whether it is used or not. */
+#define CHUNK_BUFFERS_MAX 250
 #define CLOSING_CONNECTIONS_MIN 16
 
 /* A flush completes unsignalled sends too, so the CQ has room for whole send queues. */
@@ -14,6 +16,12 @@ static uint32_t completions_per_connection(const rp_hub *hub)
 static uint32_t spare_buffers(const rp_hub *hub)
 {
     return 2 * hub->attr.window;
+}
+
+/* Each chunk is a registration, so a hub for many channels grows its pool in larger steps. */
+static uint32_t chunk_buffers(const rp_hub *hub)
+{
+    return RP__MIN(RP__MAX(hub->attr.max_channels / 4, CHUNK_BUFFERS_MIN), CHUNK_BUFFERS_MAX);
 }
 
 static rp_status check_device(struct rp__hub_context *context, bool may_shrink)
@@ -60,7 +68,7 @@ static rp_status create_queues(struct rp__hub_context *context)
      * windows to send. */
     const rp_pool_attr pool = {.size = sizeof(pool),
                                .buffer_size = sizeof(struct rp__header) + RP_HUB_FRAME_SIZE,
-                               .chunk_buffers = CHUNK_BUFFERS,
+                               .chunk_buffers = chunk_buffers(hub),
                                .max_buffers =
                                    4 * context->connections_max * rp__receive_depth(hub)};
     RP__TRY(rp_pd_create(context->device, &context->pd));
@@ -147,7 +155,7 @@ bool rp__context_trim(struct rp__hub_context *context)
     rp__pool_trim_to(context->pool, spare);
     rp__hub_acquire(hub);
     return query_pool(context).buffers >=
-           context->connections * rp__receive_depth(hub) + spare + CHUNK_BUFFERS;
+           context->connections * rp__receive_depth(hub) + spare + chunk_buffers(hub);
 }
 
 bool rp__context_is_unused(const struct rp__hub_context *context)

@@ -12,6 +12,8 @@
 #define ATTEMPT_DOUBLINGS_MAX 16
 /* Each request that is ahead of an attempt may keep the listener busy for this long. */
 #define REQUEST_COST_NS (500 * RP__NS_PER_US)
+/* Destroying this many QPs is too little work to get in the way of a failover. */
+#define FEW_CONNECTIONS 64
 #define STALL_CHECK_NS (100 * RP__NS_PER_MS)
 #define EVENT_DELAY_NS (10 * RP__NS_PER_MS)
 #define PROBE_INTERVAL_NS (8 * RP__NS_PER_MS)
@@ -128,6 +130,19 @@ void rp__channel_disconnect(rp_channel *channel)
         leave_sent_frames(channel);
 }
 
+/* Nobody waits for a QP that has stopped to be destroyed, unless its context has to close. */
+static bool postpone_closing(struct rp__connection *conn)
+{
+    struct rp__teardown *teardown = &conn->teardown;
+    const struct rp__hub_context *context = conn->context;
+    if (teardown->postponed || !teardown->drained || !teardown->disconnected ||
+        !rp__list_empty(&teardown->jobs) || context->retired ||
+        context->connections <= FEW_CONNECTIONS)
+        return false;
+    teardown->postponed = rp__worker_postpone(&context->owner->worker, &conn->job);
+    return teardown->postponed;
+}
+
 /* Releases the lock. */
 static void tear_down(struct rp__connection *conn)
 {
@@ -150,7 +165,8 @@ static void tear_down(struct rp__connection *conn)
                              channel->route.peer_address);
         rp__channel_advance(channel);
     }
-    rp__connection_close(conn);
+    if (!postpone_closing(conn))
+        rp__connection_close(conn);
 }
 
 void rp__channel_seek_path(rp_channel *channel)
@@ -321,6 +337,7 @@ void rp__channel_come_up(rp_channel *channel)
     const uint64_t now = rp__now_ns();
     if (channel->state == RP_CHANNEL_RESUMING) {
         route->resumes++;
+        conn->context->owner->worker.resuming_at_ns = now;
         rp__hub_raise(channel->hub, RP_HUB_PATH_UP, channel->id, route->device,
                       "channel %016" PRIx64 " resumed with %s after %" PRIu64 " us", channel->id,
                       route->peer_address, (now - route->down_since_ns) / RP__NS_PER_US);
@@ -515,6 +532,11 @@ static void run_connection(struct rp__job *job)
 
 rp_status rp__channel_attach(rp_channel *channel, struct rp__hub_context *context)
 {
+    struct rp__worker *worker = &context->owner->worker;
+    if (channel->state == RP_CHANNEL_RESUMING)
+        worker->resuming_at_ns = rp__now_ns();
+    /* Old QPs take up room that new ones may need. */
+    rp__worker_submit_postponed(worker);
     RP__TRY(rp__connection_create(context, &channel->conn));
     channel->conn->channel = channel;
     channel->conn->job.run = run_connection;

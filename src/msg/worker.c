@@ -3,6 +3,8 @@
 #include "msg/hub.h"
 
 #define STALL_NS (500 * RP__NS_PER_MS)
+/* A failover is taken to be over when no channel has tried to resume for this long. */
+#define RESUMING_NS (100 * RP__NS_PER_MS)
 
 static void *work(void *argument)
 {
@@ -37,12 +39,34 @@ static void submit_delayed(struct rp__timer *timer)
     rp__worker_submit_all(worker, &worker->delayed);
 }
 
+static bool others_are_resuming(const struct rp__worker *worker, uint64_t now_ns)
+{
+    for (uint32_t i = 0; i < worker->hub->names.count; i++) {
+        const struct rp__worker *other = &worker->hub->devices[i].worker;
+        if (other != worker && now_ns < other->resuming_at_ns + RESUMING_NS)
+            return true;
+    }
+    return false;
+}
+
+static void on_postponement(struct rp__timer *timer)
+{
+    struct rp__worker *worker = RP__CONTAINER(timer, struct rp__worker, postponement);
+    const uint64_t now_ns = rp__now_ns();
+    if (others_are_resuming(worker, now_ns))
+        rp__hub_schedule(worker->hub, timer, now_ns + RESUMING_NS);
+    else
+        rp__worker_submit_postponed(worker);
+}
+
 rp_status rp__worker_start(struct rp__worker *worker, rp_hub *hub)
 {
-    *worker = (struct rp__worker){.hub = hub, .delay.fire = submit_delayed};
+    *worker = (struct rp__worker){
+        .hub = hub, .delay.fire = submit_delayed, .postponement.fire = on_postponement};
     rp__list_init(&worker->urgent);
     rp__list_init(&worker->normal);
     rp__list_init(&worker->delayed);
+    rp__list_init(&worker->postponed);
     RP__TRY(rp__thread_start(&worker->thread, "rp-hub-worker", work, worker));
     worker->started = true;
     return RP_OK;
@@ -90,6 +114,23 @@ void rp__worker_submit_all(struct rp__worker *worker, struct rp__list *jobs)
     rp__wake(worker->hub, &worker->idle);
 }
 
+bool rp__worker_postpone(struct rp__worker *worker, struct rp__job *job)
+{
+    const uint64_t now_ns = rp__now_ns();
+    if (!others_are_resuming(worker, now_ns))
+        return false;
+    rp__list_remove(&job->node);
+    rp__list_append(&worker->postponed, &job->node);
+    rp__hub_schedule(worker->hub, &worker->postponement, now_ns + RESUMING_NS);
+    return true;
+}
+
+void rp__worker_submit_postponed(struct rp__worker *worker)
+{
+    if (!rp__list_empty(&worker->postponed))
+        rp__worker_submit_all(worker, &worker->postponed);
+}
+
 bool rp__worker_is_stalled(const struct rp__worker *worker)
 {
     return worker->busy_since_ns != 0 && rp__now_ns() - worker->busy_since_ns >= STALL_NS;
@@ -116,6 +157,7 @@ void rp__worker_flush(struct rp__worker *worker, struct rp__call *call)
 {
     rp__call_restart_uninterruptible(call, RP_FOREVER);
     rp__worker_submit_all(worker, &worker->delayed);
+    rp__worker_submit_postponed(worker);
     while (worker->busy_since_ns != 0 || has_urgent(worker) || !rp__list_empty(&worker->normal))
         rp__call_sleep(call, &worker->watchers);
 }

@@ -19,7 +19,10 @@ struct rp__worker {
     struct rp__list normal;
     struct rp__list delayed;
     struct rp__timer delay;
-    uint64_t busy_since_ns; /* 0 unless a job is running */
+    struct rp__list postponed;
+    struct rp__timer postponement;
+    uint64_t resuming_at_ns; /* when a channel last took a step to resume on this device */
+    uint64_t busy_since_ns;  /* 0 unless a job is running */
     bool busy_with_urgent;
     bool started;
     bool stopping;
@@ -38,12 +41,16 @@ void rp__worker_submit_urgent(struct rp__worker *worker, struct rp__job *job);
 /* Runs the job no later than `when_ns`, unless it is queued already. */
 void rp__worker_submit_later(struct rp__worker *worker, struct rp__job *job, uint64_t when_ns);
 void rp__worker_submit_all(struct rp__worker *worker, struct rp__list *jobs);
+/* While channels are resuming on another device, keeps the job back until they have stopped, so
+ * that it takes no CPU time from them. False, with nothing done, at any other time. */
+bool rp__worker_postpone(struct rp__worker *worker, struct rp__job *job);
+void rp__worker_submit_postponed(struct rp__worker *worker);
 
 /* Whether the running job has taken so long that the device has probably stopped answering. */
 bool rp__worker_is_stalled(const struct rp__worker *worker);
 /* Waits, within the call's time, for the urgent jobs of each worker that is not stalled. */
 void rp__workers_await_urgent(struct rp__call *call);
-/* Runs the delayed jobs now, and waits until the worker has nothing left to do. */
+/* Runs the delayed and postponed jobs now, and waits until the worker has nothing left to do. */
 void rp__worker_flush(struct rp__worker *worker, struct rp__call *call);
 
 #endif

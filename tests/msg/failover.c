@@ -173,6 +173,34 @@ static void many_channels_move_at_once(const void *unused)
     party_leave(NULL);
 }
 
+/* The port stays up, so the old QPs can stop at once, and only their destruction is put off. */
+static void old_qps_go_after_many_channels_have_moved(const void *unused)
+{
+    enum { ENDS = 200 };
+    (void)unused;
+    if (strcmp(side_here()->info.name, "shm") != 0)
+        skip_because("it needs RDMAPROXY_DEVICE=shm, which has a sibling device");
+    struct setup setup = {.two_devices = true, .attr = {.max_channels = ENDS, .window = 2}};
+    rp_channel *ends[ENDS];
+    party_listen(&setup);
+    for (uint32_t i = 0; i < ENDS; i += 2) {
+        expect_ok(rp_channel_connect(me.hub, setup.address, &ends[i], PATIENCE_MS));
+        expect_ok(rp_channel_accept(me.acceptor, &ends[i + 1], PATIENCE_MS));
+    }
+    for (uint32_t i = 0; i < ENDS; i += 2) {
+        me.channel = ends[i];
+        cut_path(NULL);
+        send_parcel(&(struct parcel){.length = 100, .tag = i});
+        me.channel = ends[i + 1];
+        expect_parcel(&(struct parcel){.length = 100, .tag = i});
+    }
+    await_dump("device shm: QPs 0 of");
+    for (uint32_t i = 0; i < ENDS; i++)
+        expect_ok(rp_channel_close(ends[i], PATIENCE_MS));
+    me.channel = NULL;
+    party_leave(NULL);
+}
+
 static void moves_to_another_device(const void *unused)
 {
     (void)unused;
@@ -320,6 +348,7 @@ void add_failover_cases(void)
     CASE("failover", moves_to_another_device);
     CASE("failover", a_faulty_request_costs_one_qp_for_a_while);
     CASE("failover", many_channels_move_at_once);
+    CASE("failover", old_qps_go_after_many_channels_have_moved);
     CASE("failover", a_shortage_passes);
     CASE("failover", device_returns);
     CASE("failover", resumes_after_the_acceptor_closed);
