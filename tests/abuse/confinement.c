@@ -158,20 +158,22 @@ static void seccomp_on_one(void)
     }
 }
 
-/* A program often locks itself in only once its connections stand. */
+/* A program often locks itself in only once its connections stand. A message that it can then no
+ * longer read is relayed, in several pieces and a short last one. */
 static void seccomp_after_connecting(void)
 {
     const rp_opcode opcodes[] = {RP_OP_SEND, RP_OP_WRITE, RP_OP_READ};
+    const uint32_t size = MIB + 100;
     for (size_t i = 0; i < 2 * COUNT_OF(opcodes); i++) {
         const struct variant variant = {opcodes[i / 2], MEMORY_HEAP, MEMORY_HEAP};
         struct side *peer = side_spawn();
         suite_step("%s, %s", rp_opcode_name(variant.opcode), i % 2 ? "responder" : "requester");
         expect_ok(side_open(peer));
-        struct pair pair = PAIR(&variant, .size = MIB, .peer = peer, .responder_here = i % 2 == 0);
-        expect_works(&pair, 0, MIB);
+        struct pair pair = PAIR(&variant, .size = size, .peer = peer, .responder_here = i % 2 == 0);
+        expect_works(&pair, 0, size);
         deny_optional_calls(peer, EPERM);
         pair_refill(&pair);
-        expect_works(&pair, 0, MIB);
+        expect_works(&pair, 0, size);
     }
 }
 

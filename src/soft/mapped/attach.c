@@ -271,7 +271,7 @@ static void own_ring_free(struct mapped_device *device, struct mapped_own_ring *
     if (own->offered)
         rp__mapped_abandon(device, own->block);
     else
-        rp__mapped_free(device, own->block);
+        rp__mapped_free_ring(device, own->block);
     rp__handles_remove(&device->rings, own->id);
     rp__list_remove(&own->peer_node);
     free(own);
@@ -563,10 +563,16 @@ const struct soft_peer *rp__mapped_ring_writer(const struct mapped_device *devic
 
 const struct soft_peer *rp__mapped_key_writer(const struct mapped_device *device, uint32_t key)
 {
-    const uint32_t writer = atomic_load(&device->control->keys[rp__key_index(key)].writer);
-    if (writer != MAPPED_ANY_WRITER)
-        return writer_through(rp__handles_find(&device->rings, writer), key);
+    const struct mapped_key *entry = &device->control->keys[rp__key_index(key)];
     const struct soft_peer *peer = NULL;
+    uint32_t id = 0;
+    for (size_t i = 0; i < MAPPED_KEY_WRITERS && peer == NULL && id != MAPPED_ANY_WRITER; i++) {
+        id = atomic_load(&entry->writers[i]);
+        if (id != 0)
+            peer = writer_through(rp__handles_find(&device->rings, id), key);
+    }
+    if (id != MAPPED_ANY_WRITER)
+        return peer;
     for (uint32_t i = 0; i < device->rings.used && peer == NULL; i++)
         peer = writer_through(rp__handles_at(&device->rings, i), key);
     return peer;

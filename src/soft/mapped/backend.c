@@ -84,9 +84,11 @@ static rp_status mr_register(rp_mr *base)
     const bool writable = (base->access & (RP_ACCESS_REMOTE_WRITE | RP_ACCESS_REMOTE_ATOMIC)) != 0;
     /* Release, so that a reader of the entry's last key that sees a new field finds that key gone.
      */
-    atomic_store_explicit(&entry->writer,
+    atomic_store_explicit(&entry->writers[0],
                           writable && !device->memory->coherent ? MAPPED_ANY_WRITER : 0,
                           memory_order_release);
+    for (size_t i = 1; i < MAPPED_KEY_WRITERS; i++)
+        atomic_store_explicit(&entry->writers[i], 0, memory_order_release);
     atomic_store_explicit(&entry->pd, base->pd->object.id, memory_order_release);
     atomic_store_explicit(&entry->access, base->access, memory_order_release);
     atomic_store_explicit(&entry->segment, segment, memory_order_release);

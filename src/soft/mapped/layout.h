@@ -14,7 +14,9 @@
 
 /* ---- The control block: one for each device, mapped by all its peers ---- */
 
-/* The peers' copy of a region. Its owner reads back only `writer`. */
+#define MAPPED_KEY_WRITERS 6
+
+/* The peers' copy of a region. Its owner reads back only `writers`. */
 struct mapped_key {
     alignas(RP__CACHE_LINE) _Atomic uint32_t key; /* stored last; 0 while the entry is invalid */
     _Atomic uint32_t pd;
@@ -23,10 +25,13 @@ struct mapped_key {
     _Atomic uint64_t addr;
     _Atomic uint64_t length;
     _Atomic uint64_t offset; /* in the segment, else in the owner's address space */
-    /* Whose hazard the owner must look at when it invalidates the key: 0 for nobody's, the id of
-     * one of its rings, or MAPPED_ANY_WRITER. A peer sets it before its first write. */
-    _Atomic uint32_t writer;
+    /* Whose hazards the owner must look at when it invalidates the key: ids of its rings, and then
+     * zeros. A peer adds its ring before its first write. If there is no room, it stores
+     * MAPPED_ANY_WRITER first in the list, and the owner looks at every ring. */
+    _Atomic uint32_t writers[MAPPED_KEY_WRITERS];
 };
+
+_Static_assert(sizeof(struct mapped_key) == RP__CACHE_LINE, "a key's entry is one cache line");
 
 #define MAPPED_ANY_WRITER UINT32_MAX
 
@@ -255,6 +260,9 @@ struct mapped_ring_message {
 
 _Static_assert(sizeof(struct mapped_ring_message) == sizeof(struct soft_qp_description),
                "an offer can ride on a CM message");
+
+/* The most that one request may ask for, since the copy is made under the device's mutex. */
+#define MAPPED_RELAY_MAX (256U << 10)
 
 struct mapped_relay_message {
     rp_sge sge;

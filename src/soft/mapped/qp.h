@@ -52,6 +52,7 @@ struct mapped_receiver {
     bool was_stalled;         /* so the sender may have given up on what is in the ring */
     uint32_t sges_fetched;    /* of a rendezvous that had to wait */
     enum mapped_relay_state relay_state;
+    uint32_t bytes_relayed; /* of the SGE that is being fetched */
     uint32_t relay_segment;
     uint64_t relay_offset;
     struct rp__traffic served[RP__SERVED_COUNT]; /* the ring's counts, as last collected */

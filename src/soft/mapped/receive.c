@@ -42,27 +42,44 @@ RP__INLINE void consume(struct mapped_qp *qp, uint32_t position)
  *
  * This process can lose the right to read its peer while a rendezvous is in the ring: it may drop
  * privileges, say, or install a seccomp filter. The sender's service thread then copies each SGE to
- * shared memory, and sends later messages through the bounce buffer. */
+ * shared memory, a piece at a time, and sends later messages through the bounce buffer. */
+
+/* An empty SGE only frees the last piece. */
+static void ask_for_relay(struct mapped_qp *qp, rp_sge piece)
+{
+    const struct mapped_relay_message message = {.sge = piece, .to_qp = qp->soft.peer.qp_num};
+    qp->in.relay_state = piece.length != 0 ? MAPPED_RELAY_ASKED : MAPPED_RELAY_IDLE;
+    rp__soft_peer_send(&qp->peer->soft, MAPPED_RELAY_REQUEST, &message, sizeof message, -1);
+}
+
+/* A peer that rewrites a waiting message must not move us past the end of its SGE. */
+static rp_sge next_piece(struct mapped_receiver *in, const rp_sge *sge)
+{
+    in->bytes_relayed = RP__MIN(in->bytes_relayed, sge->length);
+    return (rp_sge){sge->addr + in->bytes_relayed,
+                    RP__MIN(sge->length - in->bytes_relayed, MAPPED_RELAY_MAX), sge->lkey};
+}
 
 static enum mapped_lookup fetch_relayed(struct mapped_qp *qp, const rp_sge *sge,
                                         struct rp__iov *target)
 {
     struct mapped_receiver *in = &qp->in;
-    struct mapped_relay_message message = {.to_qp = qp->soft.peer.qp_num};
-    if (in->relay_state == MAPPED_RELAY_IDLE) {
-        message.sge = *sge;
-        in->relay_state = MAPPED_RELAY_ASKED;
-        rp__soft_peer_send(&qp->peer->soft, MAPPED_RELAY_REQUEST, &message, sizeof message, -1);
-    }
+    const rp_sge piece = next_piece(in, sge);
+    if (in->relay_state == MAPPED_RELAY_IDLE)
+        ask_for_relay(qp, piece);
     if (in->relay_state == MAPPED_RELAY_ASKED)
         return MAPPED_PENDING;
     const struct mapped_mapping *mapping = mapped_mapping_find(qp->peer, in->relay_segment);
+    rp__iov_skip(target, in->bytes_relayed);
     const bool copied =
-        mapping != NULL && rp__range_within(in->relay_offset, sge->length, mapping->range.size) &&
+        mapping != NULL && rp__range_within(in->relay_offset, piece.length, mapping->range.size) &&
         rp__mapped_copy(qp, (struct mapped_place){&mapping->range, in->relay_offset, mapping->id},
-                        target, sge->length, MAPPED_FROM_PEER) == RP_OK;
-    in->relay_state = MAPPED_RELAY_IDLE;
-    rp__soft_peer_send(&qp->peer->soft, MAPPED_RELAY_REQUEST, &message, sizeof message, -1);
+                        target, piece.length, MAPPED_FROM_PEER) == RP_OK;
+    in->bytes_relayed += piece.length;
+    ask_for_relay(qp, copied ? next_piece(in, sge) : (rp_sge){0});
+    if (in->relay_state == MAPPED_RELAY_ASKED)
+        return MAPPED_PENDING;
+    in->bytes_relayed = 0;
     return copied ? MAPPED_FOUND : MAPPED_UNREACHABLE;
 }
 
@@ -76,7 +93,8 @@ static void relay(struct mapped_qp *qp, struct mapped_peer *peer, const rp_sge *
         return;
     struct mapped_relay_message answer = {.to_qp = qp->soft.peer.qp_num};
     struct rp__iov source;
-    if (rp__iov_check(&source, &device->soft.regions, qp->soft.pd, sge, 1, 0) &&
+    if (sge->length <= MAPPED_RELAY_MAX &&
+        rp__iov_check(&source, &device->soft.regions, qp->soft.pd, sge, 1, 0) &&
         rp__mapped_alloc(device, sge->length, &qp->relayed) == RP_OK &&
         rp__mapped_share(peer, qp->relayed.segment) == RP_OK) {
         rp__iov_gather(&source, mapped_block_data(qp->relayed), sge->length);

@@ -1,6 +1,6 @@
 #include "soft/mapped/remote.h"
 
-/* On a link that is not coherent, and so has no compare-and-swap, `writer` starts as ANY. */
+/* On a link that is not coherent, and so has no compare-and-swap, `writers` starts as ANY. */
 static void announce_write(struct mapped_qp *qp, uint32_t key)
 {
     struct mapped_key *entry = mapped_peer_key(qp, key);
@@ -8,11 +8,14 @@ static void announce_write(struct mapped_qp *qp, uint32_t key)
     if (!mapped_memory_of(qp)->coherent)
         mapped_memory_of(qp)->flush();
     mapped_full_fence();
-    uint32_t writer = atomic_load(&entry->writer);
-    if (writer == qp->remote_id || writer == MAPPED_ANY_WRITER || atomic_load(&entry->key) != key)
+    if (mapped_is_writer(qp, entry) || atomic_load(&entry->key) != key)
         return;
-    if (writer != 0 || !atomic_compare_exchange_strong(&entry->writer, &writer, qp->remote_id))
-        atomic_store(&entry->writer, MAPPED_ANY_WRITER);
+    for (size_t i = 0; i < MAPPED_KEY_WRITERS; i++) {
+        uint32_t vacant = 0;
+        if (atomic_compare_exchange_strong(&entry->writers[i], &vacant, qp->remote_id))
+            return;
+    }
+    atomic_store(&entry->writers[0], MAPPED_ANY_WRITER);
 }
 
 enum mapped_lookup rp__mapped_enter(struct mapped_qp *qp, rp_sge range, uint32_t access,

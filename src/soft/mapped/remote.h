@@ -42,17 +42,27 @@ RP__INLINE struct mapped_key *mapped_peer_key(const struct mapped_qp *qp, uint32
     return &qp->peer->control->keys[rp__key_index(key) & qp->peer->key_mask];
 }
 
+RP__INLINE bool mapped_is_writer(const struct mapped_qp *qp, const struct mapped_key *entry)
+{
+    const uint32_t first = atomic_load(&entry->writers[0]);
+    if (RP__LIKELY(first == qp->remote_id) || first == MAPPED_ANY_WRITER)
+        return true;
+#pragma GCC unroll 8
+    for (size_t i = 1; i < MAPPED_KEY_WRITERS; i++)
+        if (atomic_load(&entry->writers[i]) == qp->remote_id)
+            return true;
+    return false;
+}
+
 /* `access` is one remote right, or 0 for the source of a message that the peer has sent. */
 RP__INLINE enum mapped_lookup mapped_look_up(const struct mapped_qp *qp, rp_sge range,
                                              uint32_t access, struct mapped_place *place)
 {
     const struct mapped_ring *remote = qp->remote;
     const struct mapped_key *entry = mapped_peer_key(qp, range.lkey);
-    if ((access & (RP_ACCESS_REMOTE_WRITE | RP_ACCESS_REMOTE_ATOMIC)) != 0) {
-        const uint32_t writer = atomic_load(&entry->writer);
-        if (RP__UNLIKELY(writer != qp->remote_id) && writer != MAPPED_ANY_WRITER)
-            return MAPPED_DENIED;
-    }
+    if ((access & (RP_ACCESS_REMOTE_WRITE | RP_ACCESS_REMOTE_ATOMIC)) != 0 &&
+        RP__UNLIKELY(!mapped_is_writer(qp, entry)))
+        return MAPPED_DENIED;
     if (RP__UNLIKELY(range.lkey == 0 || atomic_load(&entry->key) != range.lkey))
         return MAPPED_DENIED;
     const bool open = access != 0

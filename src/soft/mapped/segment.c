@@ -237,6 +237,26 @@ void rp__mapped_free(struct mapped_device *device, struct mapped_block block)
     rp__mapped_free_cleared(device, block);
 }
 
+/* Whether any process has touched this part of a segment; true if the kernel cannot tell. */
+static bool has_pages(const struct mapped_segment *segment, size_t start, size_t end)
+{
+    const off_t first = lseek(segment->memory.fd, (off_t)start, SEEK_DATA);
+    return first < 0 ? errno != ENXIO : (size_t)first < end;
+}
+
+/* Zeroing the first page costs far less than giving it back and faulting it in again. */
+void rp__mapped_free_ring(struct mapped_device *device, struct mapped_block block)
+{
+    const size_t page = (size_t)getpagesize();
+    if (block.segment == NULL || !device->memory->coherent ||
+        has_pages(block.segment, block.offset + page, block.offset + mapped_block_size(block))) {
+        rp__mapped_free(device, block);
+        return;
+    }
+    memset(mapped_block_data(block), 0, page);
+    rp__mapped_free_cleared(device, block);
+}
+
 void rp__mapped_free_cleared(struct mapped_device *device, struct mapped_block block)
 {
     struct mapped_segment *segment = block.segment;

@@ -134,6 +134,8 @@ rp_status rp__mapped_import(struct mapped_device *device, int fd, uint64_t offse
                             struct mapped_block *block);
 /* Harmless on a zeroed block. */
 void rp__mapped_free(struct mapped_device *device, struct mapped_block block);
+/* The same, but a ring that has used only its first page keeps that. */
+void rp__mapped_free_ring(struct mapped_device *device, struct mapped_block block);
 /* The two halves of that. The first takes time in proportion to the block, and needs no lock. */
 void rp__mapped_clear(const struct mapped_device *device, struct mapped_block block);
 void rp__mapped_free_cleared(struct mapped_device *device, struct mapped_block block);

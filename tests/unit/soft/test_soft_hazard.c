@@ -40,9 +40,9 @@ static _Atomic uint32_t *begin_write(int side, const rp_mr *target)
     return hazard;
 }
 
-static uint32_t writer_of(const rp_mr *mr)
+static _Atomic uint32_t *writers_of(const rp_mr *mr)
 {
-    return device()->control->keys[rp__key_index(rp_mr_rkey(mr))].writer;
+    return device()->control->keys[rp__key_index(rp_mr_rkey(mr))].writers;
 }
 
 static uint32_t keys_in_use(void)
@@ -53,15 +53,18 @@ static uint32_t keys_in_use(void)
     return count;
 }
 
-static void a_key_names_its_only_writer(void **state)
+static void a_key_names_its_writers(void **state)
 {
     (void)state;
     access_once(0, RP_OP_READ, loop.mr);
-    assert_int_equal(writer_of(loop.mr), 0);
+    assert_int_equal(writers_of(loop.mr)[0], 0);
     access_once(0, RP_OP_WRITE, loop.mr);
-    assert_int_equal(writer_of(loop.mr), loopback_qp(&loop, 1)->ring_id);
+    assert_int_equal(writers_of(loop.mr)[0], loopback_qp(&loop, 1)->ring_id);
     access_once(1, RP_OP_FETCH_ADD, loop.mr);
-    assert_int_equal(writer_of(loop.mr), MAPPED_ANY_WRITER);
+    access_once(1, RP_OP_WRITE, loop.mr);
+    assert_int_equal(writers_of(loop.mr)[0], loopback_qp(&loop, 1)->ring_id);
+    assert_int_equal(writers_of(loop.mr)[1], loopback_qp(&loop, 0)->ring_id);
+    assert_int_equal(writers_of(loop.mr)[2], 0);
 }
 
 static void a_write_in_progress_holds_up_deregistration(void **state)
@@ -70,15 +73,19 @@ static void a_write_in_progress_holds_up_deregistration(void **state)
     rp__mutex_lock(&loop.device->mutex);
     device()->soft.stall_timeout_ns = RP__NS_PER_MS;
     rp__mutex_unlock(&loop.device->mutex);
-    for (int writers = 1; writers <= 2; writers++) {
+    for (int writers = 1; writers <= MAPPED_KEY_WRITERS + 1; writers++) {
         rp_mr *mr = NULL;
         assert_ok(rp_mr_register(loop.pd, heap, sizeof heap, LOOPBACK_RIGHTS, &mr));
-        if (writers == 2)
+        for (int i = 1; i < writers; i++) {
             access_once(1, RP_OP_WRITE, mr);
+            loopback_disconnect(&loop);
+            loopback_connect(&loop);
+        }
         _Atomic uint32_t *hazard = begin_write(0, mr);
+        assert_int_equal(writers_of(mr)[0] == MAPPED_ANY_WRITER, writers > MAPPED_KEY_WRITERS);
         assert_int_equal(rp_mr_destroy(mr), RP_ERR_BUSY);
         assert_mentions("stopped in the middle of a copy");
-        if (writers == 2)
+        if (writers > MAPPED_KEY_WRITERS)
             assert_int_equal(rp_qp_drain(loop.qps[1], 1), RP_ERR_TIMEOUT);
         *hazard = 0;
         assert_ok(rp_mr_destroy(mr));
@@ -140,7 +147,7 @@ static void allocated_memory_is_reused_only_after_the_write(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test_setup_teardown(a_key_names_its_only_writer, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_key_names_its_writers, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_write_in_progress_holds_up_deregistration, set_up,
                                         tear_down),
         cmocka_unit_test_setup_teardown(the_device_works_while_deregistration_waits, set_up,

@@ -113,12 +113,36 @@ static void prefaulting_touches_the_next_block_and_none_in_use(void **state)
     loopback_close(&loop);
 }
 
+static void a_freed_ring_is_zeroed_and_keeps_at_most_its_first_page(void **state)
+{
+    (void)state;
+    const size_t page = (size_t)getpagesize();
+    struct loopback loop;
+    loopback_open(&loop);
+    struct mapped_device *device = (struct mapped_device *)loop.device;
+    rp__mutex_lock(&loop.device->mutex);
+    for (size_t at = 0; at < MAPPED_RING_BYTES; at += page) {
+        struct mapped_block block;
+        unsigned char resident[MAPPED_RING_BYTES / 4096];
+        assert_ok(rp__mapped_alloc(device, MAPPED_RING_BYTES, &block));
+        uint8_t *data = mapped_block_data(block);
+        data[0] = data[at + page - 1] = 1;
+        rp__mapped_free_ring(device, block);
+        assert_int_equal(mincore(data, MAPPED_RING_BYTES, resident), 0);
+        assert_int_equal(resident[at / page] & 1, at == 0);
+        assert_int_equal(data[0] | data[at + page - 1], 0);
+    }
+    rp__mutex_unlock(&loop.device->mutex);
+    loopback_close(&loop);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(regions_never_overlap_and_come_back_zeroed),
         cmocka_unit_test(many_regions_share_few_segments_which_are_given_back),
         cmocka_unit_test(a_segment_that_takes_a_freed_index_is_mapped_afresh),
+        cmocka_unit_test(a_freed_ring_is_zeroed_and_keeps_at_most_its_first_page),
         cmocka_unit_test(prefaulting_touches_the_next_block_and_none_in_use),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
