@@ -504,7 +504,8 @@ static bool deliver_to_cq(struct mapped_qp *qp)
 static bool take_writes(struct mapped_qp *qp)
 {
     struct soft_qp *soft = &qp->soft;
-    if (!qp->fast_receive || (soft->tuning.deny_access & RP_ACCESS_REMOTE_WRITE) != 0)
+    if (!qp->fast_receive || (soft->tuning.deny_access & RP_ACCESS_REMOTE_WRITE) != 0 ||
+        soft->device->base.ops->screen_access != NULL)
         return false;
     uint32_t position = qp->in.position;
     uint32_t ack = 0;
