@@ -20,6 +20,7 @@ class Case:
     ready: str = ""  # the server's output when it is ready; by default it listens
     endless: bool = False  # the server serves until it is killed
     proxied: bool = False  # the device is proxy:shm
+    mistakes: tuple[str, ...] = ()  # the kinds of error that the checking mode rightly reports
 
 
 def pair(command: str, *counters: str, name: str = "", proxied: bool = False) -> Case:
