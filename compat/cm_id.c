@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/thread.h"
+#include "soft/check/check.h"
 
 #define DEFAULT_ACK_TIMEOUT 17 /* about half a second, as the kernel gives a RoCE connection */
 #define TIMER_CODE_MAX 31
@@ -42,6 +43,8 @@ struct ibv_pd *layer_cm_pd(void)
         struct ibv_context *context = devices != NULL ? ibv_open_device(devices[0]) : NULL;
         if (context != NULL && (shared_pd = ibv_alloc_pd(context)) == NULL)
             ibv_close_device(context);
+        if (shared_pd != NULL)
+            rp__check_excuse_pd(RP__CONTAINER(shared_pd, struct layer_pd, verbs)->rp);
         ibv_free_device_list(devices);
     }
     struct ibv_pd *pd = shared_pd;

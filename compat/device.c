@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "base/thread.h"
+#include "soft/check/check.h"
 
 #define COUNTERS_MAX 128
 
@@ -85,6 +86,8 @@ static rp_status open_device(struct layer_device *device)
         status = rp_device_query(device->rp, &device->info);
     if (status == RP_OK)
         status = rp_pd_create(device->rp, &device->pd);
+    if (status == RP_OK)
+        rp__check_excuse_pd(device->pd);
     if (status != RP_OK) {
         RP_LOG(RP_LOG_ERROR, "there is no device " LAYER_DEVICE_NAME ": %s", rp_last_error());
         rp_device_close(device->rp);
@@ -105,6 +108,12 @@ __attribute__((destructor)) static void log_counters(void)
             RP_LOG(RP_LOG_INFO, LAYER_DEVICE_NAME " counted %s %" PRIu64, counters[i].name,
                    counters[i].value);
     }
+}
+
+__attribute__((destructor)) static void report_events(void)
+{
+    if (opened != NULL)
+        layer_report_unacknowledged();
 }
 
 /* A forked child cannot use its parent's device, so it opens one of its own. */

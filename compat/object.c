@@ -9,6 +9,7 @@
 #include "base/fd.h"
 #include "base/thread.h"
 #include "base/wait.h"
+#include "soft/check/report.h"
 
 /* Inline verbs follow a handle's pointers before they reach the layer, so a destroyed object stays
  * in memory until this many more have been destroyed. */
@@ -116,10 +117,36 @@ void layer_await_acknowledgements(struct layer_object *object, const char *call)
                    "%s: %u events of %p were never acknowledged, so on an adapter this call would "
                    "wait for ever; acknowledge each event that the program takes",
                    call, count, object->handle);
+            rp__report(RP__MISTAKE_BLOCKED_DESTROY, NULL, NULL,
+                       "%s would wait for ever, since events were never acknowledged", call);
             return;
         }
         rp__pause(ACKNOWLEDGEMENT_POLL_NS);
     }
+}
+
+static void report_if_unacknowledged(const void *node, VISIT visit, int depth)
+{
+    (void)depth;
+    static const char *const names[LAYER_CM_CHANNEL + 1] = {
+        [LAYER_QP] = "QP", [LAYER_SRQ] = "SRQ", [LAYER_CQ] = "CQ", [LAYER_CM_ID] = "rdma_cm_id"};
+    const struct layer_object *object = *(struct layer_object *const *)node;
+    if ((visit == postorder || visit == leaf) && object->unacknowledged != 0)
+        rp__report(
+            RP__MISTAKE_UNACKED_EVENT, NULL, NULL,
+            "the %s at %p has %u unacknowledged event%s at exit, so destroying it would wait "
+            "for ever",
+            names[object->kind] != NULL ? names[object->kind] : "object", object->handle,
+            object->unacknowledged, object->unacknowledged == 1 ? "" : "s");
+}
+
+void layer_report_unacknowledged(void)
+{
+    /* exit() may come from a signal handler that has interrupted the mutex's holder. */
+    if (!rp__report_is_due(RP__MISTAKE_UNACKED_EVENT, NULL) || pthread_mutex_trylock(&mutex) != 0)
+        return;
+    twalk(registry, report_if_unacknowledged);
+    pthread_mutex_unlock(&mutex);
 }
 
 /* A socket holds one byte while events wait. Unlike an eventfd, it can be waited on without

@@ -56,6 +56,8 @@ void layer_acknowledge(struct layer_object *object, uint32_t count);
 /* Verbs makes a destroy wait until the object's events are acknowledged. This gives up after some
  * seconds, with a message. */
 void layer_await_acknowledgements(struct layer_object *object, const char *call);
+/* For the checking mode, when the process exits. */
+void layer_report_unacknowledged(void);
 
 /* Events that wait for the program. The descriptor is readable while there is one. */
 struct layer_queue {

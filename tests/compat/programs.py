@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 HOST = "127.0.0.1"
 
@@ -20,6 +20,7 @@ class Case:
     ready: str = ""  # the server's output when it is ready; by default it listens
     endless: bool = False  # the server serves until it is killed
     proxied: bool = False  # the device is proxy:shm
+    only_shm: bool = False  # it needs a LID, multicast or shared memory
     mistakes: tuple[str, ...] = ()  # the kinds of error that the checking mode rightly reports
 
 
@@ -29,17 +30,19 @@ def pair(command: str, *counters: str, name: str = "", proxied: bool = False) ->
     return Case(name or command, command, f"{command} {HOST}", wanted, proxied=proxied)
 
 
-def pingpongs() -> list[Case]:
+def pingpongs(device: str) -> list[Case]:
     kinds = [f"ibv_{kind}_pingpong" for kind in ("rc", "uc", "ud", "srq")]
     variants = [f"{kind} -c{option}" for kind in kinds for option in ("", " -e")]
     variants += ["ibv_rc_pingpong -c -N", "ibv_rc_pingpong -c -g 0"]
+    gid = "" if device == "shm" else " -g 0"  # as on any Ethernet port
     moving = "rdmaproxy run --move-pages ibv_rc_pingpong -c -e -s 65536 -n 20"
     moved = Case(
         "ibv_rc_pingpong on moved pages",
         f"echo $$ >pid && exec {moving}",
         f"grep -q rdmaproxy-moved /proc/$(cat pid)/maps && {moving} {HOST}",
+        only_shm=True,
     )
-    return [*(pair(f"{variant} -n 100", name=variant) for variant in variants), moved]
+    return [*(pair(f"{variant}{gid} -n 100", name=variant) for variant in variants), moved]
 
 
 def rdmacm_utilities() -> list[Case]:
@@ -65,7 +68,14 @@ def rdmacm_utilities() -> list[Case]:
         bound("rstream -S 4096 -C 10 -T v", "write_imm.bytes"),
         bound("rstream -S 4096 -C 10 -T b", "write_imm.bytes"),
         bound("riostream -S 4096 -C 10", "write.bytes"),
-        Case("mckey", f"stdbuf -oL {mckey}", f"{mckey} -s", ("recv.messages",), ready="receiving"),
+        Case(
+            "mckey",
+            f"stdbuf -oL {mckey}",
+            f"{mckey} -s",
+            ("recv.messages",),
+            ready="receiving",
+            only_shm=True,
+        ),
         Case(
             "cmtime",
             f"{cmtime} -b {HOST}",
@@ -114,7 +124,7 @@ def other_benchmarks() -> list[Case]:
         return Case(f"fio {verb}", f"{command} --rw=read", client, (f"{verb}.bytes",), "err= 0")
 
     return [
-        qperf("rc_lat rc_rdma_write_bw"),
+        replace(qperf("rc_lat rc_rdma_write_bw"), only_shm=True),
         qperf("-cm1 rc_lat rc_rdma_write_bw"),
         fio("write"),
         fio("send"),
@@ -143,14 +153,16 @@ def middleware() -> list[Case]:
     ]
 
 
-def cases() -> list[Case]:
+def cases(device: str) -> list[Case]:
     """The slowest come first, so that they overlap with the rest."""
-    return [
-        Case("pyverbs", "", "/usr/bin/python3 -B $STAGE/pyverbs_suite.py", (), "as expected"),
+    pyverbs = "/usr/bin/python3 -B $STAGE/pyverbs_suite.py"
+    found = [
+        Case("pyverbs", "", pyverbs, (), "as expected", only_shm=True),
         *middleware(),
         *other_benchmarks(),
         *rdmacm_utilities(),
         Case("ibv_devinfo", "", "ibv_devinfo -v", (), r"hca_id:\s+rp0[\s\S]*PORT_ACTIVE"),
-        *pingpongs(),
+        *pingpongs(device),
         *perftest(),
     ]
+    return [case for case in found if device == "shm" or not (case.only_shm or case.proxied)]
