@@ -62,6 +62,18 @@ void rp__cancel_allow(void)
         pthread_setcancelstate(self.callers_state, NULL);
 }
 
+void rp__lock_uncancellable(pthread_mutex_t *mutex)
+{
+    rp__cancel_defer();
+    pthread_mutex_lock(mutex);
+}
+
+void rp__unlock_uncancellable(pthread_mutex_t *mutex)
+{
+    pthread_mutex_unlock(mutex);
+    rp__cancel_allow();
+}
+
 int rp__with_undo(int (*run)(void *), void (*undo)(void *), void *argument)
 {
     volatile int result = 0; /* the macros below may call setjmp() */

@@ -22,6 +22,9 @@
  * since the code around an inner pair has registered nothing to undo. */
 void rp__cancel_defer(void);
 void rp__cancel_allow(void);
+/* Hold a mutex with cancellation deferred. */
+void rp__lock_uncancellable(pthread_mutex_t *mutex);
+void rp__unlock_uncancellable(pthread_mutex_t *mutex);
 
 /* Runs `run(argument)`, and `undo(argument)` if the thread is cancelled in it. */
 int rp__with_undo(int (*run)(void *), void (*undo)(void *), void *argument);

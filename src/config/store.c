@@ -34,8 +34,7 @@ static _Atomic uint64_t numbers[RP__SETTING_COUNT];
 
 static void unlock(void)
 {
-    pthread_mutex_unlock(&mutex);
-    rp__cancel_allow();
+    rp__unlock_uncancellable(&mutex);
 }
 
 static void set_up(void)
@@ -51,8 +50,7 @@ static void lock(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, set_up);
-    rp__cancel_defer();
-    pthread_mutex_lock(&mutex);
+    rp__lock_uncancellable(&mutex);
 }
 
 static rp_origin origin_of(enum rp__setting setting)

@@ -21,6 +21,7 @@
 #include "base/api.h"
 #include "base/fd.h"
 #include "base/remap.h"
+#include "base/sleep.h"
 #include "base/thread.h"
 #include "config/settings.h"
 
@@ -194,22 +195,12 @@ static void in_child(void)
     stranded = false;
 }
 
-/* Returns the caller's cancellation state, for unlock(). */
-static int lock(void)
+static void lock(void)
 {
     static struct rp__fork_hook hook = {
         .mutex = &mutex, .before = before_fork, .in_parent = in_parent, .in_child = in_child};
-    int state;
     rp__on_fork(&hook);
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &state);
-    pthread_mutex_lock(&mutex);
-    return state;
-}
-
-static void unlock(int state)
-{
-    pthread_mutex_unlock(&mutex);
-    pthread_setcancelstate(state, NULL);
+    rp__lock_uncancellable(&mutex);
 }
 
 static rp_status open_file(void)
@@ -330,7 +321,7 @@ rp_status rp__pages_share(const void *addr, size_t length, struct rp__page_file 
     struct rp__page_claim *made = new_claim(addr, length, false);
     if (made == NULL)
         return RP_ERR_NO_MEMORY;
-    const int state = lock();
+    lock();
     struct map_line foreign = {0};
     rp_status status = list_private(made, &foreign);
     if (status == RP_OK && !foreign.shared)
@@ -349,7 +340,7 @@ rp_status rp__pages_share(const void *addr, size_t length, struct rp__page_file 
         file->fd = find_sealed_file(&foreign);
         file->offset = foreign.offset + ((uintptr_t)addr - foreign.range.start);
     }
-    unlock(state);
+    rp__unlock_uncancellable(&mutex);
     free(made);
     return status;
 }
@@ -359,9 +350,9 @@ rp_status rp__pages_pin(const void *addr, size_t length, struct rp__page_claim *
     *claim = new_claim(addr, length, true);
     if (*claim == NULL)
         return RP_ERR_NO_MEMORY;
-    const int state = lock();
+    lock();
     rp__list_append(&claims, &(*claim)->node);
-    unlock(state);
+    rp__unlock_uncancellable(&mutex);
     return RP_OK;
 }
 
@@ -378,14 +369,14 @@ void rp__pages_release(struct rp__page_claim *claim)
 {
     if (claim == NULL)
         return;
-    const int state = lock();
+    lock();
     rp__list_remove(&claim->node);
     rp_status status = RP_OK;
     if (claim->keeps_moved || stranded) {
         pass_on_pages(claim);
         status = move_back(claim->start, claim->end);
     }
-    unlock(state);
+    rp__unlock_uncancellable(&mutex);
     free(claim);
     if (status != RP_OK)
         RP_LOG(RP_LOG_WARN, "pages stay shared until another region is destroyed: %s",

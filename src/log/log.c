@@ -43,16 +43,14 @@ static void lock(void)
 {
     static struct rp__fork_hook hook = {.in_child = recover_in_child};
     rp__on_fork(&hook);
-    rp__cancel_defer();
-    pthread_mutex_lock(&mutex);
+    rp__lock_uncancellable(&mutex);
     holds_mutex = true;
 }
 
 static void unlock(void)
 {
     holds_mutex = false;
-    pthread_mutex_unlock(&mutex);
-    rp__cancel_allow();
+    rp__unlock_uncancellable(&mutex);
 }
 
 static unsigned days_in_year(unsigned year)

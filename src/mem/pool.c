@@ -157,19 +157,6 @@ static rp_status grow(rp_pool *pool, uint32_t count, const rp_buffer **buffer)
     return status;
 }
 
-/* Cancellation is off while `resizing` is held, so a cancelled thread cannot leave it locked. */
-static void begin_resizing(rp_pool *pool)
-{
-    rp__cancel_defer();
-    pthread_mutex_lock(&pool->resizing);
-}
-
-static void end_resizing(rp_pool *pool)
-{
-    pthread_mutex_unlock(&pool->resizing);
-    rp__cancel_allow();
-}
-
 static rp_pool_info figures(rp_pool *pool)
 {
     rp__lock_visit(&pool->lock);
@@ -211,11 +198,11 @@ rp_status rp_pool_get(rp_pool *pool, const rp_buffer **buffer)
     const rp_buffer *taken = rp__pool_take(pool);
     rp_status status = RP_OK;
     if (RP__UNLIKELY(taken == NULL)) {
-        begin_resizing(pool);
+        rp__lock_uncancellable(&pool->resizing);
         taken = rp__pool_take(pool);
         if (taken == NULL)
             status = grow_if_allowed(pool, &taken);
-        end_resizing(pool);
+        rp__unlock_uncancellable(&pool->resizing);
     }
     if (RP__LIKELY(status == RP_OK))
         *buffer = taken;
@@ -225,10 +212,10 @@ rp_status rp_pool_get(rp_pool *pool, const rp_buffer **buffer)
 rp_status rp__pool_reserve(rp_pool *pool, uint32_t count)
 {
     rp_status status = RP_OK;
-    begin_resizing(pool);
+    rp__lock_uncancellable(&pool->resizing);
     while (status == RP_OK && count_free(pool) < count)
         status = grow_if_allowed(pool, NULL);
-    end_resizing(pool);
+    rp__unlock_uncancellable(&pool->resizing);
     return status == RP_OK || count_free(pool) > 0 ? RP_OK : status;
 }
 
@@ -290,16 +277,16 @@ rp_status rp_pool_put(rp_pool *pool, const rp_buffer *buffer)
     if (RP__UNLIKELY(trim_due) && pthread_mutex_trylock(&pool->resizing) == 0) {
         rp__cancel_defer();
         trim(pool, 0);
-        end_resizing(pool);
+        rp__unlock_uncancellable(&pool->resizing);
     }
     return RP_OK;
 }
 
 int rp__pool_trim_to(rp_pool *pool, uint32_t spare)
 {
-    begin_resizing(pool);
+    rp__lock_uncancellable(&pool->resizing);
     const int released = trim(pool, spare);
-    end_resizing(pool);
+    rp__unlock_uncancellable(&pool->resizing);
     return released;
 }
 

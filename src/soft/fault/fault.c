@@ -52,14 +52,12 @@ static void lock(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, set_up);
-    rp__cancel_defer();
-    pthread_mutex_lock(&mutex);
+    rp__lock_uncancellable(&mutex);
 }
 
 static void unlock(void)
 {
-    pthread_mutex_unlock(&mutex);
-    rp__cancel_allow();
+    rp__unlock_uncancellable(&mutex);
 }
 
 /* Applies the faults that are due and frees idle targets. Returns what is still pending. */
