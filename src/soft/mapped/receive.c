@@ -499,6 +499,14 @@ static bool deliver_to_cq(struct mapped_qp *qp)
     return count != 0;
 }
 
+/* Chooses between the two fast paths for a message that has arrived. Each checks it again. */
+RP__INLINE bool next_is_write(const struct mapped_qp *qp)
+{
+    const struct mapped_slot *slot = mapped_slot_at(qp->slots, qp->in.position);
+    const uint64_t word = atomic_load_explicit(&slot->first.header, memory_order_relaxed);
+    return mapped_header_unpack(word).opcode == RP_OP_WRITE;
+}
+
 /* The fast path for writes that fit one slot. A message has arrived. False if it is no such write.
  */
 static bool take_writes(struct mapped_qp *qp)
@@ -553,7 +561,7 @@ static void take_messages(struct mapped_qp *qp, bool polling)
     const uint32_t tail = cq->tail;
     while (qp->in.position - start < MAPPED_RING_LENGTH && mapped_has_message(qp) &&
            !(polling && cq->tail != tail))
-        if (!take_writes(qp) && !deliver_to_cq(qp) && !take_one(qp))
+        if (!(next_is_write(qp) ? take_writes(qp) : deliver_to_cq(qp)) && !take_one(qp))
             return;
 }
 
@@ -690,12 +698,14 @@ static RP__NOINLINE int poll_after_one(struct soft_cq *cq, rp_wc *wcs, uint32_t 
 static RP__NOINLINE int poll_long_message(struct soft_cq *cq, rp_wc *wcs, uint32_t max,
                                           rp__lock_hold hold, struct mapped_qp *qp)
 {
-    const uint32_t count = deliver(qp, wcs, max);
-    if (RP__UNLIKELY(count == 0))
+    if (next_is_write(qp))
         return take_writes(qp) && !soft_has_outstanding(&qp->soft) &&
                        !rp__swcq_has_completions(&cq->queue)
                    ? end_poll(cq, hold, 0)
                    : poll_locked(cq, wcs, max, hold);
+    const uint32_t count = deliver(qp, wcs, max);
+    if (RP__UNLIKELY(count == 0))
+        return poll_locked(cq, wcs, max, hold);
     release_bypassed(qp);
     if (count < max && (rp__swcq_has_completions(&cq->queue) || soft_has_outstanding(&qp->soft)))
         return poll_for_more(cq, wcs, max, hold, count);
