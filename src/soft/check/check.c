@@ -60,7 +60,9 @@ static bool screen_access(rp_qp *qp, const struct rp__access *access)
     const bool writes = access->opcode != RP_OP_READ;
     if (region == NULL)
         return true;
-    if (!rp__check_is_mapped(region, access->data, access->length, writes, !access->continues)) {
+    /* Memory that is not watched costs a system call, which is made once for a request. */
+    if ((region->watch.active || !access->continues) &&
+        !rp__check_is_mapped(region, access->data, access->length, writes, false)) {
         rp__report(RP__MISTAKE_UNMAPPED, "Registered", region->site,
                    "QP %u, the peer's %s, %u bytes at %p: the memory of MR %u was unmapped or "
                    "replaced after it was registered, so the request fails",
@@ -169,6 +171,7 @@ static void prepare_process(void)
 
 static void free_checked(struct check_device *checked)
 {
+    rp__check_regions_close(checked);
     rp__sparse_free((void *)checked->regions, REGION_TABLE_SIZE);
     rp__page_watches_close();
     free(checked);

@@ -13,6 +13,8 @@
 #include "base/lock.h"
 #include "core/backend.h"
 
+#define CHECK_SPARE_STAGINGS 4U
+
 extern struct rp__lock rp__check_lock;
 
 struct check_device {
@@ -24,6 +26,8 @@ struct check_device {
     struct check_region *_Atomic *regions; /* by key index */
     struct check_qp **qps;                 /* by the index in a QP's number */
     struct rp__handles srq_receives;
+    rp_mr *spare_stagings[CHECK_SPARE_STAGINGS]; /* these two under the device's mutex */
+    uint32_t stagings_removed;
 
     /* Starts held requests when the program does not poll. */
     struct rp__watch timer;

@@ -12,6 +12,8 @@
 #include "soft/check/site.h"
 #include "soft/device.h"
 
+#define SPARE_STAGING_MAX ((size_t)16 << 20)
+
 static struct check_region *region_of(const rp_mr *mr)
 {
     return CHECK_STATE(struct check_region, mr);
@@ -19,28 +21,50 @@ static struct check_region *region_of(const rp_mr *mr)
 
 static void free_staging(rp_mr *staging)
 {
-    rp__sparse_free(staging->data, staging->length);
+    if (staging != NULL)
+        rp__sparse_free(staging->data, staging->length);
     free(staging);
 }
 
-/* Core never sees this region, so it is in no list and no count. */
-static rp_status add_staging(const struct check_device *device, const rp_mr *mr)
+/* A spare one that is long enough, or a new one. Null sets the error message. */
+static rp_mr *take_staging(struct check_device *device, size_t length)
 {
-    const size_t size = check_state_offset(device, RP__KIND_MR);
-    rp_mr *staging = aligned_alloc(RP__CACHE_LINE, size);
+    for (size_t i = 0; i < CHECK_SPARE_STAGINGS; i++) {
+        rp_mr *spare = device->spare_stagings[i];
+        if (spare != NULL && spare->length >= length && spare->length / 2 < length) {
+            device->spare_stagings[i] = NULL;
+            return spare;
+        }
+    }
+    rp_mr *staging = aligned_alloc(RP__CACHE_LINE, check_state_offset(device, RP__KIND_MR));
+    if (staging == NULL) {
+        rp__fail_errno(ENOMEM, "cannot allocate a region's staging area");
+        return NULL;
+    }
+    *staging = (rp_mr){.data = rp__sparse_alloc(length), .length = length};
+    if (staging->data != NULL)
+        return staging;
+    free(staging);
+    return NULL;
+}
+
+/* Core never sees this region, so it is in no list and no count. */
+static rp_status add_staging(struct check_device *device, const rp_mr *mr)
+{
+    rp_mr *staging = take_staging(device, 2 * mr->length);
     if (staging == NULL)
-        return rp__fail_errno(ENOMEM, "cannot allocate a region's staging area");
-    memset(staging, 0, size);
-    *staging =
-        (rp_mr){.object = {.device = device->device, .kind = RP__KIND_MR, .id = mr->object.id},
-                .pd = mr->pd,
-                .origin = RP__MR_REGISTERED,
-                .access = RP_ACCESS_LOCAL_WRITE,
-                .data = rp__sparse_alloc(2 * mr->length),
-                .length = 2 * mr->length};
-    staging->addr = (uintptr_t)staging->data;
-    const rp_status status =
-        staging->data != NULL ? device->inner->mr_register(staging) : RP_ERR_NO_MEMORY;
+        return RP_ERR_NO_MEMORY;
+    const rp_mr model = {
+        .object = {.device = device->device, .kind = RP__KIND_MR, .id = mr->object.id},
+        .pd = mr->pd,
+        .origin = RP__MR_REGISTERED,
+        .access = RP_ACCESS_LOCAL_WRITE,
+        .data = staging->data,
+        .addr = (uintptr_t)staging->data,
+        .length = staging->length};
+    memset(staging, 0, check_state_offset(device, RP__KIND_MR));
+    *staging = model;
+    const rp_status status = device->inner->mr_register(staging);
     if (status == RP_OK)
         region_of(mr)->staging = staging;
     else
@@ -48,11 +72,24 @@ static rp_status add_staging(const struct check_device *device, const rp_mr *mr)
     return status;
 }
 
-static void remove_staging(const struct check_device *device, rp_mr *staging)
+/* A program that registers memory for each message would otherwise fault in new pages each time.
+ * Returns what is left to free, or null. */
+static rp_mr *remove_staging(struct check_device *device, rp_mr *staging)
 {
     /* No peer has a right to it, so this cannot be busy. */
     device->inner->mr_destroy(staging);
-    free_staging(staging);
+    if (staging->length > SPARE_STAGING_MAX)
+        return staging;
+    rp_mr **slot = &device->spare_stagings[device->stagings_removed++ % CHECK_SPARE_STAGINGS];
+    rp_mr *oldest = *slot;
+    *slot = staging;
+    return oldest;
+}
+
+void rp__check_regions_close(struct check_device *device)
+{
+    for (size_t i = 0; i < CHECK_SPARE_STAGINGS; i++)
+        free_staging(device->spare_stagings[i]);
 }
 
 static rp_status begin(rp_mr *mr, const void *caller)
@@ -73,10 +110,10 @@ static rp_status begin(rp_mr *mr, const void *caller)
 /* `status` is what the transport said of the region itself. */
 static rp_status finish(const rp_mr *mr, rp_status status)
 {
-    const struct check_device *device = check_device_of(&mr->object);
+    struct check_device *device = check_device_of(&mr->object);
     struct check_region *region = region_of(mr);
     if (status != RP_OK) {
-        remove_staging(device, region->staging);
+        free_staging(remove_staging(device, region->staging));
         return status;
     }
     /* Valgrind cannot see a peer's writes. */
@@ -147,7 +184,7 @@ static void withdraw(const struct check_device *device, struct check_region *reg
 
 rp_status rp__check_mr_destroy(rp_mr *mr)
 {
-    const struct check_device *device = check_device_of(&mr->object);
+    struct check_device *device = check_device_of(&mr->object);
     struct check_region *region = region_of(mr);
     const enum rp__mr_origin origin = mr->origin;
     withdraw(device, region);
@@ -158,9 +195,9 @@ rp_status rp__check_mr_destroy(rp_mr *mr)
     if (status != RP_OK)
         return status;
     rp__page_watch_stop(&region->watch);
-    device->inner->mr_destroy(region->staging);
+    rp_mr *unwanted = remove_staging(device, region->staging);
     rp__device_unlock(device->device);
-    free_staging(region->staging);
+    free_staging(unwanted);
     if (region->guarded.data != NULL)
         rp__guarded_destroy(&region->guarded);
     rp__device_relock(device->device);

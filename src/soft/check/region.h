@@ -49,6 +49,8 @@ rp_status rp__check_mr_alloc(rp_mr *mr);
 rp_status rp__check_mr_register(rp_mr *mr);
 rp_status rp__check_mr_import(rp_mr *mr, int fd);
 rp_status rp__check_mr_destroy(rp_mr *mr);
+/* Frees the spare staging areas. */
+void rp__check_regions_close(struct check_device *device);
 
 /* The region that has this key, or null. */
 struct check_region *rp__check_region(const struct check_device *device, uint32_t key);

@@ -42,11 +42,22 @@ static void stop(struct mapped_qp *qp, uint32_t penalty)
         .backoff = paid ? 0 : RP__MIN(old->backoff + penalty, BACKOFF_MAX)};
 }
 
+/* Such a request can only go through the ring, so it need not wait for those before it. A peer in
+ * the checking mode shows no rights for memory that its program could unmap. */
+static bool is_withheld(const struct mapped_qp *qp, const rp_send_wr *wr)
+{
+    const struct mapped_key *entry = mapped_peer_key(qp, wr->rkey);
+    return (atomic_load_explicit(&entry->access, memory_order_relaxed) &
+            soft_right_needed(wr->opcode)) == 0;
+}
+
 bool rp__mapped_delegates(struct mapped_qp *qp, const rp_send_wr *wr, uint32_t length)
 {
     struct mapped_delegation *delegation = &qp->delegation;
-    if (!mapped_may_delegate(qp, wr->rkey) || !suits(wr->opcode, length))
+    if (!suits(wr->opcode, length))
         return false;
+    if (!mapped_may_delegate(qp, wr->rkey))
+        return is_withheld(qp, wr);
     if (RP__LIKELY(!mapped_peer_may_sleep(qp)) || !rp__mapped_would_wake_peer(qp))
         return true;
     const uint32_t traffic = RP__MIN(qp->soft.tx.position - delegation->woke_at, CREDIT_MAX);
