@@ -53,6 +53,7 @@ def perf(
     proxy: bool = False,
     spin: bool = True,
     pinned: bool = True,
+    check: bool = False,
 ) -> Probe:
     """Through the proxy, the client and its sleeping target leave the second core to the daemon."""
     device = "proxy:shm" if proxy else "shm"
@@ -66,11 +67,13 @@ def perf(
             env = stack.enter_context(daemon(machine))[1] if proxy else {}
             if not spin:
                 env["RDMAPROXY_WAIT_SPIN"] = "0"
+            if check:
+                env["RDMAPROXY_CHECK"] = "1"
             results = process.json_lines([*command, *timing], env)
         return {str(result["size"]): result["msgs_per_s"] for result in results}
 
     notes = (" on one core" if one_core else "") + ("" if spin else " with no spinning")
-    notes += "" if pinned else " unpinned"
+    notes += ("" if pinned else " unpinned") + (" checked" if check else "")
     return Probe(" ".join(["rdmaproxy", *arguments]) + notes, run)
 
 

@@ -336,6 +336,24 @@ def messaging_rows() -> list[Row]:
     ]
 
 
+def checking_rows() -> list[Row]:
+    """The checking mode against the same test without it."""
+
+    def row(case: Case, memory: str, most: float) -> Row:
+        options = ("--mem", memory)
+        plain = replace(probes.perf(case.test, case.sizes, *options), role="unchecked")
+        target = most if case.better is LOWER else 1 / most
+        checked = case.ours(*options, label="checked", check=True)
+        return case.row(f" --mem {memory}", checked, target, [case.figure("unchecked", plain)])
+
+    return [
+        row(Case(test, size), memory, most)
+        for size, most in ((64, 10), (MIB, 4))
+        for test in ("send-lat", "send-bw", "write-lat", "write-bw", "read-bw")
+        for memory in ("alloc", "malloc")
+    ]
+
+
 def sections() -> dict[str, list[Row]]:
     return {
         "application": application_rows(),
@@ -346,6 +364,7 @@ def sections() -> dict[str, list[Row]]:
         "verbs": verbs_rows(),
         "proxy": proxy_rows(),
         "messaging": messaging_rows(),
+        "checking": checking_rows(),
     }
 
 
