@@ -20,8 +20,9 @@ configure_file(cmake/rdmaproxy.pc.in rdmaproxy.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/rdmaproxy.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 
 install(FILES LICENSE TYPE DOC)
-install(FILES README.md TYPE DOC OPTIONAL)
+install(FILES README.md CONTRIBUTING.md TYPE DOC OPTIONAL)
 install(DIRECTORY docs TYPE DOC OPTIONAL)
+install(DIRECTORY examples TYPE DOC OPTIONAL)
 install(DIRECTORY ${PROJECT_BINARY_DIR}/reference/html/ DESTINATION ${CMAKE_INSTALL_DOCDIR}/reference
         OPTIONAL)
 

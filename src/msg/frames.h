@@ -1,5 +1,13 @@
 /* Frames on a connection: credits, send slots, and the data and control queues. All need the hub's
- * lock. A post that the device refuses clears `can_post`, so look at that again after each. */
+ * lock. A post that the device refuses clears `can_post`, so look at that again after each.
+ *
+ * A data frame needs a credit, which stands for a buffer in the peer's receive queue, and a slot in
+ * this side's send queue. The two are counted apart, because the peer's answer can arrive before
+ * the local completion. Credits return in the header of any frame, or in a no-op once half the
+ * window is owed. Control frames have four receive buffers and four send slots of their own. The
+ * last of those four is kept for a frame that hands the peer's control buffers back, or two
+ * saturated peers could each wait for the other. So a send never arrives ahead of its receive, and
+ * the accepting end sends nothing before the first frame has come. iWARP requires both. */
 #ifndef RP_MSG_FRAMES_H
 #define RP_MSG_FRAMES_H
 

@@ -1,4 +1,19 @@
-/* What the files of the SCIF link share. link/link.h has the contracts. */
+/* What the files of the SCIF link share. link/link.h has the contracts.
+ *
+ * Control messages use the endpoint's stream, which holds 4095 bytes, so partial sends are usual.
+ * Each side registers its segments as windows, which the peer maps. A card's memory is
+ * write-combining, so a store fence goes before and after each store that publishes. Short copies
+ * go through the mapping. Longer ones use DMA and then wait for a fence, because DMA is ordered
+ * with nothing else; the sizes that divide the two are estimates. Windows are unmapped before an
+ * endpoint is closed, since a live mapping would hide the close from the peer.
+ *
+ * The MPSS 3.8.6 driver makes four further demands:
+ * - It runs a node's non-blocking connects one at a time, so each dial blocks on its own thread.
+ * - It wakes epoll for room to send only if EPOLLOUT was asked for when the endpoint was added, so
+ *   the event loop adds every descriptor with EPOLLOUT and then narrows the events.
+ * - It cannot pin a mapping for DMA, so memory.c copies from and to mappings with the processor.
+ * - It reports POLLERR for a listener that is not polled for input, so a paused listener is taken
+ *   out of epoll. */
 #ifndef RP_SCIF_SCIF_H
 #define RP_SCIF_SCIF_H
 

@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from doc_links import dead_links
 from project import ROOT, STRICT, conclude, link_flags
 
 BLOCK = re.compile(r"(?:<!-- from (\S+) -->\s*?)?^ *```c\n(.*?)^ *```$", re.M | re.S)
@@ -53,10 +54,7 @@ def findings(page: Path) -> Iterator[str]:
         source = (ROOT / file).read_text() if (ROOT / file).is_file() else ""
         if not re.search(rf"^\w.*\b{function}\(", source, re.M):
             yield f"{name}: {file} does not define {function}"
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", text, flags=re.S)
-    for target in re.findall(r"\]\((?!\w+:)([^)#]+)", prose):
-        if not (page.parent / target).exists():
-            yield f"{name}: the link to {target} leads nowhere"
+    yield from dead_links(page)
 
 
 if __name__ == "__main__":

@@ -40,9 +40,16 @@ use_installed() {
         "$scratch/program"
     fi
     [[ $(readelf -d "$2"/bin/*) != *libibverbs* ]]
-    [[ $1 == *without-verbs || $("$2/bin/rdmaproxy" run -- ibv_devices) == *rp0* ]]
+    [[ $1 == *without-verbs ]] || run_stock_program "$2"
+    quietly python3 -B tests/checks/doc_links.py "$2/share/doc/rdmaproxy"
     run_tools "$2"
     echo "$1: find_package and pkg-config work in C and C++, and the tools move data"
+}
+
+# run_stock_program PREFIX: the library that `run` preloads must be the one under PREFIX.
+run_stock_program() {
+    [[ $("$1/bin/rdmaproxy" run -- ibv_devinfo) == *rp0*PORT_ACTIVE* ]]
+    [[ $("$1/bin/rdmaproxy" run -- cat /proc/self/maps) == *" $1/"*librdmaproxy-verbs.so* ]]
 }
 
 # run_tools PREFIX
@@ -64,7 +71,7 @@ run_tools() {
 # The working tree as a repository of its own, uncommitted changes included.
 source=$scratch/source
 mkdir "$source"
-cp -r CMakeLists.txt LICENSE bench cmake compat dist examples include man src tools "$source"
+cp -r CMakeLists.txt LICENSE ./*.md bench cmake compat dist docs examples include man src tools "$source"
 git -C "$source" init -q -b main
 git -C "$source" add -A
 git -C "$source" -c user.name=test -c user.email=test@localhost -c commit.gpgsign=false commit -qm all
@@ -75,6 +82,11 @@ quietly cmake --install "$build" --prefix "$scratch/first"
 mv "$scratch/first" "$scratch/moved"
 grep -rq rp_post_send "$scratch/moved/share/doc/rdmaproxy/reference"
 use_installed install "$scratch/moved"
+quietly cmake -S "$scratch/moved/share/doc/rdmaproxy/examples" -B "$scratch/examples" -G Ninja \
+    -DCMAKE_PREFIX_PATH="$scratch/moved"
+quietly cmake --build "$scratch/examples" --parallel "$(nproc)"
+test -x "$scratch/examples/kvstore"
+echo "the installed examples build"
 
 quietly cpack --config "$build/CPackConfig.cmake" -B "$scratch/packages"
 dpkg-deb -f "$scratch"/packages/*.deb Recommends | grep -q libibverbs1

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What scenarios share. docs/hardware-harness.md says how to write one.
+# What scenarios share. docs/test-suites.md says how to write one.
 set -euo pipefail
 
 skip() {

@@ -2,8 +2,28 @@
  *
  * It has the calls that rdmaproxy binds, with the real ones' rules and errno values, and takes the
  * least convenient behaviour that they allow. What it does not model (blocking accept, send and
- * receive, fixed window offsets, memory that is not a memfd's) fails with ENOTSUP. docs/scif.md
- * lists its variables. */
+ * receive, fixed window offsets, memory that is not a memfd's) fails with ENOTSUP.
+ *
+ * - Queued DMA neither reads nor writes until a fence waits for it, and then the newest transfer
+ *   runs first. Real loopback copies at once, so it could not show a missing fence.
+ * - A connection finishes only when the listener accepts. Non-blocking connects share one queue for
+ *   each node. A blocking one passes the queue, and a signal withdraws it.
+ * - Window offsets start at 2^62, are adjacent and are reused. A mapping or a copy can span
+ * windows. Registering makes every page resident.
+ * - An unregistered window stays usable until the peer unmaps it. A mapping keeps a closed
+ *   connection up, and cannot be registered or be the local side of a copy.
+ * - An accepted endpoint is not close-on-exec. scif_close() on a duplicate ends a listener that has
+ *   accepted.
+ *
+ * A program that links or preloads the stand-in also gets the driver's answers from poll(),
+ * epoll_ctl() and madvise(). Any other sees Unix sockets and ordinary memory there. Unlike the
+ * driver, epoll_wait() adds input and output to a hang-up, and reports a caller on a listener that
+ * is not polled for input. A hole punched in registered memory does not part the owner's pages from
+ * the window's; the library never punches one on this link.
+ *
+ * SCIF_STAND_IN_NODE is this process's node, from 0 (the default) to 3. Processes meet only if
+ * their SCIF_STAND_IN_FABRIC is the same. SCIF_STAND_IN_DRIVER may be `missing`, `denied` or
+ * `mismatched`, to fail as such a driver does. */
 #ifndef TESTS_SCIF_STAND_IN_H
 #define TESTS_SCIF_STAND_IN_H
 
