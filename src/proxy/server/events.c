@@ -1,4 +1,6 @@
 /* Passing the real device's async events on to its client. */
+#include <stdio.h>
+#include <string.h>
 #include <sys/epoll.h>
 
 #include "proxy/server/handlers.h"
@@ -14,6 +16,16 @@ static enum rp__proxy_topic topic_of(const rp_event *event)
     return event->srq != NULL ? RP__PROXY_SRQ_EVENT : RP__PROXY_DEVICE_EVENT;
 }
 
+/* The event's text without the QP's name, which the client gives in its own terms. Its addresses
+ * need no blanking: they are those of regions with remote rights, which the client knows. The QP is
+ * not asked, since by now it may have been reset and have failed with a cause from another client.
+ */
+static const char *cause_of(const rp_event *event)
+{
+    const char *name_end = strstr(event->text, ": ");
+    return name_end != NULL ? name_end + strlen(": ") : event->text;
+}
+
 static void forward(struct rp__session *session, const rp_event *event)
 {
     const enum rp__proxy_topic topic = topic_of(event);
@@ -26,9 +38,8 @@ static void forward(struct rp__session *session, const rp_event *event)
     notice.status = event->status;
     notice.port = event->port;
     notice.code = event->code;
-    /* These two concern the client's own memory. It puts the QP's name before the cause itself. */
     if (event->type == RP_EVENT_QP_REQ_ERR || event->type == RP_EVENT_QP_ACCESS_ERR)
-        rp_qp_explain(event->qp, NULL, notice.text, sizeof(notice.text));
+        snprintf(notice.text, sizeof(notice.text), "%s", cause_of(event));
     else
         rp__copy_message(notice.text, event->text);
     rp__count(&session->counters[RP__PROXY_COUNT_EVENTS], 1);
