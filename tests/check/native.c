@@ -375,13 +375,19 @@ CASE(peer_fills_heap)
     uint8_t *heap = malloc(AREA);
     REQUIRE(heap != NULL);
     far_data = register_instead(&far, heap);
-    RECEIVE(1, rp_mr_sge(far, AREA / 2, AREA / 2));
+    uint8_t *local = malloc(AREA);
+    REQUIRE(local != NULL);
+    rp_mr *inbox;
+    OK(rp_mr_register(pd, local, AREA, RP_ACCESS_LOCAL_WRITE, &inbox));
+    RECEIVE(1, rp_mr_sge(inbox, 0, AREA));
     POST(41, RP_OP_WRITE, 0, rp_mr_sge(near, 0, AREA / 2), far);
     POST(42, RP_OP_SEND, RP_SEND_SIGNALED, part(0), far);
     expect(1, 1, RP_WC_SUCCESS);
     expect(0, 42, RP_WC_SUCCESS);
-    REQUIRE(is_filled(far_data, 'n', AREA / 2 + LENGTH));
+    REQUIRE(is_filled(far_data, 'n', AREA / 2) && is_filled(local, 'n', LENGTH));
+    OK(rp_mr_destroy(inbox));
     tear_down();
+    free(local);
     free(heap);
 }
 

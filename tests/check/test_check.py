@@ -15,7 +15,7 @@ from typing import NamedTuple
 from harness import BUILD, DEADLINE, ProgramTest
 
 HERE = Path(__file__).resolve().parent
-SEEDS = int(os.environ.get("RP_CHECK_SEEDS", "2"))
+SEEDS = int(os.environ.get("RP_CHECK_SEEDS", "1"))
 SANITIZED = bool(os.environ.get("RP_SANITIZE"))
 NATIVE = BUILD / "tests/bin/check_native"
 WITH_ASAN = BUILD / "tests/bin/check_native_asan"
@@ -47,11 +47,13 @@ MISTAKES = [
     Mistake(NATIVE, "region_overflows", ["error: overflow"], r"MR \d+, 200 bytes .* offset 200"),
     Mistake(NATIVE, "region_used_after_destroy", ["error: use_after_destroy"], r"MR \d+, 65536 "),
     Mistake(NATIVE, "nothing_signaled", ["error: no_signal"], r"QP \d+, request 42: all 8 slots"),
-    Mistake(NATIVE, "cq_too_small", ["warning: small_cq"], "QP .* holds 8 .* 16 ", r"\w+"),
+    Mistake(NATIVE, "cq_too_small", ["warning: small_cq"], "QP .* depth of 8,.* 16 ", r"\w+"),
     Mistake(NATIVE, "objects_left", ["warning: leak"], ".* 2 QPs, 2 MRs, 2 CQs, 1 PD at", r"\w+"),
     Mistake(VERBS, "send_source_changed", ["error: source_changed"]),
     Mistake(VERBS, "receive_written", ["error: target_written"]),
     Mistake(VERBS, "shared_receive_written", ["error: target_written"]),
+    Mistake(VERBS, "receive_too_long", ["warning: long_receive"]),
+    Mistake(VERBS, "filled_receive_written", ["error: target_written"]),
     Mistake(VERBS, "receives_overlap", ["error: overlap"], REQUEST + ".*request 41"),
     Mistake(VERBS, "write_without_fence", ["error: missing_fence"]),
     Mistake(VERBS, "inline_behind_fence", ["error: missing_fence"]),
@@ -60,7 +62,7 @@ MISTAKES = [
     Mistake(VERBS, "stale_registration", ["error: unmapped"]),
     Mistake(VERBS, "peer_writes_to_unmapped", ["error: unmapped"], "QP .* peer's write", r"\w+"),
     Mistake(VERBS, "never_signaled", ["error: no_signal"], r"QP \d+, request 42: all 8 slots"),
-    Mistake(VERBS, "cq_overruns", ["warning: small_cq", "error: cq_overrun"], r"CQ \d+: ", r"\w+"),
+    Mistake(VERBS, "cq_overruns", ["warning: small_cq", "error: cq_overrun"], r"CQ \d+ over", r"\w+"),
     Mistake(VERBS, "region_left", ["warning: leak"], ".* 2 QPs, 2 MRs, 2 CQs, 1 PD at", r"\w+"),
     Mistake(VERBS, "event_left", ["warning: leak", "warning: unacked_event"], "the CQ at ", "-"),
 ]
@@ -76,10 +78,11 @@ def reports_in(text: str) -> list[str]:
 
 
 class Mistakes(unittest.TestCase):
-    def judge(self, mistake: Mistake, seed: int) -> None:
+    def judge(self, mistake: Mistake, seed: int, device: str = "shm") -> None:
         prefix = CHECKED if mistake.program == VERBS and not SANITIZED else []
+        settings = {"check": int(not prefix), "check_seed": seed, "device": device}
         wrong, right = (
-            run(*prefix, mistake.program, mistake.case, twin, check=int(not prefix), check_seed=seed)
+            run(*prefix, mistake.program, mistake.case, twin, tcp_interface="lo", **settings)
             for twin in ("wrong", "right")
         )
         if wrong.returncode == SKIPPED:
@@ -101,9 +104,11 @@ class Mistakes(unittest.TestCase):
                 with self.subTest(mistake.case):
                     if not mistake.program.exists():
                         self.skipTest("this build has no verbs layer")
-                    list(pool.map(self.judge, [mistake] * SEEDS, range(SEEDS)))
+                    seeds = [*range(SEEDS)] * 2
+                    devices = ["shm"] * SEEDS + ["tcp"] * SEEDS
+                    list(pool.map(self.judge, [mistake] * len(seeds), seeds, devices))
 
-    @unittest.skipUnless(HAS_LAYER and SEEDS > 2, "it waits 10 s, so it needs RP_CHECK_SEEDS")
+    @unittest.skipUnless(HAS_LAYER and SEEDS > 1, "it waits 10 s, so it needs RP_CHECK_SEEDS")
     def test_destroy_that_would_hang(self) -> None:
         mistake = Mistake(VERBS, "destroy_with_event", ["error: blocked_destroy"], "ibv_d", "-")
         with ThreadPoolExecutor(SEEDS) as pool:
@@ -211,6 +216,7 @@ class Tools(unittest.TestCase):
     @unittest.skipUnless(shutil.which("valgrind"), "valgrind is not installed")
     @unittest.skipIf(SANITIZED, "valgrind cannot run a program that has a sanitizer")
     def test_valgrind(self) -> None:
-        if "debuginfo reader" in run("valgrind", "--tool=none", NATIVE).stderr.lower():
+        trial = run("valgrind", "--tool=none", NATIVE).stderr
+        if "unhandled dwarf" in trial or "debuginfo reader" in trial:
             self.skipTest("valgrind cannot read this compiler's debugging information")
         self.expect_exact_lines(["valgrind", "-q", "--error-exitcode=9", NATIVE], "Invalid read")

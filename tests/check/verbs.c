@@ -123,6 +123,11 @@ static struct ibv_sge part(const struct ibv_mr *mr, size_t offset)
     return (struct ibv_sge){(uintptr_t)mr->addr + offset, LENGTH, mr->lkey};
 }
 
+static struct ibv_sge first_bytes(const struct ibv_mr *mr, uint32_t length)
+{
+    return (struct ibv_sge){(uintptr_t)mr->addr, length, mr->lkey};
+}
+
 static struct ibv_cq *take_event(void)
 {
     struct ibv_cq *cq = NULL;
@@ -158,6 +163,26 @@ CASE(receive_written)
     POST(1, IBV_WR_SEND, 0, part(near, 0));
     expect(1, 42, IBV_WC_SUCCESS);
     REQUIRE(is_filled(far_data, 'n', LENGTH));
+    tear_down();
+}
+
+CASE(receive_too_long)
+{
+    set_up();
+    RECEIVE(42, first_bytes(far, AREA / 2 + (wrong ? 1 : 0)));
+    scribble(far_data + AREA / 2);
+    POST(1, IBV_WR_SEND, 0, first_bytes(near, AREA / 2));
+    expect(1, 42, IBV_WC_SUCCESS);
+    tear_down();
+}
+
+CASE(filled_receive_written)
+{
+    set_up();
+    RECEIVE(42, first_bytes(far, AREA / 2));
+    scribble(far_data + AREA / 2 - (wrong ? 1 : 0));
+    POST(1, IBV_WR_SEND, 0, first_bytes(near, AREA / 2));
+    expect(1, 42, IBV_WC_SUCCESS);
     tear_down();
 }
 
@@ -241,12 +266,10 @@ CASE(stale_registration)
 CASE(peer_writes_to_unmapped)
 {
     set_up();
-    struct ibv_sge word = part(near, 0);
-    word.length = 8;
     for (int i = 0; i < 3; i++) {
         if (wrong && i == 2)
             munmap(far_data, AREA);
-        POST(42, IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED, word);
+        POST(42, IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED, first_bytes(near, 8));
         expect(0, 42, wrong && i == 2 ? IBV_WC_REM_ACCESS_ERR : IBV_WC_SUCCESS);
     }
     tear_down();
@@ -306,6 +329,8 @@ int main(int argc, char **argv)
     static const struct program_case cases[] = {
         {"send_source_changed", send_source_changed},
         {"receive_written", receive_written},
+        {"receive_too_long", receive_too_long},
+        {"filled_receive_written", filled_receive_written},
         {"receives_overlap", receives_overlap},
         {"shared_receive_written", shared_receive_written},
         {"write_without_fence", write_without_fence},

@@ -153,20 +153,27 @@ static bool can_preload(const char *path)
     return obstacle == NULL;
 }
 
-/* Ours comes last, since a sanitizer's runtime insists on being first. */
-static bool preload(const char *layer)
+/* Adds to a variable that holds a list separated by colons. */
+static bool append_to(const char *variable, const char *item)
 {
-    const char *others = getenv("LD_PRELOAD");
+    const char *others = getenv(variable);
     char *list;
 
-    if (asprintf(&list, "%s%s%s", others != NULL ? others : "", others != NULL ? ":" : "", layer) <
+    if (asprintf(&list, "%s%s%s", others != NULL ? others : "", others != NULL ? ":" : "", item) <
         0)
         return false;
 
-    const bool set = setenv("LD_PRELOAD", list, 1) == 0;
+    const bool set = setenv(variable, list, 1) == 0;
 
     free(list);
     return set;
+}
+
+/* AddressSanitizer's runtime would refuse to be loaded after the layer, which does it no harm. */
+static bool ask_for_checks(void)
+{
+    return setenv("RDMAPROXY_CHECK", "on", 1) == 0 &&
+           append_to("ASAN_OPTIONS", "verify_asan_link_order=0");
 }
 
 /* Returns only if the program cannot run. */
@@ -280,9 +287,10 @@ static int start(const struct run_options *options, char **command)
 
     if (!find_layer(layer))
         return CANNOT_SET_UP;
-    if (setenv("RDMAPROXY_DEVICE", options->device, 1) != 0 || !preload(layer) ||
+    /* The layer is preloaded last, since a sanitizer's runtime insists on being first. */
+    if (setenv("RDMAPROXY_DEVICE", options->device, 1) != 0 || !append_to("LD_PRELOAD", layer) ||
         (options->move_pages && setenv("RDMAPROXY_MOVE_PAGES", "on", 1) != 0) ||
-        (options->check && setenv("RDMAPROXY_CHECK", "on", 1) != 0) ||
+        (options->check && !ask_for_checks()) ||
         (options->faults != NULL && setenv("RDMAPROXY_FAULTS", options->faults, 1) != 0)) {
         cli_fail("cannot set the environment: %s", strerror(errno));
         return CANNOT_SET_UP;

@@ -42,6 +42,11 @@ static void ah_destroy(rp_ah *ah)
     inner_after_starting(ah->object.device)->ah_destroy(ah);
 }
 
+static rp_status cq_resize(rp_cq *cq, uint32_t depth)
+{
+    return inner_after_starting(cq->object.device)->cq_resize(cq, depth);
+}
+
 static void impair(rp_device *device, const struct rp__impairment *impairment)
 {
     inner_after_starting(device)->impair(device, impairment);
@@ -207,6 +212,7 @@ static rp_status interpose(struct check_device *checked)
     ops->mr_destroy = mr_destroy;
     ops->mw_destroy = mw_destroy;
     ops->ah_destroy = ah_destroy;
+    ops->cq_resize = cq_resize;
     ops->impair = impair;
     ops->unplug = unplug;
     ops->screen_access = screen_access;

@@ -41,10 +41,11 @@ static inline struct check_device *check_device_of(const struct rp__object *obje
     return RP__CONTAINER(object->device->ops, struct check_device, ops);
 }
 
-/* Where the mode's state starts, in an object of this kind. */
+/* Where the mode's state starts, in an object of this kind. A transport that adds nothing to a
+ * region gives no size for it. */
 static inline size_t check_state_offset(const struct check_device *device, enum rp__kind kind)
 {
-    return rp__align_up(device->inner->object_size[kind], RP__CACHE_LINE);
+    return rp__align_up(RP__MAX(device->inner->object_size[kind], sizeof(rp_mr)), RP__CACHE_LINE);
 }
 
 #define CHECK_STATE(type, handle)                                                                  \

@@ -707,7 +707,7 @@ static void report_overrun(rp_cq *base)
     const struct check_cq *cq = cq_of(base);
     if (!cq->excused)
         rp__report(RP__MISTAKE_CQ_OVERRUN, "Created", cq->site,
-                   "CQ %u: more than %u completions waited there, so it and its QPs have failed",
+                   "CQ %u overflowed its depth of %u, so it and its QPs have failed",
                    base->object.id, (uint32_t)base->depth);
 }
 
@@ -822,13 +822,12 @@ static void disclaim_consumed(rp_srq *base)
 
 /* ---- QPs ---- */
 
-/* With the device's mutex, which keeps two callers from taking the CQs' locks in opposite orders.
- */
 static void lock_queues(const rp_qp_attr *attr)
 {
-    rp__lock_visit(&cq_of(attr->send_cq)->lock);
+    const bool send_first = (uintptr_t)attr->send_cq < (uintptr_t)attr->recv_cq;
+    rp__lock_visit(&cq_of(send_first ? attr->send_cq : attr->recv_cq)->lock);
     if (attr->recv_cq != attr->send_cq)
-        rp__lock_visit(&cq_of(attr->recv_cq)->lock);
+        rp__lock_visit(&cq_of(send_first ? attr->recv_cq : attr->send_cq)->lock);
     rp__lock_visit(&rp__check_lock);
 }
 
@@ -880,7 +879,7 @@ static void judge_depth(const rp_qp *qp, const rp_cq *cq)
         (qp->attr.srq != NULL && cq == qp->attr.recv_cq ? qp->attr.srq->depth : 0);
     if (needed > cq->depth)
         rp__report(RP__MISTAKE_SMALL_CQ, "Created", qp_of(qp)->site,
-                   "QP %u: CQ %u holds %u completions, but its QPs can have %" PRIu64
+                   "QP %u: CQ %u has a depth of %u, but its QPs can have %" PRIu64
                    " requests outstanding, and an error completes them all at once",
                    qp->local.qp_num, cq->object.id, (uint32_t)cq->depth, needed);
 }
@@ -909,8 +908,6 @@ static rp_status qp_create(rp_qp *base)
     device->qps[SOFT_QP_INDEX(base->local.qp_num)] = qp;
     rp__unlock(&rp__check_lock, hold);
     count_demand(&base->attr, 1);
-    judge_depth(base, base->attr.send_cq);
-    judge_depth(base, base->attr.recv_cq);
     return RP_OK;
 }
 
@@ -934,6 +931,12 @@ static void start_own(struct check_qp *qp)
 static rp_status qp_modify(rp_qp *base, struct rp__transition *transition)
 {
     struct check_qp *qp = qp_of(base);
+    /* Not at creation, since libraries make QPs that they never use to learn the device's limits.
+     */
+    if (transition->to == RP_QP_INIT) {
+        judge_depth(base, base->attr.send_cq);
+        judge_depth(base, base->attr.recv_cq);
+    }
     if (transition->to == RP_QP_RESET)
         begin_reset(qp);
     else

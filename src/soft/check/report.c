@@ -55,6 +55,9 @@ static const struct {
                                      "acknowledge each event before destroying its object"},
     [RP__MISTAKE_SHARED_BUFFER] =
         {"shared_buffer", false, "use a buffer for one request at a time, if its contents matter"},
+    [RP__MISTAKE_LONG_RECEIVE] =
+        {"long_receive", false,
+         "see whether the SGE is longer than the buffer that it is meant to cover"},
     [RP__MISTAKE_SMALL_CQ] = {"small_cq", false,
                               "make the CQ that deep, unless the program limits the completions "
                               "that can wait"},

@@ -12,6 +12,10 @@
 #define POISON 0xdb
 /* A failed read gets its old contents back, unless saving them would cost more than this. */
 #define RESTORED_MAX (64U << 10)
+/* The end of a long receive is compared byte by byte. An SGE that is a header too long covers the
+ * start of whatever follows its buffer, and that does no harm until a message is as long. */
+#define TAIL_BYTES 256U
+#define TAIL_AFTER_BYTES 2048U
 #define MULTIPLIER UINT64_C(0x9e3779b97f4a7c15)
 
 /* The reads and atomics whose targets are claimed, in the whole process. */
@@ -139,20 +143,59 @@ static void poison(struct check_span *span)
     memset(span->data, POISON, span->length);
 }
 
+/* The bytes before the tail. */
+static uint32_t body_length(const struct check_span *span)
+{
+    const bool has_tail = span->request->is_receive && span->length > TAIL_AFTER_BYTES;
+    return span->length - (has_tail ? TAIL_BYTES : 0);
+}
+
+/* Nothing is sent from an exclusive target, so that half of the staging area is free. */
+static void save_tail(const struct check_span *span)
+{
+    const uint32_t body = body_length(span);
+    if (body != span->length)
+        memcpy(check_staged(span, false) + body, span->data + body, TAIL_BYTES);
+}
+
+/* The offset of the first byte of the tail that has changed, or the span's length. */
+static uint32_t first_change_in_tail(const struct check_span *span)
+{
+    uint32_t at = body_length(span);
+    if (at == span->length)
+        return at;
+    const uint8_t *saved = check_staged(span, false);
+    check_define(saved + at, TAIL_BYTES);
+    if (memcmp(saved + at, span->data + at, TAIL_BYTES) == 0)
+        return span->length;
+    while (at + 1 < span->length && saved[at] == span->data[at])
+        at++;
+    return at;
+}
+
 static bool is_unchanged(const struct check_span *span)
 {
     if (is_fetch(span->request))
         return span->data[0] == POISON && memcmp(span->data, span->data + 1, span->length - 1) == 0;
-    return digest_of(span->data, span->length) == span->digest;
+    return digest_of(span->data, body_length(span)) == span->digest;
 }
 
-/* The peer's writes are counted before they land, so the count is read after the contents. */
-static void verify_span(const struct check_span *span)
+/* `filled` bytes of a target have arrived. A peer's writes are counted before they land, so the
+ * count is read after the contents. */
+static void verify_span(const struct check_span *span, uint32_t filled)
 {
-    if (!check_claim_is_exclusive(&span->claim) || is_unchanged(span) ||
+    if (!check_claim_is_exclusive(&span->claim))
+        return;
+    const bool same_body = is_unchanged(span);
+    const uint32_t change = first_change_in_tail(span);
+    if ((same_body && change == span->length) ||
         rp__check_peer_writes(span->region, span->data, span->length) != span->peer_writes)
         return;
-    if (span->request->has_targets)
+    if (same_body && filled <= change)
+        report(RP__MISTAKE_LONG_RECEIVE, span,
+               "the program wrote near the end of the buffer, which the message did not reach",
+               NULL);
+    else if (span->request->has_targets)
         report(RP__MISTAKE_TARGET_WRITTEN, span,
                "the program wrote to the buffer while the device owned it", NULL);
     else
@@ -218,7 +261,8 @@ void rp__request_claim(struct check_request *request)
         if (is_fetch(request))
             poison(span);
         else
-            span->digest = digest_of(span->data, span->length);
+            span->digest = digest_of(span->data, body_length(span));
+        save_tail(span);
         if (request->has_targets)
             rp__buffer_set_forbidden(&span->claim, true);
     }
@@ -260,7 +304,7 @@ void rp__request_start(struct check_request *request, bool unprompted)
         rp__dma_begin();
         /* The program may never poll for this request. */
         if (unprompted)
-            verify_span(span);
+            verify_span(span, 0);
         if (span->region->foreign) {
             memcpy(check_staged(span, false), span->data, span->length);
             redirect(span, &request->sges[i]);
@@ -284,7 +328,7 @@ static bool finish_span(const struct check_span *span, uint32_t length, bool ver
         return false;
     rp__buffer_set_forbidden(&span->claim, false);
     if (verify)
-        verify_span(span);
+        verify_span(span, length);
     if (delivers)
         memcpy(span->data, check_staged(span, true), length);
     return true;
