@@ -78,6 +78,7 @@ struct rp__connection {
     uint32_t port;
     uint32_t posted_at_tick;
     uint32_t silent_ticks;
+    uint32_t segment_shift; /* on TCP, how often incoming.c has doubled the length that it reads */
     uint64_t dialled_at_ns;
     struct rp__job job;
     struct rp__teardown teardown;

@@ -39,6 +39,7 @@ static rp_status check_device(struct rp__hub_context *context, bool may_shrink)
     context->is_proxied = strcmp(info.backend, "proxy") == 0;
     context->is_software = rp_port_query(context->device, 0, &port) == RP_OK &&
                            (port.link_layer == RP_LINK_SHM || port.link_layer == RP_LINK_SCIF);
+    context->is_tcp = port.link_layer == RP_LINK_TCP;
     /* On a software device the CPU writes the CQ, and in a long one each CQE is a cache miss. */
     context->cq_grows = context->is_software && (info.caps & RP_CAP_CQ_RESIZE) != 0;
     const uint32_t fits = info.max_cq_depth / completions_per_connection(hub);

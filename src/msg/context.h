@@ -20,6 +20,7 @@ struct rp__hub_context {
     rp_hub *hub;
     int batch; /* 1 after an empty poll, so that the next message is handed up at once */
     bool is_software;
+    bool is_tcp;
     bool is_proxied; /* control calls wait for a daemon, so no call with a timeout makes them */
     bool cq_grows;   /* as connections join; else it starts at its full size */
     bool broken;     /* the hub's thread is to retire it */

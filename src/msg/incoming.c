@@ -1,6 +1,8 @@
 /* The receiving half: puts a message together from frames and from segments that it reads. */
 #include "msg/frames.h"
 
+#define TCP_SEGMENT_FIRST (UINT32_C(256) << 10)
+
 /* What a receive gives once all that arrived has been taken. */
 static rp_status ending(const rp_channel *channel)
 {
@@ -149,13 +151,35 @@ static void read_segment(rp_channel *channel)
     }
 }
 
+/* Keepalives queue behind a segment's read, so on a slow link a long read would look like silence,
+ * on every attempt. A TCP connection therefore starts with short reads, and adapts their length so
+ * that one takes less than a keepalive tick. */
+static uint32_t tcp_segment_length(const struct rp__connection *conn)
+{
+    return TCP_SEGMENT_FIRST << conn->segment_shift;
+}
+
+static void adapt_segment_length(rp_channel *channel)
+{
+    struct rp__connection *conn = channel->conn;
+    const uint32_t length = tcp_segment_length(conn);
+    const uint64_t read_ms =
+        (rp__coarse_now_ns() - channel->taking.moving_since_ns) / RP__NS_PER_MS;
+    if (read_ms > channel->route.tick_ms && conn->segment_shift > 0)
+        conn->segment_shift--;
+    else if (2 * read_ms < channel->route.tick_ms && channel->taking.length >= length &&
+             length < RP__SEGMENT_MAX)
+        conn->segment_shift++;
+}
+
 static void answer_offer(rp_channel *channel)
 {
     struct rp__rendezvous *segment = &channel->taking;
     const struct rp__incoming *in = &channel->in;
+    const struct rp__connection *conn = channel->conn;
     if (!channel->is_stream && channel->request.frames_only && in->copy == NULL)
         return;
-    const struct rp__bytes place = landing_place(channel);
+    struct rp__bytes place = landing_place(channel);
     const bool suits =
         channel->is_stream
             ? !channel->request.frames_only && rp__bytes_are_large(channel->hub, place)
@@ -165,6 +189,10 @@ static void answer_offer(rp_channel *channel)
         rp__incoming_decline(channel);
         return;
     }
+    /* A segment is cut only if the rest is worth a read too. */
+    if (conn->context->is_tcp && (conn->peer_flags & RP__HELLO_ANY_SEGMENT) != 0 &&
+        place.length >= 2 * tcp_segment_length(conn))
+        place.length = tcp_segment_length(conn);
     segment->length = place.length;
     segment->phase = RP__PHASE_WANTED;
     rp__queue_control(channel, RP__FRAME_WANT);
@@ -242,6 +270,8 @@ void rp__incoming_on_read(rp_channel *channel)
 {
     struct rp__rendezvous *segment = &channel->taking;
     struct rp__incoming *in = &channel->in;
+    if (channel->conn->context->is_tcp)
+        adapt_segment_length(channel);
     rp__unpin(&segment->pin);
     segment->phase = RP__PHASE_IDLE;
     segment->finished++;
