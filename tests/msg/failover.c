@@ -287,10 +287,11 @@ static void old_events_make_way(const void *unused)
     part(peer);
 }
 
-/* A software device knows when a process has died. Elsewhere that looks like a failed path. */
+/* A software device knows when a process has died. Elsewhere that looks like a failed path. On TCP
+ * it may be either, since a process that dies with input unread resets its connection. */
 static void dead_peer(const void *argument)
 {
-    const bool certain = death_is_certain();
+    bool certain = death_is_certain();
     const int failover_ms = scaled_ms(400);
     struct side *peer = pair_up(&(struct setup){.accept_here = argument != NULL});
     struct parcel parcel = {.length = 50};
@@ -300,7 +301,9 @@ static void dead_peer(const void *argument)
         shorten_failover(failover_ms);
     const int64_t start = now_ms();
     side_kill(peer);
-    await_event(RP_HUB_CHANNEL_FAILED);
+    const rp_hub_event failure = await_event(RP_HUB_CHANNEL_FAILED);
+    if (strstr(side_here()->info.name, "tcp") != NULL)
+        certain = strstr(failure.text, "ended without closing") != NULL;
     expect(certain || now_ms() - start >= failover_ms);
     expect_parcel(&parcel);
     expect_status(rp_channel_recv(me.channel, NULL, 0, RP_FOREVER), RP_ERR_UNREACHABLE);

@@ -193,8 +193,7 @@ bool device_has(rp_cap cap)
 bool death_is_certain(void)
 {
     const char *backend = side_here()->info.backend;
-    return strcmp(backend, "shm") == 0 || strcmp(backend, "scif") == 0 ||
-           strcmp(backend, "tcp") == 0;
+    return strcmp(backend, "shm") == 0 || strcmp(backend, "scif") == 0;
 }
 
 void need_faults(void)

@@ -42,16 +42,32 @@ static int delay_reads(void *args)
     return rp_fault_inject(my_info().device_name, &fault);
 }
 
+/* Closing cancels a started send, but does not tell whether that was too late. */
+static int expect_parcel_unless_withdrawn(void *args)
+{
+    const struct parcel *parcel = args;
+    uint8_t *data = memory_get(parcel->length, false);
+    const int result = rp_channel_recv(me.channel, data, parcel->length, 3 * PATIENCE_MS);
+    if (result != RP_ERR_DISCONNECTED) {
+        expect_equal(expect_ok(result), parcel->length);
+        expect(matches(data, parcel->length, parcel->tag, 0));
+    }
+    memory_put(data, false);
+    return RP_OK;
+}
+
 /* The peer has the key and has posted its read when the sender takes the buffer back. */
 static void late_read(const void *argument)
 {
     need_faults();
     const bool from_hub = strstr(argument, "hub") != NULL;
+    const bool closes = strstr(argument, "close") != NULL;
     struct side *peer = pair_up(&(struct setup){0});
     struct parcel parcel = {.length = MIB, .tag = 9};
     uint64_t delay_us = 1000 * (uint64_t)scaled_ms(400);
     expect_ok(SIDE_CALL(peer, delay_reads, &delay_us));
-    side_start(peer, expect_parcel, &parcel, sizeof parcel);
+    side_start(peer, closes ? expect_parcel_unless_withdrawn : expect_parcel, &parcel,
+               sizeof parcel);
 
     uint8_t *data =
         from_hub ? memory_get(MIB, true)
@@ -60,7 +76,7 @@ static void late_read(const void *argument)
     expect_ok(rp_channel_start_send(me.channel, data, MIB));
     await_dump("a segment is being read");
     bool withdrawn = false;
-    if (strstr(argument, "close") != NULL) {
+    if (closes) {
         expect_status(rp_channel_close(me.channel, 0), RP_ERR_AGAIN);
         me.channel = NULL;
     } else {
