@@ -1,4 +1,4 @@
-"""The two examples of streams, run as a user runs them."""
+"""The examples of channels and streams, run as a user runs them."""
 
 from __future__ import annotations
 
@@ -68,6 +68,22 @@ class EpollServer(StreamTest):
     def test_says_what_is_wrong(self) -> None:
         self.fails(self.start("bin/epoll_server"), "usage", status=2)
         self.fails(self.start("bin/epoll_server", "no-port"), "no-port")
+
+
+class AllReduce(ProgramTest):
+    def test_every_rank_gets_the_sums(self) -> None:
+        # The ports are those of shm in a folder that only this test uses.
+        env = {**os.environ, "RDMAPROXY_DEVICE": "shm", "RDMAPROXY_SHM_DIR": str(self.folder)}
+        for count in 1, 2, 5:
+            addresses = [f"127.0.0.1:{7471 + rank}" for rank in range(count)]
+            ranks = [self.start("bin/allreduce", i, *addresses, env=env) for i in range(count)]
+            for rank, process in enumerate(ranks):
+                self.assertRegex(self.succeeds(process), f"^rank {rank} of {count}: all .* right")
+
+    def test_says_what_is_wrong(self) -> None:
+        for arguments in [], ["0"], ["1", ANY_PORT], ["-1", ANY_PORT], ["x", ANY_PORT]:
+            self.fails(self.start("bin/allreduce", *arguments), "usage", status=2)
+        self.fails(self.start("bin/allreduce", "0", "no-port"), "no-port")
 
 
 if __name__ == "__main__":
