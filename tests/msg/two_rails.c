@@ -1,7 +1,7 @@
-/* One end of checked two-way traffic over rxe0 and rxe1. Each line of input makes it wait until the
+/* One end of checked two-way traffic over two devices. Each line of input makes it wait until the
  * traffic flows over the device that the line names. At the end of input it stops and reports.
  *
- * Usage: two_rails listen|connect PATHS
+ * Usage: two_rails listen|connect DEVICES PATHS
  */
 #include <inttypes.h>
 #include <stdio.h>
@@ -33,19 +33,19 @@ static void await_device(const char *name)
 
 int main(int argc, char **argv)
 {
-    expect(argc == 3);
+    expect(argc == 4);
     const bool listening = strcmp(argv[1], "listen") == 0;
     const rp_hub_attr attr = {.size = sizeof attr,
                               .max_channels = 2,
                               .window = 8,
                               .keepalive_ms = (uint32_t)PATIENCE_MS,
                               .failover_ms = (uint32_t)FAILOVER_MS};
-    expect_ok(rp_hub_open("rxe0,rxe1", &attr, &me.hub));
+    expect_ok(rp_hub_open(argv[2], &attr, &me.hub));
     if (listening) {
-        expect_ok(rp_channel_listen(me.hub, argv[2], 0, &me.acceptor));
+        expect_ok(rp_channel_listen(me.hub, argv[3], 0, &me.acceptor));
         expect_ok(rp_channel_accept(me.acceptor, &me.channel, PATIENCE_MS));
     } else {
-        expect_ok(rp_channel_connect(me.hub, argv[2], &me.channel, PATIENCE_MS));
+        expect_ok(rp_channel_connect(me.hub, argv[3], &me.channel, PATIENCE_MS));
     }
     struct traffic traffic = {.seed_out = listening, .seed_in = !listening, .largest = 300 * KIB};
     traffic_start(&traffic);

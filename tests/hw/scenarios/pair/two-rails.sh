@@ -3,17 +3,19 @@
 # first at the end that dials, then at the end that listens.
 source tests/hw/scenario.sh
 
+second=${second_device:-rxe1}
+
 if [[ $RP_NODE == 1 ]]; then
-    coproc END { exec "$RP_BUILD/tests/bin/two_rails" listen \
-        "rxe0@$RP_TEST_HOST:7498,rxe1@$RP_TEST_HOST1:7497"; }
+    coproc END { exec "$RP_BUILD/tests/bin/two_rails" listen "rxe0,$second" \
+        "rxe0@$RP_TEST_HOST:7498,$second@$RP_TEST_HOST1:7497"; }
     while_running "$END_PID" listening 7497
     barrier listening
 else
     # With both rails up, one stall of a guest is enough to move the channel to the second.
     ip link set rail1 down
     barrier listening
-    coproc END { exec "$RP_BUILD/tests/bin/two_rails" connect \
-        "rxe0@$RP_PEER_HOST:7498,rxe1@$RP_PEER_HOST1:7497"; }
+    coproc END { exec "$RP_BUILD/tests/bin/two_rails" connect "rxe0,$second" \
+        "rxe0@$RP_PEER_HOST:7498,$second@$RP_PEER_HOST1:7497"; }
 fi
 pid=$END_PID commands=${END[1]}
 exec {answers}<&"${END[0]}"
@@ -28,7 +30,7 @@ flows_on() {
 
 flows_on rxe0 at-first
 [[ $RP_NODE == 1 ]] || { ip link set rail1 up && ip link set rail0 down; }
-flows_on rxe1 without-rail0
+flows_on "$second" without-rail0
 [[ $RP_NODE == 1 ]] || ip link set rail0 up
 barrier rail0-is-back
 [[ $RP_NODE == 0 ]] || ip link set rail1 down
