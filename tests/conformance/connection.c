@@ -249,6 +249,7 @@ static void cancelled_before_the_answer(const struct variant *variant)
 
 static void port_in_use(const struct variant *variant)
 {
+    need_local_peers();
     const struct meeting meeting = meeting_create(variant, false);
     rp_listener *listener;
     expect_status(rp_listen(side_here()->device, meeting.address, NULL, &listener),

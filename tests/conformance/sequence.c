@@ -7,6 +7,10 @@ static rp_endpoint by_lid_alone(const struct end *end)
     rp_endpoint endpoint = end->info.local;
     if (endpoint.lid == 0)
         skip_because("the port has no LID");
+    rp_port_info port = {.size = sizeof port};
+    expect_ok(rp_port_query(side_here()->device, 0, &port));
+    if (port.link_layer == RP_LINK_TCP)
+        skip_because("the LID is a TCP port, which names no host");
     endpoint.gid = (rp_gid){{0}};
     return endpoint;
 }

@@ -209,6 +209,7 @@ static void killed_peer_wakes_an_idle_server(const struct variant *variant)
 static void killed_listener_frees_its_port(const struct variant *variant)
 {
     (void)variant;
+    need_local_peers();
     struct side *peer = mortal_peer();
     const struct end end = end_create(side_here(), NULL, (rp_qp_attr){0});
     char address[RP_ADDRESS_MAX];

@@ -244,6 +244,7 @@ rp_conn_info end_connection(const struct end *end)
 static int run_listen(void *args)
 {
     struct conn_call *call = args;
+    test_address(call->address, 0);
     const rp_status status = rp_listen(side_here()->device, call->address, NULL, &call->listener);
     if (status == RP_OK) {
         keep(KEPT_LISTENER, call->listener);
@@ -255,7 +256,6 @@ static int run_listen(void *args)
 rp_listener *side_listen(struct side *side, char address[RP_ADDRESS_MAX])
 {
     struct conn_call call = {0};
-    test_address(call.address, 0);
     hides_disconnects = false;
     expect_ok(SIDE_CALL(side, run_listen, &call));
     memcpy(address, call.address, RP_ADDRESS_MAX);

@@ -161,14 +161,30 @@ int spawn_stoppable(pid_t *pid, const char *const *words, const posix_spawn_file
     return error;
 }
 
+bool peers_are_remote(void)
+{
+    return getenv(PEER_PREFIX) != NULL;
+}
+
+void need_local_peers(void)
+{
+    if (peers_are_remote())
+        skip_because("it needs both processes on one host");
+}
+
 /* A new program rather than a fork, because the sanitizers cannot follow a fork with threads. */
 static void start_peer(struct side *side, const char *unshare_options)
 {
     char program[PATH_MAX] = "";
     expect(readlink("/proc/self/exe", program, sizeof program - 1) > 0);
-    const char *words[] = {
+    const char *plain[] = {program, PEER_OPTION, NULL};
+    const char *prefixed[] = {"sh", "-c", "exec $" PEER_PREFIX " \"$0\" " PEER_OPTION, program,
+                              NULL};
+    const char *unshared[] = {
         "unshare", unshare_options, "--kill-child", "--mount-proc", program, PEER_OPTION, NULL};
-    const char *const *argv = words + (unshare_options != NULL ? 0 : 4);
+    const char *const *argv = unshare_options != NULL ? unshared
+                              : peers_are_remote()    ? prefixed
+                                                      : plain;
     int channel[2];
     expect(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, channel) == 0);
     posix_spawn_file_actions_t actions;

@@ -21,6 +21,13 @@ struct side {
  * along. */
 typedef int side_function(void *args);
 
+/* An environment variable with the words that go before a peer's command, to start it on another
+ * host. They must leave no process in between, since tests signal the peer. */
+#define PEER_PREFIX "RP_TEST_PEER_PREFIX"
+bool peers_are_remote(void);
+/* Skips the case if they are. */
+void need_local_peers(void);
+
 /* This process and its usual peer, each with the device open. They last from case to case. */
 struct side *side_here(void);
 struct side *side_peer(void);
