@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from . import plot, process, report, rows, stock
+from . import plot, process, report, rows, stock, tcp
 from .model import Absent, Failed, Grid, Machine, Probe, Readings, Row, Sweep, judge, score_grid
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -221,9 +221,10 @@ def main() -> int:
         names.append(f"{section}: {name}")
         return True
 
+    every_section = {**rows.sections(), "stock": stock.stock_rows(), "tcp": tcp.tcp_rows()}
     sections = {
         section: picked
-        for section, members in {**rows.sections(), "stock": stock.stock_rows()}.items()
+        for section, members in every_section.items()
         if (picked := [row for row in members if chosen(section, row.name)])
     }
     sweeps = [sweep for sweep in rows.sweeps(arguments.fine) if chosen("sweep", sweep.name)]

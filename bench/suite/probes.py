@@ -154,6 +154,14 @@ def ucx_application(test: str, size: int, pinned: bool = True) -> Probe:
     return Probe(f"bench/ucx {test} {size}" + ("" if pinned else " unpinned"), run)
 
 
+def parse_pingpong(output: str) -> float:
+    """fi_pingpong's last line has the microseconds for each transfer as its last number but one."""
+    try:
+        return 1e6 / float(output.split()[-2])
+    except (IndexError, ValueError) as error:
+        raise Failed(f"unexpected output: {output.strip()[-400:]}") from error
+
+
 def libfabric(sizes: Sequence[int]) -> Probe:
     def run_one(machine: Machine, size: int) -> float:
         # It has no warm-up, so a short run would be mostly its start.
@@ -174,10 +182,7 @@ def libfabric(sizes: Sequence[int]) -> Probe:
             process.await_listener(server, port)
             output = process.output_of([*command, "-P", port, "127.0.0.1"], cpu=machine.cpus[0])
             process.finish(server)
-        try:
-            return 1e6 / float(output.split()[-2])
-        except (IndexError, ValueError) as error:
-            raise Failed(f"unexpected output: {output.strip()[-400:]}") from error
+        return parse_pingpong(output)
 
     def run(machine: Machine) -> Reading:
         if not shutil.which("fi_pingpong"):

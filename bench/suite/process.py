@@ -82,7 +82,7 @@ def await_listener(process: subprocess.Popen[str], port: int) -> None:
     listening = "0A"
     deadline = time.monotonic() + TIMEOUT_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
-        for line in Path("/proc/net/tcp").read_text().splitlines():
+        for line in Path(f"/proc/{process.pid}/net/tcp").read_text().splitlines():
             fields = line.split()
             if fields[1].endswith(f":{port:04X}") and fields[3] == listening:
                 return
