@@ -265,7 +265,15 @@ rp_status rp__soft_listen(rp_listener *base, const struct rp__address *address)
     struct soft_device *device = soft_device_of(&base->object);
     struct soft_listener *listener = (struct soft_listener *)base;
     struct rp__link_address bound = rp__link_address_of(device->base.info.name, address);
-    const rp_status status = rp__soft_acceptor_open(device, &bound, &listener->acceptor);
+    /* Every address includes the IPv6 ones, on a host that has IPv6. */
+    const bool dual_stack = address->host[0] == '\0' && device->link->network != NULL;
+    if (dual_stack)
+        bound.ip.family = AF_INET6;
+    rp_status status = rp__soft_acceptor_open(device, &bound, &listener->acceptor);
+    if (dual_stack && status != RP_OK && status != RP_ERR_ADDRESS_IN_USE) {
+        bound.ip.family = AF_INET;
+        status = rp__soft_acceptor_open(device, &bound, &listener->acceptor);
+    }
     listener->ip = bound.ip;
     base->port = (uint16_t)bound.port;
     bound.node = device->node;
@@ -399,6 +407,9 @@ void rp__soft_cm_lose_peer(struct soft_peer *peer, rp_status status, const char 
     }
     RP__LIST_EACH (node, &peer->cm_qps) {
         struct soft_qp *qp = RP__CONTAINER(node, struct soft_qp, cm.peer_node);
+        /* The work only flushes, so rp_qp_explain() would not know what the network did. */
+        if (qp->cm.state >= SOFT_CM_ACCEPTED && peer->device->link->network != NULL)
+            rp__failure_record(&qp->base, RP_WC_FLUSH_ERR, NULL, cause);
         if (qp->cm.state >= SOFT_CM_ACCEPTED)
             close_connection(qp, status == RP_ERR_DISCONNECTED && !peer->said_goodbye, cause);
         else if (status == RP_ERR_DISCONNECTED && !qp->cm.fresh_dial && !qp->device->base.lost)

@@ -132,19 +132,29 @@ static rp_status open_listener(struct rp__link_address *address, struct rp__link
     return RP_OK;
 }
 
-/* Returns 0 or an errno value. A port that only closed connections still hold is free, but asking
- * to reuse addresses would also match another device's reservation, unless that has stopped asking.
- */
+/* Returns 0 or an errno value. A port that only closed connections still hold is free, and needs
+ * SO_REUSEADDR. That must not be the first attempt: the kernel remembers that a port's first socket
+ * had the option, and then lets any other device share the port. */
+static int reserve_port(const struct tcp_socket *socket, const struct rp__link_ip *ip,
+                        uint64_t port)
+{
+    int error = bind_port(socket, ip, port);
+    if (error == EADDRINUSE && port != 0) {
+        set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+        error = bind_port(socket, ip, port);
+        set_option(socket, SOL_SOCKET, SO_REUSEADDR, 0);
+    }
+    return error;
+}
+
 static int bind_within(const struct tcp_socket *socket, const struct rp__link_ip *ip,
                        struct rp__port_range range)
 {
     const uint32_t count = range.last - range.first + 1U;
     const uint64_t start = rp__random() % count;
     int error = EADDRINUSE;
-    set_option(socket, SOL_SOCKET, SO_REUSEADDR, range.first != 0);
     for (uint32_t i = 0; i < count && error == EADDRINUSE; i++)
-        error = bind_port(socket, ip, range.first + (start + i) % count);
-    set_option(socket, SOL_SOCKET, SO_REUSEADDR, 0);
+        error = reserve_port(socket, ip, range.first + (start + i) % count);
     return error;
 }
 
