@@ -27,7 +27,8 @@ typedef struct rp_ah_attr {
 } rp_ah_attr;
 
 /**
- * Creates an address handle, which the caller destroys. Control call.
+ * Creates an address handle, which the caller destroys. Control call; on `tcp` it may wait half a
+ * second for a connection to the destination.
  * Errors: RP_ERR_UNSUPPORTED, RP_ERR_LIMIT, RP_ERR_UNREACHABLE.
  */
 RP_API rp_status rp_ah_create(rp_pd *pd, const rp_ah_attr *attr, rp_ah **ah);

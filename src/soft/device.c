@@ -7,6 +7,8 @@
 #include "soft/ops.h"
 
 #define DEFAULT_PKEY 0xffff
+#define HANDSHAKE_WAIT_NS (500 * RP__NS_PER_MS)
+#define FIRST_PAUSE_NS (50 * RP__NS_PER_US)
 
 /* Pages appear only when touched, so without this limit an impossible size would fail much later.
  */
@@ -121,10 +123,29 @@ rp_status rp__soft_port_pkey(rp_device *base, uint32_t port, uint32_t index, uin
     return only_first(base, "P_Key", index);
 }
 
+/* A datagram completes as soon as it is queued, so one that waited for a handshake would be lost if
+ * the program then ended. An adapter's driver waits here too, for the neighbour's address. */
+static void await_handshake(struct soft_device *device, const struct soft_ah *ah)
+{
+    const uint64_t deadline_ns = rp__now_ns() + HANDSHAKE_WAIT_NS;
+    for (uint64_t pause_ns = FIRST_PAUSE_NS; rp__now_ns() < deadline_ns; pause_ns += pause_ns / 4) {
+        const struct soft_peer *peer = ah->peer;
+        if (peer == NULL || peer->state == SOFT_PEER_READY)
+            return;
+        rp__device_unlock(&device->base);
+        rp__pause(pause_ns);
+        rp__device_relock(&device->base);
+    }
+}
+
 rp_status rp__soft_ah_open(rp_ah *base)
 {
-    rp__soft_gid_from_lid(soft_device_of(&base->object), base->attr.lid, &base->attr.gid);
-    return rp__soft_ah_create(base);
+    struct soft_device *device = soft_device_of(&base->object);
+    rp__soft_gid_from_lid(device, base->attr.lid, &base->attr.gid);
+    const rp_status status = rp__soft_ah_create(base);
+    if (status == RP_OK && device->link->network != NULL)
+        await_handshake(device, (struct soft_ah *)base);
+    return status;
 }
 
 rp_status rp__soft_key_add(rp_mr *mr, uint32_t shared_as)
