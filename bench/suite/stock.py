@@ -19,10 +19,14 @@ def perftest(program: str, case: Case, *run_options: str) -> Figure:
             raise Absent(f"{program} is not on the PATH; it is in the package perftest")
         count = max(1000, probes.iterations(machine.seconds, 400 if latency else 50, case.size))
         port = process.free_port()
+        # `rdmaproxy perf` warms up too, which keeps the first touch of each page out of its figure.
+        # perftest's warm-up waits for a completion of each request, and small ones are unsignalled.
+        warm_up = ["--perform_warm_up"] if case.size > 8 * KIB else []
+        bandwidth = ["--output=message_rate", "--noPeak", *warm_up]
         command: process.Command = [
             *[machine.build / "bin/rdmaproxy", "run", "-d", "shm", *run_options, "--", program],
             *["-F", "-p", port, "-s", case.size, "-n", count],
-            *(["--output=latency"] if latency else ["--output=message_rate", "--noPeak"]),
+            *(["--output=latency"] if latency else bandwidth),
         ]
         with process.started(command, cpu=machine.cpus[1]) as server:
             process.await_listener(server, port)

@@ -8,6 +8,8 @@
 #define IDLE_SCANS_BEFORE_REMINDER 32U
 /* Longer than a store takes to leave a peer's core. */
 #define LINGER_NS 1500U
+/* The longest that the service thread follows one burst, with the device's mutex held. */
+#define BURST_MAX_NS (50 * RP__NS_PER_US)
 
 /* ---- Ringing ---- */
 
@@ -140,6 +142,28 @@ void rp__mapped_answer_doorbells(struct soft_group *group)
     pthread_mutex_unlock(&device->soft.wake_mutex);
 }
 
+/* The service thread serves writes faster than a peer posts them. If it slept whenever the ring was
+ * empty, the peer would pay for a wake-up every few writes. So it follows a burst until that
+ * pauses, or until a message takes a receive, which the application must hear of. */
+static void follow_burst(struct mapped_qp *qp)
+{
+    const uint32_t receives = qp->soft.rx.queue->head;
+    const uint32_t first_end = mapped_next_slot(qp->in.position);
+    rp__soft_qp_catch_up(&qp->soft);
+    if (soft_position_reached(first_end, qp->in.position))
+        return;
+    const uint64_t start_ns = rp__now_ns();
+    for (uint64_t now_ns = start_ns, heard_ns = start_ns; qp->soft.rx.queue->head == receives &&
+                                                          now_ns - heard_ns < LINGER_NS &&
+                                                          now_ns - start_ns < BURST_MAX_NS;) {
+        const uint32_t position = qp->in.position;
+        rp__soft_qp_catch_up(&qp->soft);
+        now_ns = rp__now_ns();
+        if (qp->in.position != position)
+            heard_ns = now_ns;
+    }
+}
+
 rp_status rp__mapped_on_wake_up(struct mapped_peer *peer, const struct rp__wire_message *message)
 {
     uint32_t qp_num;
@@ -149,6 +173,7 @@ rp_status rp__mapped_on_wake_up(struct mapped_peer *peer, const struct rp__wire_
     if (qp != NULL) {
         const struct soft_hold held = soft_visit(qp->member.group);
         rp__soft_activate(qp);
+        follow_burst(mapped_qp_of(qp));
         rp__soft_progress(held.group);
         soft_unlock(held);
     }
