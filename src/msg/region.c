@@ -1,6 +1,7 @@
 #include "msg/region.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "base/range_tree.h"
 
@@ -38,6 +39,18 @@ static void registration_free(struct rp__registration *registration)
     free(registration);
 }
 
+/* A rendezvous tells the peer the region's address. A peer on TCP is not trusted with this
+ * process's layout, so there every region starts in page 1; the proxy reserves the address 0. */
+static rp_status register_memory(const struct rp__hub_context *context, void *start, size_t length,
+                                 uint32_t access, rp_mr **mr)
+{
+    if (!context->is_tcp)
+        return rp_mr_register(context->pd, start, length, access, mr);
+    const uintptr_t page = (uintptr_t)getpagesize();
+    return rp_mr_register_iova(context->pd, start, length, page + (uintptr_t)start % page, access,
+                               mr);
+}
+
 static void run_registration(struct rp__job *job)
 {
     struct rp__registration *registration = RP__CONTAINER(job, struct rp__registration, job);
@@ -46,8 +59,8 @@ static void run_registration(struct rp__job *job)
     registration->for_helper = false;
     if (registration->state == REGISTERING) {
         rp__hub_release(context->hub);
-        if (rp_mr_register(context->pd, registration->start, registration->length,
-                           registration->access, &registration->mr) != RP_OK)
+        if (register_memory(context, registration->start, registration->length,
+                            registration->access, &registration->mr) != RP_OK)
             RP_LOG(RP_LOG_MEM, "a segment goes in frames instead: %s", rp_last_error());
         rp__hub_acquire(context->hub);
     }
@@ -206,12 +219,16 @@ rp_status rp__pin(struct rp__pin *pin, struct rp__hub_context *context, struct r
         return address(pin, registration, bytes);
     }
     if (region != NULL) {
-        registration = is_home(region, context) ? region->home : region->others[context->index];
+        /* An allocated region goes by its virtual address, so on TCP it is registered again to
+         * lend. */
+        const bool at_home = is_home(region, context);
+        registration =
+            at_home && !(lend && context->is_tcp) ? region->home : region->others[context->index];
         if (registration != NULL)
             return address(pin, registration, bytes);
-        registration =
-            registration_create(context, (void *)region->range.start,
-                                region->range.end - region->range.start, region_access(context));
+        registration = registration_create(context, (void *)region->range.start,
+                                           region->range.end - region->range.start,
+                                           at_home ? LENDABLE : region_access(context));
     } else {
         const uint32_t landing =
             RP_ACCESS_LOCAL_WRITE | (needs_remote_write ? RP_ACCESS_REMOTE_WRITE : 0);
@@ -301,9 +318,9 @@ static rp_status add_region(struct rp__hub_context *context, void **memory, size
     if (!allocates)
         insert(hub, region, *memory, length);
     rp__hub_release(hub);
-    const rp_status status = allocates ? rp_mr_alloc(context->pd, length, LENDABLE, &first->mr)
-                                       : rp_mr_register(context->pd, *memory, length,
-                                                        region_access(context), &first->mr);
+    const rp_status status =
+        allocates ? rp_mr_alloc(context->pd, length, LENDABLE, &first->mr)
+                  : register_memory(context, *memory, length, region_access(context), &first->mr);
     rp__hub_acquire(hub);
     if (status != RP_OK) {
         registration_free(first);
