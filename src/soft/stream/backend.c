@@ -113,11 +113,27 @@ static void leave_connection(struct stream_qp *qp)
     qp->soft.tx.attached = false;
 }
 
+/* A peer that was connected by endpoint sends over a connection of its own. While other QPs keep
+ * that one busy, no time limit would tell it that the answers to its requests were lost. */
+static void report_loss(const struct stream_peer *lost)
+{
+    if (!lost->identity.by_endpoint || rp__list_empty(&lost->qps))
+        return;
+    RP__LIST_EACH (each, &lost->soft.device->peers) {
+        struct stream_peer *route = RP__CONTAINER(each, struct stream_peer, soft.node);
+        if (!rp__stream_is_same_device(lost, route))
+            continue;
+        RP__LIST_EACH (node, &lost->qps)
+            rp__stream_report_lost_answers(RP__CONTAINER(node, struct stream_qp, peer_node), route);
+    }
+}
+
 static void lose_peer(struct soft_peer *soft, bool hung_up)
 {
     (void)hung_up;
     struct stream_peer *peer = (struct stream_peer *)soft;
     const struct soft_hold held = stream_visit(stream_device_of(soft->device));
+    report_loss(peer);
     RP__LIST_EACH (node, &peer->qps) {
         struct stream_qp *qp = RP__CONTAINER(node, struct stream_qp, peer_node);
         leave_connection(qp);
@@ -136,6 +152,7 @@ static void hang_up(struct soft_peer *soft, bool hung_up)
     rp__stream_end_handshake(peer);
     const struct soft_hold held = stream_visit(stream_device_of(soft->device));
     rp__stream_remove_connection(peer);
+    rp__stream_flush(stream_device_of(soft->device)); /* what report_loss() has queued */
     soft_unlock(held);
 }
 
@@ -378,6 +395,20 @@ static rp_status qp_create(rp_qp *base)
     return RP_OK;
 }
 
+/* A QP that has refused a request goes on answering the reads before it, until it is drained. */
+static rp_status qp_drain(rp_qp *base, uint64_t deadline_ns)
+{
+    (void)deadline_ns;
+    struct stream_qp *qp = (struct stream_qp *)base;
+    const struct soft_hold held = soft_lock(&qp->soft.member);
+    if (qp->soft.tx.attached && soft_qp_state(&qp->soft) == RP_QP_ERROR) {
+        rp__stream_abandon_answers(qp);
+        publish(&qp->soft);
+    }
+    soft_unlock(held);
+    return RP_OK;
+}
+
 static void qp_destroy(rp_qp *base)
 {
     list_qp(base, NULL);
@@ -446,6 +477,7 @@ static const struct rp__device_ops ops = {
     .qp_create = qp_create,
     .qp_destroy = qp_destroy,
     .qp_modify = rp__soft_qp_modify,
+    .qp_drain = qp_drain,
     .qp_open_endpoint = qp_open_endpoint,
 };
 

@@ -62,13 +62,18 @@ void rp__stream_release_payload(struct stream_peer *peer)
     rp__list_remove(&peer->sending_node);
 }
 
+bool rp__stream_is_same_device(const struct stream_peer *own, const struct stream_peer *accepted)
+{
+    return own->open && own->identity.by_endpoint && accepted->open &&
+           !accepted->soft.socket->dialled &&
+           rp__digest_equal(&own->identity.token_hash, &accepted->identity.token_hash);
+}
+
 bool rp__stream_is_partner(const struct stream_qp *qp, const struct stream_peer *arrival,
                            const struct stream_frame *frame)
 {
     const struct stream_peer *own = qp->peer;
     if (own == NULL || frame->from_qp != qp->soft.peer.qp_num)
         return false;
-    return own == arrival ||
-           (own->open && own->identity.by_endpoint && !arrival->soft.socket->dialled &&
-            rp__digest_equal(&own->identity.token_hash, &arrival->identity.token_hash));
+    return own == arrival || rp__stream_is_same_device(own, arrival);
 }

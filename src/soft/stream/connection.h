@@ -27,6 +27,8 @@ void rp__stream_queue_data(struct stream_qp *qp, const struct stream_frame *fram
 /* Stops using the buffers of a payload that is partly sent. */
 void rp__stream_release_payload(struct stream_peer *peer);
 
+/* Whether `accepted` was dialled by the device whose endpoint `own` leads to. */
+bool rp__stream_is_same_device(const struct stream_peer *own, const struct stream_peer *accepted);
 /* Whether a frame that came over `arrival` is from the QP that `qp` is connected to. */
 bool rp__stream_is_partner(const struct stream_qp *qp, const struct stream_peer *arrival,
                            const struct stream_frame *frame);

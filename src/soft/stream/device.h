@@ -15,22 +15,27 @@
 /* The reads and atomics that a responder holds; also the device's `max_reads_in_flight`. */
 #define STREAM_FETCHES_MAX 16U
 
+/* Accepted connections that are at one step of the handshake, oldest first. */
+struct stream_pending {
+    struct rp__list connections;
+    uint32_t count;
+};
+
 /* handshake.c, under the device's mutex. */
 struct stream_admission {
     struct rp__networks allowed;
     bool has_key;
     struct rp__digest key;
     struct rp__digest token_secret;
-    struct rp__list silent;  /* accepted connections that have sent no whole hello, oldest first */
-    struct rp__list proving; /* those that have, and owe their proof of the key */
-    uint32_t pending_count;  /* of both */
-    uint32_t pending_limit;
+    struct stream_pending silent;  /* they have sent no whole hello */
+    struct stream_pending proving; /* they have, and owe their proof of the key */
+    uint32_t pending_limit;        /* of both together */
 };
 
 /* progress.c */
 struct stream_progress {
-    struct rp__watch
-        sockets; /* an epoll set of the connections, which the service thread watches */
+    /* An epoll set of the connections, which the service thread watches. */
+    struct rp__watch sockets;
     struct rp__list connections;
     uint32_t connection_count; /* changes under the device's mutex too */
     bool muted;                /* the service thread leaves the sockets to the application */
@@ -69,6 +74,7 @@ struct stream_identity {
     struct rp__digest proof;
     uint32_t received; /* bytes of the peer's hello, and then of its proof */
     bool hello_sent;
+    struct stream_pending *pending; /* the list that `pending_node` is in, or null */
     struct rp__list pending_node;
     /* If it was dialled by endpoint, the hash that the peer promised. If it was accepted, the hash
      * of the token shown. Two that match lead to the same device. */
@@ -87,10 +93,8 @@ struct stream_input {
     bool bulk;     /* the latest payload was long, so the next may be too */
     bool paused;   /* whole frames are left in the buffer */
     uint64_t heartbeat_ns;
-    /* These let one NAK answer a run of requests. */
-    uint32_t refused_qp;
-    uint32_t refused_sequence;
-    uint8_t refused_attempt;
+    /* The latest request or probe that no QP took, so that one NAK can answer a run of requests. */
+    struct stream_frame turned_away;
 };
 
 struct stream_peer {

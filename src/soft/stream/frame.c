@@ -74,7 +74,8 @@ bool rp__stream_frame_decode(const uint8_t *bytes, struct stream_frame *frame)
     case STREAM_RESPONSE:
         return is_fragment(frame);
     case STREAM_NAK:
-        return frame->length == 0 && frame->code <= STREAM_NAK_OPERATION;
+        return frame->length == 0 && frame->code <= STREAM_NAK_OPERATION &&
+               (frame->code != STREAM_NAK_RNR || frame->imm <= STREAM_RNR_DELAY_MAX_US);
     case STREAM_PROBE:
         return frame->length == 0 && frame->code <= RP_OP_SEND_INVALIDATE;
     case STREAM_ACK:

@@ -12,6 +12,8 @@
 /* QPs take turns on a connection a frame at a time, so this bounds how long one delays another. */
 #define STREAM_PAYLOAD_MAX (256U << 10)
 #define STREAM_MESSAGE_MAX (1U << 31)
+/* InfiniBand's longest. A longer one would let a peer put off the requester's time limit. */
+#define STREAM_RNR_DELAY_MAX_US 655360U
 
 /* ---- The handshake ---- */
 

@@ -31,6 +31,19 @@ static enum role role_of(const struct stream_peer *peer)
     return peer->soft.socket->dialled ? DIALLER : ACCEPTOR;
 }
 
+/* Moves the connection to the end of a list, or with null takes it out of any. */
+static void set_pending(struct stream_identity *identity, struct stream_pending *pending)
+{
+    if (identity->pending != NULL)
+        identity->pending->count--;
+    rp__list_remove(&identity->pending_node);
+    identity->pending = pending;
+    if (pending == NULL)
+        return;
+    rp__list_append(&pending->connections, &identity->pending_node);
+    pending->count++;
+}
+
 /* ---- Settings ---- */
 
 /* Blanks around the secret are left out, so that it does not matter how an editor saved it. */
@@ -58,8 +71,8 @@ static rp_status read_key(const char *path, struct rp__digest *key)
 
 rp_status rp__stream_admission_open(struct stream_admission *admission)
 {
-    rp__list_init(&admission->silent);
-    rp__list_init(&admission->proving);
+    rp__list_init(&admission->silent.connections);
+    rp__list_init(&admission->proving.connections);
     /* Strangers must leave most of the process's descriptors alone. */
     struct rlimit descriptors = {0};
     getrlimit(RLIMIT_NOFILE, &descriptors);
@@ -77,8 +90,7 @@ rp_status rp__stream_admission_open(struct stream_admission *admission)
 
 /* ---- Sending ---- */
 
-/* A new socket has room for the whole handshake, so RP_ERR_AGAIN means that it is still connecting.
- */
+/* A new socket has room for the whole handshake, so RP_ERR_AGAIN means it is still connecting. */
 static rp_status send_bytes(const struct stream_peer *peer, void *bytes, size_t length)
 {
     const int sent = stream_network(peer)->send_vector(peer->soft.socket,
@@ -206,8 +218,7 @@ static rp_status take_hello(struct stream_peer *peer)
         RP__TRY(check_version(peer));
     RP__TRY(status);
     if (role_of(peer) == ACCEPTOR) {
-        rp__list_remove(&identity->pending_node);
-        rp__list_append(&admission_of(peer)->proving, &identity->pending_node);
+        set_pending(identity, &admission_of(peer)->proving);
         RP__TRY(send_hello(peer, STREAM_WELCOME));
     }
     RP__TRY(check_hello(peer));
@@ -308,16 +319,17 @@ static rp_status admit(struct stream_peer *peer)
                        "%s is one more than the %u connections that a device takes",
                        rp__stream_address(peer).text, CONNECTIONS_MAX);
     }
-    /* A real peer speaks at once, so the connection that has been silent longest makes room. */
-    if (admission->pending_count == admission->pending_limit) {
-        const struct rp__list *list =
-            rp__list_empty(&admission->silent) ? &admission->proving : &admission->silent;
-        rp__soft_peer_drop(
-            &RP__CONTAINER(list->next, struct stream_peer, identity.pending_node)->soft,
-            RP_ERR_LIMIT, "too many handshakes are pending");
+    /* The oldest connection of the longer list makes room. Strangers that stall at one step then
+     * cannot take all the room of the other, through which a real peer has to pass as well. */
+    if (admission->silent.count + admission->proving.count == admission->pending_limit) {
+        const struct stream_pending *longer = admission->silent.count > admission->proving.count
+                                                  ? &admission->silent
+                                                  : &admission->proving;
+        struct stream_peer *oldest =
+            RP__CONTAINER(longer->connections.next, struct stream_peer, identity.pending_node);
+        rp__soft_peer_drop(&oldest->soft, RP_ERR_LIMIT, "too many handshakes are pending");
     }
-    rp__list_append(&admission->silent, &peer->identity.pending_node);
-    admission->pending_count++;
+    set_pending(&peer->identity, &admission->silent);
     return RP_OK;
 }
 
@@ -336,8 +348,7 @@ rp_status rp__stream_greet(struct soft_peer *soft)
 
 void rp__stream_end_handshake(struct stream_peer *peer)
 {
-    admission_of(peer)->pending_count -= rp__list_linked(&peer->identity.pending_node);
-    rp__list_remove(&peer->identity.pending_node);
+    set_pending(&peer->identity, NULL);
     rp__timer_stop(&peer->soft.retry);
     if (peer->soft.stream.ready != NULL)
         rp__loop_unwatch(peer->soft.device->base.loop, &peer->soft.stream);

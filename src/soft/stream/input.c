@@ -229,7 +229,8 @@ static void on_end_of_stream(struct stream_peer *peer, int result)
     rp__stream_fail(peer, (rp_status)result);
 }
 
-/* Nothing was read, so the stream is intact, and only this QP fails. */
+/* Nothing was read, so the stream is intact, and only this QP fails. The rest of the payload is
+ * then judged again, and refused as a failed QP's. */
 static void fail_unmapped(struct stream_qp *qp, const struct stream_frame *frame)
 {
     const char *cause = "its buffer is no longer mapped";
@@ -240,7 +241,8 @@ static void fail_unmapped(struct stream_qp *qp, const struct stream_frame *frame
     }
     rp__failure_record(&qp->soft.base, RP_WC_FLUSH_ERR, rp__subject_arrival(frame->code).text,
                        cause);
-    qp->soft.rx.nak = RP_WC_REM_OP_ERR;
+    if (qp->soft.base.attr.type == RP_QP_RC)
+        qp->soft.rx.nak = RP_WC_REM_OP_ERR;
     rp__soft_qp_fail_fatally(&qp->soft, cause);
 }
 
@@ -277,12 +279,10 @@ static uint32_t read_socket(struct stream_peer *peer, bool *drained)
 
     const int result = stream_network(peer)->recv_vector(peer->soft.socket, buffers, count);
     *drained = result < (int)(direct + room);
-    if (result == RP_ERR_BAD_MEMORY && qp != NULL) {
+    if (result == RP_ERR_BAD_MEMORY && qp != NULL)
         fail_unmapped(qp, frame);
-        input->skipping = true;
-    } else if (result <= 0 && result != RP_ERR_AGAIN) {
+    else if (result <= 0 && result != RP_ERR_AGAIN)
         on_end_of_stream(peer, result);
-    }
     if (result <= 0)
         return 0;
     peer->heard = true;

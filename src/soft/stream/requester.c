@@ -190,6 +190,10 @@ static void on_nak(struct stream_qp *qp, const struct stream_frame *frame)
         [STREAM_NAK_ACCESS] = RP_WC_REM_ACCESS_ERR,
         [STREAM_NAK_OPERATION] = RP_WC_REM_OP_ERR,
     };
+    /* No responder refuses a UC request. Giving up on one would complete it while the socket still
+     * reads its buffers. */
+    if (qp->soft.base.attr.type == RP_QP_UC && frame->code != STREAM_NAK_CONNECTING)
+        return;
     const bool in_flight = is_in_flight(qp, frame->sequence);
     if (frame->code > STREAM_NAK_RNR) {
         if (in_flight && acknowledge(qp, frame->sequence))

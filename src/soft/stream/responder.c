@@ -60,22 +60,44 @@ static void send_final_nak(struct stream_qp *qp)
                                               : STREAM_NAK_OPERATION);
 }
 
-void rp__stream_responder_stop(struct stream_qp *qp)
+/* The requester is waiting for more, and on an adapter would hear nothing. */
+void rp__stream_abandon_answers(struct stream_qp *qp)
 {
     struct stream_responder *in = &qp->in;
-    send_ack(qp);
-    if (qp->peer == NULL || !in->started)
+    if (!has_fetches(qp) && !in->resume_due)
         return;
-    if (qp->soft.rx.nak != RP_WC_SUCCESS && soft_qp_state(&qp->soft) == RP_QP_ERROR) {
+    in->attempt = (uint8_t)(in->attempt + in->refusing);
+    in->expected = in->acked;
+    in->fetch_head = in->fetch_tail;
+    in->resume_due = false;
+    in->nak_sent = true;
+    send_nak(qp, in->expected, STREAM_NAK_ABSENT);
+}
+
+void rp__stream_responder_stop(struct stream_qp *qp)
+{
+    send_ack(qp);
+    if (qp->peer == NULL || !qp->in.started)
+        return;
+    if (qp->soft.rx.nak != RP_WC_SUCCESS && soft_qp_state(&qp->soft) == RP_QP_ERROR)
         send_final_nak(qp);
-    } else if (has_fetches(qp) || in->resume_due) {
-        /* The requester is waiting for more, and on an adapter would hear nothing. */
-        in->attempt = (uint8_t)(in->attempt + in->refusing);
-        in->expected = in->acked;
-        in->fetch_head = in->fetch_tail;
-        in->resume_due = false;
-        send_nak(qp, in->expected, STREAM_NAK_ABSENT);
-    }
+    else
+        rp__stream_abandon_answers(qp);
+}
+
+/* If any answer was lost then the latest was, so the NAK names the latest request taken. A
+ * requester that has completed that request ignores the NAK. */
+void rp__stream_report_lost_answers(const struct stream_qp *qp, struct stream_peer *route)
+{
+    if (!qp->in.started || qp->soft.base.attr.type != RP_QP_RC)
+        return;
+    struct stream_frame nak = stream_frame_from(qp, STREAM_NAK, qp->in.expected - 1);
+    nak.code = STREAM_NAK_ABSENT;
+    nak.attempt = qp->in.attempt;
+    rp__stream_queue(route, &nak, NULL);
+    /* The next request may have been refused, and that NAK lost. */
+    nak.sequence++;
+    rp__stream_queue(route, &nak, NULL);
 }
 
 void rp__stream_resume(struct stream_qp *qp)
@@ -100,6 +122,15 @@ static bool is_connecting(const struct stream_peer *arrival, const struct stream
            qp->soft.peer.qp_num == frame->from_qp;
 }
 
+/* Whether the request directly follows one that has been turned away, and needs no NAK of its own.
+ */
+static bool continues_run(const struct stream_frame *last, const struct stream_frame *frame)
+{
+    return last->type == STREAM_REQUEST && frame->type == STREAM_REQUEST &&
+           last->from_qp == frame->from_qp && last->attempt == frame->attempt &&
+           frame->sequence == last->sequence + (frame->offset == 0);
+}
+
 /* The answer goes back the way that the frame came, and says no more than silence would. */
 static bool turn_away(struct stream_peer *arrival, const struct stream_frame *frame)
 {
@@ -114,16 +145,9 @@ static bool turn_away(struct stream_peer *arrival, const struct stream_frame *fr
             rp__stream_queue(arrival, &answer, NULL);
         return false;
     }
-    if (frame->type == STREAM_REQUEST && input->refused_qp == frame->from_qp &&
-        input->refused_attempt == frame->attempt &&
-        frame->sequence - input->refused_sequence < SEQUENCE_SPAN)
-        return false;
-    if (frame->type == STREAM_REQUEST) {
-        input->refused_qp = frame->from_qp;
-        input->refused_attempt = frame->attempt;
-        input->refused_sequence = frame->sequence;
-    }
-    rp__stream_queue(arrival, &answer, NULL);
+    if (!continues_run(&input->turned_away, frame))
+        rp__stream_queue(arrival, &answer, NULL);
+    input->turned_away = *frame;
     return false;
 }
 
@@ -179,7 +203,10 @@ void rp__stream_on_probe(struct stream_peer *arrival, struct stream_qp *qp,
     struct stream_frame answer = stream_reply_to(frame, rnr ? STREAM_NAK : STREAM_RESUME);
     answer.code = rnr ? STREAM_NAK_RNR : 0;
     answer.imm = rnr ? qp->soft.tuning.rnr_delay_us : rp__rq_count(qp->soft.rx.queue);
-    rp__stream_queue(qp->peer, &answer, NULL);
+    /* The answer takes the same connection as the NAK that halted the requester. On the other, it
+     * could overtake the NAK for an earlier probe, which would then rewind a request already taken.
+     */
+    rp__stream_queue(qp->in.refusing ? qp->peer : arrival, &answer, NULL);
 }
 
 /* ---- Taking requests ---- */

@@ -7,8 +7,7 @@
 
 #include "soft/stream/connection.h"
 
-/* In these, `qp` is the frame's destination if the frame is from its partner, and otherwise null.
- */
+/* In these, `qp` is the frame's destination if the frame is from its partner, and else null. */
 
 /* Whether the request lacks only a receive. */
 bool rp__stream_needs_receive(const struct stream_qp *qp, const struct stream_frame *frame);
@@ -34,5 +33,10 @@ void rp__stream_send_acks(struct stream_device *device);
 void rp__stream_resume(struct stream_qp *qp);
 /* Queues what a QP still owes its peer now that it has failed, or is being reset. */
 void rp__stream_responder_stop(struct stream_qp *qp);
+/* Gives up the responses and the RESUME that a stopped QP owes. It must have a connection. */
+void rp__stream_abandon_answers(struct stream_qp *qp);
+/* The QP's connection is lost, but `route` still leads to its partner, which may be waiting for
+ * answers that will never come. */
+void rp__stream_report_lost_answers(const struct stream_qp *qp, struct stream_peer *route);
 
 #endif
