@@ -177,6 +177,24 @@ CASE(source_unmapped)
     tear_down();
 }
 
+/* The service thread starts this request after a millisecond, and takes several to copy it. */
+CASE(source_unmapped_while_copied)
+{
+    const uint32_t length = 256 * AREA;
+    set_up();
+    uint8_t *data = mmap(NULL, length, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    OK(rp_mr_destroy(near));
+    OK(rp_mr_destroy(far));
+    OK(rp_mr_register(pd, data, length, 0, &near));
+    OK(rp_mr_alloc(pd, length, RIGHTS, &far));
+    POST(42, RP_OP_WRITE, RP_SEND_SIGNALED, rp_mr_sge(near, 0, length), far);
+    usleep(2000);
+    if (wrong)
+        munmap(data, length);
+    expect(0, 42, wrong ? RP_WC_LOC_PROT_ERR : RP_WC_SUCCESS);
+    tear_down();
+}
+
 CASE(read_target_replaced)
 {
     skip_without_userfaultfd();
@@ -401,6 +419,7 @@ int main(int argc, char **argv)
         {"receives_share_buffer", receives_share_buffer},
         {"send_without_fence", send_without_fence},
         {"source_unmapped", source_unmapped},
+        {"source_unmapped_while_copied", source_unmapped_while_copied},
         {"read_target_replaced", read_target_replaced},
         {"region_destroyed_early", region_destroyed_early},
         {"region_overflows", region_overflows},

@@ -42,6 +42,7 @@ MISTAKES = [
     Mistake(NATIVE, "receives_share_buffer", ["warning: shared_buffer"]),
     Mistake(NATIVE, "send_without_fence", ["error: missing_fence"], REQUEST + ".*request 41"),
     Mistake(NATIVE, "source_unmapped", ["error: unmapped"]),
+    Mistake(NATIVE, "source_unmapped_while_copied", ["error: unmapped"]),
     Mistake(NATIVE, "read_target_replaced", ["error: unmapped"]),
     Mistake(NATIVE, "region_destroyed_early", ["error: deregistered"]),
     Mistake(NATIVE, "region_overflows", ["error: overflow"], r"MR \d+, 200 bytes .* offset 200"),

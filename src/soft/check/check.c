@@ -191,7 +191,7 @@ static void close_device(rp_device *device)
     pthread_mutex_lock(&mutex);
     rp__list_remove(&checked->node);
     pthread_mutex_unlock(&mutex);
-    const rp__lock_hold hold = rp__lock(&rp__check_lock);
+    rp__lock_hold hold = rp__lock(&rp__check_lock);
     rp__buffers_trim();
     rp__unlock(&rp__check_lock, hold);
     rp__quarantine_verify();

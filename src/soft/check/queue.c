@@ -242,7 +242,7 @@ static void hold_back(struct check_qp *qp)
 
 static void count_poll(void)
 {
-    const rp__lock_hold hold = rp__lock(&rp__check_lock);
+    rp__lock_hold hold = rp__lock(&rp__check_lock);
     atomic_store_explicit(&polls, polls + 1, memory_order_relaxed);
     RP__LIST_EACH (node, &holders) {
         struct check_qp *qp = holder_at(node);
@@ -260,7 +260,7 @@ void rp__check_start_held(void)
 {
     if (!rp__check_holds_requests())
         return;
-    const rp__lock_hold hold = rp__lock(&rp__check_lock);
+    rp__lock_hold hold = rp__lock(&rp__check_lock);
     RP__LIST_EACH (node, &holders)
         start(holder_at(node), false);
     rp__unlock(&rp__check_lock, hold);
@@ -395,7 +395,7 @@ static rp_status post_one_send(struct check_qp *qp, struct rp__site *site, const
 static rp_status post_send(rp_qp *base, const rp_send_wr *wrs, uint32_t count, uint32_t *posted)
 {
     struct check_qp *qp = qp_of(base);
-    const rp__lock_hold hold = rp__lock(&rp__check_lock);
+    rp__lock_hold hold = rp__lock(&rp__check_lock);
     struct rp__site *site = rp__site_here(__builtin_return_address(0));
     rp_status status = RP_OK;
     uint32_t taken = 0;
@@ -413,7 +413,7 @@ static rp_status post_send(rp_qp *base, const rp_send_wr *wrs, uint32_t count, u
 static rp_status post_bind(rp_qp *base, const rp_bind_wr *wr, uint32_t *key)
 {
     struct check_qp *qp = qp_of(base);
-    const rp__lock_hold hold = rp__lock(&rp__check_lock);
+    rp__lock_hold hold = rp__lock(&rp__check_lock);
     const rp_status status =
         add_send(qp, rp__site_here(__builtin_return_address(0)),
                  &(rp_send_wr){.id = wr->id, .opcode = RP_OP_BIND, .flags = wr->flags});
@@ -470,7 +470,7 @@ static rp_status post_one_recv(struct check_qp *qp, struct rp__site *site, const
 
 static rp_status post_recv(rp_qp *base, const rp_recv_wr *wrs, uint32_t count, uint32_t *posted)
 {
-    const rp__lock_hold hold = rp__lock(&rp__check_lock);
+    rp__lock_hold hold = rp__lock(&rp__check_lock);
     struct rp__site *site = rp__site_here(__builtin_return_address(0));
     rp_status status = RP_OK;
     uint32_t taken = 0;
@@ -505,7 +505,7 @@ static rp_status post_one_srq_recv(rp_srq *base, struct rp__site *site, const rp
 static rp_status post_srq_recv(rp_srq *base, const rp_recv_wr *wrs, uint32_t count,
                                uint32_t *posted)
 {
-    const rp__lock_hold hold = rp__lock(&rp__check_lock);
+    rp__lock_hold hold = rp__lock(&rp__check_lock);
     struct rp__site *site = rp__site_here(__builtin_return_address(0));
     rp_status status = RP_OK;
     for (*posted = 0;
@@ -672,7 +672,7 @@ static bool match_polled(rp_cq *cq, rp_wc *wcs, int count)
     const struct check_device *device = check_device_of(&cq->object);
     bool intact = true;
     bool failures = false;
-    const rp__lock_hold hold = rp__lock(&rp__check_lock);
+    rp__lock_hold hold = rp__lock(&rp__check_lock);
     for (rp_wc *wc = wcs; wc != wcs + count; wc++) {
         struct check_qp *qp = find_qp(device, wc->qp_num);
         failures |= wc->status != RP_WC_SUCCESS;
@@ -716,7 +716,7 @@ static int poll_cq(rp_cq *base, rp_wc *wcs, int max)
     struct check_cq *cq = cq_of(base);
     if (rp__check_holds_requests())
         count_poll();
-    const rp__lock_hold hold = rp__lock(&cq->lock);
+    rp__lock_hold hold = rp__lock(&cq->lock);
     const int count = cq->poll(base, wcs, max);
     const bool intact = count <= 0 || match_polled(base, wcs, count);
     if (count == RP_ERR_OVERRUN)
@@ -731,7 +731,7 @@ static int poll_cq(rp_cq *base, rp_wc *wcs, int max)
 
 static struct rp__site *creation_site(const void *caller)
 {
-    const rp__lock_hold hold = rp__lock(&rp__check_lock);
+    rp__lock_hold hold = rp__lock(&rp__check_lock);
     struct rp__site *site = rp__site_here(caller);
     rp__unlock(&rp__check_lock, hold);
     return site;
@@ -795,7 +795,7 @@ static void srq_destroy(rp_srq *base)
 {
     struct check_device *device = check_device_of(&base->object);
     struct check_srq *srq = srq_of(base);
-    const rp__lock_hold hold = rp__lock(&rp__check_lock);
+    rp__lock_hold hold = rp__lock(&rp__check_lock);
     rp__list_move_all(&srq->disclaimed, &srq->receives.posted);
     RP__LIST_EACH (node, &srq->receives.posted)
         rp__handles_remove(&device->srq_receives, request_at(node)->handle);
@@ -904,7 +904,7 @@ static rp_status qp_create(rp_qp *base)
     ring_init(&qp->receives);
     rp__list_init(&qp->held);
     rp__list_init(&qp->answered);
-    const rp__lock_hold hold = rp__lock(&rp__check_lock);
+    rp__lock_hold hold = rp__lock(&rp__check_lock);
     device->qps[SOFT_QP_INDEX(base->local.qp_num)] = qp;
     rp__unlock(&rp__check_lock, hold);
     count_demand(&base->attr, 1);
@@ -922,7 +922,7 @@ static void qp_destroy(rp_qp *base)
 
 static void start_own(struct check_qp *qp)
 {
-    const rp__lock_hold hold = rp__lock(&rp__check_lock);
+    rp__lock_hold hold = rp__lock(&rp__check_lock);
     start_unprompted(qp);
     rp__unlock(&rp__check_lock, hold);
 }
@@ -995,7 +995,7 @@ static rp_status qp_drain(rp_qp *base, uint64_t deadline_ns)
 static void qp_backlog(rp_qp *base, struct rp__qp_backlog *backlog)
 {
     struct check_qp *qp = qp_of(base);
-    const rp__lock_hold hold = rp__lock(&rp__check_lock);
+    rp__lock_hold hold = rp__lock(&rp__check_lock);
     qp->device->inner->qp_backlog(base, backlog);
     if (!rp__list_empty(&qp->held))
         backlog->sends += qp->sends.tail - request_at(qp->held.next)->position;
@@ -1005,7 +1005,7 @@ static void qp_backlog(rp_qp *base, struct rp__qp_backlog *backlog)
 static uint32_t qp_sends_held(rp_qp *base)
 {
     const struct check_qp *qp = qp_of(base);
-    const rp__lock_hold hold = rp__lock(&rp__check_lock);
+    rp__lock_hold hold = rp__lock(&rp__check_lock);
     const uint32_t count = qp->sends.tail - qp->released;
     rp__unlock(&rp__check_lock, hold);
     return count;

@@ -95,7 +95,7 @@ void rp__check_regions_close(struct check_device *device)
 static rp_status begin(rp_mr *mr, const void *caller)
 {
     struct check_region *region = region_of(mr);
-    const rp__lock_hold hold = rp__lock(&rp__check_lock);
+    rp__lock_hold hold = rp__lock(&rp__check_lock);
     region->site = rp__site_here(caller);
     rp__unlock(&rp__check_lock, hold);
     region->mr = mr;
@@ -172,7 +172,7 @@ rp_status rp__check_mr_alloc(rp_mr *mr)
 static void withdraw(const struct check_device *device, struct check_region *region)
 {
     struct check_region *_Atomic *entry = &device->regions[rp__key_index(region->mr->lkey)];
-    const rp__lock_hold hold = rp__lock(&rp__check_lock);
+    rp__lock_hold hold = rp__lock(&rp__check_lock);
     *entry = NULL;
     RP__LIST_EACH (node, &region->spans) {
         struct check_span *span = RP__CONTAINER(node, struct check_span, node);

@@ -1,8 +1,10 @@
 #include "soft/check/request.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/uio.h>
 
 #include "core/device.h"
 #include "queue/sge.h"
@@ -76,15 +78,21 @@ static void on_conflict(const struct check_claim *claim, const struct check_clai
                "it sends data that may not have arrived, since no fence orders it after ", other);
 }
 
-static bool is_mapped(const struct check_span *span, bool probe)
+static void report_unmapped(const struct check_span *span)
 {
-    if (!span->region->foreign || rp__check_is_mapped(span->region, span->data, span->length,
-                                                      span->request->has_targets, probe))
-        return true;
     report(RP__MISTAKE_UNMAPPED, span,
            "the memory was unmapped or replaced after it was registered, so the request fails",
            NULL);
-    return false;
+}
+
+static bool is_mapped(const struct check_span *span)
+{
+    const bool mapped =
+        !span->region->foreign || rp__check_is_mapped(span->region, span->data, span->length,
+                                                      span->request->has_targets, false);
+    if (!mapped)
+        report_unmapped(span);
+    return mapped;
 }
 
 /* ---- Contents ---- */
@@ -173,20 +181,20 @@ static uint32_t first_change_in_tail(const struct check_span *span)
     return at;
 }
 
-static bool is_unchanged(const struct check_span *span)
+static bool is_unchanged(const struct check_span *span, const uint8_t *contents)
 {
     if (is_fetch(span->request))
-        return span->data[0] == POISON && memcmp(span->data, span->data + 1, span->length - 1) == 0;
-    return digest_of(span->data, body_length(span)) == span->digest;
+        return contents[0] == POISON && memcmp(contents, contents + 1, span->length - 1) == 0;
+    return digest_of(contents, body_length(span)) == span->digest;
 }
 
-/* `filled` bytes of a target have arrived. A peer's writes are counted before they land, so the
- * count is read after the contents. */
-static void verify_span(const struct check_span *span, uint32_t filled)
+/* `contents` is the buffer or a copy, and `filled` bytes of a target have arrived. A peer's writes
+ * are counted before they land, so the count is read after the contents. */
+static void verify_span(const struct check_span *span, const uint8_t *contents, uint32_t filled)
 {
     if (!check_claim_is_exclusive(&span->claim))
         return;
-    const bool same_body = is_unchanged(span);
+    const bool same_body = is_unchanged(span, contents);
     const uint32_t change = first_change_in_tail(span);
     if ((same_body && change == span->length) ||
         rp__check_peer_writes(span->region, span->data, span->length) != span->peer_writes)
@@ -236,7 +244,7 @@ void rp__request_locate(struct check_request *request, const rp_pd *pd, const rp
             continue;
         span->data = region->mr->data + (sges[i].addr - region->mr->addr);
         span->length = sges[i].length;
-        if (!is_mapped(span, false)) {
+        if (!is_mapped(span)) {
             span->region = NULL;
             request->sges[i].lkey = 0;
         } else if (request->has_targets) {
@@ -290,27 +298,60 @@ void rp__request_copy_inline(struct check_request *request, const rp_sge *sges, 
     }
 }
 
+/* Has the kernel make the copy, so that it fails if another thread unmaps the memory meanwhile. */
+static bool stage_safely(const struct check_span *span)
+{
+    uint8_t *staged = check_staged(span, false);
+    for (size_t done = 0; done < span->length;) {
+        const struct iovec to = {staged + done, span->length - done};
+        const struct iovec from = {span->data + done, span->length - done};
+        const ssize_t count = process_vm_readv(rp__thread_id(), &to, 1, &from, 1, 0);
+        if (count > 0) {
+            done += (size_t)count;
+            continue;
+        }
+        /* A sandbox may forbid the call. */
+        if (errno == EFAULT ||
+            !rp__check_is_mapped(span->region, span->data, span->length, false, true))
+            return false;
+        memcpy(staged, span->data, span->length);
+        break;
+    }
+    return true;
+}
+
+/* The program may never poll for a request that starts unprompted, so it is verified now. */
+static bool stage_source(const struct check_span *span, bool unprompted)
+{
+    uint8_t *contents = span->region->foreign ? check_staged(span, false) : span->data;
+    if (span->region->foreign) {
+        if (!rp__check_is_mapped(span->region, span->data, span->length, false, false) ||
+            (unprompted && !stage_safely(span)))
+            return false;
+        if (!unprompted)
+            memcpy(contents, span->data, span->length);
+    }
+    if (unprompted)
+        verify_span(span, contents, 0);
+    return true;
+}
+
 void rp__request_start(struct check_request *request, bool unprompted)
 {
+    rp__dma_begin();
     for (uint32_t i = 0; i < request->span_count && !request->has_targets; i++) {
         struct check_span *span = &request->spans[i];
-        if (span->region == NULL || (!span->region->foreign && !unprompted))
+        if (span->region == NULL)
             continue;
-        if (!is_mapped(span, unprompted)) {
+        if (!stage_source(span, unprompted)) {
+            report_unmapped(span);
             check_span_release(span);
             request->sges[i].lkey = 0;
-            continue;
-        }
-        rp__dma_begin();
-        /* The program may never poll for this request. */
-        if (unprompted)
-            verify_span(span, 0);
-        if (span->region->foreign) {
-            memcpy(check_staged(span, false), span->data, span->length);
+        } else if (span->region->foreign) {
             redirect(span, &request->sges[i]);
         }
-        rp__dma_end();
     }
+    rp__dma_end();
 }
 
 static bool finish_span(const struct check_span *span, uint32_t length, bool verify)
@@ -324,11 +365,11 @@ static bool finish_span(const struct check_span *span, uint32_t length, bool ver
     }
     if (span->region == NULL || (!delivers && !verify))
         return true;
-    if (!is_mapped(span, false))
+    if (!is_mapped(span))
         return false;
     rp__buffer_set_forbidden(&span->claim, false);
     if (verify)
-        verify_span(span, length);
+        verify_span(span, span->data, length);
     if (delivers)
         memcpy(span->data, check_staged(span, true), length);
     return true;
