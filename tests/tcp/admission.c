@@ -329,6 +329,26 @@ static void half_open_connections_leave_descriptors_for_a_real_peer(const void *
         socket_reset(strangers[i]);
 }
 
+static void idle_strangers_make_room_and_real_peers_stay(const void *unused)
+{
+    (void)unused;
+    struct side *server = side_with((struct options){.few_descriptors = true});
+    const struct pair by_endpoint = PAIR(&sends, .peer = server);
+    const struct pair managed = PAIR(&sends, .peer = server, .managed = true);
+    expect_works(&by_endpoint, 0, SMALL);
+    const uint16_t port = listen_on(server);
+    const struct hello hello = dialler_hello(&no_gid);
+    int strangers[2 * DESCRIPTORS];
+    for (size_t i = 0; i < COUNT_OF(strangers); i++)
+        strangers[i] = mock_dial(port, &hello, NULL);
+    expect(usage_of(server).descriptors <= DESCRIPTORS / 8 * 7 + 1);
+    expect_works(&by_endpoint, 0, SMALL);
+    expect_works(&managed, 0, SMALL);
+    expect_admitted(side_here(), server);
+    for (size_t i = 0; i < COUNT_OF(strangers); i++)
+        socket_reset(strangers[i]);
+}
+
 static void strangers_that_owe_a_proof_do_not_crowd_out_a_newcomer(const void *unused)
 {
     (void)unused;
@@ -517,6 +537,7 @@ void add_admission_cases(void)
     CASE("admission", a_bad_key_file_keeps_the_device_shut);
     CASE("admission", a_proof_fits_one_handshake_and_one_role);
     CASE("strangers", half_open_connections_leave_descriptors_for_a_real_peer);
+    CASE("strangers", idle_strangers_make_room_and_real_peers_stay);
     CASE("strangers", strangers_that_owe_a_proof_do_not_crowd_out_a_newcomer);
     CASE("strangers", slow_senders_hold_up_nobody_and_reserve_nothing);
     CASE("strangers", a_stranger_that_never_reads_its_answers_is_dropped);

@@ -147,10 +147,7 @@ struct mock mock_take_call(rp_qp_attr attr, struct hello *hello)
     nonce++;
     memcpy(mock.gid.bytes + 8, &nonce, sizeof nonce);
     const rp_endpoint endpoint = {.gid = mock.gid, .qp_num = MOCK_QP, .psn = MOCK_PSN};
-    if (attr.type == RP_QP_UD)
-        ah_create(&mock.end, mock.end.pd, &endpoint);
-    else
-        expect_ok(rp_connect_endpoint(mock.end.qp, &endpoint));
+    expect_ok(rp_connect_endpoint(mock.end.qp, &endpoint));
     mock.fd = socket_accept(listener);
     close(listener);
     expect(socket_receive(mock.fd, hello, sizeof *hello));
@@ -159,7 +156,12 @@ struct mock mock_take_call(rp_qp_attr attr, struct hello *hello)
 
 struct mock mock_open(rp_qp_attr attr)
 {
-    struct hello hello;
+    struct hello hello = dialler_hello(&(rp_gid){{0}});
+    if (attr.type == RP_QP_UD) {
+        const struct end end = end_create(side_here(), NULL, attr);
+        return (struct mock){.fd = mock_dial(port_of_gid(&end.info.local.gid), &hello, NULL),
+                             .end = end};
+    }
     const struct mock mock = mock_take_call(attr, &hello);
     hello = acceptor_hello(&mock.gid);
     expect(socket_send(mock.fd, &hello, sizeof hello));

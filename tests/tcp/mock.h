@@ -58,7 +58,7 @@ struct frame {
     uint64_t at[FIELD_COUNT];
 };
 
-/* A connection that the device has dialled, with one QP whose peer is MOCK_QP. */
+/* A connection to the device of this process, with one QP whose peer is MOCK_QP. */
 struct mock {
     int fd;
     rp_gid gid;
@@ -88,7 +88,7 @@ int mock_dial(uint16_t port, const struct hello *hello, struct hello *answer);
 
 /* Makes a QP in this process, and takes its device's connection and hello. */
 struct mock mock_take_call(rp_qp_attr attr, struct hello *hello);
-/* The same, and finishes the handshake. */
+/* The same, and finishes the handshake. A UD QP has no peer, so for that the mock dials. */
 struct mock mock_open(rp_qp_attr attr);
 /* A header from MOCK_QP to the mock's QP. */
 struct frame mock_frame(const struct mock *mock, enum frame_type type, uint64_t sequence);

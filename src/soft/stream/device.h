@@ -15,8 +15,8 @@
 /* The reads and atomics that a responder holds; also the device's `max_reads_in_flight`. */
 #define STREAM_FETCHES_MAX 16U
 
-/* Accepted connections that are at one step of the handshake, oldest first. */
-struct stream_pending {
+/* Accepted connections that have come equally far, oldest first. */
+struct stream_stage {
     struct rp__list connections;
     uint32_t count;
 };
@@ -27,9 +27,10 @@ struct stream_admission {
     bool has_key;
     struct rp__digest key;
     struct rp__digest token_secret;
-    struct stream_pending silent;  /* they have sent no whole hello */
-    struct stream_pending proving; /* they have, and owe their proof of the key */
-    uint32_t pending_limit;        /* of both together */
+    struct stream_stage silent;  /* they have sent no whole hello */
+    struct stream_stage proving; /* they have, and owe their proof of the key */
+    struct stream_stage admitted;
+    uint32_t pending_limit; /* of `silent` and `proving` together */
 };
 
 /* progress.c */
@@ -74,8 +75,8 @@ struct stream_identity {
     struct rp__digest proof;
     uint32_t received; /* bytes of the peer's hello, and then of its proof */
     bool hello_sent;
-    struct stream_pending *pending; /* the list that `pending_node` is in, or null */
-    struct rp__list pending_node;
+    struct stream_stage *stage; /* the list that `stage_node` is in, or null */
+    struct rp__list stage_node;
     /* If it was dialled by endpoint, the hash that the peer promised. If it was accepted, the hash
      * of the token shown. Two that match lead to the same device. */
     struct rp__digest token_hash;

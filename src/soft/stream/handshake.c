@@ -17,6 +17,7 @@
 #define KEY_MOST 1024U
 #define PENDING_MAX 1024U
 #define CONNECTIONS_MAX 16384U
+#define EVICTION_TRIES 16U
 #define HELLO_SIZE ((uint32_t)sizeof(struct stream_hello))
 
 enum role { DIALLER, ACCEPTOR };
@@ -32,16 +33,28 @@ static enum role role_of(const struct stream_peer *peer)
 }
 
 /* Moves the connection to the end of a list, or with null takes it out of any. */
-static void set_pending(struct stream_identity *identity, struct stream_pending *pending)
+static void set_stage(struct stream_identity *identity, struct stream_stage *stage)
 {
-    if (identity->pending != NULL)
-        identity->pending->count--;
-    rp__list_remove(&identity->pending_node);
-    identity->pending = pending;
-    if (pending == NULL)
+    if (identity->stage != NULL)
+        identity->stage->count--;
+    rp__list_remove(&identity->stage_node);
+    identity->stage = stage;
+    if (stage == NULL)
         return;
-    rp__list_append(&pending->connections, &identity->pending_node);
-    pending->count++;
+    rp__list_append(&stage->connections, &identity->stage_node);
+    stage->count++;
+}
+
+static struct stream_peer *oldest_at(const struct stream_stage *stage)
+{
+    return RP__CONTAINER(stage->connections.next, struct stream_peer, identity.stage_node);
+}
+
+static uint64_t descriptor_limit(void)
+{
+    struct rlimit descriptors = {0};
+    getrlimit(RLIMIT_NOFILE, &descriptors);
+    return descriptors.rlim_cur;
 }
 
 /* ---- Settings ---- */
@@ -73,10 +86,9 @@ rp_status rp__stream_admission_open(struct stream_admission *admission)
 {
     rp__list_init(&admission->silent.connections);
     rp__list_init(&admission->proving.connections);
+    rp__list_init(&admission->admitted.connections);
     /* Strangers must leave most of the process's descriptors alone. */
-    struct rlimit descriptors = {0};
-    getrlimit(RLIMIT_NOFILE, &descriptors);
-    admission->pending_limit = (uint32_t)RP__MIN(descriptors.rlim_cur / 4 + 1, PENDING_MAX);
+    admission->pending_limit = (uint32_t)RP__MIN(descriptor_limit() / 4 + 1, PENDING_MAX);
 
     char text[RP_SETTING_VALUE_MAX];
     rp__setting_text(RP__SETTING_TCP_ALLOW, text, sizeof text);
@@ -218,7 +230,7 @@ static rp_status take_hello(struct stream_peer *peer)
         RP__TRY(check_version(peer));
     RP__TRY(status);
     if (role_of(peer) == ACCEPTOR) {
-        set_pending(identity, &admission_of(peer)->proving);
+        set_stage(identity, &admission_of(peer)->proving);
         RP__TRY(send_hello(peer, STREAM_WELCOME));
     }
     RP__TRY(check_hello(peer));
@@ -248,6 +260,8 @@ static rp_status open_connection(struct stream_peer *peer)
     struct stream_device *device = stream_device_of(peer->soft.device);
     const struct rp__digest *token = &stream_peer_hello(peer)->token;
     rp__stream_end_handshake(peer);
+    if (role_of(peer) == ACCEPTOR)
+        set_stage(&peer->identity, &device->admission.admitted);
     peer->identity.token_hash =
         role_of(peer) == DIALLER ? *token : rp__sha256(token, sizeof *token);
     if (!peer->identity.by_endpoint) {
@@ -304,6 +318,46 @@ static void on_timeout(struct rp__timer *timer)
 
 /* ---- Starting and ending ---- */
 
+/* Whether a QP or a request for one depends on an accepted connection. Its sender's datagrams do
+ * not count, because they may be lost and it dials again. */
+static bool is_in_use(const struct stream_peer *peer)
+{
+    if (!rp__list_empty(&peer->qps) || !rp__list_empty(&peer->soft.cm_qps) ||
+        !rp__list_empty(&peer->soft.conn_requests))
+        return true;
+    RP__LIST_EACH (node, &peer->soft.device->peers) {
+        const struct stream_peer *own = RP__CONTAINER(node, struct stream_peer, soft.node);
+        if (!rp__list_empty(&own->qps) && rp__stream_is_same_device(own, peer))
+            return true;
+    }
+    return false;
+}
+
+/* Descriptors are given out lowest first, so a high one that is open shows a shortage. */
+static bool is_short_of_descriptors(void)
+{
+    return fcntl((int)RP__MIN(descriptor_limit() / 8 * 7, INT32_MAX), F_GETFD) >= 0;
+}
+
+/* Without a key anybody can finish the handshake and then stay, so an unused connection makes room
+ * when room runs out. It is left alone until then, because it may be a real peer's whose QPs are
+ * not connected here yet. */
+static void make_room(struct stream_device *device)
+{
+    struct stream_stage *admitted = &device->admission.admitted;
+    if (device->progress.connection_count < CONNECTIONS_MAX && !is_short_of_descriptors())
+        return;
+    for (uint32_t i = 0; i < RP__MIN(admitted->count, EVICTION_TRIES); i++) {
+        struct stream_peer *oldest = oldest_at(admitted);
+        if (!is_in_use(oldest)) {
+            rp__soft_peer_drop(&oldest->soft, RP_ERR_LIMIT,
+                               "an unused connection had to make room");
+            return;
+        }
+        set_stage(&oldest->identity, admitted);
+    }
+}
+
 static rp_status admit(struct stream_peer *peer)
 {
     struct stream_admission *admission = admission_of(peer);
@@ -313,7 +367,9 @@ static rp_status admit(struct stream_peer *peer)
         send_hello(peer, STREAM_NOT_ALLOWED);
         return rp_fail(RP_ERR_PERMISSION, "%s is outside tcp_allow", rp__stream_address(peer).text);
     }
-    if (stream_device_of(peer->soft.device)->progress.connection_count >= CONNECTIONS_MAX) {
+    struct stream_device *device = stream_device_of(peer->soft.device);
+    make_room(device);
+    if (device->progress.connection_count >= CONNECTIONS_MAX) {
         send_hello(peer, STREAM_FULL);
         return rp_fail(RP_ERR_PERMISSION,
                        "%s is one more than the %u connections that a device takes",
@@ -322,14 +378,13 @@ static rp_status admit(struct stream_peer *peer)
     /* The oldest connection of the longer list makes room. Strangers that stall at one step then
      * cannot take all the room of the other, through which a real peer has to pass as well. */
     if (admission->silent.count + admission->proving.count == admission->pending_limit) {
-        const struct stream_pending *longer = admission->silent.count > admission->proving.count
-                                                  ? &admission->silent
-                                                  : &admission->proving;
-        struct stream_peer *oldest =
-            RP__CONTAINER(longer->connections.next, struct stream_peer, identity.pending_node);
-        rp__soft_peer_drop(&oldest->soft, RP_ERR_LIMIT, "too many handshakes are pending");
+        const struct stream_stage *longer = admission->silent.count > admission->proving.count
+                                                ? &admission->silent
+                                                : &admission->proving;
+        rp__soft_peer_drop(&oldest_at(longer)->soft, RP_ERR_LIMIT,
+                           "too many handshakes are pending");
     }
-    set_pending(&peer->identity, &admission->silent);
+    set_stage(&peer->identity, &admission->silent);
     return RP_OK;
 }
 
@@ -348,7 +403,7 @@ rp_status rp__stream_greet(struct soft_peer *soft)
 
 void rp__stream_end_handshake(struct stream_peer *peer)
 {
-    set_pending(&peer->identity, NULL);
+    set_stage(&peer->identity, NULL);
     rp__timer_stop(&peer->soft.retry);
     if (peer->soft.stream.ready != NULL)
         rp__loop_unwatch(peer->soft.device->base.loop, &peer->soft.stream);

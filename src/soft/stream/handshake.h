@@ -14,7 +14,7 @@
 rp_status rp__stream_admission_open(struct stream_admission *admission);
 /* The transport's `greet`. */
 rp_status rp__stream_greet(struct soft_peer *soft);
-/* Harmless if the handshake has ended, or never began. */
+/* Also for a connection that is being dropped, whether its handshake has ended or never began. */
 void rp__stream_end_handshake(struct stream_peer *peer);
 
 #endif
