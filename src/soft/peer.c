@@ -255,10 +255,30 @@ rp_status rp__soft_peer_by_gid(struct soft_device *device, rp_gid gid, uint32_t 
     return status == RP_ERR_REFUSED || status == RP_ERR_UNREACHABLE ? RP_OK : status;
 }
 
+/* TCP doubles its pauses during a partition, and may stay silent for seconds after the end of it.
+ * So a new request does not queue behind retransmissions, but gets a connection of its own. */
+static void bypass_if_cut_off(struct soft_route *route)
+{
+    struct soft_peer *peer = route->peer;
+    const struct rp__link_network *network = peer->device->link->network;
+    if (network == NULL)
+        return;
+    if (peer->state == SOFT_PEER_READY) {
+        if (network->is_cut_off(peer->socket, RP__NS_PER_S))
+            rp__list_remove(&route->node);
+    } else if (rp__list_empty(&peer->cm_qps) && network->is_cut_off(peer->socket, 0)) {
+        rp__soft_peer_drop(peer, RP_ERR_CANCELED, "it is being dialled again");
+    }
+}
+
 rp_status rp__soft_peer_by_address(struct soft_device *device,
                                    const struct rp__link_address *address, struct soft_peer **peer)
 {
-    const struct soft_route *route = find_route(device, address);
+    struct soft_route *route = find_route(device, address);
+    if (route != NULL) {
+        bypass_if_cut_off(route);
+        route = find_route(device, address);
+    }
     *peer = route != NULL ? route->peer : NULL;
     const rp_status status = route != NULL ? RP_OK : dial(device, address, peer);
     if (route == NULL && *peer != NULL) {
