@@ -1,5 +1,5 @@
 /* The software device: its identity, its tables of numbered objects, and its faults.
- * docs/software-device.md describes how the parts of src/soft work together.
+ * docs/architecture.md describes how the parts of src/soft work together.
  *
  * Locks nest as the device's mutex, a progress group's lock, `wake_mutex`. The device's mutex
  * guards the fields here unless they say otherwise. */
