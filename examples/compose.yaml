@@ -1,4 +1,5 @@
-# Runs allreduce.c in two containers that share only a network, so its ranks meet over tcp:
+# Runs allreduce.c in two containers that share only a network, so its ranks meet over tcp.
+# From the top of a checkout:
 #
 #     docker compose -f examples/compose.yaml up --build
 #
