@@ -103,7 +103,7 @@ int main(int argc, char **argv)
         rank = strtoul(argv[1], &end, 10);
         ranks = (size_t)argc - 2;
     }
-    if (rank >= ranks || end == argv[1] || *end != '\0') {
+    if (argc <= 2 || rank >= ranks || end == argv[1] || *end != '\0') {
         fputs("usage: allreduce RANK ADDRESS..., with one address for each rank from 0\n", stderr);
         return 2;
     }

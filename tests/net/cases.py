@@ -214,6 +214,8 @@ def all_reduce(lab: Lab) -> None:
         # A local neighbour that starts to listen between the two attempts is reached over tcp.
         device = "tcp" if rank % 4 == 3 else "(shm|tcp)"
         program.succeeds(f"rank {rank} of 16: all .* are right; it sent over {device}")
+    if not any("over shm" in program.output() for program in ranks):
+        raise Failed("no neighbours on one host used shm")
 
 
 def cases() -> dict[str, Case]:

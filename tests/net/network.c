@@ -145,6 +145,21 @@ static void long_partition_is_resumed(const void *setup)
     end_traffic(peer);
 }
 
+/* The channel gives its path up while the device keeps the TCP connection. The partition ends just
+ * after a retransmission, and by TCP's usual back-off the next would come after `failover_ms`. */
+static void partition_ends_within_failover_ms(const void *unused)
+{
+    (void)unused;
+    set_stall_timeout(NEVER_MS);
+    struct side *peer = start_traffic(
+        (struct setup){.attr = {.keepalive_ms = 2000, .failover_ms = (uint32_t)scaled_ms(10500)}});
+    cut(peer);
+    sleep_us(7000000);
+    heal(peer);
+    await_event(RP_HUB_PATH_UP);
+    end_traffic(peer);
+}
+
 static void slow_link_keeps_a_channel(const void *unused)
 {
     (void)unused;
@@ -291,7 +306,7 @@ static void nat_carries_work_both_ways(const void *unused)
     const struct variant *const variants[] = {&sends, &writes, &reads};
     const rp_conn_attr nonblocking = {.flags = RP_CONN_NONBLOCK};
     rp_listener *listener = NULL;
-    SIDE_CALL(side_peer(), listen_behind_nat, &listener);
+    side_call(side_peer(), listen_behind_nat, &listener, sizeof(rp_listener *));
     for (size_t i = 0; i < 2 * COUNT_OF(variants); i++) {
         const bool server_asks = i % 2;
         const struct pair pair =
@@ -407,6 +422,7 @@ static void add_cases(void)
     suite_add("short_partition.channel", short_partition_goes_unnoticed, &channel);
     suite_add("long_partition.channel", long_partition_is_resumed, &channel);
     suite_add("long_partition.stream", long_partition_is_resumed, &stream);
+    suite_add("long_partition.backoff", partition_ends_within_failover_ms, NULL);
     suite_add("slow_link.channel", slow_link_keeps_a_channel, NULL);
     suite_add("slow_link.send", slow_link_is_not_dead, &sends);
     suite_add("slow_link.write", slow_link_is_not_dead, &writes);

@@ -178,8 +178,8 @@ static void start_peer(struct side *side, const char *unshare_options)
     char program[PATH_MAX] = "";
     expect(readlink("/proc/self/exe", program, sizeof program - 1) > 0);
     const char *plain[] = {program, PEER_OPTION, NULL};
-    const char *prefixed[] = {"sh", "-c", "exec $" PEER_PREFIX " \"$0\" " PEER_OPTION, program,
-                              NULL};
+    const char *script = "exec $" PEER_PREFIX " \"$0\" " PEER_OPTION;
+    const char *prefixed[] = {"sh", "-c", script, program, NULL};
     const char *unshared[] = {
         "unshare", unshare_options, "--kill-child", "--mount-proc", program, PEER_OPTION, NULL};
     const char *const *argv = unshare_options != NULL ? unshared
