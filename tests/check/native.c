@@ -398,11 +398,13 @@ CASE(peer_fills_heap)
     rp_mr *inbox;
     OK(rp_mr_register(pd, local, AREA, RP_ACCESS_LOCAL_WRITE, &inbox));
     RECEIVE(1, rp_mr_sge(inbox, 0, AREA));
-    POST(41, RP_OP_WRITE, 0, rp_mr_sge(near, 0, AREA / 2), far);
+    POST(40, RP_OP_WRITE, 0, rp_mr_sge(near, 0, AREA / 2), far);
+    POST(41, RP_OP_READ, 0, part(AREA / 2), far);
     POST(42, RP_OP_SEND, RP_SEND_SIGNALED, part(0), far);
     expect(1, 1, RP_WC_SUCCESS);
     expect(0, 42, RP_WC_SUCCESS);
     REQUIRE(is_filled(far_data, 'n', AREA / 2) && is_filled(local, 'n', LENGTH));
+    REQUIRE(is_filled(near_data + AREA / 2, 'n', LENGTH));
     OK(rp_mr_destroy(inbox));
     tear_down();
     free(local);

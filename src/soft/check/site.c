@@ -13,18 +13,17 @@
 #include <unwind.h>
 
 #include "base/fd.h"
+#include "soft/check/annotate.h"
 
 #define SITES_MAX 16384U
 #define BUCKETS 1024U
 #define FRAME_BYTES_MAX (64U << 10)
 #define FRAMES_SHOWN 4U
 
-/* The slots of a stack may lie among AddressSanitizer's redzones. */
-#define READS_STACK __attribute__((no_sanitize("address")))
-
 static struct rp__site *buckets[BUCKETS];
 static uint32_t site_count;
 static struct rp__site unknown;
+static bool under_valgrind;
 
 /* Loaded on demand, as glibc's backtrace() does, so that programs need not link libgcc_s. */
 static struct {
@@ -35,6 +34,7 @@ static struct {
 
 void rp__sites_open(void)
 {
+    under_valgrind = check_under_valgrind();
     void *library = dlopen("libgcc_s.so.1", RTLD_NOW | RTLD_LOCAL);
     if (library == NULL)
         return;
@@ -53,12 +53,22 @@ struct walk {
     uintptr_t below; /* the stack pointer of the frame visited last */
 };
 
+/* The word may be uninitialised, or in one of AddressSanitizer's redzones. */
+__attribute__((no_sanitize("address"))) static uintptr_t stack_word(const uintptr_t *slot)
+{
+    if (RP__LIKELY(!under_valgrind))
+        return *slot;
+    uintptr_t word = *slot;
+    check_define(&word, sizeof word);
+    return word;
+}
+
 /* A return address is saved in the frame of the function that was called. */
-READS_STACK static const uintptr_t *find_slot(uintptr_t address, uintptr_t bottom, uintptr_t top)
+static const uintptr_t *find_slot(uintptr_t address, uintptr_t bottom, uintptr_t top)
 {
     for (uintptr_t at = top; at > bottom && top - at < FRAME_BYTES_MAX;) {
         at -= sizeof address;
-        if (*(const uintptr_t *)at == address)
+        if (stack_word((const uintptr_t *)at) == address)
             return (const uintptr_t *)at;
     }
     return NULL;
@@ -96,10 +106,11 @@ RP__COLD static struct rp__site *record(struct rp__site **bucket, uintptr_t stac
     return *bucket = site;
 }
 
-READS_STACK static bool is_on_stack(const struct rp__site *site)
+static bool is_on_stack(const struct rp__site *site)
 {
-    for (uint32_t i = 1; i < site->count; i++)
-        if (site->frames[i].slot != NULL && *site->frames[i].slot != site->frames[i].address)
+    for (uint32_t i = 0; i < site->count; i++)
+        if (site->frames[i].slot != NULL &&
+            stack_word(site->frames[i].slot) != site->frames[i].address)
             return false;
     return true;
 }
