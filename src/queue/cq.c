@@ -84,7 +84,8 @@ static rp_status resize_step(struct rp__swcq *cq, struct resize *resize)
     const struct resize old = {.entries = cq->entries, .mask = cq->mask};
     cq->entries = resize->entries;
     cq->mask = resize->mask;
-    cq->depth = cq->base.depth = resize->depth;
+    cq->depth = resize->depth;
+    cq->base.depth = resize->depth;
     *resize = old;
     return RP_OK;
 }
