@@ -157,7 +157,8 @@ def cases(device: str) -> list[Case]:
     """The slowest come first, so that they overlap with the rest."""
     pyverbs = "/usr/bin/python3 -B $STAGE/pyverbs_suite.py"
     found = [
-        Case("pyverbs", "", pyverbs, (), "as expected", only_shm=True),
+        # Its traffic() fills the buffer of a receive that it has already posted.
+        Case("pyverbs", "", pyverbs, (), "as expected", only_shm=True, mistakes=("target_written",)),
         *middleware(),
         *other_benchmarks(),
         *rdmacm_utilities(),
