@@ -35,3 +35,9 @@ add_test(NAME checking WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
 set(environment RP_BUILD=${PROJECT_BINARY_DIR} PYTHONPATH=${PROJECT_SOURCE_DIR}/tests/programs
                 RP_SANITIZE=${RDMAPROXY_SANITIZE})
 set_tests_properties(checking PROPERTIES TIMEOUT 900 ENVIRONMENT "${environment}")
+
+# The parts of the conformance suite that most exercise how completions are matched with requests.
+add_test(NAME checking-conformance COMMAND ${PROJECT_SOURCE_DIR}/tests/support/with-device shm
+                                           $<TARGET_FILE:conformance> "model.*" "srq.*" "window.*")
+set_tests_properties(checking-conformance PROPERTIES TIMEOUT 300 ENVIRONMENT
+                     "RP_BUILD=${PROJECT_BINARY_DIR};RDMAPROXY_CHECK=1")
