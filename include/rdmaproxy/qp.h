@@ -41,8 +41,8 @@ typedef enum rp_qp_state { RP_QP_STATE_LIST(RP_ENUMERATOR) } rp_qp_state;
 #define RP_QP_CREDITED_RECV 0x8U
 /** Take values as libibverbs does. A Q_Key of 0 is that Q_Key: in the QP's attributes, in every
  *  rp_qp_change given, and in a send. A peer's PSN of 0 is checked like any other. An atomic at a
- *  misaligned address is left for the device to refuse, as a rule in its completion. It needs
- * RP_CAP_EXACT. */
+ *  misaligned address is left for the device to refuse, as a rule in its completion. A request
+ *  to a peer that has gone fails only once its retries have run out. It needs RP_CAP_EXACT. */
 #define RP_QP_EXACT 0x10U
 
 #define RP_RETRY_NONE (-1)          /**< Fail at the first miss. */

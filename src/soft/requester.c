@@ -250,13 +250,15 @@ bool rp__soft_check_timeout(struct soft_qp *qp)
     const uint64_t now_ns = rp__now_ns();
     transport->fetch_acks(qp);
     rp__soft_start_requests(qp);
-    if (tx->peer_gone && soft_has_outstanding(qp))
+    /* A verbs program may end with requests that its peer did not stay for, and counts on their
+     * errors coming only after the retries. */
+    if (tx->peer_gone && soft_has_outstanding(qp) && (qp->base.attr.flags & RP_QP_EXACT) == 0)
         give_up(qp, SOFT_STALL_NO_ANSWER, 0);
     if (!soft_has_outstanding(qp))
         return false;
 
     uint32_t rnr_delay_us = 0;
-    enum soft_stall stall = qp->paused || tx->mismatched
+    enum soft_stall stall = qp->paused || tx->mismatched || tx->peer_gone
                                 ? SOFT_STALL_NO_ANSWER
                                 : transport->stall_reason(qp, &rnr_delay_us);
     if (stall == SOFT_STALL_SLOW && tx->attached && tx->position == tx->acked &&

@@ -12,6 +12,7 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #include <cmocka.h>
@@ -402,6 +403,26 @@ static void a_wrong_psn_gets_no_answer(void **state)
     assert_string_equal(memory, "");
 }
 
+static double now_seconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
+}
+
+/* ibv_srq_pingpong fails if it sees such an error along with its last successes. */
+static void a_missing_peer_shows_only_after_the_retries(void **state)
+{
+    struct ibv_qp_attr attr = attr_towards(receiver);
+    (void)state;
+    attr.ah_attr.grh.dgid.raw[sizeof(attr.ah_attr.grh.dgid.raw) - 1] ^= 0xff;
+    attr.timeout = 12;
+    restart(sender, attr);
+    const double began = now_seconds();
+    assert_int_equal(write_to((uintptr_t)memory, mr->rkey), IBV_WC_RETRY_EXC_ERR);
+    assert_true(now_seconds() - began >= attr.retry_cnt * 4.096e-6 * (1 << attr.timeout));
+}
+
 static enum ibv_wc_status post_to(struct ibv_qp *qp, enum ibv_wr_opcode opcode, uint32_t lkey)
 {
     struct ibv_sge sge = {(uintptr_t)memory, 8, lkey};
@@ -574,6 +595,7 @@ int main(void)
         TEST(reregistering_moves_a_region),
         TEST(a_lid_is_address_enough),
         TEST(a_wrong_psn_gets_no_answer),
+        TEST(a_missing_peer_shows_only_after_the_retries),
         TEST(a_qp_without_responder_resources_refuses_reads),
         TEST(a_failure_on_a_uc_qp_stops_only_its_sends),
         TEST(a_bind_takes_its_turn_in_a_list),
