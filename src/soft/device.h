@@ -58,6 +58,8 @@ struct soft_device {
     struct rp__list peers;
     struct rp__list peers_by_gid[SOFT_PEER_BUCKETS];
     struct rp__list routes[SOFT_PEER_BUCKETS];
+    uint32_t warnings; /* about dropped peers */
+    uint64_t warnings_since_ns;
 
     /* window.c */
     pthread_mutex_t window_mutex;

@@ -11,6 +11,9 @@
 #include "soft/cm.h"
 #include "soft/datagram.h"
 
+#define WARNINGS_PER_PERIOD 100U
+#define WARNING_PERIOD_NS (10 * RP__NS_PER_S)
+
 static const rp_gid unknown_gid;
 
 rp_status rp__soft_malformed(const struct rp__wire_message *message)
@@ -109,6 +112,21 @@ static void unlist(struct soft_peer *peer)
         rp__list_remove(&peer->routes[i].node);
 }
 
+/* Strangers can connect as often as they like, and must not be able to flood the log. */
+static void warn_of_refusal(struct soft_device *device, const char *cause)
+{
+    const uint64_t now_ns = rp__now_ns();
+    if (now_ns - device->warnings_since_ns >= WARNING_PERIOD_NS) {
+        device->warnings_since_ns = now_ns;
+        device->warnings = 0;
+    }
+    if (device->warnings < WARNINGS_PER_PERIOD)
+        RP_LOG(RP_LOG_WARN, "%s: dropping a peer: %s%s", device->base.info.name, cause,
+               device->warnings + 1 == WARNINGS_PER_PERIOD ? " (no more of these for a while)"
+                                                           : "");
+    device->warnings += device->warnings < WARNINGS_PER_PERIOD;
+}
+
 void rp__soft_peer_drop(struct soft_peer *peer, rp_status status, const char *cause)
 {
     // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it cannot tell that freed peers were unlinked
@@ -117,7 +135,7 @@ void rp__soft_peer_drop(struct soft_peer *peer, rp_status status, const char *ca
     char kept[RP_TEXT_MAX];
     snprintf(kept, sizeof kept, "%s", cause);
     if (status == RP_ERR_PROTOCOL || status == RP_ERR_PERMISSION)
-        RP_LOG(RP_LOG_WARN, "%s: dropping a peer: %s", device->base.info.name, kept);
+        warn_of_refusal(device, kept);
     unlist(peer);
     if (status == RP_ERR_DISCONNECTED && peer->state == SOFT_PEER_READY &&
         device->link->network == NULL)
