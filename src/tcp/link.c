@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <netinet/tcp.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/syscall.h>
 
 #include "base/api.h"
@@ -36,10 +37,9 @@ static struct address_text text_of(const struct rp__link_address *address)
 
 static struct rp__link_address address_of(const struct sockaddr_storage *address)
 {
-    /* Both families keep the port in the same place. */
-    return (struct rp__link_address){.ip = rp__link_ip_of_socket(address),
-                                     .port =
-                                         ntohs(((const struct sockaddr_in *)address)->sin_port)};
+    in_port_t port = 0; /* both families keep it in the same place */
+    memcpy(&port, (const uint8_t *)address + offsetof(struct sockaddr_in, sin_port), sizeof port);
+    return (struct rp__link_address){.ip = rp__link_ip_of_socket(address), .port = ntohs(port)};
 }
 
 static void set_option(const struct tcp_socket *socket, int level, int name, int value)
