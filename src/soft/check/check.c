@@ -7,6 +7,7 @@
 #include "config/settings.h"
 #include "core/device.h"
 #include "queue/sge.h"
+#include "soft/check/annotate.h"
 #include "soft/check/queue.h"
 #include "soft/check/region.h"
 #include "soft/check/report.h"
@@ -75,6 +76,10 @@ static bool screen_access(rp_qp *qp, const struct rp__access *access)
                    (const void *)access->data, region->mr->object.id);
         return false;
     }
+    /* A peer may use a posted buffer, as a write with an immediate often does. The sanitizers would
+     * take the transport's copy for the program's own access. */
+    if (!access->continues && atomic_load_explicit(&region->was_target, memory_order_relaxed))
+        check_permit(access->data, access->length);
     if (writes) {
         rp__check_count_peer_write(region, access->data, access->length);
         rp__check_count_answer(qp);

@@ -24,6 +24,7 @@ struct check_region {
     struct rp__list spans;
     struct rp__page_watch watch;
     struct rp__guarded guarded;
+    _Atomic bool was_target; /* so the sanitizers may have been told to forbid part of it */
     /* Counts of the writes that peers were seen to make, to equal parts of the region. */
     uint32_t stripe_shift;
     _Atomic bool peer_wrote;

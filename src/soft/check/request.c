@@ -271,8 +271,10 @@ void rp__request_claim(struct check_request *request)
         else
             span->digest = digest_of(span->data, body_length(span));
         save_tail(span);
-        if (request->has_targets)
-            rp__buffer_set_forbidden(&span->claim, true);
+        if (!request->has_targets)
+            continue;
+        atomic_store_explicit(&span->region->was_target, true, memory_order_relaxed);
+        rp__buffer_set_forbidden(&span->claim, true);
     }
     rp__dma_end();
 }
