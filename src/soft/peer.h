@@ -51,6 +51,7 @@ struct soft_peer {
 
     /* The transport's, for its control messages. */
     struct rp__watch stream;
+    _Atomic bool watched;
     struct rp__timer retry;
     struct rp__wire *wire;
 };

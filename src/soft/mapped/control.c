@@ -43,7 +43,9 @@ void rp__mapped_send_control(struct soft_peer *peer, uint32_t type, const void *
     /* A peer that has hung up is dropped once its last messages have been read. */
     if (status != RP_ERR_AGAIN && status != RP_ERR_DISCONNECTED)
         peer->broken = true;
-    rp__loop_rewatch(peer->device->base.loop, &peer->stream, EPOLLIN | EPOLLOUT);
+    /* While the peer is still being dialled, the hello that follows asks for room instead. */
+    if (peer->watched)
+        rp__loop_rewatch(peer->device->base.loop, &peer->stream, EPOLLIN | EPOLLOUT);
 }
 
 void rp__mapped_send_lossy(struct soft_peer *peer, uint32_t type, const void *body, size_t length)
@@ -60,6 +62,7 @@ rp_status rp__mapped_greet(struct soft_peer *peer)
     const rp_status status = rp__loop_watch(device->base.loop, &peer->stream, EPOLLIN);
     if (status != RP_OK)
         return status;
+    peer->watched = true;
     rp__wire_set_socket(peer->wire, peer->socket);
     if (!device->any_user && !rp__link_same_user(peer->socket)) {
         rp__wire_send(peer->wire, SOFT_UNWELCOME, NULL, 0, -1);
@@ -161,7 +164,7 @@ void rp__mapped_open_control(struct soft_peer *peer, struct rp__wire *wire)
 
 void rp__mapped_close_control(struct soft_peer *peer, bool hung_up)
 {
-    if (peer->state != SOFT_PEER_DIALING) {
+    if (peer->watched) {
         /* This also gives datagrams and disconnections that are still queued one more chance. */
         if (!hung_up && rp__wire_send(peer->wire, SOFT_GOODBYE, NULL, 0, -1) != RP_OK)
             rp__wire_flush(peer->wire);
