@@ -292,6 +292,9 @@ static bool child_behaves(const struct rig *rig)
            rp_device_close(device) == RP_OK;
 }
 
+/* Null unless the test runs under AddressSanitizer. */
+void address_sanitizer_starts(void) __asm__("__asan_init") __attribute__((weak));
+
 static void a_forked_child_opens_its_own_device(void **state)
 {
 #if defined(__SANITIZE_THREAD__) || defined(__aarch64__)
@@ -301,6 +304,8 @@ static void a_forked_child_opens_its_own_device(void **state)
 #endif
     if (!may_start_threads)
         skip_for("ThreadSanitizer and qemu-user allow no threads in a threaded process's child");
+    if (address_sanitizer_starts != NULL)
+        skip_for("a child inherits AddressSanitizer's allocator locked, if another thread had it");
     const pthread_t thread = start_thread(churn, *state);
     for (int round = 0; round < 10; round++) {
         int status = 1;
