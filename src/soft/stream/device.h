@@ -45,8 +45,9 @@ struct stream_progress {
     bool posted;               /* since the last poll */
     uint32_t polls_since_armed;
     uint32_t activity;
-    uint32_t stay_armed;   /* requests that polls must take before the service thread is muted */
-    struct rp__flag alert; /* raised for `parked` */
+    uint32_t stay_armed; /* requests that polls must take before the service thread is muted */
+    uint64_t spin_until_ns;
+    struct rp__flag alert; /* raised for `parked`, and while the service thread spins */
     struct rp__watch alert_watch;
 };
 

@@ -7,6 +7,7 @@
 #include <sys/syscall.h>
 
 #include "base/api.h"
+#include "config/settings.h"
 #include "soft/stream/input.h"
 #include "soft/stream/requester.h"
 #include "soft/stream/responder.h"
@@ -346,15 +347,26 @@ static void unpark(struct stream_peer *peer, struct soft_hold *held)
     rp__stream_work(device);
 }
 
+/* In a long transfer the next bytes are moments away, and waking this thread for them would cost
+ * the sender more than the wait costs here. So the thread keeps its alert raised for a while, and
+ * comes back without sleeping, but releases its locks in between. */
+static bool spins_after(struct stream_progress *progress, size_t bytes_moved)
+{
+    const uint64_t now_ns = rp__now_ns();
+    if (bytes_moved > STREAM_COPY_MAX && !progress->muted)
+        progress->spin_until_ns = now_ns + rp__setting(RP__SETTING_WAIT_SPIN);
+    return now_ns < progress->spin_until_ns;
+}
+
 static void run_service(struct stream_device *device)
 {
     struct soft_hold held = stream_visit(device);
     device->progress.in_service = true;
-    rp__stream_work(device);
+    const bool spins = spins_after(&device->progress, work(device, NULL));
     for (int i = 0; i < TURN_CONTROL_MESSAGES && !rp__list_empty(&device->parked); i++)
         unpark(RP__CONTAINER(device->parked.next, struct stream_peer, parked_node), &held);
     device->progress.in_service = false;
-    rp__flag_set(&device->progress.alert, !rp__list_empty(&device->parked));
+    rp__flag_set(&device->progress.alert, spins || !rp__list_empty(&device->parked));
     soft_unlock(held);
 }
 
