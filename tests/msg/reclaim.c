@@ -77,7 +77,9 @@ static void late_read(const void *argument)
     await_dump("a segment is being read");
     bool withdrawn = false;
     if (closes) {
-        expect_status(rp_channel_close(me.channel, 0), RP_ERR_AGAIN);
+        /* The channel may resume during the call, and a quick peer then confirms the close. */
+        const int result = rp_channel_close(me.channel, 0);
+        expect(result == RP_ERR_AGAIN || result == RP_OK);
         me.channel = NULL;
     } else {
         /* The channel may resume before the call returns, and so learn that nothing arrived. */
