@@ -107,9 +107,14 @@ class Contents(StatTest):
     @unittest.skipUnless(shutil.which("rping"), "rping is not installed")
     def test_an_unmodified_program(self) -> None:
         program = self.start("bin/rdmaproxy", "run", "--", "rping", "-s", "-a", "127.0.0.1", "-p", 0)
-        self.wait_until(lambda: self.socket_names(program.pid))
-        shown = self.as_json(program.pid)
-        self.assertEqual((shown["name"], shown["devices"][0]["device"]), ("rping", "shm"))
+
+        # `run` tries the device itself before it becomes rping, so the first socket may be its own.
+        def shows_rping() -> bool:
+            shown = json.loads(self.stat(program.pid, "--json").communicate()[0] or "{}")
+            return shown.get("name") == "rping" and bool(shown["devices"])
+
+        self.wait_until(shows_rping)
+        self.assertEqual(self.as_json(program.pid)["devices"][0]["device"], "shm")
 
 
 class Refusals(StatTest):
