@@ -30,6 +30,12 @@ RP__INLINE bool rp__opcode_is_atomic(rp_opcode opcode)
     return opcode >= RP_OP_COMPARE_SWAP && opcode <= RP_OP_FETCH_ADD;
 }
 
+/* Whether it is a write, a read or an atomic, which names the peer's memory by address and key. */
+RP__INLINE bool rp__opcode_is_one_sided(rp_opcode opcode)
+{
+    return opcode >= RP_OP_WRITE && opcode <= RP_OP_FETCH_ADD;
+}
+
 /* Whether data flows back into the local buffer. */
 RP__INLINE bool rp__opcode_fetches(rp_opcode opcode)
 {

@@ -226,7 +226,7 @@ bool rp__soft_admit(struct soft_qp *qp, const struct soft_request *request, stru
     set_rnr(qp, soft_needs_receive(request->opcode) && !rp__soft_claim_receive(qp));
     if (qp->rx.rnr)
         return false;
-    if (request->opcode > RP_OP_SEND_IMM && request->opcode != RP_OP_SEND_INVALIDATE)
+    if (rp__opcode_is_one_sided(request->opcode))
         return admit_one_sided(qp, request, target);
     if (request->opcode == RP_OP_SEND_INVALIDATE &&
         !rp__soft_window_is_revocable(qp, request->rkey))

@@ -109,11 +109,6 @@ uint32_t rp__stream_cm_encode(const struct soft_cm_message *message, uint8_t byt
 void rp__stream_cm_decode(const struct stream_frame *frame, const uint8_t *payload,
                           struct soft_cm_message *message);
 
-static inline bool stream_is_one_sided(rp_opcode opcode)
-{
-    return opcode > RP_OP_SEND_IMM && opcode != RP_OP_SEND_INVALIDATE;
-}
-
 static inline bool stream_is_last_fragment(const struct stream_frame *frame)
 {
     return frame->offset + frame->length == frame->total;

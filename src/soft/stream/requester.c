@@ -96,7 +96,7 @@ bool rp__stream_send_request(struct stream_qp *qp)
     /* Fields that the opcode does not use may hold anything of the caller's, so they stay here. */
     frame.imm = wr->opcode == RP_OP_SEND_IMM || wr->opcode == RP_OP_WRITE_IMM ? wr->imm : 0;
     frame.key = wr->opcode > RP_OP_SEND_IMM ? wr->rkey : 0;
-    frame.address = stream_is_one_sided(wr->opcode) ? wr->remote_addr : 0;
+    frame.address = rp__opcode_is_one_sided(wr->opcode) ? wr->remote_addr : 0;
     if (rp__opcode_fetches(wr->opcode)) {
         const struct stream_operands operands = {
             htole64(wr->operand), wr->opcode == RP_OP_COMPARE_SWAP ? htole64(wr->compare) : 0};

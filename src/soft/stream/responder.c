@@ -231,7 +231,7 @@ static void finish(struct stream_qp *qp, const struct stream_frame *frame)
     qp->in.expected++;
     device->requests_taken++;
     device->took_one_sided |= !soft_needs_receive(frame->code);
-    if (stream_is_one_sided(frame->code))
+    if (rp__opcode_is_one_sided(frame->code))
         soft_count_served(&qp->soft, frame->code, frame->total);
     if (!rp__list_linked(&qp->in.ack_node))
         rp__list_append(&device->acks_due, &qp->in.ack_node);
