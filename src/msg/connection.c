@@ -1,7 +1,6 @@
 #include "msg/connection.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 /* Where nothing is lost or held up on the way, no answer means that the far end is down. */
 #define SOFTWARE_ACK_TIMEOUT_US 1000
@@ -68,7 +67,7 @@ static rp_status create_qp(const struct rp__connection *conn, rp_qp **qp, rp_qp_
     RP__TRY(rp_qp_create(context->pd, &attr, qp));
     /* `tcp` grants the inline size asked for, and a query would open its port for endpoints. */
     info->max_inline = INLINE_NEEDED;
-    return strcmp(rp_device_name(context->device), "tcp") == 0 ? RP_OK : rp_qp_query(*qp, info);
+    return context->is_tcp && !context->is_proxied ? RP_OK : rp_qp_query(*qp, info);
 }
 
 /* Without the lock. Nothing else looks at the buffers before the receives are posted. */
