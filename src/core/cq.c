@@ -8,7 +8,8 @@
 #include "core/device.h"
 
 #define DEFAULT_DEPTH 4096
-#define POLLS_PER_CLOCK_READ 64
+/* Few, because a poll that finds nothing may still have done a step of a long copy. */
+#define POLLS_PER_CLOCK_READ 4
 
 static rp_status start_cq(struct rp__object *object)
 {

@@ -256,6 +256,14 @@ void rp__soft_wake_qp(struct soft_qp *qp, const struct soft_group *own)
         time_group(group, 1);
 }
 
+void rp__soft_continue_later(struct soft_qp *qp)
+{
+    soft_keep_timed(soft_group_of(&qp->member));
+    pthread_mutex_lock(&qp->device->wake_mutex);
+    rp__soft_wake_qp(qp, NULL);
+    pthread_mutex_unlock(&qp->device->wake_mutex);
+}
+
 void rp__soft_activate_woken(struct soft_group *group)
 {
     if ((atomic_load_explicit(&group->pending, memory_order_relaxed) & SOFT_PENDING_WOKEN) != 0)

@@ -150,6 +150,9 @@ void rp__soft_activate(struct soft_qp *qp);
 /* With `wake_mutex` instead: has the QP's group activate it soon, and wakes somebody to do so,
  * unless that group is `own`, the caller's. */
 void rp__soft_wake_qp(struct soft_qp *qp, const struct soft_group *own);
+/* For a QP that stops in the middle of long work, so that other threads can have the lock: sees
+ * that a poll or the service thread continues it. */
+void rp__soft_continue_later(struct soft_qp *qp);
 /* With `wake_mutex` as well: activates the group's woken QPs. */
 void rp__soft_activate_woken(struct soft_group *group);
 /* Needs no lock. */

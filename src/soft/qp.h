@@ -18,6 +18,7 @@ struct soft_requester {
     bool mismatched;  /* that QP expects another PSN or service, so it would not answer */
     bool discarding;  /* UC: requests are being lost on the way */
     char *loss;       /* why the peer has gone, if the transport knows; it owns the text */
+    uint32_t copied;  /* bytes that the transport has moved itself, in this run of requests */
 
     /* The request at `sq.started`. */
     bool begun;

@@ -84,6 +84,7 @@ void rp__soft_start_requests(struct soft_qp *qp)
 {
     struct rp__sq *sq = &qp->sq;
     const uint32_t position = qp->tx.position;
+    qp->tx.copied = 0;
     while (sq->started != sq->tail) {
         const struct rp__deferred *deferred = rp__sq_deferred(sq, sq->started);
         const enum soft_step result = step(qp, &deferred->wr, deferred->length);
@@ -262,7 +263,7 @@ bool rp__soft_check_timeout(struct soft_qp *qp)
                                 ? SOFT_STALL_NO_ANSWER
                                 : transport->stall_reason(qp, &rnr_delay_us);
     if (stall == SOFT_STALL_SLOW && tx->attached && tx->position == tx->acked &&
-        tx->not_before_ns != 0)
+        (tx->not_before_ns != 0 || tx->copied != 0))
         stall = SOFT_STALL_LOCAL;
     const uint32_t progress = tx->acked + qp->sq.completed;
     if (tx->stalled_since_ns == 0 || progress != tx->stalled_at || stall != tx->stall) {

@@ -10,6 +10,8 @@
 #define MAPPED_FRAGMENTS_MAX 64U
 /* In half slots. Between cores that share no cache, twice this gives half the message rate. */
 #define MAPPED_PREFETCH_DISTANCE 8U
+/* A QP that has copied this much, which takes about a millisecond, lets go of its group's lock. */
+#define MAPPED_STEP_BYTES (8U << 20)
 
 /* send.c */
 struct mapped_sender {
@@ -51,8 +53,9 @@ struct mapped_receiver {
     bool disabled;            /* a message could not be had, so no later one may be taken */
     bool was_stalled;         /* so the sender may have given up on what is in the ring */
     uint32_t sges_fetched;    /* of a rendezvous that had to wait */
+    uint32_t bytes_fetched;   /* of the SGE after those */
+    uint32_t copied;          /* by rendezvous, in this run of messages */
     enum mapped_relay_state relay_state;
-    uint32_t bytes_relayed; /* of the SGE that is being fetched */
     uint32_t relay_segment;
     uint64_t relay_offset;
     struct rp__traffic served[RP__SERVED_COUNT]; /* the ring's counts, as last collected */

@@ -53,33 +53,31 @@ static void ask_for_relay(struct mapped_qp *qp, rp_sge piece)
 }
 
 /* A peer that rewrites a waiting message must not move us past the end of its SGE. */
-static rp_sge next_piece(struct mapped_receiver *in, const rp_sge *sge)
+static rp_sge next_piece(struct mapped_receiver *in, const rp_sge *sge, uint32_t most)
 {
-    in->bytes_relayed = RP__MIN(in->bytes_relayed, sge->length);
-    return (rp_sge){sge->addr + in->bytes_relayed,
-                    RP__MIN(sge->length - in->bytes_relayed, MAPPED_RELAY_MAX), sge->lkey};
+    in->bytes_fetched = RP__MIN(in->bytes_fetched, sge->length);
+    return (rp_sge){sge->addr + in->bytes_fetched, RP__MIN(sge->length - in->bytes_fetched, most),
+                    sge->lkey};
 }
 
 static enum mapped_lookup fetch_relayed(struct mapped_qp *qp, const rp_sge *sge,
                                         struct rp__iov *target)
 {
     struct mapped_receiver *in = &qp->in;
-    const rp_sge piece = next_piece(in, sge);
+    const rp_sge piece = next_piece(in, sge, MAPPED_RELAY_MAX);
     if (in->relay_state == MAPPED_RELAY_IDLE)
         ask_for_relay(qp, piece);
     if (in->relay_state == MAPPED_RELAY_ASKED)
         return MAPPED_PENDING;
     const struct mapped_mapping *mapping = mapped_mapping_find(qp->peer, in->relay_segment);
-    rp__iov_skip(target, in->bytes_relayed);
     const bool copied =
         mapping != NULL && rp__range_within(in->relay_offset, piece.length, mapping->range.size) &&
         rp__mapped_copy(qp, (struct mapped_place){&mapping->range, in->relay_offset, mapping->id},
                         target, piece.length, MAPPED_FROM_PEER) == RP_OK;
-    in->bytes_relayed += piece.length;
-    ask_for_relay(qp, copied ? next_piece(in, sge) : (rp_sge){0});
+    in->bytes_fetched += piece.length;
+    ask_for_relay(qp, copied ? next_piece(in, sge, MAPPED_RELAY_MAX) : (rp_sge){0});
     if (in->relay_state == MAPPED_RELAY_ASKED)
         return MAPPED_PENDING;
-    in->bytes_relayed = 0;
     return copied ? MAPPED_FOUND : MAPPED_UNREACHABLE;
 }
 
@@ -183,31 +181,48 @@ static bool source_is_readable(struct mapped_qp *qp, uint64_t address, uint32_t 
     return true;
 }
 
+static enum mapped_lookup continue_later(struct mapped_qp *qp)
+{
+    rp__soft_continue_later(&qp->soft);
+    return MAPPED_PENDING;
+}
+
+/* Does the next step of an SGE. `target` is where the SGE begins. */
 static enum mapped_lookup fetch_sge(struct mapped_qp *qp, const rp_sge *sge, struct rp__iov *target)
 {
+    struct mapped_receiver *in = &qp->in;
+    if (in->copied >= MAPPED_STEP_BYTES)
+        return continue_later(qp);
+    const rp_sge piece = next_piece(in, sge, MAPPED_STEP_BYTES);
     struct mapped_place place;
-    enum mapped_lookup result = rp__mapped_enter(qp, *sge, 0, &place);
+    enum mapped_lookup result = rp__mapped_enter(qp, piece, 0, &place);
+    rp__iov_skip(target, in->bytes_fetched);
     const struct rp__iov start = *target;
     /* The sender would share the copying, through the bounce buffer, if it knew that this side
      * polls. An idle scan tells it so. */
     struct soft_group *group = soft_group_of(&qp->soft.member);
     if (result == MAPPED_FOUND && place.range == NULL)
         group->next_idle_scan = soft_poll_count(group) + 1;
-    const rp_status status = result == MAPPED_FOUND
-                                 ? rp__mapped_copy(qp, place, target, sge->length, MAPPED_FROM_PEER)
-                                 : RP_OK;
+    const rp_status status =
+        result == MAPPED_FOUND ? rp__mapped_copy(qp, place, target, piece.length, MAPPED_FROM_PEER)
+                               : RP_OK;
     if (status != RP_OK) {
         const bool freed = status == RP_ERR_BAD_MEMORY && place.range == NULL &&
-                           !source_is_readable(qp, place.offset, sge->length);
+                           !source_is_readable(qp, place.offset, piece.length);
         result = freed ? MAPPED_DENIED : MAPPED_UNREACHABLE;
     }
-    if (result == MAPPED_UNREACHABLE && !qp->peer->we_reach_process) {
+    if (result == MAPPED_FOUND) {
+        in->bytes_fetched += piece.length;
+        in->copied += piece.length;
+    } else if (result == MAPPED_UNREACHABLE && !qp->peer->we_reach_process) {
         *target = start;
         result = fetch_relayed(qp, sge, target);
     }
-    if (result == MAPPED_FOUND && !mapped_still_valid(qp, sge->lkey))
-        result = MAPPED_DENIED;
-    return result;
+    if (result != MAPPED_FOUND)
+        return result;
+    if (!mapped_still_valid(qp, sge->lkey))
+        return MAPPED_DENIED;
+    return in->bytes_fetched == sge->length ? MAPPED_FOUND : continue_later(qp);
 }
 
 /* False if the message has to wait, or can never be had. */
@@ -220,7 +235,7 @@ static bool fetch_rendezvous(struct mapped_qp *qp, const struct message *message
     uint32_t *fetched = &qp->in.sges_fetched;
     *fetched = RP__MIN(*fetched, count);
     rp__iov_skip(target, rp__sge_bytes(message->body.sges, *fetched));
-    for (; *fetched < count; ++*fetched) {
+    for (; *fetched < count; ++*fetched, qp->in.bytes_fetched = 0) {
         const rp_sge *sge = &message->body.sges[*fetched];
         const enum mapped_lookup result =
             sge->length == 0 ? MAPPED_FOUND : fetch_sge(qp, sge, target);
@@ -393,9 +408,10 @@ static RP__NOINLINE uint32_t copy_long_send(struct mapped_qp *qp, uint32_t posit
            sizeof source);
     atomic_signal_fence(memory_order_seq_cst);
     struct mapped_place place;
-    if (source.length > room || mapped_look_up(qp, source, 0, &place) != MAPPED_FOUND ||
-        place.range == NULL)
+    if (source.length > RP__MIN(room, MAPPED_STEP_BYTES) ||
+        mapped_look_up(qp, source, 0, &place) != MAPPED_FOUND || place.range == NULL)
         return 0;
+    qp->in.copied += source.length;
     memcpy(buffer, place.range->base + place.offset, source.length);
     return mapped_still_valid(qp, source.lkey) ? source.length : 0;
 }
@@ -487,7 +503,7 @@ static bool deliver_to_cq(struct mapped_qp *qp)
 {
     struct rp__swcq *cq = (struct rp__swcq *)qp->soft.base.attr.recv_cq;
     struct rp__rq *queue = qp->soft.rx.queue;
-    if (!qp->fast_receive || cq->flags != 0)
+    if (!qp->fast_receive || cq->flags != 0 || qp->in.copied >= MAPPED_STEP_BYTES)
         return false;
     rp_wc wcs[BATCH_TO_CQ];
     uint32_t head = queue->head;
@@ -551,14 +567,16 @@ static bool take_writes(struct mapped_qp *qp)
     return true;
 }
 
-/* Takes at most one ring's worth, so that a fast sender cannot keep this thread for ever. A poll
- * also stops at the first completions. If it ran ahead of the application, the data would leave the
- * cache before it is read, and every later message would find no receive and take the slow path. */
+/* Takes at most one ring's worth, and one step of copying, so that no sender keeps this thread for
+ * long. A poll also stops at the first completions. If it ran ahead of the application, the data
+ * would leave the cache before it is read, and every later message would find no receive and take
+ * the slow path. */
 static void take_messages(struct mapped_qp *qp, bool polling)
 {
     const struct rp__swcq *cq = (const struct rp__swcq *)qp->soft.base.attr.recv_cq;
     const uint32_t start = qp->in.position;
     const uint32_t tail = cq->tail;
+    qp->in.copied = 0;
     while (qp->in.position - start < MAPPED_RING_LENGTH && mapped_has_message(qp) &&
            !(polling && cq->tail != tail))
         if (!(next_is_write(qp) ? take_writes(qp) : deliver_to_cq(qp)) && !take_one(qp))

@@ -283,12 +283,23 @@ RP__INLINE void count_for_peer(struct mapped_qp *qp, rp_opcode opcode, uint32_t 
     rp__count_traffic(&qp->remote->served[rp__served_as(opcode)], length);
 }
 
-static enum soft_step access_found(struct mapped_qp *qp, const rp_send_wr *wr, uint32_t length,
+static enum soft_step continue_later(struct mapped_qp *qp)
+{
+    rp__soft_continue_later(&qp->soft);
+    return SOFT_STEP_BLOCKED;
+}
+
+/* Does the next step of a request of `total` bytes, which begins at `place`. */
+static enum soft_step access_found(struct mapped_qp *qp, const rp_send_wr *wr, uint32_t total,
                                    struct mapped_place place)
 {
+    struct soft_requester *tx = &qp->soft.tx;
     struct rp__iov local;
     if (!soft_check_buffers(&qp->soft, wr, &local))
         return soft_step_fail(&qp->soft, RP_WC_LOC_PROT_ERR);
+    const uint32_t length = RP__MIN(total - tx->offset, MAPPED_STEP_BYTES);
+    rp__iov_skip(&local, tx->offset);
+    place.offset += tx->offset;
     bool done;
     if (place.range == NULL)
         rp__mapped_before_process_copy(qp, wr->opcode, length);
@@ -308,7 +319,11 @@ static enum soft_step access_found(struct mapped_qp *qp, const rp_send_wr *wr, u
     }
     if (place.range == NULL)
         rp__mapped_after_process_copy(qp);
-    return done ? SOFT_STEP_DONE : SOFT_STEP_SENT;
+    if (!done)
+        return SOFT_STEP_SENT;
+    tx->offset += length;
+    tx->copied += length;
+    return tx->offset == total ? SOFT_STEP_DONE : continue_later(qp);
 }
 
 static enum soft_step access_directly(struct mapped_qp *qp, const rp_send_wr *wr, uint32_t length)
@@ -317,6 +332,8 @@ static enum soft_step access_directly(struct mapped_qp *qp, const rp_send_wr *wr
     if (length == 0)
         return (atomic_load(&qp->remote->direct_access) & right) != 0 ? SOFT_STEP_DONE
                                                                       : SOFT_STEP_SENT;
+    if (qp->soft.tx.copied >= MAPPED_STEP_BYTES)
+        return continue_later(qp);
     struct mapped_place place;
     const enum mapped_lookup result =
         rp__mapped_enter(qp, (rp_sge){wr->remote_addr, length, wr->rkey}, right, &place);
@@ -341,7 +358,8 @@ enum soft_step rp__mapped_transmit(struct soft_qp *soft, const rp_send_wr *wr, u
 {
     struct mapped_qp *qp = mapped_qp_of(soft);
     const bool fetches = rp__opcode_fetches(wr->opcode);
-    if ((soft->tx.phase & PHASE_BY_RING) == 0 && rp__mapped_delegates(qp, wr, length))
+    if ((soft->tx.phase & PHASE_BY_RING) == 0 && soft->tx.offset == 0 &&
+        rp__mapped_delegates(qp, wr, length))
         soft->tx.phase |= PHASE_BY_RING;
     if (!soft_needs_receive(wr->opcode) && (soft->tx.phase & PHASE_BY_RING) == 0) {
         /* Direct access must wait for earlier messages, which may yet fail. */
@@ -354,6 +372,7 @@ enum soft_step rp__mapped_transmit(struct soft_qp *soft, const rp_send_wr *wr, u
         if (step != SOFT_STEP_SENT)
             return step;
         soft->tx.phase |= PHASE_BY_RING;
+        soft->tx.offset = 0; /* the peer must see the whole request, even if some steps are done */
     }
     /* The buffers of a read are checked when the response arrives, as on an adapter. */
     if (fetches)
