@@ -77,9 +77,16 @@ struct rp__impairment {
 struct rp__access {
     rp_opcode opcode;
     uint32_t lkey; /* of the region, even if the peer named a window */
-    const uint8_t *data;
+    uint8_t *data;
     uint32_t length;
     bool continues; /* an earlier part of the same request has been let through */
+    bool suspect;   /* a system call has failed, perhaps because of this memory */
+};
+
+enum rp__screening {
+    RP__ACCESS_REFUSED,
+    RP__ACCESS_DIRECT,
+    RP__ACCESS_BY_KERNEL, /* the memory may go at any moment, so only system calls may touch it */
 };
 
 /* Any entry may be null. The call that needs it then gives RP_ERR_UNSUPPORTED, unless it has a
@@ -200,9 +207,12 @@ struct rp__device_ops {
     /* Stops all work for good: fails every QP, wakes every sleeper and drops every peer. */
     void (*unplug)(rp_device *device);
 
-    /* Only the checking mode sets this. A software device's responder calls it, under any of its
-     * locks, and refuses the request if it returns false. */
-    bool (*screen_access)(rp_qp *qp, const struct rp__access *access);
+    /* Only the checking mode sets these. A software device's responder calls them, under any of its
+     * locks. The last two copy to or from memory that is RP__ACCESS_BY_KERNEL, and fail if it is
+     * gone. */
+    enum rp__screening (*screen_access)(rp_qp *qp, const struct rp__access *access);
+    bool (*load_screened)(rp_qp *qp, const struct rp__access *access, uint8_t *destination);
+    bool (*store_screened)(rp_qp *qp, const struct rp__access *access, const uint8_t *source);
 };
 
 struct rp__backend {

@@ -139,6 +139,7 @@ static void clear(struct rp__iov *iov, bool shared)
     iov->count = 0;
     iov->length = 0;
     iov->shared = shared;
+    iov->screened_key = 0;
 }
 
 static void add(struct rp__iov *iov, uint8_t *data, uint32_t length)

@@ -91,8 +91,9 @@ struct rp__iov_span {
 struct rp__iov {
     uint32_t next;
     uint32_t count;
-    uint64_t length; /* of the whole list */
-    bool shared;     /* every region in it has a `shared_as` */
+    uint64_t length;       /* of the whole list */
+    bool shared;           /* every region in it has a `shared_as` */
+    uint32_t screened_key; /* 0, or the key of its one region if only the kernel may touch that */
     struct rp__iov_span spans[RP_MAX_SGE];
 };
 

@@ -157,6 +157,70 @@ struct rp__cause rp__soft_nak_cause(const struct soft_qp *qp)
     return rp__failure_find(&qp->base, NULL, &failure) ? failure.cause : (struct rp__cause){""};
 }
 
+/* ---- Memory that the checking mode screens ---- */
+
+bool rp__soft_screen(struct soft_qp *qp, rp_opcode opcode, uint32_t lkey, bool continues,
+                     struct rp__iov *target)
+{
+    if (target->count == 0)
+        return true;
+    const struct rp__access access = {.opcode = opcode,
+                                      .lkey = lkey,
+                                      .data = target->spans[0].data,
+                                      .length = target->spans[0].length,
+                                      .continues = continues};
+    const enum rp__screening verdict = qp->device->base.ops->screen_access(&qp->base, &access);
+    target->screened_key = verdict == RP__ACCESS_BY_KERNEL ? lkey : 0;
+    return verdict != RP__ACCESS_REFUSED;
+}
+
+static struct rp__access take_screened(struct rp__iov *target, rp_opcode opcode, uint32_t length)
+{
+    return (struct rp__access){.opcode = opcode,
+                               .lkey = target->screened_key,
+                               .data = rp__iov_take(target, length).data,
+                               .length = length};
+}
+
+bool rp__soft_load_screened(struct soft_qp *qp, struct rp__iov *target, uint8_t *destination,
+                            uint32_t length)
+{
+    if (length == 0)
+        return true;
+    const struct rp__access access = take_screened(target, RP_OP_READ, length);
+    return qp->device->base.ops->load_screened(&qp->base, &access, destination);
+}
+
+bool rp__soft_store_screened(struct soft_qp *qp, struct rp__iov *target, const uint8_t *source,
+                             uint32_t length)
+{
+    if (length == 0)
+        return true;
+    const struct rp__access access = take_screened(target, RP_OP_WRITE, length);
+    return qp->device->base.ops->store_screened(&qp->base, &access, source);
+}
+
+bool rp__soft_is_gone(struct soft_qp *qp, uint32_t screened_key, struct rp__iov_span span)
+{
+    const struct rp__access access = {.opcode = RP_OP_WRITE,
+                                      .lkey = screened_key,
+                                      .data = span.data,
+                                      .length = span.length,
+                                      .suspect = true};
+    return screened_key != 0 &&
+           qp->device->base.ops->screen_access(&qp->base, &access) == RP__ACCESS_REFUSED;
+}
+
+bool rp__soft_refuse_gone(struct soft_qp *qp, rp_opcode opcode)
+{
+    qp->rx.dropping = qp->base.attr.type == RP_QP_UC;
+    return !qp->rx.dropping &&
+           refuse_with_event(qp, RP_WC_REM_ACCESS_ERR, rp__subject_arrival(opcode),
+                             rp__cause(SOFT_MEMORY_GONE));
+}
+
+/* ---- Admission ---- */
+
 /* The one place where a remote key is judged. A transport that checks keys at the requester sends
  * every request that fails there on to here. */
 static bool find_target(struct soft_qp *qp, const struct soft_request *request,
@@ -168,11 +232,8 @@ static bool find_target(struct soft_qp *qp, const struct soft_request *request,
         !(rp__soft_window_translate(qp, &range, right) &&
           rp__iov_check(target, &qp->device->regions, qp->pd, &range, 1, 0)))
         return false;
-    const struct rp__device_ops *ops = qp->device->base.ops;
-    return ops->screen_access == NULL || target->count == 0 ||
-           ops->screen_access(&qp->base, &(struct rp__access){request->opcode, range.lkey,
-                                                              target->spans[0].data,
-                                                              request->length, request->continues});
+    return qp->device->base.ops->screen_access == NULL ||
+           rp__soft_screen(qp, request->opcode, range.lkey, request->continues, target);
 }
 
 static bool is_denied(const struct soft_qp *qp, rp_opcode opcode)

@@ -38,6 +38,45 @@ void rp__soft_refuse_invalid(struct soft_qp *qp);
  * transport sends it only to a peer of the same user. */
 struct rp__cause rp__soft_nak_cause(const struct soft_qp *qp) RP__COLD;
 
+#define SOFT_MEMORY_GONE "its memory was unmapped or protected after it was registered"
+
+/* For a device that has `screen_access`. False if the peer may not touch the target, which is in
+ * the region `lkey`. It may set the target's `screened_key`, as admitting a request does. */
+bool rp__soft_screen(struct soft_qp *qp, rp_opcode opcode, uint32_t lkey, bool continues,
+                     struct rp__iov *target);
+/* rp__iov_gather() and rp__iov_scatter() for a target that has a `screened_key`. False if its
+ * memory is gone. */
+bool rp__soft_load_screened(struct soft_qp *qp, struct rp__iov *target, uint8_t *destination,
+                            uint32_t length);
+bool rp__soft_store_screened(struct soft_qp *qp, struct rp__iov *target, const uint8_t *source,
+                             uint32_t length);
+/* After a system call of the transport's own has failed to fill part of a target: whether that is
+ * screened and its memory is gone. */
+bool rp__soft_is_gone(struct soft_qp *qp, uint32_t screened_key, struct rp__iov_span span) RP__COLD;
+/* Refuses an admitted request whose memory is gone. Returns false, as rp__soft_admit() would. */
+bool rp__soft_refuse_gone(struct soft_qp *qp, rp_opcode opcode) RP__COLD;
+
+/* These move the data of an admitted request. False means what it does from rp__soft_admit(). */
+RP__INLINE bool soft_load(struct soft_qp *qp, struct rp__iov *target, uint8_t *destination,
+                          uint32_t length)
+{
+    if (RP__UNLIKELY(target->screened_key != 0))
+        return rp__soft_load_screened(qp, target, destination, length) ||
+               rp__soft_refuse_gone(qp, RP_OP_READ);
+    rp__iov_gather(target, destination, length);
+    return true;
+}
+
+RP__INLINE bool soft_store(struct soft_qp *qp, struct rp__iov *target, const uint8_t *source,
+                           uint32_t length)
+{
+    if (RP__UNLIKELY(target->screened_key != 0))
+        return rp__soft_store_screened(qp, target, source, length) ||
+               rp__soft_refuse_gone(qp, RP_OP_WRITE);
+    rp__iov_scatter(target, source, length);
+    return true;
+}
+
 /* Moves the next receive to `rx.claimed`, unless one is there. False if there is none. */
 bool rp__soft_claim_receive(struct soft_qp *qp);
 /* Why the claimed receive cannot take `length` bytes, in which case it has been completed with that

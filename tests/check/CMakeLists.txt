@@ -12,6 +12,7 @@ function(add_check_program name source)
 endfunction()
 
 add_check_program(check_native native.c rdmaproxy)
+add_check_program(check_gone gone.c rdmaproxy)
 if(TARGET rdmaproxy-verbs AND RDMAPROXY_SANITIZE)
   # A sanitized layer cannot be preloaded.
   add_check_program(check_verbs verbs.c rdmaproxy-verbs)

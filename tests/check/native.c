@@ -1,78 +1,12 @@
 /* Mistakes made with rdmaproxy's own API, and what the checking mode does to correct programs. Two
  * QPs of this process talk, and the request that matters has the id 42. */
-#include <rdmaproxy/rdmaproxy.h>
+#include "pair.h"
 
-#include "program.h"
-
-#define RIGHTS (RP_ACCESS_LOCAL_WRITE | RP_ACCESS_REMOTE_WRITE | RP_ACCESS_REMOTE_READ)
-#define WAIT_MS 60000
 #define POISON 0xdb
-#define OK(call) REQUIRE((call) == RP_OK)
-
-/* A macro, so that each case is the caller of rp_post_send(). */
-#define POST(request_id, op, post_flags, sge, target)                \
-    OK(rp_post_send(qps[0],                                          \
-                    &(rp_send_wr){.id = (request_id),                \
-                                  .opcode = (op),                    \
-                                  .flags = (post_flags),             \
-                                  .sges = (rp_sge[]){sge},           \
-                                  .sge_count = 1,                    \
-                                  .remote_addr = rp_mr_addr(target), \
-                                  .rkey = rp_mr_rkey(target)},       \
-                    1, NULL))
-#define RECEIVE(request_id, sge)                                                                   \
-    OK(rp_post_recv(qps[1],                                                                        \
-                    &(rp_recv_wr){.id = (request_id), .sges = (rp_sge[]){sge}, .sge_count = 1}, 1, \
-                    NULL))
-
-static rp_device *device;
-static rp_pd *pd;
-static rp_cq *cqs[2];
-static rp_qp *qps[2];
-static rp_mr *near;
-static rp_mr *far;
-static uint8_t *near_data;
-static uint8_t *far_data;
-
-static void set_up_with(uint32_t cq_depth)
-{
-    rp_qp_info infos[2] = {{.size = sizeof *infos}, {.size = sizeof *infos}};
-    OK(rp_device_open(NULL, NULL, &device));
-    OK(rp_pd_create(device, &pd));
-    for (int i = 0; i < 2; i++) {
-        OK(rp_cq_create(device, &(rp_cq_attr){.size = sizeof(rp_cq_attr), .depth = cq_depth},
-                        &cqs[i]));
-        const rp_qp_attr attr = {.size = sizeof attr,
-                                 .send_cq = cqs[i],
-                                 .send_depth = DEPTH,
-                                 .recv_depth = DEPTH,
-                                 .tuning.ack_timeout_us = 4000000};
-        OK(rp_qp_create(pd, &attr, &qps[i]));
-        OK(rp_qp_query(qps[i], &infos[i]));
-    }
-    for (int i = 0; i < 2; i++)
-        OK(rp_connect_endpoint(qps[i], &infos[1 - i].local));
-    OK(rp_mr_alloc(pd, AREA, RIGHTS, &near));
-    OK(rp_mr_alloc(pd, AREA, RIGHTS, &far));
-    near_data = memset(rp_mr_data(near), 'n', AREA);
-    far_data = memset(rp_mr_data(far), 'f', AREA);
-}
 
 static void set_up(void)
 {
-    set_up_with(2 * DEPTH);
-}
-
-static void tear_down(void)
-{
-    for (int i = 0; i < 2; i++) {
-        OK(rp_qp_destroy(qps[i]));
-        OK(rp_cq_destroy(cqs[i]));
-    }
-    OK(rp_mr_destroy(near));
-    OK(rp_mr_destroy(far));
-    OK(rp_pd_destroy(pd));
-    OK(rp_device_close(device));
+    set_up_with(RP_QP_RC, 2 * DEPTH);
 }
 
 static uint8_t *register_instead(rp_mr **mr, uint8_t *area)
@@ -80,14 +14,6 @@ static uint8_t *register_instead(rp_mr **mr, uint8_t *area)
     OK(rp_mr_destroy(*mr));
     OK(rp_mr_register(pd, area, AREA, RIGHTS, mr));
     return area;
-}
-
-static void expect(int side, uint64_t id, rp_wc_status status)
-{
-    rp_wc wc;
-    REQUIRE(rp_cq_wait(cqs[side], &wc, 1, WAIT_MS) == 1);
-    REQUIRE(wc.id == id);
-    REQUIRE(wc.status == status);
 }
 
 static rp_sge part(size_t offset)
@@ -269,7 +195,7 @@ CASE(nothing_signaled)
 
 CASE(cq_too_small)
 {
-    set_up_with(wrong ? DEPTH : 2 * DEPTH);
+    set_up_with(RP_QP_RC, wrong ? DEPTH : 2 * DEPTH);
     tear_down();
 }
 
@@ -345,6 +271,38 @@ CASE(drain_delivers)
     expect(1, 2, RP_WC_FLUSH_ERR);
     REQUIRE(is_filled(far_data, 0, 2 * LENGTH));
     tear_down();
+}
+
+/* The data is copied in pieces, and the lengths lie around their ends. The later rounds have used
+ * up the allowance of system calls, so a buffer may be noted by one route and verified by the
+ * other. */
+CASE(long_transfers)
+{
+    (void)wrong;
+    const uint32_t size = 16 * AREA;
+    const uint32_t lengths[] = {1, 9, AREA - 1, AREA, AREA + 1, 2 * AREA + 7, size / 2};
+    set_up();
+    uint8_t *heap = calloc(2, size);
+    REQUIRE(heap != NULL);
+    OK(rp_mr_destroy(near));
+    OK(rp_mr_destroy(far));
+    OK(rp_mr_register(pd, heap, size, RIGHTS, &near));
+    OK(rp_mr_register(pd, heap + size, size, RIGHTS, &far));
+    for (uint32_t round = 0; round < 140; round++) {
+        const uint32_t length = lengths[round % (sizeof lengths / sizeof *lengths)];
+        for (uint32_t i = 0; i < length; i += 1 + i % 251)
+            heap[i] = (uint8_t)(i + round);
+        RECEIVE(1, rp_mr_sge(far, size / 2, size / 2));
+        POST(2, RP_OP_WRITE, 0, rp_mr_sge(near, 0, length), far);
+        POST(3, RP_OP_READ, 0, rp_mr_sge(near, size / 2, length), far);
+        POST(4, RP_OP_SEND, RP_SEND_SIGNALED, rp_mr_sge(near, 0, length), far);
+        expect(1, 1, RP_WC_SUCCESS);
+        expect(0, 4, RP_WC_SUCCESS);
+        for (size_t half = 1; half < 4; half++)
+            REQUIRE(memcmp(heap, heap + half * size / 2, length) == 0);
+    }
+    tear_down();
+    free(heap);
 }
 
 /* Prints how many polls each write took. */
@@ -433,6 +391,7 @@ int main(int argc, char **argv)
         {"data_moves_without_polls", data_moves_without_polls},
         {"reply_frees_source", reply_frees_source},
         {"drain_delivers", drain_delivers},
+        {"long_transfers", long_transfers},
         {"count_polls", count_polls},
         {"read_too_early", read_too_early},
         {"read_past_region", read_past_region},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import shutil
@@ -19,6 +20,7 @@ SEEDS = int(os.environ.get("RP_CHECK_SEEDS", "1"))
 SANITIZED = bool(os.environ.get("RP_SANITIZE"))
 NATIVE = BUILD / "tests/bin/check_native"
 WITH_ASAN = BUILD / "tests/bin/check_native_asan"
+GONE = BUILD / "tests/bin/check_gone"
 VERBS = BUILD / "tests/bin/check_verbs"
 CHECKED = [BUILD / "bin/rdmaproxy", "run", "--check"]
 HAS_LAYER = VERBS.exists()
@@ -126,9 +128,46 @@ class Mistakes(unittest.TestCase):
         self.assertIn("POST(42, RP_OP_READ", source[int(line[0]) - 1])
 
 
+class GoneMemory(unittest.TestCase):
+    """Registered memory that is taken away fails the request, on whichever path its data moves."""
+
+    DEVICES = (
+        {"device": "shm"},
+        {"device": "shm", "shm_cross_process_copy": "off"},
+        {"device": "tcp", "tcp_interface": "lo"},
+    )
+
+    def expect_reports(self, requests: str, sides: str, moments: str, **settings: int) -> None:
+        def attempt(case: tuple[dict[str, str], str, str, str, str]) -> str:
+            device, *words = case
+            done = run(GONE, *words, check=1, **device, **settings)
+            reported = set(reports_in(done.stderr)) == {"error: unmapped"}
+            return "" if reported and done.returncode == 0 else f"{case}: {done}"
+
+        choices = (text.split() for text in (requests, sides, moments, "short long"))
+        cases = itertools.product(self.DEVICES, *choices)
+        with ThreadPoolExecutor(2) as pool:
+            self.assertEqual([problem for problem in pool.map(attempt, cases) if problem], [])
+
+    def test_posted_buffer_is_protected(self) -> None:
+        self.expect_reports("write read", "requester", "before after")
+        self.expect_reports("send", "responder", "before after")
+
+    def test_target_of_a_peer_is_protected(self) -> None:
+        self.expect_reports("write heap-write uc-write read atomic", "responder", "before")
+
+    def test_target_of_a_peer_is_unmapped_during_traffic(self) -> None:
+        self.expect_reports("write heap-write read", "responder", "during")
+
+    def test_posted_buffer_is_unmapped_during_traffic(self) -> None:
+        self.expect_reports("write read", "requester", "during", check_safe_access=1)
+        self.expect_reports("send", "responder", "during", check_safe_access=1)
+
+
 class Behaviour(ProgramTest):
     def test_correct_programs(self) -> None:
         cases = "data_moves_late data_moves_without_polls reply_frees_source drain_delivers"
+        cases += " long_transfers"
         for case in cases.split():
             done = run(NATIVE, case, "right", check=1)
             self.assertEqual((done.returncode, done.stderr), (0, ""), case)

@@ -9,6 +9,8 @@
 #include <valgrind/memcheck.h>
 #else
 #define RUNNING_ON_VALGRIND 0
+#define VALGRIND_DISABLE_ERROR_REPORTING ((void)0)
+#define VALGRIND_ENABLE_ERROR_REPORTING ((void)0)
 #define VALGRIND_MAKE_MEM_NOACCESS(data, length) ((void)(data), (length))
 #define VALGRIND_MAKE_MEM_DEFINED(data, length) ((void)(data), (length))
 #define VALGRIND_MAKE_MEM_DEFINED_IF_ADDRESSABLE(data, length) ((void)(data), (length))

@@ -6,8 +6,10 @@
 #include "base/sparse.h"
 #include "config/settings.h"
 #include "core/device.h"
+#include "core/post.h"
 #include "queue/sge.h"
 #include "soft/check/annotate.h"
+#include "soft/check/copy.h"
 #include "soft/check/queue.h"
 #include "soft/check/region.h"
 #include "soft/check/report.h"
@@ -60,21 +62,30 @@ static void unplug(rp_device *device)
 
 /* ---- Peers' requests ---- */
 
-static bool screen_access(rp_qp *qp, const struct rp__access *access)
+static void report_gone(const rp_qp *qp, const struct rp__access *access)
+{
+    const struct check_region *region =
+        rp__check_region(check_device_of(&qp->object), access->lkey);
+    if (region != NULL)
+        rp__report(RP__MISTAKE_UNMAPPED, "Registered", region->site,
+                   "QP %u, the peer's %s, %u bytes at %p: the memory of MR %u was unmapped, "
+                   "replaced or protected after it was registered, so the request fails",
+                   qp->core.number, access->opcode == RP_OP_READ ? "read" : "write or atomic",
+                   access->length, (const void *)access->data, region->mr->object.id);
+}
+
+static enum rp__screening screen_access(rp_qp *qp, const struct rp__access *access)
 {
     struct check_region *region = rp__check_region(check_device_of(&qp->object), access->lkey);
     const bool writes = access->opcode != RP_OP_READ;
     if (region == NULL)
-        return true;
-    /* Memory that is not watched costs a system call, which is made once for a request. */
-    if ((region->watch.active || !access->continues) &&
-        !rp__check_is_mapped(region, access->data, access->length, writes, false)) {
-        rp__report(RP__MISTAKE_UNMAPPED, "Registered", region->site,
-                   "QP %u, the peer's %s, %u bytes at %p: the memory of MR %u was unmapped or "
-                   "replaced after it was registered, so the request fails",
-                   qp->core.number, writes ? "write or atomic" : "read", access->length,
-                   (const void *)access->data, region->mr->object.id);
-        return false;
+        return RP__ACCESS_BY_KERNEL; /* it is being destroyed */
+    /* No system call carries out an atomic, so the kernel is asked beforehand. */
+    const bool probes = access->suspect || rp__opcode_is_atomic(access->opcode);
+    if (rp__check_is_lost(region, access->data, access->length) ||
+        (probes && !rp__check_is_writable(region, access->data, access->length))) {
+        report_gone(qp, access);
+        return RP__ACCESS_REFUSED;
     }
     /* A peer may use a posted buffer, as a write with an immediate often does. The sanitizers would
      * take the transport's copy for the program's own access. */
@@ -84,7 +95,23 @@ static bool screen_access(rp_qp *qp, const struct rp__access *access)
         rp__check_count_peer_write(region, access->data, access->length);
         rp__check_count_answer(qp);
     }
-    return true;
+    return region->foreign ? RP__ACCESS_BY_KERNEL : RP__ACCESS_DIRECT;
+}
+
+static bool load_screened(rp_qp *qp, const struct rp__access *access, uint8_t *destination)
+{
+    const bool loaded = rp__copy_from_program(destination, access->data, access->length);
+    if (!loaded)
+        report_gone(qp, access);
+    return loaded;
+}
+
+static bool store_screened(rp_qp *qp, const struct rp__access *access, const uint8_t *source)
+{
+    const bool stored = rp__copy_to_program(access->data, source, access->length);
+    if (!stored)
+        report_gone(qp, access);
+    return stored;
 }
 
 /* ---- Exit ---- */
@@ -184,6 +211,7 @@ static void free_checked(struct check_device *checked)
     rp__check_regions_close(checked);
     rp__sparse_free((void *)checked->regions, REGION_TABLE_SIZE);
     rp__page_watches_close();
+    rp__copies_close();
     free(checked);
 }
 
@@ -221,6 +249,8 @@ static rp_status interpose(struct check_device *checked)
     ops->impair = impair;
     ops->unplug = unplug;
     ops->screen_access = screen_access;
+    ops->load_screened = load_screened;
+    ops->store_screened = store_screened;
     ops->close = close_device;
     rp__mutex_lock(&device->mutex);
     const rp_status status = rp__check_queues_open(checked);
@@ -245,12 +275,16 @@ rp_status rp__check_attach(rp_device *device)
     }
     RP__TRY(rp__reports_open());
     pthread_once(&once, prepare_process);
+    RP__TRY(rp__copies_open());
     struct check_device *checked = malloc(sizeof *checked);
-    if (checked == NULL)
+    if (checked == NULL) {
+        rp__copies_close();
         return rp__fail_errno(ENOMEM, "cannot start the checking mode");
+    }
     *checked = (struct check_device){.ops = *device->ops,
                                      .inner = device->ops,
                                      .device = device,
+                                     .safe_access = rp__setting(RP__SETTING_CHECK_SAFE_ACCESS) != 0,
                                      .regions = rp__sparse_alloc(REGION_TABLE_SIZE)};
     rp__page_watches_open();
     const rp_status status = checked->regions != NULL ? interpose(checked) : RP_ERR_NO_MEMORY;

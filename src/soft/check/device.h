@@ -26,6 +26,7 @@ struct check_device {
     struct check_region *_Atomic *regions; /* by key index */
     struct check_qp **qps;                 /* by the index in a QP's number */
     struct rp__handles srq_receives;
+    bool safe_access;                            /* the setting */
     rp_mr *spare_stagings[CHECK_SPARE_STAGINGS]; /* these two under the device's mutex */
     uint32_t stagings_removed;
 

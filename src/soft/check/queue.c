@@ -277,7 +277,8 @@ static bool deliver_fetches(struct rp__list *requests)
     bool intact = true;
     RP__LIST_EACH (node, requests)
         if (request_at(node)->has_targets)
-            intact &= rp__request_finish(request_at(node), UINT32_MAX, true);
+            intact &=
+                rp__request_finish(request_at(node), UINT32_MAX, CHECK_VERIFY | CHECK_UNPROMPTED);
     return intact;
 }
 
@@ -524,7 +525,8 @@ static rp_status post_srq_recv(rp_srq *base, const rp_recv_wr *wrs, uint32_t cou
 static bool finish_send(struct check_qp *qp, struct check_request *request)
 {
     const bool answered = atomic_load(&qp->peer_writes) != request->peer_writes;
-    return rp__request_finish(request, UINT32_MAX, request->has_targets || !answered);
+    return rp__request_finish(request, UINT32_MAX,
+                              request->has_targets || !answered ? CHECK_VERIFY : 0);
 }
 
 static void take_answer(struct check_qp *qp)
@@ -568,7 +570,7 @@ static bool match_failed_sends(struct check_qp *qp, const rp_wc *wc, uint32_t li
         if (failed)
             rp__request_fail(request);
         else
-            rp__request_finish(request, UINT32_MAX, false);
+            rp__request_finish(request, UINT32_MAX, 0);
         retire(&qp->sends, request);
     }
     return found;
@@ -578,7 +580,7 @@ static bool finish_receive(struct check_ring *ring, struct check_request *reques
 {
     /* A write with immediate may well aim at the buffer of the receive that it consumes. */
     const bool intact = wc->status != RP_WC_SUCCESS || wc->opcode != RP_WC_RECV ||
-                        rp__request_finish(request, wc->length, true);
+                        rp__request_finish(request, wc->length, CHECK_VERIFY);
     retire(ring, request);
     return intact;
 }

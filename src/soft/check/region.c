@@ -210,22 +210,21 @@ struct check_region *rp__check_region(const struct check_device *device, uint32_
     return region != NULL && region->mr->lkey == key ? region : NULL;
 }
 
-bool rp__check_is_mapped(const struct check_region *region, const uint8_t *data, uint32_t length,
-                         bool writable, bool probe)
+bool rp__check_is_lost(const struct check_region *region, const uint8_t *data, uint32_t length)
+{
+    return region->foreign && rp__page_watch_lost(&region->watch, data, length);
+}
+
+bool rp__check_is_writable(const struct check_region *region, const uint8_t *data, uint32_t length)
 {
     if (!region->foreign)
         return true;
-    if (rp__page_watch_lost(&region->watch, data, length))
-        return false;
-    if (region->watch.active && !probe)
-        return true;
     const int saved_errno = errno;
     rp__cancel_defer();
-    const bool mapped =
-        rp__mapping_check(data, length, writable ? RP_ACCESS_LOCAL_WRITE : 0).what == NULL;
+    const bool writable = rp__mapping_check(data, length, RP_ACCESS_LOCAL_WRITE).what == NULL;
     rp__cancel_allow();
     errno = saved_errno;
-    return mapped;
+    return writable;
 }
 
 static size_t stripe_of(const struct check_region *region, const uint8_t *byte)

@@ -43,6 +43,7 @@ struct check_span {
     uint64_t digest;
     bool saved; /* the staging area was given its contents before they were poisoned */
     bool deregistered;
+    bool gone; /* its memory could not be touched, so the request must fail */
 };
 
 /* Device operations. The last needs the caller to have started all held requests. */
@@ -55,10 +56,10 @@ void rp__check_regions_close(struct check_device *device);
 
 /* The region that has this key, or null. */
 struct check_region *rp__check_region(const struct check_device *device, uint32_t key);
-/* Whether the range can be touched. With `probe` it also asks the kernel about memory that is
- * watched, which finds a change of protection too. Any lock may be held. */
-bool rp__check_is_mapped(const struct check_region *region, const uint8_t *data, uint32_t length,
-                         bool writable, bool probe);
+/* Whether the range is known to have been unmapped, even if other memory is there now. */
+bool rp__check_is_lost(const struct check_region *region, const uint8_t *data, uint32_t length);
+/* Asks the kernel, if the memory is the program's. For these two, any lock may be held. */
+bool rp__check_is_writable(const struct check_region *region, const uint8_t *data, uint32_t length);
 /* These two need no lock. The count changes when a peer writes in or near the range. */
 void rp__check_count_peer_write(struct check_region *region, const uint8_t *data, uint32_t length);
 uint32_t rp__check_peer_writes(const struct check_region *region, const uint8_t *data,

@@ -1,15 +1,14 @@
 #include "soft/check/request.h"
 
-#include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/uio.h>
 
 #include "core/device.h"
 #include "queue/sge.h"
 #include "soft/check/annotate.h"
 #include "soft/check/report.h"
+#include "soft/check/touch.h"
 
 #define POISON 0xdb
 /* A failed read gets its old contents back, unless saving them would cost more than this. */
@@ -78,21 +77,22 @@ static void on_conflict(const struct check_claim *claim, const struct check_clai
                "it sends data that may not have arrived, since no fence orders it after ", other);
 }
 
-static void report_unmapped(const struct check_span *span)
+/* Returns false. */
+static bool lose(struct check_span *span)
 {
     report(RP__MISTAKE_UNMAPPED, span,
-           "the memory was unmapped or replaced after it was registered, so the request fails",
+           "the memory was unmapped, replaced or protected after it was registered, so the request "
+           "fails",
            NULL);
+    check_span_release(span);
+    span->gone = true;
+    span->request->sges[span - span->request->spans].lkey = 0;
+    return false;
 }
 
-static bool is_mapped(const struct check_span *span)
+static bool is_lost(const struct check_span *span)
 {
-    const bool mapped =
-        !span->region->foreign || rp__check_is_mapped(span->region, span->data, span->length,
-                                                      span->request->has_targets, false);
-    if (!mapped)
-        report_unmapped(span);
-    return mapped;
+    return rp__check_is_lost(span->region, span->data, span->length);
 }
 
 /* ---- Contents ---- */
@@ -143,12 +143,14 @@ static bool is_fetch(const struct check_request *request)
     return request->has_targets && !request->is_receive;
 }
 
-static void poison(struct check_span *span)
+static bool poison(struct check_span *span, enum check_route route)
 {
-    span->saved = span->length <= RESTORED_MAX;
-    if (span->saved)
-        memcpy(check_staged(span, true), span->data, span->length);
-    memset(span->data, POISON, span->length);
+    if (span->length <= RESTORED_MAX) {
+        span->saved = rp__touch_load(route, check_staged(span, true), span->data, span->length);
+        if (!span->saved)
+            return false;
+    }
+    return rp__touch_fill(route, span->data, POISON, span->length);
 }
 
 /* The bytes before the tail. */
@@ -158,47 +160,95 @@ static uint32_t body_length(const struct check_span *span)
     return span->length - (has_tail ? TAIL_BYTES : 0);
 }
 
-/* Nothing is sent from an exclusive target, so that half of the staging area is free. */
-static void save_tail(const struct check_span *span)
+/* False if the memory is gone. */
+static bool digest_body(const struct check_span *span, enum check_route route,
+                        const uint8_t *contents, uint64_t *digest)
 {
     const uint32_t body = body_length(span);
-    if (body != span->length)
-        memcpy(check_staged(span, false) + body, span->data + body, TAIL_BYTES);
+    *digest = 0;
+    for (uint32_t at = 0, part; at < body; at += part) {
+        part = RP__MIN(body - at, CHECK_VIEW_MAX);
+        const uint8_t *view = check_view(route, contents + at, part);
+        if (view == NULL)
+            return false;
+        *digest = mix(*digest, digest_of(view, part));
+    }
+    return true;
 }
 
-/* The offset of the first byte of the tail that has changed, or the span's length. */
-static uint32_t first_change_in_tail(const struct check_span *span)
+/* Records what the buffer must hold until the completion. False if the memory is gone. */
+static bool note_contents(struct check_span *span, enum check_route route)
 {
-    uint32_t at = body_length(span);
-    if (at == span->length)
-        return at;
-    const uint8_t *saved = check_staged(span, false);
-    check_define(saved + at, TAIL_BYTES);
-    if (memcmp(saved + at, span->data + at, TAIL_BYTES) == 0)
-        return span->length;
-    while (at + 1 < span->length && saved[at] == span->data[at])
-        at++;
-    return at;
-}
-
-static bool is_unchanged(const struct check_span *span, const uint8_t *contents)
-{
+    const uint32_t body = body_length(span);
     if (is_fetch(span->request))
-        return contents[0] == POISON && memcmp(contents, contents + 1, span->length - 1) == 0;
-    return digest_of(contents, body_length(span)) == span->digest;
+        return poison(span, route);
+    /* Nothing is sent from an exclusive target, so that half of the staging area is free. */
+    return digest_body(span, route, span->data, &span->digest) &&
+           (body == span->length ||
+            rp__touch_load(route, check_staged(span, false) + body, span->data + body, TAIL_BYTES));
 }
 
-/* `contents` is the buffer or a copy, and `filled` bytes of a target have arrived. A peer's writes
- * are counted before they land, so the count is read after the contents. */
-static void verify_span(const struct check_span *span, const uint8_t *contents, uint32_t filled)
+/* Finds the offset of the first byte of the tail that has changed, or the span's length. False if
+ * the memory is gone. */
+static bool compare_tail(const struct check_span *span, enum check_route route, uint32_t *change)
 {
+    const uint32_t body = body_length(span);
+    *change = span->length;
+    if (body == span->length)
+        return true;
+    const uint8_t *saved = check_staged(span, false) + body;
+    const uint8_t *tail = check_view(route, span->data + body, TAIL_BYTES);
+    if (tail == NULL)
+        return false;
+    check_define(saved, TAIL_BYTES);
+    if (memcmp(saved, tail, TAIL_BYTES) == 0)
+        return true;
+    uint32_t at = 0;
+    while (at + 1 < TAIL_BYTES && saved[at] == tail[at])
+        at++;
+    *change = body + at;
+    return true;
+}
+
+/* False if the memory is gone. */
+static bool compare_body(const struct check_span *span, enum check_route route,
+                         const uint8_t *contents, bool *same)
+{
+    if (!is_fetch(span->request)) {
+        uint64_t digest;
+        const bool readable = digest_body(span, route, contents, &digest);
+        *same = digest == span->digest;
+        return readable;
+    }
+    *same = true;
+    for (uint32_t at = 0, part; *same && at < span->length; at += part) {
+        part = RP__MIN(span->length - at, CHECK_VIEW_MAX);
+        const uint8_t *view = check_view(route, contents + at, part);
+        if (view == NULL)
+            return false;
+        *same = view[0] == POISON && memcmp(view, view + 1, part - 1) == 0;
+    }
+    return true;
+}
+
+/* `contents` is the buffer or a copy, and `filled` bytes of a target have arrived. False if the
+ * memory is gone. A peer's writes are counted before they land, so the count is read after the
+ * contents. */
+static bool verify_span(const struct check_span *span, enum check_route route,
+                        const uint8_t *contents, uint32_t filled)
+{
+    bool same_body;
+    uint32_t change;
     if (!check_claim_is_exclusive(&span->claim))
-        return;
-    const bool same_body = is_unchanged(span, contents);
-    const uint32_t change = first_change_in_tail(span);
+        return true;
+    if (!compare_body(span, route, contents, &same_body) || !compare_tail(span, route, &change))
+        return false;
     if ((same_body && change == span->length) ||
         rp__check_peer_writes(span->region, span->data, span->length) != span->peer_writes)
-        return;
+        return true;
+    /* Memory that another thread has just replaced was not changed by the program. */
+    if (is_lost(span))
+        return false;
     if (same_body && filled <= change)
         report(RP__MISTAKE_LONG_RECEIVE, span,
                "the program wrote near the end of the buffer, which the message did not reach",
@@ -209,6 +259,7 @@ static void verify_span(const struct check_span *span, const uint8_t *contents, 
     else
         report(RP__MISTAKE_SOURCE_CHANGED, span,
                "the buffer changed before the request's completion was polled", NULL);
+    return true;
 }
 
 /* ---- A request's life ---- */
@@ -239,17 +290,15 @@ void rp__request_locate(struct check_request *request, const rp_pd *pd, const rp
         request->sges[i] = sges[i];
         span->request = request;
         span->region = region;
-        span->deregistered = span->saved = false;
+        span->deregistered = span->saved = span->gone = false;
         if (region == NULL)
             continue;
         span->data = region->mr->data + (sges[i].addr - region->mr->addr);
         span->length = sges[i].length;
-        if (!is_mapped(span)) {
-            span->region = NULL;
-            request->sges[i].lkey = 0;
-        } else if (request->has_targets) {
+        if (is_lost(span))
+            lose(span);
+        else if (request->has_targets)
             redirect(span, &request->sges[i]);
-        }
     }
 }
 
@@ -266,11 +315,10 @@ void rp__request_claim(struct check_request *request)
         if (!check_claim_is_exclusive(&span->claim))
             continue;
         span->peer_writes = rp__check_peer_writes(span->region, span->data, span->length);
-        if (is_fetch(request))
-            poison(span);
-        else
-            span->digest = digest_of(span->data, body_length(span));
-        save_tail(span);
+        if (!note_contents(span, check_route_to(span, false))) {
+            lose(span);
+            continue;
+        }
         if (!request->has_targets)
             continue;
         atomic_store_explicit(&span->region->was_target, true, memory_order_relaxed);
@@ -300,42 +348,15 @@ void rp__request_copy_inline(struct check_request *request, const rp_sge *sges, 
     }
 }
 
-/* Has the kernel make the copy, so that it fails if another thread unmaps the memory meanwhile. */
-static bool stage_safely(const struct check_span *span)
-{
-    uint8_t *staged = check_staged(span, false);
-    for (size_t done = 0; done < span->length;) {
-        const struct iovec to = {staged + done, span->length - done};
-        const struct iovec from = {span->data + done, span->length - done};
-        const ssize_t count = process_vm_readv(rp__thread_id(), &to, 1, &from, 1, 0);
-        if (count > 0) {
-            done += (size_t)count;
-            continue;
-        }
-        /* A sandbox may forbid the call. */
-        if (errno == EFAULT ||
-            !rp__check_is_mapped(span->region, span->data, span->length, false, true))
-            return false;
-        memcpy(staged, span->data, span->length);
-        break;
-    }
-    return true;
-}
-
 /* The program may never poll for a request that starts unprompted, so it is verified now. */
 static bool stage_source(const struct check_span *span, bool unprompted)
 {
     uint8_t *contents = span->region->foreign ? check_staged(span, false) : span->data;
-    if (span->region->foreign) {
-        if (!rp__check_is_mapped(span->region, span->data, span->length, false, false) ||
-            (unprompted && !stage_safely(span)))
-            return false;
-        if (!unprompted)
-            memcpy(contents, span->data, span->length);
-    }
-    if (unprompted)
-        verify_span(span, contents, 0);
-    return true;
+    if (span->region->foreign &&
+        (is_lost(span) ||
+         !rp__touch_load(check_route_to(span, unprompted), contents, span->data, span->length)))
+        return false;
+    return !unprompted || verify_span(span, CHECK_DIRECT, contents, 0);
 }
 
 void rp__request_start(struct check_request *request, bool unprompted)
@@ -345,19 +366,17 @@ void rp__request_start(struct check_request *request, bool unprompted)
         struct check_span *span = &request->spans[i];
         if (span->region == NULL)
             continue;
-        if (!stage_source(span, unprompted)) {
-            report_unmapped(span);
-            check_span_release(span);
-            request->sges[i].lkey = 0;
-        } else if (span->region->foreign) {
+        if (!stage_source(span, unprompted))
+            lose(span);
+        else if (span->region->foreign)
             redirect(span, &request->sges[i]);
-        }
     }
     rp__dma_end();
 }
 
-static bool finish_span(const struct check_span *span, uint32_t length, bool verify)
+static bool finish_span(struct check_span *span, uint32_t length, uint32_t options)
 {
+    const bool verify = (options & CHECK_VERIFY) != 0;
     const bool delivers = span->request->has_targets && length != 0;
     if (span->deregistered && delivers) {
         report(RP__MISTAKE_DEREGISTERED, span,
@@ -366,24 +385,22 @@ static bool finish_span(const struct check_span *span, uint32_t length, bool ver
         return false;
     }
     if (span->region == NULL || (!delivers && !verify))
-        return true;
-    if (!is_mapped(span))
-        return false;
+        return !span->gone;
+    const enum check_route route = check_route_to(span, (options & CHECK_UNPROMPTED) != 0);
     rp__buffer_set_forbidden(&span->claim, false);
-    if (verify)
-        verify_span(span, span->data, length);
-    if (delivers)
-        memcpy(span->data, check_staged(span, true), length);
+    if (is_lost(span) || (verify && !verify_span(span, route, span->data, length)) ||
+        (delivers && !rp__touch_store(route, span->data, check_staged(span, true), length)))
+        return lose(span);
     return true;
 }
 
-bool rp__request_finish(struct check_request *request, uint32_t length, bool verify)
+bool rp__request_finish(struct check_request *request, uint32_t length, uint32_t options)
 {
     bool intact = true;
     rp__dma_begin();
     for (uint32_t i = 0; i < request->span_count; i++) {
         const uint32_t part = RP__MIN(length, request->sges[i].length);
-        intact &= finish_span(&request->spans[i], part, verify);
+        intact &= finish_span(&request->spans[i], part, options);
         length -= part;
     }
     rp__dma_end();
@@ -397,10 +414,11 @@ void rp__request_fail(struct check_request *request)
     for (uint32_t i = 0; i < request->span_count; i++) {
         const struct check_span *span = &request->spans[i];
         if (span->region == NULL || !span->saved || !check_claim_is_exclusive(&span->claim) ||
-            !rp__check_is_mapped(span->region, span->data, span->length, true, true))
+            is_lost(span))
             continue;
         rp__buffer_set_forbidden(&span->claim, false);
-        memcpy(span->data, check_staged(span, true), span->length);
+        rp__touch_store(check_route_to(span, true), span->data, check_staged(span, true),
+                        span->length);
     }
     rp__dma_end();
     rp__request_release(request);

@@ -48,9 +48,14 @@ void rp__request_copy_inline(struct check_request *request, const rp_sge *sges, 
 /* A held request is about to start. `unprompted` says that no poll caused that. */
 void rp__request_start(struct check_request *request, bool unprompted);
 
-/* The request has succeeded: verifies its buffers, copies `length` bytes to its targets, and
- * releases it. False if its memory is gone, so that it must fail after all. */
-bool rp__request_finish(struct check_request *request, uint32_t length, bool verify);
+enum check_finish_option {
+    CHECK_VERIFY = 1,     /* report buffers that have changed */
+    CHECK_UNPROMPTED = 2, /* no poll caused this */
+};
+
+/* The request has succeeded: copies `length` bytes to its targets, and releases it. False if its
+ * memory is gone, so that it must fail after all. */
+bool rp__request_finish(struct check_request *request, uint32_t length, uint32_t options);
 /* The request has failed: takes the poison out of its targets, and releases it. */
 void rp__request_fail(struct check_request *request);
 /* Stops checking its buffers. Finishing it afterwards does nothing. */

@@ -234,6 +234,8 @@ static bool fetch_rendezvous(struct mapped_qp *qp, const struct message *message
     /* A peer that rewrites a waiting message must not move us past the end of its SGEs. */
     uint32_t *fetched = &qp->in.sges_fetched;
     *fetched = RP__MIN(*fetched, count);
+    const struct rp__iov_span screened =
+        target->screened_key != 0 ? target->spans[0] : (struct rp__iov_span){0};
     rp__iov_skip(target, rp__sge_bytes(message->body.sges, *fetched));
     for (; *fetched < count; ++*fetched, qp->in.bytes_fetched = 0) {
         const rp_sge *sge = &message->body.sges[*fetched];
@@ -241,6 +243,11 @@ static bool fetch_rendezvous(struct mapped_qp *qp, const struct message *message
             sge->length == 0 ? MAPPED_FOUND : fetch_sge(qp, sge, target);
         if (result == MAPPED_FOUND)
             continue;
+        if (result == MAPPED_UNREACHABLE &&
+            rp__soft_is_gone(&qp->soft, target->screened_key, screened)) {
+            *fetched = 0;
+            return rp__soft_refuse_gone(&qp->soft, message->header.opcode);
+        }
         if (result != MAPPED_PENDING) {
             /* The sender took its buffer back, or died. That fails its request and not this QP,
              * which on an adapter would simply hear no more. */
@@ -254,14 +261,20 @@ static bool fetch_rendezvous(struct mapped_qp *qp, const struct message *message
     return true;
 }
 
-/* Moves one fragment of a request or of its response. True if it was the last. */
+static bool ends_request(const struct message *message)
+{
+    const struct mapped_fragment *fragment = &message->body.fragment;
+    return message->protocol != MAPPED_BOUNCE ||
+           fragment->offset + fragment->length == message->body.length;
+}
+
+/* Moves one fragment of a request or of its response. False if the request has been refused. */
 static bool move_fragment(struct mapped_qp *qp, const struct message *message,
                           struct rp__iov *target)
 {
     const struct mapped_fragment *fragment = &message->body.fragment;
     const rp_opcode opcode = message->header.opcode;
     uint8_t *bounce = (uint8_t *)qp->ring + MAPPED_BOUNCE_OFFSET + fragment->bounce_at;
-    const bool last = fragment->offset + fragment->length == message->body.length;
     rp__iov_skip(target, fragment->offset);
     if (rp__opcode_is_atomic(opcode)) {
         rp__dma_begin();
@@ -269,13 +282,12 @@ static bool move_fragment(struct mapped_qp *qp, const struct message *message,
             soft_apply_atomic(target->spans[0].data, opcode, fragment->operand, fragment->compare);
         rp__dma_end();
         memcpy(bounce, &old, sizeof old);
-    } else if (opcode == RP_OP_READ) {
-        rp__iov_gather(target, bounce, fragment->length);
-    } else {
-        rp__iov_scatter(target, bounce, fragment->length);
-        qp->in.mid_message = !last;
+        return true;
     }
-    return last;
+    if (opcode == RP_OP_READ)
+        return soft_load(&qp->soft, target, bounce, fragment->length);
+    qp->in.mid_message = !ends_request(message);
+    return soft_store(&qp->soft, target, bounce, fragment->length);
 }
 
 /* False if the message stays in the ring, because it has to wait or has been refused. */
@@ -315,11 +327,14 @@ static bool execute(struct mapped_qp *qp, struct mapped_header header)
     if (!admitted)
         return soft->rx.dropping;
 
-    if (message.protocol == MAPPED_INLINE)
-        rp__iov_scatter(&target, message.body.data, request.length);
-    else if (message.protocol == MAPPED_RENDEZVOUS && !fetch_rendezvous(qp, &message, &target))
-        return false;
-    const bool whole = message.protocol != MAPPED_BOUNCE || move_fragment(qp, &message, &target);
+    const bool moved = message.protocol == MAPPED_INLINE
+                           ? soft_store(soft, &target, message.body.data, request.length)
+                       : message.protocol == MAPPED_BOUNCE
+                           ? move_fragment(qp, &message, &target)
+                           : fetch_rendezvous(qp, &message, &target);
+    if (!moved)
+        return soft->rx.dropping;
+    const bool whole = ends_request(&message);
     if (whole && request.opcode >= RP_OP_WRITE && request.opcode <= RP_OP_FETCH_ADD)
         soft_count_served(soft, request.opcode, request.length);
     if (whole && soft_needs_receive(request.opcode))

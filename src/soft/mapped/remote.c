@@ -1,5 +1,8 @@
 #include "soft/mapped/remote.h"
 
+#include "base/api.h"
+#include "soft/responder.h"
+
 /* On a link that is not coherent, and so has no compare-and-swap, `writers` starts as ANY. */
 static void announce_write(struct mapped_qp *qp, uint32_t key)
 {
@@ -57,9 +60,31 @@ static rp_status copy_span(struct mapped_qp *qp, struct mapped_place place,
     return status;
 }
 
+/* Fills memory that only the kernel may touch from a mapping of the peer's. */
+static RP__NOINLINE rp_status fetch_screened(struct mapped_qp *qp, struct mapped_place place,
+                                             struct rp__iov *target, uint32_t length)
+{
+    const struct rp__link_memory *memory = mapped_memory_of(qp);
+    if (memory->coherent)
+        return rp__soft_store_screened(&qp->soft, target, place.range->base + place.offset, length)
+                   ? RP_OK
+                   : RP_ERR_BAD_MEMORY;
+    uint8_t piece[1024];
+    for (uint32_t done = 0, part; done < length; done += part) {
+        /* Only the first piece is short, so that the last word is never split. */
+        part = (length - done - 1) % (uint32_t)sizeof piece + 1;
+        RP__TRY(memory->read(place.range, place.offset + done, piece, part));
+        if (!rp__soft_store_screened(&qp->soft, target, piece, part))
+            return RP_ERR_BAD_MEMORY;
+    }
+    return RP_OK;
+}
+
 rp_status rp__mapped_copy(struct mapped_qp *qp, struct mapped_place place, struct rp__iov *local,
                           size_t length, enum mapped_direction direction)
 {
+    if (RP__UNLIKELY(local->screened_key != 0) && place.range != NULL)
+        return fetch_screened(qp, place, local, (uint32_t)length);
     rp_status status = RP_OK;
     rp__dma_begin();
     while (length != 0 && status == RP_OK) {

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "soft/datagram.h"
+#include "soft/responder.h"
 #include "soft/stream/requester.h"
 #include "soft/stream/responder.h"
 
@@ -54,6 +55,16 @@ static bool begin(struct stream_peer *peer, struct stream_qp *qp, const struct s
     return qp != NULL && rp__stream_begin_response(qp, frame, target);
 }
 
+/* False, as from begin(), if the rest of the payload is not wanted. */
+static bool store(struct stream_peer *peer, struct stream_qp *qp, const struct stream_frame *frame,
+                  struct rp__iov *target, const uint8_t *payload, uint32_t length)
+{
+    if (RP__LIKELY(soft_store(&qp->soft, target, payload, length)))
+        return true;
+    rp__stream_drop_request(peer, qp, frame);
+    return false;
+}
+
 static void end(struct stream_qp *qp, const struct stream_frame *frame, uint32_t length)
 {
     if (frame->type == STREAM_REQUEST)
@@ -87,11 +98,10 @@ static void take_buffered_payload(struct stream_peer *peer)
         return;
     struct stream_qp *qp = destination(peer, frame);
     struct rp__iov target;
-    input->skipping = input->skipping || !begin(peer, qp, frame, &target);
-    if (!input->skipping) {
-        rp__iov_scatter(&target, input->buffer + input->start, length);
+    input->skipping = input->skipping || !begin(peer, qp, frame, &target) ||
+                      !store(peer, qp, frame, &target, input->buffer + input->start, length);
+    if (!input->skipping)
         end(qp, frame, length);
-    }
     input->start += length;
     advance(frame, length);
 }
@@ -130,8 +140,8 @@ static void take_whole(struct stream_peer *peer, struct stream_qp *qp,
             rp__stream_take_fetch(qp, frame, payload, &target);
             break;
         }
-        rp__iov_scatter(&target, payload, frame->length);
-        end(qp, frame, frame->length);
+        if (store(peer, qp, frame, &target, payload, frame->length))
+            end(qp, frame, frame->length);
         break;
     case STREAM_PROBE:
         rp__stream_on_probe(peer, qp, frame);
@@ -231,9 +241,17 @@ static void on_end_of_stream(struct stream_peer *peer, int result)
 
 /* Nothing was read, so the stream is intact, and only this QP fails. The rest of the payload is
  * then judged again, and refused as a failed QP's. */
-static void fail_unmapped(struct stream_qp *qp, const struct stream_frame *frame)
+static void fail_unmapped(struct stream_peer *peer, struct stream_qp *qp, uint32_t screened_key,
+                          struct rp__iov_span target)
 {
+    const struct stream_frame *frame = &peer->input.frame;
     const char *cause = "its buffer is no longer mapped";
+    if (rp__soft_is_gone(&qp->soft, screened_key, target)) {
+        rp__soft_refuse_gone(&qp->soft, frame->code);
+        rp__stream_drop_request(peer, qp, frame);
+        peer->input.skipping = true;
+        return;
+    }
     if (frame->type == STREAM_RESPONSE) {
         rp__soft_record_failure(&qp->soft, RP_WC_LOC_PROT_ERR, cause);
         rp__soft_qp_fail(&qp->soft, RP_WC_LOC_PROT_ERR);
@@ -260,6 +278,7 @@ static uint32_t read_socket(struct stream_peer *peer, bool *drained)
     size_t count = 0;
     struct stream_qp *qp = NULL;
     uint32_t direct = 0;
+    uint32_t screened_key = 0;
     if (frame->length > LAST_WORD && !input->skipping && input->end == 0) {
         struct rp__iov target;
         qp = destination(peer, frame);
@@ -269,6 +288,7 @@ static uint32_t read_socket(struct stream_peer *peer, bool *drained)
                 rp__iov_take(&target, before_last_word(frame) - direct);
             buffers[count++] = (struct iovec){span.data, span.length};
             direct += span.length;
+            screened_key = target.screened_key;
         }
     }
     /* While long payloads arrive, read little past each, or the next would be copied twice. */
@@ -280,7 +300,7 @@ static uint32_t read_socket(struct stream_peer *peer, bool *drained)
     const int result = stream_network(peer)->recv_vector(peer->soft.socket, buffers, count);
     *drained = result < (int)(direct + room);
     if (result == RP_ERR_BAD_MEMORY && qp != NULL)
-        fail_unmapped(qp, frame);
+        fail_unmapped(peer, qp, screened_key, (struct rp__iov_span){buffers[0].iov_base, direct});
     else if (result <= 0 && result != RP_ERR_AGAIN)
         on_end_of_stream(peer, result);
     if (result <= 0)

@@ -1,12 +1,15 @@
 #include "soft/stream/responder.h"
 
 #include <endian.h>
+#include <stdlib.h>
 
 #include "soft/responder.h"
 #include "soft/window.h"
 
 /* More than a send queue holds. */
 #define SEQUENCE_SPAN (1U << 16)
+/* A response that is copied to the output queue must not make that grow. */
+#define SCREENED_PAYLOAD_MAX (32U << 10)
 
 static bool has_fetches(const struct stream_qp *qp)
 {
@@ -288,6 +291,13 @@ void rp__stream_end_request(struct stream_qp *qp, const struct stream_frame *fra
     }
 }
 
+void rp__stream_drop_request(struct stream_peer *arrival, const struct stream_qp *qp,
+                             const struct stream_frame *frame)
+{
+    if (qp->soft.base.attr.type == RP_QP_UC)
+        turn_away(arrival, frame);
+}
+
 void rp__stream_take_fetch(struct stream_qp *qp, const struct stream_frame *frame,
                            const uint8_t *payload, const struct rp__iov *target)
 {
@@ -314,20 +324,54 @@ void rp__stream_take_fetch(struct stream_qp *qp, const struct stream_frame *fram
 
 /* ---- Responses ---- */
 
-/* The region of the oldest read has been deregistered since the read was taken. */
-static void refuse_fetch(struct stream_qp *qp)
+/* The oldest read cannot be answered after all. */
+static void refuse_fetch(struct stream_qp *qp, const char *cause)
 {
     qp->in.expected = oldest_fetch(qp)->sequence;
     qp->in.fetch_head = qp->in.fetch_tail;
     qp->soft.rx.nak = RP_WC_REM_ACCESS_ERR;
     if (soft_qp_state(&qp->soft) != RP_QP_ERROR) {
-        const char *cause = "its region was deregistered while the response was being sent";
         rp__failure_record(&qp->soft.base, RP_WC_FLUSH_ERR, rp__subject_arrival(RP_OP_READ).text,
                            cause);
         rp__raise_explained_event(&qp->soft.base.object, RP_EVENT_QP_ACCESS_ERR, cause);
     }
     rp__soft_qp_fail(&qp->soft, RP_WC_FLUSH_ERR);
     send_final_nak(qp);
+}
+
+/* The checking mode looks at the memory again for each frame, and may have the kernel copy it,
+ * which shortens the frame. Returns why it has failed, or null. */
+static RP__NOINLINE const char *queue_screened(struct stream_qp *qp, struct stream_frame *frame,
+                                               uint32_t lkey, struct rp__iov *source)
+{
+    if (!rp__soft_screen(&qp->soft, RP_OP_READ, lkey, true, source))
+        return SOFT_MEMORY_GONE;
+    if (source->screened_key == 0) {
+        rp__stream_queue_data(qp, frame, source);
+        return NULL;
+    }
+    frame->length = RP__MIN(frame->length, SCREENED_PAYLOAD_MAX);
+    uint8_t *copy = malloc(frame->length);
+    if (copy == NULL)
+        return "there was no memory for a copy of the response";
+    const bool loaded = rp__soft_load_screened(&qp->soft, source, copy, frame->length);
+    if (loaded)
+        rp__stream_queue(qp->peer, frame, copy);
+    free(copy);
+    return loaded ? NULL : SOFT_MEMORY_GONE;
+}
+
+/* Returns why the frame of a read's response could not be queued, or null. */
+static const char *queue_read(struct stream_qp *qp, struct stream_frame *frame, const rp_sge *range)
+{
+    struct rp__iov source;
+    if (!rp__iov_check(&source, &qp->soft.device->regions, qp->soft.pd, range, 1, 0))
+        return "its region was deregistered while the response was being sent";
+    rp__iov_skip(&source, frame->offset);
+    if (RP__UNLIKELY(qp->soft.device->base.ops->screen_access != NULL))
+        return queue_screened(qp, frame, range->lkey, &source);
+    rp__stream_queue_data(qp, frame, &source);
+    return NULL;
 }
 
 bool rp__stream_send_response(struct stream_qp *qp)
@@ -339,15 +383,13 @@ bool rp__stream_send_response(struct stream_qp *qp)
     frame.total = fetch->range.length;
     frame.offset = fetch->sent;
     frame.length = RP__MIN(frame.total - frame.offset, STREAM_PAYLOAD_MAX);
-    struct rp__iov source;
-    if (fetch->atomic) {
+    const char *problem = NULL;
+    if (fetch->atomic)
         rp__stream_queue(qp->peer, &frame, &fetch->old_value);
-    } else if (rp__iov_check(&source, &qp->soft.device->regions, qp->soft.pd, &fetch->range, 1,
-                             0)) {
-        rp__iov_skip(&source, frame.offset);
-        rp__stream_queue_data(qp, &frame, &source);
-    } else {
-        refuse_fetch(qp);
+    else
+        problem = queue_read(qp, &frame, &fetch->range);
+    if (problem != NULL) {
+        refuse_fetch(qp, problem);
         return false;
     }
     fetch->sent += frame.length;

@@ -21,6 +21,9 @@ void rp__stream_on_probe(struct stream_peer *arrival, struct stream_qp *qp,
 /* For a send or a write that has begun: `length` bytes of the payload are in place. */
 void rp__stream_end_request(struct stream_qp *qp, const struct stream_frame *frame,
                             uint32_t length);
+/* For a write that has begun, and that has been refused because its memory is gone. */
+void rp__stream_drop_request(struct stream_peer *arrival, const struct stream_qp *qp,
+                             const struct stream_frame *frame);
 /* For a read or an atomic that has begun. */
 void rp__stream_take_fetch(struct stream_qp *qp, const struct stream_frame *frame,
                            const uint8_t *payload, const struct rp__iov *target);
