@@ -43,8 +43,8 @@ const struct rp__setting_declaration *rp__setting_declaration(enum rp__setting s
 enum rp__setting rp__setting_find(struct rp__span name);
 struct rp__nearest rp__setting_nearest(struct rp__span name);
 
-/* A failure leaves `value` as it was, and its message starts with the setting's name. The
- * grammar of a FAULTS value is not checked here. */
+/* A failure leaves `value` as it was, and its message starts with the setting's name. A
+ * grammar that belongs to a device, as that of FAULTS does, is not checked here. */
 rp_status rp__setting_parse(enum rp__setting setting, struct rp__span text,
                             struct rp__setting_value *value);
 const char *rp__setting_type_word(enum rp__setting setting);

@@ -120,17 +120,24 @@ static void find_misspelt_variables(struct rp__warnings *warnings)
     }
 }
 
-static rp_status check_faults(rp_status (*check)(const char *text), const char *path,
+static rp_status check_values(rp_status (*check)(enum rp__setting, const char *), const char *path,
                               const struct rp__setting_layer *file,
                               const struct rp__setting_layer *environment)
 {
-    const struct rp__setting_value *value = &environment->values[RP__SETTING_FAULTS];
-    if (value->set && check(value->text) != RP_OK)
-        return rp_fail(RP_ERR_CONFIG, PREFIX "FAULTS: faults: %s", rp_last_error());
-    value = &file->values[RP__SETTING_FAULTS];
-    if (value->set && check(value->text) != RP_OK)
-        return rp_fail(RP_ERR_CONFIG, "%s:%" PRIu32 ": faults: %s", rp__path_shown(path),
-                       value->line, rp_last_error());
+    for (enum rp__setting setting = 0; setting < RP__SETTING_COUNT; setting++) {
+        const char *name = rp__setting_declaration(setting)->name;
+        const struct rp__setting_value *value = &environment->values[setting];
+        if (value->set && check(setting, value->text) != RP_OK) {
+            char source[VARIABLE_MAX];
+            struct rp__writer writer = rp__writer_on(source, sizeof(source));
+            write_variable(&writer, name);
+            return rp_fail(RP_ERR_CONFIG, "%s: %s: %s", source, name, rp_last_error());
+        }
+        value = &file->values[setting];
+        if (value->set && check(setting, value->text) != RP_OK)
+            return rp_fail(RP_ERR_CONFIG, "%s:%" PRIu32 ": %s: %s", rp__path_shown(path),
+                           value->line, name, rp_last_error());
+    }
     return RP_OK;
 }
 
@@ -148,8 +155,8 @@ static rp_status read_locked(struct rp__settings_source source, struct rp__warni
         if (path[0] != '\0')
             RP__TRY(rp__setting_file_read(path, &file, warnings));
     }
-    if (source.check_faults != NULL)
-        RP__TRY(check_faults(source.check_faults, keeps_file ? file_path : path,
+    if (source.check != NULL)
+        RP__TRY(check_values(source.check, keeps_file ? file_path : path,
                              keeps_file ? &layers[RP_ORIGIN_FILE] : &file, &environment));
     if (!keeps_file) {
         layers[RP_ORIGIN_FILE] = file;

@@ -8,8 +8,8 @@
 struct rp__settings_source {
     const char *path; /* null for $RDMAPROXY_CONFIG */
     bool again;       /* read the file even if it is loaded already */
-    /* Judges the value of `faults`, whose grammar belongs to the software device. May be null. */
-    rp_status (*check_faults)(const char *text);
+    /* Judges each value whose grammar belongs to a device, and passes any other. May be null. */
+    rp_status (*check)(enum rp__setting setting, const char *text);
 };
 
 /* Takes in the environment as it is now, and the file. A failure changes no value. */

@@ -33,6 +33,7 @@
 #include <sys/socket.h>
 
 #include "base/address.h"
+#include "config/settings.h"
 #include "core/object.h"
 
 /* What a device offers if it follows InfiniBand's rules for RC. */
@@ -239,11 +240,12 @@ extern const struct rp__fault_hooks {
     void (*detach)(rp_device *device);
     bool (*amend_entry)(rp_device_entry *entry);
     rp_status (*screen_create)(rp_device *device, enum rp__kind kind);
-    rp_status (*check_setting)(const char *text);
     rp_status (*follow_setting)(void);
 } rp__faults;
 /* Turns on the checking mode for a new device, if the settings ask; see soft/check/check.h. */
 extern rp_status (*const rp__attach_checker)(rp_device *device);
+/* Fails if the setting's grammar belongs to a device, and the text breaks it. Reads no setting. */
+extern rp_status (*const rp__judge_setting)(enum rp__setting setting, const char *text);
 
 static inline void rp__device_unlock(rp_device *device)
 {

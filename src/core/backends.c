@@ -39,8 +39,16 @@ const struct rp__fault_hooks rp__faults = {
     .detach = rp__fault_detach,
     .amend_entry = rp__fault_amend_entry,
     .screen_create = rp__fault_screen_create,
-    .check_setting = rp__fault_check_setting,
     .follow_setting = rp__fault_follow_setting,
 };
 
 rp_status (*const rp__attach_checker)(rp_device *device) = rp__check_attach;
+
+static rp_status judge_setting(enum rp__setting setting, const char *text)
+{
+    if (setting == RP__SETTING_FAULTS)
+        return rp__fault_check_setting(text);
+    return setting == RP__SETTING_CHECK_IGNORE ? rp__check_judge_ignored(text) : RP_OK;
+}
+
+rp_status (*const rp__judge_setting)(enum rp__setting setting, const char *text) = judge_setting;

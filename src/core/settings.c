@@ -10,7 +10,7 @@
 static rp_status load(const char *path, bool again, rp_settings_warning warning, void *context)
 {
     struct rp__warnings warnings;
-    const struct rp__settings_source source = {path, again, rp__faults.check_setting};
+    const struct rp__settings_source source = {path, again, rp__judge_setting};
     const rp_status status = rp__settings_read(source, &warnings);
     rp__log_follow_settings(warning == NULL ? &warnings : NULL);
     for (uint32_t i = 0; warning != NULL && i < warnings.count; i++)
@@ -51,8 +51,8 @@ static rp_status set_setting(const char *name, const char *text)
     RP__TRY(find_setting(name, &setting));
     if (text != NULL)
         RP__TRY(rp__setting_parse(setting, rp__span_of(text), &value));
-    if (setting == RP__SETTING_FAULTS && rp__faults.check_setting(value.text) != RP_OK)
-        return rp_fail(RP_ERR_CONFIG, "faults: %s", rp_last_error());
+    if (rp__judge_setting(setting, value.text) != RP_OK)
+        return rp_fail(RP_ERR_CONFIG, "%s: %s", rp_setting_name(setting), rp_last_error());
     rp__setting_store(setting, &value);
     rp__log_follow_settings(NULL);
     return setting == RP__SETTING_FAULTS ? rp__faults.follow_setting() : RP_OK;

@@ -128,7 +128,9 @@ class Config(ToolTest):
                          r"\nrnr_delay += 2ms +# file .*a.conf:2\n")
 
     def test_output_is_a_settings_file(self) -> None:
-        odd = {"SHM_DIR": '/a "b" #c', "PROXY": "'é", "FAULTS": "port_down,nth=2; remove,nth=3"}
+        folder = self.folder / 'a "b" #c'
+        folder.mkdir()
+        odd = {"SHM_DIR": str(folder), "PROXY": "'é", "FAULTS": "port_down,nth=2; remove,nth=3"}
         file = self.folder / "odd\nname.conf"
         for options in ([], ["-v"]):
             file.write_text(self.succeeds(self.tool("config", *options, **odd)))
@@ -159,6 +161,37 @@ class Config(ToolTest):
         file.write_text("\nfaults port_dwon\n")
         self.fails(self.tool("info", CONFIG=str(file)), 'a.conf:2: faults: in "port_dwon"')
         self.fails(self.tool("config", FAULTS="port_dwon"), "RDMAPROXY_FAULTS: faults: ")
+
+    def test_a_wrong_kind_of_mistake_names_its_origin(self) -> None:
+        file = self.folder / "a.conf"
+        file.write_text("\ncheck_ignore leak, overlaps\n")
+        self.fails(self.tool("config", file), 'a.conf:2: check_ignore: "overlaps" .* is overlap')
+        self.fails(self.tool("info", CHECK_IGNORE="leek"), "RDMAPROXY_CHECK_IGNORE: .* is leak")
+        self.succeeds(self.tool("config", CHECK_IGNORE="Leak, small_cq"))
+
+    def test_warns_of_what_this_host_lacks(self) -> None:
+        missing = str(self.folder / "missing/name")
+        short_key = self.folder / "key"
+        short_key.write_text("x")
+        for name, value, complaint in (
+            ("DEVICE", "shn", 'RDMAPROXY_DEVICE: device: cannot open "shn"'),
+            ("SERVE_DEVICES", "shm, shn", 'serve_devices: cannot open "shn"'),
+            ("SERVE_DEVICES", "proxy:shm", "serve_devices: .* only its own"),
+            ("SHM_DIR", missing, "shm_dir: .* does not exist"),
+            ("SHM_DIR", str(self.folder / ("x" * 100)), "shm_dir: .* shorter folder"),
+            ("TCP_INTERFACE", "nothing0", 'tcp_interface is "nothing0"'),
+            ("TCP_KEY_FILE", missing, "cannot read tcp_key_file"),
+            ("TCP_KEY_FILE", str(short_key), "tcp_key_file .* must hold"),
+            ("LOG_FILE", missing, "log_file: .* does not exist"),
+            ("CHECK_FILE", str(self.folder), "check_file: it names a folder"),
+            ("LOCK_FILE", str(short_key / "lock"), "lock_file: .* does not exist"),
+        ):
+            process = self.tool("config", **{"TCP_INTERFACE": "lo", name: value})
+            self.fails(process, f"(?m)^rdmaproxy config: warning: .*{complaint}", status=0)
+        new = str(self.folder / "new")
+        usable = {"DEVICE": "shm", "SERVE_DEVICES": "shm,shm1", "SHM_DIR": str(self.folder)}
+        self.succeeds(self.tool("config", TCP_INTERFACE="lo", LOCK_FILE=new, LOG_FILE=new, **usable))
+        self.assertEqual(list(self.folder.iterdir()), [short_key])
 
     def test_docs_match_the_declarations(self) -> None:
         page = settings_page.PAGE.read_text()

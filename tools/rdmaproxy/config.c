@@ -8,6 +8,7 @@
 #include "commands.h"
 #include "common/cli.h"
 #include "common/json.h"
+#include "config_host.h"
 #include "proxy/server/config.h"
 
 #define WARNINGS_MAX 32
@@ -15,7 +16,8 @@
 static const char help[] =
     "Usage: rdmaproxy config [FILE] [-v] [--json]\n"
     "Prints each setting's effective value and where it came from, as a settings file.\n"
-    "FILE takes the place of $RDMAPROXY_CONFIG. A bad value gives exit status 1.\n\n"
+    "FILE takes the place of $RDMAPROXY_CONFIG. A bad value gives exit status 1.\n"
+    "A device, interface or file that cannot be used on this host gives a warning.\n\n"
     "  -v, --verbose  also print each setting's meaning, range and default\n"
     "      --json     print all of that as one JSON object\n";
 
@@ -126,6 +128,7 @@ int config_main(int argc, char **argv)
     if (rp_settings_load(optind < argc ? argv[optind] : NULL, note_warning, &warnings) != RP_OK ||
         rp__server_config_load(&daemon_config) != RP_OK)
         return cli_fail("%s", rp_last_error());
+    config_try_on_host(note_warning, &warnings);
     if (as_json)
         print_json(&warnings);
     else

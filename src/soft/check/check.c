@@ -273,7 +273,7 @@ rp_status rp__check_attach(rp_device *device)
                device->info.name);
         return RP_OK;
     }
-    RP__TRY(rp__reports_open());
+    rp__reports_open();
     pthread_once(&once, prepare_process);
     RP__TRY(rp__copies_open());
     struct check_device *checked = malloc(sizeof *checked);
@@ -296,6 +296,11 @@ rp_status rp__check_attach(rp_device *device)
     rp__list_append(&devices, &checked->node);
     pthread_mutex_unlock(&mutex);
     return RP_OK;
+}
+
+rp_status rp__check_judge_ignored(const char *text)
+{
+    return rp__mistakes_parse(rp__span_of(text), &(uint32_t){0});
 }
 
 void rp__check_excuse_pd(const rp_pd *pd)

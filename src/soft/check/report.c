@@ -73,7 +73,7 @@ static bool seeded;
 static uint64_t places[PLACES_MAX]; /* hashes; the oldest is overwritten */
 static uint32_t place_count;
 
-static rp_status parse_ignored(struct rp__span text, uint32_t *ignored)
+rp_status rp__mistakes_parse(struct rp__span text, uint32_t *kinds)
 {
     while (text.length != 0) {
         struct rp__nearest nearest = {.wanted = rp__span_trim(rp__span_cut(&text, ", "))};
@@ -82,10 +82,9 @@ static rp_status parse_ignored(struct rp__span text, uint32_t *ignored)
              kind++)
             rp__nearest_offer(&nearest, mistakes[kind].name);
         if (kind < RP__MISTAKE_COUNT)
-            *ignored |= 1U << kind;
+            *kinds |= 1U << kind;
         else if (nearest.wanted.length != 0)
-            return rp_fail(RP_ERR_CONFIG,
-                           "check_ignore: \"%.*s\" is no kind of mistake; the nearest is %s",
+            return rp_fail(RP_ERR_CONFIG, "\"%.*s\" is no kind of mistake; the nearest is %s",
                            RP__SPAN_SHOWN(nearest.wanted), nearest.word);
     }
     return RP_OK;
@@ -96,15 +95,13 @@ static void recover_in_child(void)
     pthread_mutex_init(&mutex, NULL);
 }
 
-rp_status rp__reports_open(void)
+void rp__reports_open(void)
 {
     static struct rp__fork_hook hook = {.in_child = recover_in_child};
     char text[RP_SETTING_VALUE_MAX];
     uint32_t ignored = 0;
     rp__setting_text(RP__SETTING_CHECK_IGNORE, text, sizeof text);
-    const rp_status status = parse_ignored(rp__span_of(text), &ignored);
-    if (status != RP_OK)
-        return status;
+    rp__mistakes_parse(rp__span_of(text), &ignored); /* it was judged when it was set */
     const uint64_t chosen = rp__setting(RP__SETTING_CHECK_SEED);
     rp__on_fork(&hook);
     pthread_mutex_lock(&mutex);
@@ -113,7 +110,6 @@ rp_status rp__reports_open(void)
     seeded = true;
     wanted = ~ignored;
     pthread_mutex_unlock(&mutex);
-    return RP_OK;
 }
 
 uint32_t rp__reports_seed(void)

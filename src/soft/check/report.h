@@ -5,6 +5,7 @@
 
 #include <rdmaproxy/status.h>
 
+#include "base/text.h"
 #include "base/util.h"
 
 /* report.c has their names, severities and cures. */
@@ -30,8 +31,11 @@ enum rp__mistake {
 
 struct rp__site;
 
-/* Turns reports on, with the current settings. RP_ERR_CONFIG if `check_ignore` has a wrong name. */
-rp_status rp__reports_open(void);
+/* Sets a bit for each kind that the list names. RP_ERR_CONFIG if it has a wrong name. */
+rp_status rp__mistakes_parse(struct rp__span text, uint32_t *kinds);
+
+/* Turns reports on, with the current settings. */
+void rp__reports_open(void);
 uint32_t rp__reports_seed(void);
 
 /* False if the mode is off, the kind is ignored, or the site has had this report. It is cheap, so
