@@ -10,6 +10,7 @@
 #include "queue/sge.h"
 #include "soft/check/annotate.h"
 #include "soft/check/copy.h"
+#include "soft/check/hold.h"
 #include "soft/check/queue.h"
 #include "soft/check/region.h"
 #include "soft/check/report.h"
@@ -194,7 +195,7 @@ static void reset(void)
     pthread_mutex_init(&mutex, NULL);
     rp__list_init(&devices);
     rp__buffers_reset();
-    rp__check_queues_reset();
+    rp__check_holds_reset();
 }
 
 static void prepare_process(void)

@@ -14,6 +14,7 @@
 
 #include "base/fd.h"
 #include "soft/check/annotate.h"
+#include "soft/check/device.h"
 
 #define SITES_MAX 16384U
 #define BUCKETS 1024U
@@ -254,4 +255,12 @@ void rp__site_write(struct rp__writer *writer, const struct rp__site *site)
         if (strcmp(frame.function, "main") == 0)
             return;
     }
+}
+
+struct rp__site *rp__site_of_creation(const void *caller)
+{
+    rp__lock_hold hold = rp__lock(&rp__check_lock);
+    struct rp__site *site = rp__site_here(caller);
+    rp__unlock(&rp__check_lock, hold);
+    return site;
 }

@@ -28,6 +28,8 @@ void rp__sites_open(void);
 /* `caller` is the return address of the function that asks. Never null: past the limit on sites, or
  * with no memory, it gives one without frames. */
 struct rp__site *rp__site_here(const void *caller);
+/* The same, for a caller that does not hold rp__check_lock. */
+struct rp__site *rp__site_of_creation(const void *caller);
 /* Names the program's innermost frames, leaving out the library's. It reads symbol tables from
  * disk, and needs no lock. */
 void rp__site_write(struct rp__writer *writer, const struct rp__site *site);
