@@ -6,22 +6,16 @@
  * waits for a TCP connection. Each such call is made in a thread of its own. */
 #include "ib/cm.h"
 
-#include <endian.h>
 #include <errno.h>
-#include <fcntl.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "base/thread.h"
-#include "config/settings.h"
+#include "ib/cm_terms.h"
 #include "ib/ip.h"
 
 #define EVENTS_PER_TURN 64
-#define RESOLVE_TIMEOUT_MS 5000
 #define RESTARTS_MAX 6
-#define PATH_SELECTOR_EXACTLY (2U << 6)
 
 /* The kernel lets a request name an MTU that the listener's port cannot carry. We reject it with
  * this text, and the code of our MTU in place of its terminator. */
@@ -219,82 +213,6 @@ static void peer_closed(struct ib_conn *conn)
     rp__conn_closed(qp, "the peer disconnected, or its process ended");
 }
 
-/* Identifiers. */
-
-bool rp__ib_cm_names_device(const struct ib_device *device, const struct rdma_cm_id *id)
-{
-    return id->verbs != NULL &&
-           strcmp(rp__rdma.ibv_get_device_name(id->verbs->device), device->handle.info.name) == 0;
-}
-
-/* librdmacm opens a context of its own whenever an id first meets a device. */
-static int bind_addr(struct rdma_cm_id *id, struct sockaddr_storage *ip)
-{
-    struct ib_stdio_placeholders stdio = rp__ib_hold_stdio();
-    const int result = rp__rdma.rdma_bind_addr(id, (struct sockaddr *)ip);
-    rp__ib_release_stdio(&stdio);
-    return rp__ib_errno(result);
-}
-
-int rp__ib_cm_bind(struct rdma_cm_id *id, struct sockaddr_storage ip)
-{
-    const int error = bind_addr(id, &ip);
-    if (error != EADDRNOTAVAIL || *rp__ib_ip_port(&ip) == 0)
-        return error;
-    /* The kernel says this of a foreign address, and also of a port that is taken if either address
-     * is a wildcard. Another port tells the two apart. */
-    *rp__ib_ip_port(&ip) = 0;
-    return bind_addr(id, &ip) == 0 ? EADDRINUSE : error;
-}
-
-/* The monitor is an idle id on the device. It also keeps librdmacm from setting the device up and
- * down for each connection. We can do without it. */
-void rp__ib_cm_monitor(struct ib_device *device, const struct rdma_cm_id *id)
-{
-    struct sockaddr_storage ip = id->route.addr.src_storage;
-    struct rdma_cm_id *monitor = NULL;
-    if (device->cm_monitor != NULL ||
-        rp__rdma.rdma_create_id(device->cm_channel.verbs, &monitor, NULL, RDMA_PS_UDP) != 0)
-        return;
-    *rp__ib_ip_port(&ip) = 0;
-    if (bind_addr(monitor, &ip) == 0 && rp__ib_cm_names_device(device, monitor))
-        device->cm_monitor = monitor;
-    else
-        rp__rdma.rdma_destroy_id(monitor);
-}
-
-int rp__ib_cm_set_traffic_class(struct rdma_cm_id *id, uint32_t traffic_class)
-{
-    uint8_t tos = (uint8_t)traffic_class;
-    return tos == 0
-               ? 0
-               : rp__rdma.rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &tos, sizeof tos);
-}
-
-void rp__ib_cm_replace_loopback(const struct ib_device *device, uint32_t port,
-                                struct sockaddr_storage *ip)
-{
-    struct sockaddr_storage own;
-    /* Every loopback address of a family leads to the same place. */
-    const struct sockaddr_storage anyone = {.ss_family = ip->ss_family};
-    if (rp__ib_own_address(device, port, &anyone, &own)) {
-        *rp__ib_ip_port(&own) = *rp__ib_ip_port(ip);
-        *ip = own;
-    }
-}
-
-static void record_addresses(struct rdma_cm_id *id, rp_conn_info *info)
-{
-    rp__address_format_ip(rdma_get_local_addr(id), info->local_address);
-    rp__address_format_ip(rdma_get_peer_addr(id), info->peer_address);
-}
-
-/* In bytes; 0 where there is no path, as on iWARP. */
-static uint32_t route_mtu_of(const struct rdma_cm_id *id)
-{
-    return id->route.num_paths > 0 ? rp__ib_mtu_bytes((enum ibv_mtu)id->route.path_rec->mtu) : 0;
-}
-
 /* What both sides share. */
 
 /* iWARP carries more private data than the API has room for. */
@@ -309,79 +227,6 @@ static bool data_fits(const struct ib_cm_event *event, size_t room)
 static struct rp__private_data data_of(const struct ib_cm_event *event, uint32_t room)
 {
     return (struct rp__private_data){event->data, RP__MIN(event->param.private_data_len, room)};
-}
-
-/* The limits and retry counts to send for `qp`. */
-static struct rdma_conn_param conn_param(const struct ib_qp *qp, struct rp__private_data data)
-{
-    const rp_qp_tuning *tuning = &qp->handle.attr.tuning;
-    return (struct rdma_conn_param){
-        .private_data = data.length != 0 ? data.bytes : NULL,
-        .private_data_len = (uint8_t)data.length,
-        .responder_resources = (uint8_t)tuning->reads_in_flight,
-        .initiator_depth = (uint8_t)rp__reads_issued(tuning),
-        .flow_control = 1,
-        .retry_count = rp__ib_retry_code(tuning->retries),
-        .rnr_retry_count = rp__ib_retry_code(tuning->rnr_retries),
-        .srq = qp->handle.attr.srq != NULL,
-        .qp_num = qp->handle.for_qp != 0 ? qp->handle.for_qp : qp->verbs->qp_num,
-    };
-}
-
-/* `attr` is for the step to RTR. */
-static rp_endpoint peer_of(const struct rdma_cm_id *id, const struct ibv_qp_attr *attr,
-                           bool has_lids)
-{
-    rp_endpoint peer = {.qp_num = attr->dest_qp_num,
-                        .psn = attr->rq_psn,
-                        .mtu = rp__ib_mtu_bytes(attr->path_mtu),
-                        .lid = has_lids ? attr->ah_attr.dlid : 0};
-    memcpy(peer.gid.bytes, id->route.addr.addr.ibaddr.dgid.raw, sizeof peer.gid.bytes);
-    return peer;
-}
-
-/* False if the peer has withdrawn. The limits of an event are given as this side would use them. */
-static bool read_terms(struct rdma_cm_id *id, const struct rdma_conn_param *param,
-                       rp_conn_terms *terms)
-{
-    struct ibv_qp_attr receiving = {.qp_state = IBV_QPS_RTR};
-    struct ibv_qp_attr sending = {.qp_state = IBV_QPS_RTS};
-    int mask = 0;
-    if (rp__rdma.rdma_init_qp_attr(id, &receiving, &mask) != 0 ||
-        rp__rdma.rdma_init_qp_attr(id, &sending, &mask) != 0)
-        return false;
-    const uint16_t lid = receiving.ah_attr.dlid; /* RoCE has none, or the permissive one */
-    *terms = (rp_conn_terms){
-        .peer = peer_of(id, &receiving, lid != UINT16_MAX),
-        .first_psn = sending.sq_psn & RP__PSN_MASK,
-        .reads_in_flight = param->initiator_depth,
-        .reads_issued = param->responder_resources,
-        .retries = sending.retry_cnt != 0 ? sending.retry_cnt : RP_RETRY_NONE,
-        .rnr_retries = sending.rnr_retry == rp__ib_retry_code(RP_RETRY_FOREVER) ? RP_RETRY_FOREVER
-                       : sending.rnr_retry != 0                                 ? sending.rnr_retry
-                                                                                : RP_RETRY_NONE,
-    };
-    terms->peer.psn &= RP__PSN_MASK;
-    return true;
-}
-
-static void record_step(rp_qp *qp, const struct rdma_cm_id *id, const struct ibv_qp_attr *attr)
-{
-    if (attr->qp_state == IBV_QPS_INIT) {
-        qp->attr.port = id->port_num;
-    } else if (attr->qp_state == IBV_QPS_RTR) {
-        const struct rdma_ib_addr *gids = &id->route.addr.addr.ibaddr;
-        qp->peer = peer_of(id, attr, qp->local.lid != 0);
-        memcpy(qp->local.gid.bytes, gids->sgid.raw, sizeof qp->local.gid.bytes);
-    } else {
-        qp->local.psn = attr->sq_psn;
-        qp->attr.tuning.first_psn = 0;
-        if (qp->attr.tuning.reads_issued != 0)
-            qp->attr.tuning.reads_issued = attr->max_rd_atomic;
-        else
-            qp->attr.tuning.reads_in_flight = attr->max_rd_atomic;
-    }
-    rp__qp_set_state(qp, (rp_qp_state)attr->qp_state);
 }
 
 /* INIT is entered again because the route decides the port and the partition. */
@@ -402,7 +247,7 @@ static rp_status ready_qp(struct ib_conn *conn, const struct rdma_conn_param *li
         attr.max_dest_rd_atomic = RP__MIN(attr.max_dest_rd_atomic, limits->responder_resources);
         attr.max_rd_atomic = RP__MIN(attr.max_rd_atomic, limits->initiator_depth);
         RP__TRY(rp__ib_qp_step(qp, &attr, mask, &qp->handle.attr.tuning));
-        record_step(&qp->handle, conn->id, &attr);
+        rp__ib_record_step(&qp->handle, conn->id, &attr);
     }
     return RP_OK;
 }
@@ -433,13 +278,6 @@ void rp__ib_disconnect(rp_qp *qp)
 }
 
 /* The connecting side. */
-
-/* Short enough that an absent host is reported as that, and not as a timeout. */
-static int resolve_timeout_ms(void)
-{
-    const uint64_t whole_ms = rp__setting(RP__SETTING_CONNECT_TIMEOUT) / RP__NS_PER_MS;
-    return (int)RP__MIN(whole_ms / 2 + 1, RESOLVE_TIMEOUT_MS);
-}
 
 static rp_status fail_unreachable(const struct ib_conn *conn, int error)
 {
@@ -485,7 +323,7 @@ static rp_status start(struct ib_conn *conn)
         source = rdma_get_local_addr(id);
     }
     if (rp__rdma.rdma_resolve_addr(id, source, (struct sockaddr *)&conn->dial.destination,
-                                   resolve_timeout_ms()) != 0)
+                                   rp__ib_cm_resolve_timeout_ms()) != 0)
         return fail_unreachable(conn, errno);
     return RP_OK;
 }
@@ -554,10 +392,10 @@ static rp_status address_resolved(struct ib_conn *conn)
     if (!rp__ib_cm_names_device(conn->device, id))
         return insist_on_device(conn);
     rp__ib_cm_monitor(conn->device, id);
-    record_addresses(id, &conn->qp->handle.conn);
+    rp__ib_record_addresses(id, &conn->qp->handle.conn);
     const int result =
         path->flags == 0
-            ? rp__rdma.rdma_resolve_route(id, resolve_timeout_ms())
+            ? rp__rdma.rdma_resolve_route(id, rp__ib_cm_resolve_timeout_ms())
             : rp__rdma.rdma_set_option(id, RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, path, sizeof *path);
     return result == 0 ? RP_OK : fail_unreachable(conn, errno);
 }
@@ -566,22 +404,7 @@ static rp_status address_resolved(struct ib_conn *conn)
  * start again, and hand the kernel the same route with a lower MTU. */
 static rp_status restart_with_mtu(struct ib_conn *conn, enum ibv_mtu mtu)
 {
-    const struct ibv_sa_path_rec *route = conn->id->route.path_rec;
-    conn->dial.path = (struct ibv_path_data){
-        .flags = IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL,
-        .path = {.dgid = route->dgid,
-                 .sgid = route->sgid,
-                 .dlid = route->dlid,
-                 .slid = route->slid,
-                 .flowlabel_hoplimit = htobe32(be32toh(route->flow_label) << 8 | route->hop_limit),
-                 .tclass = route->traffic_class,
-                 .reversible_numpath = IBV_PATH_RECORD_REVERSIBLE | 1,
-                 .pkey = route->pkey,
-                 .qosclass_sl = htobe16(route->sl),
-                 .mtu = (uint8_t)(PATH_SELECTOR_EXACTLY | mtu),
-                 .rate = (uint8_t)(PATH_SELECTOR_EXACTLY | route->rate),
-                 .packetlifetime = (uint8_t)(PATH_SELECTOR_EXACTLY | route->packet_life_time)},
-    };
+    conn->dial.path = rp__ib_path_with_mtu(conn->id, mtu);
     return restart(conn, "the route's MTU is too large");
 }
 
@@ -613,11 +436,12 @@ static void *send_request_slowly(void *argument)
 static rp_status route_resolved(struct ib_conn *conn)
 {
     const struct ib_dial *dial = &conn->dial;
-    const uint32_t route_mtu = route_mtu_of(conn->id);
+    const uint32_t route_mtu = rp__ib_route_mtu(conn->id);
     const uint32_t mtu = rp__ib_mtu_within(route_mtu, conn->qp->handle.attr.tuning.mtu);
     if (mtu < route_mtu)
         return restart_with_mtu(conn, rp__ib_mtu_code(mtu));
-    conn->param = conn_param(conn->qp, (struct rp__private_data){dial->data, dial->data_length});
+    conn->param =
+        rp__ib_conn_param(conn->qp, (struct rp__private_data){dial->data, dial->data_length});
     if ((conn->device->quirks & IB_CONNECT_BLOCKS) != 0) {
         RP__TRY(start_thread(conn, send_request_slowly));
         conn->in_connect = true;
@@ -640,12 +464,12 @@ rp_status rp__ib_confirm(rp_qp *qp)
 static rp_status accepted(struct ib_conn *conn, const struct ib_cm_event *event)
 {
     rp_qp *qp = &conn->qp->handle;
-    const struct rdma_conn_param limits = conn_param(conn->qp, no_data);
+    const struct rdma_conn_param limits = rp__ib_conn_param(conn->qp, no_data);
     RP__TRY(ready_qp(conn, &limits));
     conn->unconfirmed = true;
     if (qp->for_qp == 0)
         RP__TRY(rp__ib_confirm(qp));
-    else if (!read_terms(conn->id, &event->param, &qp->conn.terms))
+    else if (!rp__ib_read_terms(conn->id, &event->param, &qp->conn.terms))
         return fail_handshake("cannot read the connection's path");
     established(conn, data_of(event, RP_ACCEPT_DATA_MAX));
     return RP_OK;
@@ -673,7 +497,7 @@ static rp_status accepted_on_iwarp(struct ib_conn *conn, const struct ib_cm_even
 static uint32_t mtu_asked_for(const struct ib_conn *conn, const struct ib_cm_event *event)
 {
     const size_t code_at = strlen(IB_MTU_REJECTION);
-    const uint32_t tried = route_mtu_of(conn->id);
+    const uint32_t tried = rp__ib_route_mtu(conn->id);
     uint32_t asked = 0;
     if (event->status == REJECT_MTU)
         asked = tried / 2;
@@ -752,35 +576,6 @@ static void dial_event(struct ib_conn *conn, const struct ib_cm_event *event, bo
               status == RP_ERR_REJECTED ? data_of(event, RP_REJECT_DATA_MAX) : no_data);
 }
 
-static rp_status find_route(struct sockaddr_storage *ip, char device_name[RP_NAME_MAX])
-{
-    struct rdma_cm_id *id = NULL;
-    if (rp__rdma.rdma_create_id(NULL, &id, NULL, RDMA_PS_TCP) != 0)
-        return rp_fail(RP_ERR_UNREACHABLE, "there is no verbs device, or no rdma_ucm module");
-    rp_status status = RP_OK;
-    /* Without a channel the call waits. */
-    rp__rdma.rdma_resolve_addr(id, NULL, (struct sockaddr *)ip, resolve_timeout_ms());
-    if (id->verbs != NULL)
-        snprintf(device_name, RP_NAME_MAX, "%s", rp__rdma.ibv_get_device_name(id->verbs->device));
-    else
-        status = rp_fail(RP_ERR_UNREACHABLE, "no verbs device has a route to a host that answers");
-    rp__rdma.rdma_destroy_id(id);
-    return status;
-}
-
-rp_status rp__ib_route(const struct rp__address *address, char device_name[RP_NAME_MAX])
-{
-    struct sockaddr_storage ip = address->ip;
-    if (rp__ib_ip_is_loopback(&ip) || rp__ib_ip_is_any(&ip))
-        return rp_fail(RP_ERR_UNREACHABLE, "no verbs device carries loopback traffic");
-    if (rp__ib_load_cm() != RP_OK)
-        return rp_fail(RP_ERR_UNREACHABLE, "%s", rp_last_error());
-    struct ib_stdio_placeholders stdio = rp__ib_hold_stdio();
-    const rp_status status = find_route(&ip, device_name);
-    rp__ib_release_stdio(&stdio);
-    return status;
-}
-
 /* The accepting side. */
 
 static struct ib_request *ib_request(rp_request *handle)
@@ -824,9 +619,10 @@ static const char *queue_request(struct ib_listener *listener, const struct ib_c
     conn->id = id;
     conn->param = event->param;
     ib_request(request)->conn = conn;
-    record_addresses(id, &request->conn);
+    rp__ib_record_addresses(id, &request->conn);
     if (!device->iwarp)
-        read_terms(id, &event->param, &request->conn.terms); /* accepting will report a failure */
+        rp__ib_read_terms(id, &event->param,
+                          &request->conn.terms); /* accepting will report a failure */
     return NULL;
 }
 
@@ -836,7 +632,7 @@ void rp__ib_request_arrived(struct ib_listener *listener, const struct ib_cm_eve
     struct ibv_port_attr port;
     rp__ib_cm_monitor(device, event->id);
     if (rp__ib_port_attr(device, event->id->port_num, &port) == RP_OK &&
-        route_mtu_of(event->id) > rp__ib_mtu_bytes(port.active_mtu)) {
+        rp__ib_route_mtu(event->id) > rp__ib_mtu_bytes(port.active_mtu)) {
         uint8_t hint[] = IB_MTU_REJECTION;
         hint[sizeof hint - 1] = (uint8_t)port.active_mtu;
         RP_LOG(RP_LOG_CM, "a request is rejected: its MTU is above the port's");
@@ -852,7 +648,7 @@ void rp__ib_request_arrived(struct ib_listener *listener, const struct ib_cm_eve
 
 static rp_status send_acceptance(struct ib_conn *conn, struct rp__private_data data)
 {
-    struct rdma_conn_param offer = conn_param(conn->qp, data);
+    struct rdma_conn_param offer = rp__ib_conn_param(conn->qp, data);
     offer.responder_resources = RP__MIN(offer.responder_resources, conn->param.responder_resources);
     offer.initiator_depth = RP__MIN(offer.initiator_depth, conn->param.initiator_depth);
     RP__TRY(ready_qp(conn, &offer));
@@ -867,7 +663,7 @@ rp_status rp__ib_accept(rp_request *request, rp_qp *qp, struct rp__private_data 
     struct ib_conn *conn = ib_request(request)->conn;
     if (conn->stage == IB_WITHDRAWN)
         return fail_given_up();
-    const uint32_t mtu = route_mtu_of(conn->id);
+    const uint32_t mtu = rp__ib_route_mtu(conn->id);
     if (mtu > qp->attr.tuning.mtu)
         return rp_fail(RP_ERR_LIMIT,
                        "it asks for an MTU of %u and the QP allows %u; set tuning.mtu on the "
@@ -944,45 +740,6 @@ static void dispatch(struct ib_conn *conn, const struct ib_cm_event *event)
     }
 }
 
-static bool carries_data(enum rdma_cm_event_type type)
-{
-    return type == RDMA_CM_EVENT_CONNECT_REQUEST || type == RDMA_CM_EVENT_CONNECT_RESPONSE ||
-           type == RDMA_CM_EVENT_REJECTED || type == RDMA_CM_EVENT_ESTABLISHED;
-}
-
-bool rp__ib_cm_next_event(struct ib_device *device, const struct ib_cm_channel *channel,
-                          struct rp__watch *watch, struct ib_cm_event *event)
-{
-    struct rdma_cm_event *raw = NULL;
-    struct ib_stdio_placeholders stdio = rp__ib_hold_stdio();
-    const int result = rp__rdma.rdma_get_cm_event(channel->verbs, &raw);
-    rp__ib_release_stdio(&stdio);
-    if (result != 0) {
-        /* The kernel refuses a process that has changed its credentials, and would keep us busy. */
-        if (errno == EACCES || errno == EBADF) {
-            RP_LOG(RP_LOG_ERROR,
-                   "%s: cannot read connection events any more; open the device "
-                   "after changing user, not before",
-                   device->handle.info.name);
-            rp__ib_unwatch(device, watch);
-        }
-        return false;
-    }
-    *event = (struct ib_cm_event){.type = raw->event,
-                                  .status = raw->status,
-                                  .id = raw->id,
-                                  .conn = raw->id->context,
-                                  .on_this_device = rp__ib_cm_names_device(device, raw->id),
-                                  .param = raw->param.conn};
-    if (carries_data(raw->event) && raw->param.conn.private_data != NULL)
-        memcpy(event->data, raw->param.conn.private_data, raw->param.conn.private_data_len);
-    else
-        event->param.private_data_len = 0;
-    event->param.private_data = NULL;
-    rp__rdma.rdma_ack_cm_event(raw);
-    return true;
-}
-
 static void channel_ready(struct rp__watch *watch, uint32_t epoll_events)
 {
     struct ib_device *device = RP__CONTAINER(watch, struct ib_device, cm_watch);
@@ -1000,32 +757,7 @@ static void channel_ready(struct rp__watch *watch, uint32_t epoll_events)
     }
 }
 
-/* Channels. */
-
-rp_status rp__ib_cm_channel_open(struct ib_cm_channel *channel, const struct ib_device *device)
-{
-    struct ib_stdio_placeholders stdio = rp__ib_hold_stdio();
-    channel->verbs = rp__rdma.rdma_create_event_channel();
-    rp__ib_release_stdio(&stdio);
-    if (channel->verbs == NULL && (errno == ENOENT || errno == ENODEV))
-        return rp_fail(RP_ERR_UNSUPPORTED,
-                       "cannot use addresses on %s: /dev/infiniband/rdma_cm is missing; run "
-                       "`modprobe rdma_ucm`, or pass it to the container",
-                       device->handle.info.name);
-    if (channel->verbs == NULL)
-        return rp__fail_errno(errno, "cannot open /dev/infiniband/rdma_cm");
-    rp__parent_only_add(&channel->mark, &channel->verbs->fd);
-    return RP_OK;
-}
-
-void rp__ib_cm_channel_close(struct ib_cm_channel *channel)
-{
-    if (channel->verbs == NULL)
-        return;
-    rp__parent_only_remove(&channel->mark);
-    rp__rdma.rdma_destroy_event_channel(channel->verbs);
-    channel->verbs = NULL;
-}
+/* The device's channel. */
 
 rp_status rp__ib_cm_start(struct ib_device *device)
 {
@@ -1045,20 +777,6 @@ rp_status rp__ib_cm_start(struct ib_device *device)
     return RP_OK;
 }
 
-/* librdmacm has a context of its own, and never closes that of the last device to leave. A software
- * driver cannot take it back as an adapter's does, so the removal would hang until this process
- * exits. We point the dead context's descriptors at nothing, unless the program may share them. */
-static void release_dead_context(const struct ibv_context *context)
-{
-    int nothing =
-        rp__ib_cm_is_private() ? rp__fd_adopt(open("/dev/null", O_RDONLY | O_CLOEXEC)) : -1;
-    if (nothing < 0)
-        return;
-    dup3(nothing, context->cmd_fd, O_CLOEXEC);
-    dup3(nothing, context->async_fd, O_CLOEXEC);
-    rp__fd_close(&nothing);
-}
-
 void rp__ib_cm_stop(struct ib_device *device)
 {
     if (device->cm_channel.verbs == NULL)
@@ -1068,11 +786,7 @@ void rp__ib_cm_stop(struct ib_device *device)
     while (!rp__list_empty(&device->abandoned))
         pthread_cond_wait(&device->abandoned_ended, &device->handle.mutex);
     pthread_cond_destroy(&device->abandoned_ended);
-    if (device->cm_monitor != NULL) {
-        if (device->removed && (device->quirks & IB_REMOVAL_WAITS) != 0)
-            release_dead_context(device->cm_monitor->verbs);
-        rp__rdma.rdma_destroy_id(device->cm_monitor);
-    }
+    rp__ib_cm_stop_monitor(device);
     rp__ib_unwatch(device, &device->cm_watch);
     rp__ib_cm_channel_close(&device->cm_channel);
 }

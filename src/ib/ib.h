@@ -363,7 +363,6 @@ rp_status rp__ib_srq_limit(rp_srq *handle, uint32_t *limit);
 
 rp_status rp__ib_connect(rp_qp *qp, const struct rp__address *address,
                          struct rp__private_data data);
-rp_status rp__ib_route(const struct rp__address *address, char device_name[RP_NAME_MAX]);
 rp_status rp__ib_connect_from(rp_qp *qp, const struct rp__address *source,
                               const struct rp__address *address, struct rp__private_data data);
 rp_status rp__ib_accept(rp_request *request, rp_qp *qp, struct rp__private_data data);
@@ -375,6 +374,10 @@ bool rp__ib_cm_takes_qp(struct ib_qp *qp);
 /* Releases the device's mutex until no QP that was taken over uses this PD, CQ or SRQ. */
 void rp__ib_await_abandoned(const struct rp__object *object);
 void rp__ib_cm_stop(struct ib_device *device);
+
+/* cm_id.c */
+
+rp_status rp__ib_route(const struct rp__address *address, char device_name[RP_NAME_MAX]);
 
 /* listen.c */
 
