@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/mutex.h"
 #include "base/thread.h"
 #include "soft/check/check.h"
 
@@ -28,14 +29,14 @@ static void forget_shared(void)
 {
     shared_pd = NULL;
     timers = NULL;
-    pthread_mutex_init(&shared_mutex, NULL);
+    rp__mutex_init(&shared_mutex);
 }
 
 struct ibv_pd *layer_cm_pd(void)
 {
-    static struct rp__fork_hook hook = {.in_child = forget_shared};
+    static struct rp__fork_hook hook = {.set_up = forget_shared, .in_child = forget_shared};
     rp__on_fork(&hook);
-    pthread_mutex_lock(&shared_mutex);
+    rp__mutex_take(&shared_mutex);
     if (timers == NULL)
         timers = layer_loop_start();
     if (shared_pd == NULL && timers != NULL) {

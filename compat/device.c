@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/mutex.h"
 #include "base/thread.h"
 #include "soft/check/check.h"
 
@@ -120,15 +121,15 @@ __attribute__((destructor)) static void report_events(void)
 static void forget_device(void)
 {
     opened = NULL;
-    pthread_mutex_init(&opening_mutex, NULL);
+    rp__mutex_init(&opening_mutex);
 }
 
 struct layer_device *layer_device(void)
 {
-    static struct rp__fork_hook hook = {.in_child = forget_device};
+    static struct rp__fork_hook hook = {.set_up = forget_device, .in_child = forget_device};
     int error = ENOMEM;
     rp__on_fork(&hook);
-    pthread_mutex_lock(&opening_mutex);
+    rp__mutex_take(&opening_mutex);
     if (opened == NULL && (opened = calloc(1, sizeof(*opened))) != NULL) {
         opening = true;
         error = rp_status_to_errno(open_device(opened));

@@ -7,6 +7,7 @@
 #include <sys/socket.h>
 
 #include "base/fd.h"
+#include "base/mutex.h"
 #include "base/thread.h"
 #include "base/wait.h"
 #include "soft/check/report.h"
@@ -23,12 +24,17 @@ static void *registry;
 static struct rp__list destroyed = {&destroyed, &destroyed};
 static size_t destroyed_count;
 
-void layer_lock(void)
+static void prepare_mutex(void)
 {
     static struct rp__fork_hook hook = {.mutex = &mutex};
     rp__on_fork(&hook);
+}
+
+void layer_lock(void)
+{
+    prepare_mutex();
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &callers_cancel_state);
-    pthread_mutex_lock(&mutex);
+    rp__mutex_take(&mutex);
 }
 
 void layer_unlock(void)
@@ -40,6 +46,7 @@ void layer_unlock(void)
 struct rp__loop *layer_loop_start(void)
 {
     struct rp__loop *loop = NULL;
+    prepare_mutex();
     return layer_result(rp__loop_start(&mutex, "rp-timewait", &loop)) == 0 ? loop : NULL;
 }
 

@@ -6,6 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "base/mutex.h"
 #include "base/thread.h"
 #include "base/util.h"
 
@@ -64,7 +65,7 @@ static void lock(void)
 {
     static struct rp__fork_hook hook = {.mutex = &mutex, .in_child = close_marked};
     rp__on_fork(&hook);
-    pthread_mutex_lock(&mutex);
+    rp__mutex_take(&mutex);
 }
 
 void rp__parent_only_add(struct rp__parent_only *mark, int *fd)

@@ -1,11 +1,11 @@
 #include "base/lock.h"
 
-#include <errno.h>
 #include <linux/membarrier.h>
-#include <sched.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+
+#include "base/mutex.h"
 
 /* A revocation costs about as much as this many uncontended mutex operations. */
 #define STREAK_FOR_BIAS 256
@@ -33,12 +33,11 @@ void rp__lock_init(struct rp__lock *lock, bool single_thread)
 {
     *lock = (struct rp__lock){
         .latest = &vacant,
-        .mutex = &lock->plain,
         .streak_needed = single_thread ? STREAK_SINGLE_THREAD : STREAK_FOR_BIAS,
     };
     if (!membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED))
         lock->streak_needed = STREAK_NEVER;
-    pthread_mutex_init(&lock->plain, NULL);
+    rp__mutex_init(&lock->mutex);
 }
 
 void rp__lock_destroy(struct rp__lock *lock)
@@ -47,49 +46,19 @@ void rp__lock_destroy(struct rp__lock *lock)
         next = block->next;
         free(block);
     }
-    if (lock->mutex != &lock->plain) {
-        pthread_mutex_destroy(lock->mutex);
-        free(lock->mutex);
-    }
-    pthread_mutex_destroy(&lock->plain);
+    pthread_mutex_destroy(&lock->mutex);
 }
 
-/* With `plain` held. If the new mutex cannot be had, the lock goes on without inheritance. */
-static void replace_mutex(struct rp__lock *lock)
-{
-    pthread_mutexattr_t attr;
-    pthread_mutexattr_init(&attr);
-    pthread_mutex_t *mutex = malloc(sizeof(pthread_mutex_t));
-    if (mutex != NULL && pthread_mutexattr_setprotocol(&attr, PTHREAD_PRIO_INHERIT) == 0 &&
-        pthread_mutex_init(mutex, &attr) == 0) {
-        pthread_mutex_lock(mutex);
-        atomic_store(&lock->mutex, mutex);
-        pthread_mutex_unlock(&lock->plain);
-    } else {
-        free(mutex);
-    }
-    pthread_mutexattr_destroy(&attr);
-}
-
-/* With the mutex. The raw call is needed because musl's sched_getparam() always fails. */
+/* With the mutex. */
 RP__COLD static void read_priority(struct rp__lock *lock)
 {
-    struct sched_param param = {0};
-    syscall(SYS_sched_getparam, 0, &param);
-    self.priority = param.sched_priority;
-    if (lock->ceiling == 0 && self.priority > 0)
-        replace_mutex(lock);
+    self.priority = rp__own_priority();
     lock->ceiling = RP__MAX(lock->ceiling, self.priority);
 }
 
 RP__INLINE void take_mutex(struct rp__lock *lock)
 {
-    pthread_mutex_t *mutex = atomic_load(&lock->mutex);
-    pthread_mutex_lock(mutex);
-    if (RP__UNLIKELY(atomic_load(&lock->mutex) != mutex)) {
-        pthread_mutex_unlock(mutex);
-        pthread_mutex_lock(lock->mutex);
-    }
+    rp__mutex_take(&lock->mutex);
     if (RP__UNLIKELY(self.takes++ % TAKES_PER_PRIORITY_READ == 0 || self.priority > lock->ceiling))
         read_priority(lock);
 }
@@ -102,15 +71,6 @@ void rp__lock_set_single_thread(struct rp__lock *lock, bool single_thread)
     rp__unlock(lock, NULL);
 }
 
-/* Not rp__pause(): like waiting for a mutex, this is allowed under other locks. The raw call is no
- * cancellation point. */
-static void sleep_for(uint64_t duration_ns)
-{
-    struct timespec left = rp__timespec(duration_ns);
-    while (syscall(SYS_nanosleep, &left, &left) != 0 && errno == EINTR)
-        continue;
-}
-
 /* The biased thread leaves with a plain store and wakes nobody, so this polls. It sleeps between
  * polls because sched_yield() would never let a holder of lower priority run. */
 static void wait_until_outside(const struct rp__lock_slot *slot)
@@ -120,7 +80,7 @@ static void wait_until_outside(const struct rp__lock_slot *slot)
         if (spins < SPINS_BEFORE_SLEEP) {
             rp__cpu_relax();
         } else {
-            sleep_for(sleep_ns);
+            rp__back_off(sleep_ns);
             sleep_ns = RP__MIN(2 * sleep_ns, SLEEP_MAX_NS);
         }
     }
@@ -137,7 +97,7 @@ static void revoke_bias(struct rp__lock *lock)
         return;
     if (!membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) {
         /* A seccomp filter arrived after registration. No store stays buffered this long. */
-        sleep_for(10 * RP__NS_PER_MS);
+        rp__back_off(10 * RP__NS_PER_MS);
         lock->streak_needed = STREAK_NEVER;
     }
     read_priority(lock);

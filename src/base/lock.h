@@ -4,8 +4,7 @@
  * and this is an ordinary mutex.
  *
  * Nothing can lend its priority to a thread that is inside by its bias. So once a real-time thread
- * has taken a lock, no thread of lower priority earns the bias, and the mutex is replaced by one
- * with priority inheritance. Other locks do without that, since it is slow under contention. */
+ * has taken a lock, no thread of lower priority earns the bias. */
 #ifndef RP_BASE_LOCK_H
 #define RP_BASE_LOCK_H
 
@@ -39,9 +38,7 @@ struct rp__lock {
     uint32_t streak;
     uint32_t streak_needed;
     int32_t ceiling; /* the highest real-time priority that has taken the lock, or 0 */
-    /* `plain`, or an allocated one. It changes once at most, while both are held. */
-    pthread_mutex_t *_Atomic mutex;
-    pthread_mutex_t plain;
+    pthread_mutex_t mutex;
 };
 
 /* What unlocking needs: the slot, or null if the mutex is held. */
@@ -112,7 +109,7 @@ RP__INLINE void rp__unlock(struct rp__lock *lock, rp__lock_hold hold)
     if (RP__LIKELY(hold != NULL))
         rp__unlock_biased(hold);
     else
-        pthread_mutex_unlock(atomic_load_explicit(&lock->mutex, memory_order_relaxed));
+        pthread_mutex_unlock(&lock->mutex);
 }
 
 #endif

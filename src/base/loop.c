@@ -12,6 +12,7 @@
 
 #include "base/error.h"
 #include "base/fd.h"
+#include "base/mutex.h"
 #include "base/spin.h"
 
 #define BATCH_MAX 64
@@ -211,7 +212,7 @@ static bool wait_unlocked(struct rp__loop *loop, int epoll_fd, int timeout_ms)
     struct epoll_event ignored;
     pthread_mutex_unlock(loop->mutex);
     const int count = epoll_wait(epoll_fd, &ignored, 1, timeout_ms);
-    pthread_mutex_lock(loop->mutex);
+    rp__mutex_take(loop->mutex);
     return count > 0;
 }
 
@@ -311,7 +312,7 @@ rp_status rp__loop_start(pthread_mutex_t *mutex, const char *thread_name, struct
 
 void rp__loop_stop(struct rp__loop *loop)
 {
-    pthread_mutex_lock(loop->mutex);
+    rp__mutex_take(loop->mutex);
     loop->stopping = true;
     rp__loop_wake(loop);
     pthread_mutex_unlock(loop->mutex);

@@ -6,6 +6,7 @@
 #include <rdmaproxy/interrupt.h>
 
 #include "base/api.h"
+#include "base/mutex.h"
 #include "base/wait.h"
 
 static _Thread_local struct {
@@ -65,7 +66,7 @@ void rp__cancel_allow(void)
 void rp__lock_uncancellable(pthread_mutex_t *mutex)
 {
     rp__cancel_defer();
-    pthread_mutex_lock(mutex);
+    rp__mutex_take(mutex);
 }
 
 void rp__unlock_uncancellable(pthread_mutex_t *mutex)
@@ -197,7 +198,7 @@ void rp__cond_broadcast(struct rp__cond *cond)
 
 static void stop_polling(struct poller *poller)
 {
-    pthread_mutex_lock(poller->sleep->mutex);
+    rp__mutex_take(poller->sleep->mutex);
     rp__list_remove(&poller->node);
     rp__flag_close(&poller->woken);
 }

@@ -14,6 +14,7 @@
 
 #include "base/error.h"
 #include "base/fd.h"
+#include "base/mutex.h"
 #include "base/random.h"
 #include "base/stat_protocol.h"
 #include "base/thread.h"
@@ -109,7 +110,7 @@ void rp__snapshot_counter(struct rp__snapshot *snapshot, const char *name, uint6
  * left out, or a process that keeps opening devices could make it endless. */
 static void describe_sources(struct rp__snapshot *snapshot)
 {
-    pthread_mutex_lock(&list_mutex);
+    rp__mutex_take(&list_mutex);
     const uint64_t newest = last_serial;
     for (struct rp__list *node = sources.next; node != &sources; node = node->next) {
         struct rp__stat_source *source = RP__CONTAINER(node, struct rp__stat_source, node);
@@ -118,7 +119,7 @@ static void describe_sources(struct rp__snapshot *snapshot)
         current = source;
         pthread_mutex_unlock(&list_mutex);
         source->describe(source, snapshot);
-        pthread_mutex_lock(&list_mutex);
+        rp__mutex_take(&list_mutex);
         current = NULL;
         pthread_cond_broadcast(&described);
     }
@@ -229,11 +230,16 @@ static void close_listener(void)
 
 /* ---- Sources ---- */
 
+static void init_mutexes(void)
+{
+    rp__mutex_init(&life_mutex);
+    rp__mutex_init(&list_mutex);
+}
+
 /* A child has no thread, and cannot use its parent's devices and hubs. */
 static void start_afresh_in_child(void)
 {
-    pthread_mutex_init(&life_mutex, NULL);
-    pthread_mutex_init(&list_mutex, NULL);
+    init_mutexes();
     pthread_cond_init(&described, NULL);
     rp__list_init(&sources);
     current = NULL;
@@ -245,9 +251,9 @@ static void start_afresh_in_child(void)
 
 void rp__stat_add(struct rp__stat_source *source)
 {
-    static struct rp__fork_hook hook = {.in_child = start_afresh_in_child};
+    static struct rp__fork_hook hook = {.set_up = init_mutexes, .in_child = start_afresh_in_child};
     rp__on_fork(&hook);
-    pthread_mutex_lock(&list_mutex);
+    rp__mutex_take(&list_mutex);
     source->serial = ++last_serial;
     rp__list_append(&sources, &source->node);
     pthread_mutex_unlock(&list_mutex);
@@ -255,7 +261,7 @@ void rp__stat_add(struct rp__stat_source *source)
 
 rp_status rp__stat_serve(void)
 {
-    pthread_mutex_lock(&life_mutex);
+    rp__mutex_take(&life_mutex);
     const rp_status status = listener < 0 ? start() : RP_OK;
     if (status != RP_OK)
         close_listener();
@@ -265,7 +271,7 @@ rp_status rp__stat_serve(void)
 
 static bool has_sources(void)
 {
-    pthread_mutex_lock(&list_mutex);
+    rp__mutex_take(&list_mutex);
     const bool any = !rp__list_empty(&sources);
     pthread_mutex_unlock(&list_mutex);
     return any;
@@ -275,13 +281,13 @@ void rp__stat_remove(struct rp__stat_source *source)
 {
     if (source->serial == 0)
         return;
-    pthread_mutex_lock(&list_mutex);
+    rp__mutex_take(&list_mutex);
     while (current == source)
         pthread_cond_wait(&described, &list_mutex);
     rp__list_remove(&source->node);
     pthread_mutex_unlock(&list_mutex);
 
-    pthread_mutex_lock(&life_mutex);
+    rp__mutex_take(&life_mutex);
     if (listener >= 0 && !has_sources()) {
         shutdown(listener, SHUT_RDWR);
         pthread_join(thread, NULL);

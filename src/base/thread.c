@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/mutex.h"
 
 #define THREAD_NAME_MAX 16
 #define SMALL_STACK ((size_t)512 << 10)
@@ -62,7 +63,7 @@ static void before_fork(void)
     locked_hooks = hooks;
     for (const struct rp__fork_hook *hook = locked_hooks; hook != NULL; hook = hook->next) {
         if (hook->mutex != NULL)
-            pthread_mutex_lock(hook->mutex);
+            rp__mutex_take(hook->mutex);
         if (hook->before != NULL)
             hook->before();
     }
@@ -73,8 +74,10 @@ static void unlock_hooks(bool is_parent)
     for (const struct rp__fork_hook *hook = locked_hooks; hook != NULL; hook = hook->next) {
         if (is_parent && hook->in_parent != NULL)
             hook->in_parent();
-        if (hook->mutex != NULL)
+        if (hook->mutex != NULL && is_parent)
             pthread_mutex_unlock(hook->mutex);
+        else if (hook->mutex != NULL)
+            rp__mutex_unlock_in_child(hook->mutex);
     }
 }
 
@@ -85,12 +88,12 @@ static void in_parent(void)
 
 static void in_child(void)
 {
-    pthread_mutex_init(&registration, NULL);
+    rp__mutex_init(&registration);
     /* A hook registered during the fork was not locked, and another thread may hold its mutex. */
     for (struct rp__fork_hook *hook = hooks; hook != locked_hooks; hook = hook->next) {
         hook->registered = true;
         if (hook->mutex != NULL)
-            pthread_mutex_init(hook->mutex, NULL);
+            rp__mutex_init_forkable(hook->mutex);
     }
     unlock_hooks(false);
     for (const struct rp__fork_hook *hook = hooks; hook != NULL; hook = hook->next) {
@@ -101,6 +104,7 @@ static void in_child(void)
 
 static void install_handlers(void)
 {
+    rp__mutex_init(&registration);
     pthread_atfork(before_fork, in_parent, in_child);
 }
 
@@ -110,8 +114,12 @@ void rp__on_fork(struct rp__fork_hook *hook)
     if (hook->registered)
         return;
     pthread_once(&once, install_handlers);
-    pthread_mutex_lock(&registration);
+    rp__mutex_take(&registration);
     if (!hook->registered) {
+        if (hook->mutex != NULL)
+            rp__mutex_init_forkable(hook->mutex);
+        if (hook->set_up != NULL)
+            hook->set_up();
         hook->next = hooks;
         hooks = hook;
         hook->registered = true;

@@ -13,10 +13,13 @@ rp_status rp__thread_start(pthread_t *thread, const char *name, void *(*run)(voi
 /* The kernel's id of the calling thread. */
 int32_t rp__thread_id(void);
 
-/* What a module needs from fork(). Make it static, and set any of the first four fields. */
+/* What a module needs from fork(). Make it static, and set any of the first five fields. */
 struct rp__fork_hook {
-    /* Held across the fork, so that the child finds it unlocked and its data whole. Hooks are
-     * locked newest first, so its holder may take only the mutexes of hooks registered earlier. */
+    /* Runs once, as part of the registration. It may not register a hook. */
+    void (*set_up)(void);
+    /* Initialised by the registration, and held across the fork, so that the child finds it
+     * unlocked and its data whole. Hooks are locked newest first, so its holder may take only the
+     * mutexes of hooks registered earlier. */
     pthread_mutex_t *mutex;
     /* These run in the forking thread with `mutex` held. `in_parent` also follows a failed fork. */
     void (*before)(void);

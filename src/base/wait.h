@@ -9,6 +9,7 @@
 
 #include <rdmaproxy/status.h>
 
+#include "base/mutex.h"
 #include "base/util.h"
 
 /* Nothing may sleep under a device's or a hub's lock, since every peer's traffic needs it. Such a
@@ -27,7 +28,7 @@ void rp__assert_may_sleep(const void *released);
 /* For a mutex under which nothing may sleep. */
 static inline void rp__mutex_lock(pthread_mutex_t *mutex)
 {
-    pthread_mutex_lock(mutex);
+    rp__mutex_take(mutex);
     rp__forbid_sleep(mutex);
 }
 

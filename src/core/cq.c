@@ -4,6 +4,7 @@
 #include "core/cq.h"
 
 #include "base/api.h"
+#include "base/mutex.h"
 #include "config/settings.h"
 #include "core/device.h"
 
@@ -15,7 +16,7 @@ static rp_status start_cq(struct rp__object *object)
 {
     rp_cq *cq = RP__HANDLE(object, rp_cq);
     RP__TRY(RP__OP(object->device, cq_create, cq));
-    pthread_mutex_init(&cq->core.turn_mutex, NULL);
+    rp__mutex_init(&cq->core.turn_mutex);
     rp__cond_open(&cq->core.turn_free);
     return RP_OK;
 }
@@ -186,7 +187,7 @@ static int spin(rp_cq *cq, rp_wc *wcs, int max, struct timeout *timeout)
 /* RP_ERR_TIMEOUT, with no message, if another thread still has the turn at the deadline. */
 static rp_status take_turn(rp_cq *cq, uint64_t deadline_ns)
 {
-    pthread_mutex_lock(&cq->core.turn_mutex);
+    rp__mutex_take(&cq->core.turn_mutex);
     rp_status status = RP_OK;
     while (cq->core.turn_taken && status == RP_OK)
         status =
@@ -200,7 +201,7 @@ static rp_status take_turn(rp_cq *cq, uint64_t deadline_ns)
 
 static int end_turn(rp_cq *cq, int result)
 {
-    pthread_mutex_lock(&cq->core.turn_mutex);
+    rp__mutex_take(&cq->core.turn_mutex);
     const bool alarmed = cq->core.alarmed;
     cq->core.alarmed = false;
     cq->core.turn_taken = false;
@@ -218,7 +219,7 @@ static int end_turn(rp_cq *cq, int result)
 void rp__cq_failed(rp_cq *cq)
 {
     rp_device *device = cq->object.device;
-    pthread_mutex_lock(&cq->core.turn_mutex);
+    rp__mutex_take(&cq->core.turn_mutex);
     if (cq->core.turn_taken && !cq->core.alarmed) {
         cq->core.alarmed = true;
         device->core.failed_sleepers++;

@@ -5,6 +5,7 @@
 
 #include "base/api.h"
 #include "base/fd.h"
+#include "base/mutex.h"
 #include "core/cq.h"
 #include "core/device.h"
 
@@ -42,7 +43,7 @@ static rp_status create_group(rp_cq_group **group)
     rp_cq_group *made = calloc(1, sizeof(*made));
     if (made == NULL)
         return rp__fail_errno(ENOMEM, "cannot allocate a CQ group");
-    pthread_mutex_init(&made->mutex, NULL);
+    rp__mutex_init(&made->mutex);
     made->fork_generation = rp__fork_generation();
     rp__list_init(&made->notices);
     const rp_status status = rp__flag_open_in_epoll(&made->has_notices, &made->epoll_fd);
@@ -63,7 +64,7 @@ static rp_status destroy_group(rp_cq_group *group)
     if (group == NULL)
         return RP_OK;
     RP__TRY(check_process(group));
-    pthread_mutex_lock(&group->mutex);
+    rp__mutex_take(&group->mutex);
     const size_t members = group->member_count;
     pthread_mutex_unlock(&group->mutex);
     if (members != 0)
@@ -98,7 +99,7 @@ void rp__cq_tell_group(rp_cq *cq)
     rp_cq_group *group = cq->core.group;
     if (group == NULL)
         return;
-    pthread_mutex_lock(&group->mutex);
+    rp__mutex_take(&group->mutex);
     give_notice(group, cq);
     pthread_mutex_unlock(&group->mutex);
 }
@@ -113,7 +114,7 @@ static rp_status join_group(rp_cq_group *group, rp_cq *cq)
         return fd;
     struct epoll_event event = {.events = EPOLLIN, .data.ptr = cq};
     rp_status status = RP_OK;
-    pthread_mutex_lock(&group->mutex);
+    rp__mutex_take(&group->mutex);
     if (epoll_ctl(group->epoll_fd, EPOLL_CTL_ADD, fd, &event) == 0) {
         cq->core.fd_shared = true;
         cq->core.group = group;
@@ -146,7 +147,7 @@ void rp__cq_leave_group(rp_cq *cq)
     if (group == NULL)
         return;
     cq->core.group = NULL;
-    pthread_mutex_lock(&group->mutex);
+    rp__mutex_take(&group->mutex);
     epoll_ctl(group->epoll_fd, EPOLL_CTL_DEL, cq->core.fd, NULL);
     withdraw_notice(group, cq);
     group->member_count--;
@@ -184,7 +185,7 @@ static int collect_ready(rp_cq_group *group, rp_cq **ready, int max)
 {
     struct epoll_event events[BATCH_MAX];
     int count = 0;
-    pthread_mutex_lock(&group->mutex);
+    rp__mutex_take(&group->mutex);
     const int found = epoll_wait(group->epoll_fd, events, RP__MIN(max, BATCH_MAX), 0);
     for (int i = 0; i < found; i++) {
         rp_cq *cq = events[i].data.ptr;

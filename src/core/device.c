@@ -6,6 +6,7 @@
 #include <inttypes.h>
 
 #include "base/api.h"
+#include "base/mutex.h"
 #include "core/event.h"
 #include "core/names.h"
 
@@ -19,13 +20,14 @@ static uint32_t fork_generation;
 static void start_afresh_in_child(void)
 {
     fork_generation++;
-    pthread_mutex_init(&registry_mutex, NULL);
+    rp__mutex_init(&registry_mutex);
     rp__list_init(&registry);
     rp__events_reset();
 }
 
 static void prepare_process(void)
 {
+    rp__mutex_init(&registry_mutex);
     rp__events_reset();
     static struct rp__fork_hook hook = {.in_child = start_afresh_in_child};
     rp__on_fork(&hook);
@@ -45,7 +47,7 @@ rp_status rp__fail_no_op(const rp_device *device, const char *op)
 
 void rp__device_set_registered(rp_device *device, bool registered)
 {
-    pthread_mutex_lock(&registry_mutex);
+    rp__mutex_take(&registry_mutex);
     if (registered)
         rp__list_append(&registry, &device->core.node);
     else
@@ -56,7 +58,7 @@ void rp__device_set_registered(rp_device *device, bool registered)
 void rp__devices_each(void (*visit)(rp_device *device, void *argument), void *argument)
 {
     pthread_once(&process_once, prepare_process);
-    pthread_mutex_lock(&registry_mutex);
+    rp__mutex_take(&registry_mutex);
     RP__LIST_EACH (node, &registry) {
         rp_device *device = RP__CONTAINER(node, rp_device, core.node);
         rp__mutex_lock(&device->mutex);

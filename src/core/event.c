@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "base/api.h"
+#include "base/mutex.h"
 #include "base/text.h"
 #include "core/device.h"
 #include "core/hotplug.h"
@@ -63,7 +64,7 @@ static struct rp__list presence_watchers = {&presence_watchers, &presence_watche
 
 void rp__events_reset(void)
 {
-    pthread_mutex_init(&mutex, NULL);
+    rp__mutex_init(&mutex);
     rp__cond_init(&callback_returned);
     rp__list_init(&delivering);
     rp__list_init(&presence_watchers);
@@ -206,7 +207,7 @@ void rp__events_post_object(struct rp__object *object, const struct rp__event_no
         .context = object->context,
     };
     compose(&event, object->device->info.name, note);
-    pthread_mutex_lock(&mutex);
+    rp__mutex_take(&mutex);
     store(object->events, &object->source, &event);
     pthread_mutex_unlock(&mutex);
 }
@@ -215,7 +216,7 @@ void rp__events_post_device(rp_device *device, const struct rp__event_note *note
 {
     rp_event event = {.device = device, .context = device->context};
     compose(&event, device->info.name, note);
-    pthread_mutex_lock(&mutex);
+    rp__mutex_take(&mutex);
     store(device->events, &device->core.source, &event);
     RP__LIST_EACH (node, &device->core.watchers) {
         rp_event_queue *queue = RP__CONTAINER(node, struct watcher, in_subject)->queue;
@@ -231,7 +232,7 @@ void rp__raise_presence_event(rp_event_type type, const char *device_name)
     snprintf(text, sizeof(text), "%s: %s", device_name, rp__event_type_text(type));
     rp_event event = {0};
     compose(&event, device_name, &(struct rp__event_note){.type = type, .text = text});
-    pthread_mutex_lock(&mutex);
+    rp__mutex_take(&mutex);
     RP__LIST_EACH (node, &presence_watchers)
         store(RP__CONTAINER(node, struct watcher, in_subject)->queue, NULL, &event);
     pthread_mutex_unlock(&mutex);
@@ -309,7 +310,7 @@ static void free_queue(rp_event_queue *queue)
 static void *run_callbacks(void *argument)
 {
     rp_event_queue *queue = argument;
-    pthread_mutex_lock(&mutex);
+    rp__mutex_take(&mutex);
     while (!queue->stopping) {
         rp_event event;
         if (queue->paused || !take(queue, &event, &queue->current_source)) {
@@ -320,7 +321,7 @@ static void *run_callbacks(void *argument)
         rp__list_append(&delivering, &queue->in_delivering);
         pthread_mutex_unlock(&mutex);
         queue->callback(&event, queue->context);
-        pthread_mutex_lock(&mutex);
+        rp__mutex_take(&mutex);
         rp__list_remove(&queue->in_delivering);
         pthread_cond_broadcast(&callback_returned);
     }
@@ -342,7 +343,7 @@ static rp_status wait_for_event(rp_event_queue *queue, rp_event *event, int time
 
     const uint64_t deadline = rp__deadline(timeout_ms);
     const struct rp__event_source *source = NULL;
-    pthread_mutex_lock(&mutex);
+    rp__mutex_take(&mutex);
     bool taken = take(queue, event, &source);
     rp_status slept = RP_OK;
     for (; !taken && slept == RP_OK; taken = take(queue, event, &source))
@@ -362,14 +363,14 @@ rp_status rp_event_wait(rp_event_queue *queue, rp_event *event, int timeout_ms)
 
 void rp__events_bind(rp_event_queue *queue)
 {
-    pthread_mutex_lock(&mutex);
+    rp__mutex_take(&mutex);
     queue->users++;
     pthread_mutex_unlock(&mutex);
 }
 
 void rp__events_unbind(rp_event_queue *queue, struct rp__event_source *source)
 {
-    pthread_mutex_lock(&mutex);
+    rp__mutex_take(&mutex);
     RP__LIST_EACH (node, &source->pending)
         discard(RP__CONTAINER(node, struct record, in_source));
     /* A running callback may have destroyed its own source. Forget that address, or a new object
@@ -410,7 +411,7 @@ static void resume(struct rp__event_source *source)
 
 bool rp__events_hold(struct rp__event_source *source)
 {
-    pthread_mutex_lock(&mutex);
+    rp__mutex_take(&mutex);
     source->held = true;
     bool in_use = other_callback_has(source);
     const uint64_t deadline = in_use ? rp__deadline(CALLBACK_TIMEOUT_MS) : 0;
@@ -424,7 +425,7 @@ bool rp__events_hold(struct rp__event_source *source)
 
 bool rp__events_in_callback(const struct rp__event_source *source)
 {
-    pthread_mutex_lock(&mutex);
+    rp__mutex_take(&mutex);
     const bool in_use = other_callback_has(source);
     pthread_mutex_unlock(&mutex);
     return in_use;
@@ -432,7 +433,7 @@ bool rp__events_in_callback(const struct rp__event_source *source)
 
 void rp__events_resume(struct rp__event_source *source)
 {
-    pthread_mutex_lock(&mutex);
+    rp__mutex_take(&mutex);
     resume(source);
     pthread_mutex_unlock(&mutex);
 }
@@ -456,7 +457,7 @@ static void end_watch(struct watcher *watcher)
 
 void rp__events_drop_watchers(rp_device *device)
 {
-    pthread_mutex_lock(&mutex);
+    rp__mutex_take(&mutex);
     RP__LIST_EACH (node, &device->core.watchers)
         end_watch(RP__CONTAINER(node, struct watcher, in_subject));
     pthread_mutex_unlock(&mutex);
@@ -489,7 +490,7 @@ static rp_status watch(rp_event_queue *queue, rp_device *device)
     }
 
     *watcher = (struct watcher){.queue = queue, .device = device};
-    pthread_mutex_lock(&mutex);
+    rp__mutex_take(&mutex);
     const bool repeated = is_watching(queue, device);
     if (repeated) {
         free(watcher);
@@ -593,7 +594,7 @@ static rp_status fail_in_use(const rp_event_queue *queue)
 
 rp_status rp__events_check_sole_user(const rp_device *device)
 {
-    pthread_mutex_lock(&mutex);
+    rp__mutex_take(&mutex);
     const size_t others = device->events->users - 1;
     pthread_mutex_unlock(&mutex);
     if (others != 0)
@@ -609,7 +610,7 @@ static rp_status destroy_queue(rp_event_queue *queue)
     if (queue == NULL)
         return RP_OK;
     RP__TRY(rp__events_check_queue(queue));
-    pthread_mutex_lock(&mutex);
+    rp__mutex_take(&mutex);
     /* The callback may be releasing the last user, so wait for it before counting them. */
     const bool paused = pause_callbacks(queue);
     if (!paused || queue->users != 0) {

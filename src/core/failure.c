@@ -7,6 +7,7 @@
 #include <time.h>
 
 #include "base/error.h"
+#include "base/mutex.h"
 #include "core/names.h"
 
 /* A QP gets these with its first failure. If memory is short, its explanations are less exact. */
@@ -121,7 +122,7 @@ static bool replaces(const struct rp__failure *next, const struct rp__failure *f
 static void store(rp_qp *qp, const struct rp__failure *failure, bool stops)
 {
     rp_device *device = qp->object.device;
-    pthread_mutex_lock(&device->core.failure_mutex);
+    rp__mutex_take(&device->core.failure_mutex);
     if (qp->core.failures == NULL)
         qp->core.failures = calloc(1, sizeof(struct rp__qp_failures));
     struct rp__qp_failures *failures = qp->core.failures;
@@ -161,7 +162,7 @@ void rp__failure_record_completion(rp_qp *qp, const rp_wc *wc)
 void rp__failure_forget(rp_qp *qp)
 {
     pthread_mutex_t *mutex = &qp->object.device->core.failure_mutex;
-    pthread_mutex_lock(mutex);
+    rp__mutex_take(mutex);
     free(qp->core.failures);
     qp->core.failures = NULL;
     pthread_mutex_unlock(mutex);
@@ -181,7 +182,7 @@ static const struct rp__failure *record_for(const struct rp__qp_failures *failur
 bool rp__failure_find(const rp_qp *qp, const rp_wc *wc, struct rp__failure *failure)
 {
     pthread_mutex_t *mutex = &qp->object.device->core.failure_mutex;
-    pthread_mutex_lock(mutex);
+    rp__mutex_take(mutex);
     const struct rp__failure *record = record_for(qp->core.failures, wc);
     const bool found = record != NULL && record->time_ns != 0;
     if (found)
@@ -192,7 +193,7 @@ bool rp__failure_find(const rp_qp *qp, const rp_wc *wc, struct rp__failure *fail
 
 uint32_t rp__failures_latest(rp_device *device, struct rp__failure failures[RP__LATEST_FAILURES])
 {
-    pthread_mutex_lock(&device->core.failure_mutex);
+    rp__mutex_take(&device->core.failure_mutex);
     const struct rp__latest_failures *latest = device->core.latest_failures;
     const uint32_t count =
         latest != NULL ? (uint32_t)RP__MIN(latest->count, RP__LATEST_FAILURES) : 0;

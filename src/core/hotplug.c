@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "base/api.h"
+#include "base/mutex.h"
 #include "core/backend.h"
 
 #define PERIOD_NS (500 * RP__NS_PER_MS)
@@ -75,7 +76,7 @@ static rp_status start_scanner(void)
     struct scanner *scanner = calloc(1, sizeof(*scanner));
     if (scanner == NULL)
         return rp__fail_errno(ENOMEM, "cannot watch for devices");
-    pthread_mutex_init(&scanner->mutex, NULL);
+    rp__mutex_init(&scanner->mutex);
     scanner->timer.fire = scan;
     scanner->known = &scanner->snapshots[0];
     take_snapshot(scanner->known);
@@ -84,7 +85,7 @@ static rp_status start_scanner(void)
         free(scanner);
         return status;
     }
-    pthread_mutex_lock(&scanner->mutex);
+    rp__mutex_take(&scanner->mutex);
     rp__timer_start(scanner->loop, &scanner->timer, PERIOD_NS);
     pthread_mutex_unlock(&scanner->mutex);
     RP_LOG(RP_LOG_THREAD, "started thread rp-hotplug");
@@ -92,18 +93,18 @@ static rp_status start_scanner(void)
     return RP_OK;
 }
 
-/* The child has no thread, and its first watcher starts a scanner of its own. */
-static void reset_in_child(void)
+/* A forked child has no thread, and its first watcher starts a scanner of its own. */
+static void reset(void)
 {
-    pthread_mutex_init(&mutex, NULL);
+    rp__mutex_init(&mutex);
     watchers = 0;
 }
 
 rp_status rp__hotplug_retain(void)
 {
-    static struct rp__fork_hook hook = {.in_child = reset_in_child};
+    static struct rp__fork_hook hook = {.set_up = reset, .in_child = reset};
     rp__on_fork(&hook);
-    pthread_mutex_lock(&mutex);
+    rp__mutex_take(&mutex);
     const rp_status status = watchers == 0 ? start_scanner() : RP_OK;
     watchers += status == RP_OK;
     pthread_mutex_unlock(&mutex);
@@ -112,7 +113,7 @@ rp_status rp__hotplug_retain(void)
 
 void rp__hotplug_release(void)
 {
-    pthread_mutex_lock(&mutex);
+    rp__mutex_take(&mutex);
     if (watchers != 0 && --watchers == 0) {
         rp__loop_stop(running->loop);
         pthread_mutex_destroy(&running->mutex);

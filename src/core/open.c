@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/api.h"
+#include "base/mutex.h"
 #include "core/device.h"
 #include "core/event.h"
 #include "core/names.h"
@@ -47,8 +48,8 @@ static rp_device *allocate_device(const struct rp__backend *backend, const char 
     device->info.size = sizeof(device->info);
     snprintf(device->info.name, sizeof(device->info.name), "%s", name);
     snprintf(device->info.backend, sizeof(device->info.backend), "%s", backend->name);
-    pthread_mutex_init(&device->mutex, NULL);
-    pthread_mutex_init(&device->core.failure_mutex, NULL);
+    rp__mutex_init(&device->mutex);
+    rp__mutex_init(&device->core.failure_mutex);
     rp__cond_init(&device->core.qp_idle);
     for (size_t kind = 0; kind < RP__KIND_COUNT; kind++)
         rp__list_init(&device->objects[kind]);

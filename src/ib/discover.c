@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/mutex.h"
 #include "base/thread.h"
 #include "ib/ib.h"
 
@@ -16,7 +17,7 @@ static struct ibv_device **get_device_list(void)
     static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
     static struct rp__fork_hook hook = {.mutex = &mutex};
     rp__on_fork(&hook);
-    pthread_mutex_lock(&mutex);
+    rp__mutex_take(&mutex);
     struct ibv_device **list = rp__rdma.ibv_get_device_list(NULL);
     pthread_mutex_unlock(&mutex);
     return list;

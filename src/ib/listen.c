@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/mutex.h"
 #include "base/thread.h"
 #include "config/settings.h"
 #include "ib/cm.h"
@@ -69,7 +70,7 @@ static void route_request(const struct ib_listener *reader, const struct ib_cm_e
 
 static bool take_arrival(struct ib_listener *listener, struct ib_cm_event *event)
 {
-    pthread_mutex_lock(&mutex);
+    rp__mutex_take(&mutex);
     const bool any = !rp__list_empty(&listener->arrivals);
     if (any) {
         struct ib_arrival *arrival =
@@ -102,7 +103,7 @@ static void channel_ready(struct rp__watch *watch, uint32_t epoll_events)
     struct ib_listener *listener = RP__CONTAINER(watch, struct ib_listener, channel_watch);
     struct ib_cm_event event;
     (void)epoll_events;
-    pthread_mutex_lock(&mutex);
+    rp__mutex_take(&mutex);
     if (rp__ib_cm_next_event(device_of(listener), &listener->binding->channel, watch, &event) &&
         event.type == RDMA_CM_EVENT_CONNECT_REQUEST)
         route_request(listener, &event);
@@ -218,7 +219,7 @@ static rp_status start_listening(struct ib_listener *listener, struct sockaddr_s
     listener->this_host_only = rp__ib_ip_is_loopback(&ip);
     if (listener->this_host_only)
         rp__ib_cm_replace_loopback(device, device->handle.info.default_port, &ip);
-    pthread_mutex_lock(&mutex);
+    rp__mutex_take(&mutex);
     const rp_status status = join_binding(listener, &ip);
     pthread_mutex_unlock(&mutex);
     if (status != RP_OK)
@@ -250,7 +251,7 @@ void rp__ib_unlisten(rp_listener *handle)
     struct ib_listener *listener = (struct ib_listener *)handle;
     rp__ib_unwatch(device_of(listener), &listener->channel_watch);
     rp__ib_unwatch(device_of(listener), &listener->arrivals_watch);
-    pthread_mutex_lock(&mutex);
+    rp__mutex_take(&mutex);
     if (listener->binding != NULL)
         leave_binding(listener);
     pthread_mutex_unlock(&mutex);

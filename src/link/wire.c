@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/api.h"
+#include "base/mutex.h"
 #include "base/sleep.h"
 
 #define QUEUE_FIRST_SIZE ((size_t)1 << 10)
@@ -24,12 +25,12 @@ void rp__wire_init(struct rp__wire *wire, struct rp__link_socket *socket, size_t
     memset(wire, 0, offsetof(struct rp__wire, in));
     wire->socket = socket;
     wire->queue_limit = queue_limit;
-    pthread_mutex_init(&wire->send_mutex, NULL);
+    rp__mutex_init(&wire->send_mutex);
 }
 
 void rp__wire_set_socket(struct rp__wire *wire, struct rp__link_socket *socket)
 {
-    pthread_mutex_lock(&wire->send_mutex);
+    rp__mutex_take(&wire->send_mutex);
     wire->socket = socket;
     pthread_mutex_unlock(&wire->send_mutex);
 }
@@ -38,7 +39,7 @@ void rp__wire_set_socket(struct rp__wire *wire, struct rp__link_socket *socket)
 static void lock_sending(struct rp__wire *wire)
 {
     rp__cancel_defer();
-    pthread_mutex_lock(&wire->send_mutex);
+    rp__mutex_take(&wire->send_mutex);
 }
 
 static void unlock_sending(struct rp__wire *wire)

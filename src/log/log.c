@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "base/api.h"
+#include "base/mutex.h"
 #include "base/sleep.h"
 #include "base/thread.h"
 #include "config/log_mask.h"
@@ -31,17 +32,26 @@ static rp_log_callback callback;
 static void *callback_context;
 static _Thread_local bool holds_mutex;
 
+static void init_mutex(void)
+{
+    rp__mutex_init_forkable(&mutex);
+}
+
 /* Fork must not wait for a sink, so the child replaces a mutex that another thread may have held.
  */
 static void recover_in_child(void)
 {
-    if (!holds_mutex)
-        pthread_mutex_init(&mutex, NULL);
+    if (holds_mutex) {
+        rp__mutex_unlock_in_child(&mutex);
+        rp__mutex_take(&mutex);
+    } else {
+        init_mutex();
+    }
 }
 
 static void lock(void)
 {
-    static struct rp__fork_hook hook = {.in_child = recover_in_child};
+    static struct rp__fork_hook hook = {.set_up = init_mutex, .in_child = recover_in_child};
     rp__on_fork(&hook);
     rp__lock_uncancellable(&mutex);
     holds_mutex = true;

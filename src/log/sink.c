@@ -14,6 +14,7 @@
 #include <rdmaproxy/settings.h>
 
 #include "base/fd.h"
+#include "base/mutex.h"
 #include "base/text.h"
 #include "base/thread.h"
 #include "log/log.h"
@@ -117,7 +118,7 @@ void rp__log_sink_write(const rp_log_record *record)
         return;
     }
     /* syslog adds the time. The name and the facility are the program's to choose, by openlog(). */
-    pthread_mutex_lock(&syslog_mutex);
+    rp__mutex_take(&syslog_mutex);
     syslog(syslog_priority(record->category), "%s",
            record->line == record->message ? record->line : strchr(record->line, ' ') + 1);
     pthread_mutex_unlock(&syslog_mutex);

@@ -7,6 +7,7 @@
 #include "base/api.h"
 #include "base/list.h"
 #include "base/lock.h"
+#include "base/mutex.h"
 #include "base/sleep.h"
 #include "mem/defaults.h"
 
@@ -342,7 +343,7 @@ rp_status rp_pool_create(rp_pd *pd, const rp_pool_attr *attr, rp_pool **pool)
     created->pd = pd;
     created->attr = settled;
     rp__lock_init(&created->lock, false);
-    pthread_mutex_init(&created->resizing, NULL);
+    rp__mutex_init(&created->resizing);
     rp__list_init(&created->partial);
     rp__list_init(&created->unused);
     rp__list_init(&created->retired);

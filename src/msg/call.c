@@ -1,5 +1,6 @@
 #include "msg/call.h"
 
+#include "base/mutex.h"
 #include "base/sleep.h"
 #include "base/wait.h"
 #include "msg/hub.h"
@@ -53,7 +54,7 @@ void rp__wake_sleepers(rp_hub *hub, struct rp__wait_queue *queue)
     RP__LIST_EACH (node, &queue->list) {
         struct sleeper *sleeper = RP__CONTAINER(node, struct sleeper, node);
         dequeue(hub, sleeper);
-        pthread_mutex_lock(&sleeper->mutex);
+        rp__mutex_take(&sleeper->mutex);
         sleeper->woken = true;
         rp__cond_signal(&sleeper->cond);
         pthread_mutex_unlock(&sleeper->mutex);
@@ -66,7 +67,7 @@ static int block(void *argument)
     if (sleeper->until_ns == 0)
         return rp__sleep_on_fds(NULL, 0, 0, NULL, NULL);
     rp_status status = RP_OK;
-    pthread_mutex_lock(&sleeper->mutex);
+    rp__mutex_take(&sleeper->mutex);
     if (!sleeper->woken && sleeper->call->uninterruptible) {
         int state = 0;
         pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &state);
@@ -102,8 +103,8 @@ static void on_cancel(void *argument)
 
 static rp_status sleep_until(struct rp__call *call, struct rp__wait_queue *queue, uint64_t until_ns)
 {
-    struct sleeper sleeper = {
-        .call = call, .queue = queue, .until_ns = until_ns, .mutex = PTHREAD_MUTEX_INITIALIZER};
+    struct sleeper sleeper = {.call = call, .queue = queue, .until_ns = until_ns};
+    rp__mutex_init(&sleeper.mutex);
     rp__cond_open(&sleeper.cond);
     if (queue->sleepers++ == 0)
         rp__list_init(&queue->list);

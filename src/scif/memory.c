@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/api.h"
+#include "base/mutex.h"
 #include "base/thread.h"
 
 /* Below these, setting up DMA costs more than the processor's own copy. Stores to a card combine,
@@ -44,15 +45,20 @@ static void index_forget(void)
     index_root = NULL;
 }
 
-static bool index_add(const uint8_t *base, size_t size)
+static void index_lock(void)
 {
     static struct rp__fork_hook hook = {.mutex = &index_mutex, .in_child = index_forget};
     rp__on_fork(&hook);
+    rp__mutex_take(&index_mutex);
+}
+
+static bool index_add(const uint8_t *base, size_t size)
+{
     struct range *range = malloc(sizeof(*range));
     if (range == NULL)
         return false;
     *range = (struct range){(uintptr_t)base, (uintptr_t)base + size};
-    pthread_mutex_lock(&index_mutex);
+    index_lock();
     const bool added = tsearch(range, &index_root, compare_ranges) != NULL;
     pthread_mutex_unlock(&index_mutex);
     if (!added)
@@ -64,7 +70,7 @@ static bool index_add(const uint8_t *base, size_t size)
 static bool index_find(const uint8_t *start, size_t length, bool remove)
 {
     const struct range wanted = {(uintptr_t)start, (uintptr_t)start + length};
-    pthread_mutex_lock(&index_mutex);
+    index_lock();
     struct range **node = tfind(&wanted, &index_root, compare_ranges);
     if (node != NULL && remove) {
         struct range *found = *node;

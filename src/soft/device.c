@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <sys/sysinfo.h>
 
+#include "base/mutex.h"
 #include "config/settings.h"
 #include "soft/ops.h"
 
@@ -54,7 +55,7 @@ rp_status rp__soft_open(struct soft_device *device, uint32_t max_mrs)
     device->any_user = rp__setting(RP__SETTING_SHM_ANY_USER) != 0;
     device->stall_timeout_ns = rp__setting(RP__SETTING_STALL_TIMEOUT);
     rp__handles_init(&device->qps, SOFT_MAX_QPS, SOFT_QP_GENERATION_BITS);
-    pthread_mutex_init(&device->window_mutex, NULL);
+    rp__mutex_init(&device->window_mutex);
     rp__list_init(&device->peers);
     rp__list_init(&device->multicast_groups);
     rp__list_init(&device->ahs_to_redial);

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/fd.h"
+#include "base/mutex.h"
 #include "soft/requester.h"
 
 /* Periods of the progress timer. */
@@ -153,7 +154,7 @@ static void time_group(struct soft_group *group, uint64_t delay_ns)
 void rp__soft_start_timer(struct soft_group *group)
 {
     group->timed = true;
-    pthread_mutex_lock(&group->device->wake_mutex);
+    rp__mutex_take(&group->device->wake_mutex);
     time_group(group, PERIOD_SHORTEST_NS);
     pthread_mutex_unlock(&group->device->wake_mutex);
 }
@@ -202,7 +203,7 @@ static uint64_t check_on_group(struct soft_group *group)
         !rp__list_empty(&group->active) || (atomic_load(&group->pending) & SOFT_PENDING_CQS) != 0;
     const uint64_t period_ns = !group->timed ? 0 : urgent ? PERIOD_SHORTEST_NS : PERIOD_STALLED_NS;
     soft_unlock(held);
-    pthread_mutex_lock(&group->device->wake_mutex);
+    rp__mutex_take(&group->device->wake_mutex);
     return period_ns;
 }
 
@@ -210,7 +211,7 @@ static void on_progress_timer(struct rp__watch *watch, uint32_t events)
 {
     (void)events;
     struct soft_device *device = RP__CONTAINER(watch, struct soft_device, progress_timer);
-    pthread_mutex_lock(&device->wake_mutex);
+    rp__mutex_take(&device->wake_mutex);
     uint64_t period_ns = RP__MAX(2 * device->timer_period_ns, PERIOD_SHORTEST_NS);
     set_timer(device, 0);
     struct rp__list due;
@@ -282,7 +283,7 @@ rp_status rp__soft_groups_open(struct soft_device *device)
     rp__list_init(&device->spare_groups);
     rp__list_init(&device->groups_to_trim);
     rp__list_init(&device->timed_groups);
-    pthread_mutex_init(&device->wake_mutex, NULL);
+    rp__mutex_init(&device->wake_mutex);
     device->trim_timer.fire = on_trim_timer;
     device->progress_timer = (struct rp__watch){
         .fd = rp__fd_adopt(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK)),
@@ -314,7 +315,7 @@ struct soft_hold rp__soft_lock_contended(struct soft_member *member)
         rp__lock_contended(&group->lock);
         if (!group->used) {
             group->used = true;
-            pthread_mutex_lock(&group->device->wake_mutex);
+            rp__mutex_take(&group->device->wake_mutex);
             rp__list_append(&group->device->used_groups, &group->used_node);
             pthread_mutex_unlock(&group->device->wake_mutex);
         }
@@ -331,7 +332,7 @@ void rp__soft_quiesce(struct soft_device *device)
 {
     struct rp__list used;
     rp__list_init(&used);
-    pthread_mutex_lock(&device->wake_mutex);
+    rp__mutex_take(&device->wake_mutex);
     rp__list_move_all(&device->used_groups, &used);
     pthread_mutex_unlock(&device->wake_mutex);
     RP__LIST_EACH (node, &used) {
@@ -348,7 +349,7 @@ void rp__soft_quiesce(struct soft_device *device)
         group->polls_at_quiesce = polls;
         rp__unlock(&group->lock, NULL);
     }
-    pthread_mutex_lock(&device->wake_mutex);
+    rp__mutex_take(&device->wake_mutex);
     rp__list_move_all(&used, &device->used_groups);
     pthread_mutex_unlock(&device->wake_mutex);
 }
@@ -423,7 +424,7 @@ void rp__soft_group_leave(struct soft_member *member)
 static void move_members(struct soft_group *from, struct soft_group *to)
 {
     struct soft_device *device = from->device;
-    pthread_mutex_lock(&device->wake_mutex);
+    rp__mutex_take(&device->wake_mutex);
     for (int kind = 0; kind < SOFT_MEMBER_KINDS; kind++)
         RP__LIST_EACH (node, &from->members[kind])
             RP__CONTAINER(node, struct soft_member, node)->group = to;

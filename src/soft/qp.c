@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "base/mutex.h"
 #include "soft/responder.h"
 
 void rp__soft_qp_catch_up(struct soft_qp *qp)
@@ -159,7 +160,7 @@ void rp__soft_qp_reset(struct soft_qp *qp)
 void rp__soft_qp_destroy(struct soft_qp *qp)
 {
     const struct soft_hold held = soft_visit(qp->member.group);
-    pthread_mutex_lock(&qp->device->wake_mutex);
+    rp__mutex_take(&qp->device->wake_mutex);
     rp__list_remove(&qp->woken_node);
     pthread_mutex_unlock(&qp->device->wake_mutex);
     rp__list_remove(&qp->active_node);

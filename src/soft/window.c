@@ -1,6 +1,7 @@
 #include "soft/window.h"
 
 #include "base/error.h"
+#include "base/mutex.h"
 #include "base/sparse.h"
 #include "soft/keys.h"
 
@@ -11,7 +12,7 @@ rp_status rp__soft_mw_create(rp_mw *base)
 {
     struct soft_mw *mw = (struct soft_mw *)base;
     struct soft_device *device = soft_device_of(&base->object);
-    pthread_mutex_lock(&device->window_mutex);
+    rp__mutex_take(&device->window_mutex);
     if (device->windows == NULL)
         device->windows = rp__sparse_alloc(TABLE_SIZE);
     const rp_status status = device->windows != NULL
@@ -34,7 +35,7 @@ rp_status rp__soft_mw_destroy(rp_mw *base)
 {
     struct soft_mw *mw = (struct soft_mw *)base;
     struct soft_device *device = soft_device_of(&base->object);
-    pthread_mutex_lock(&device->window_mutex);
+    rp__mutex_take(&device->window_mutex);
     device->windows[rp__key_index(mw->handle)] = NULL;
     pthread_mutex_unlock(&device->window_mutex);
     rp__soft_quiesce(device);
@@ -53,7 +54,7 @@ void rp__soft_windows_close(struct soft_device *device)
 static struct soft_mw *lock_window(const struct soft_qp *qp, uint32_t key)
 {
     struct soft_device *device = qp->device;
-    pthread_mutex_lock(&device->window_mutex);
+    rp__mutex_take(&device->window_mutex);
     struct soft_mw *mw = device->windows != NULL ? device->windows[rp__key_index(key)] : NULL;
     return mw != NULL && ((mw->key ^ key) & ~RP_MW_KEY_TAG) == 0 && mw->base.pd == qp->base.pd
                ? mw

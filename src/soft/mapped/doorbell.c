@@ -1,5 +1,6 @@
 #include "soft/mapped/doorbell.h"
 
+#include "base/mutex.h"
 #include "soft/mapped/control.h"
 /* An idle scan comes sooner than usual once the polls add up to this many looks at a QP. */
 #define LOOKS_PER_IDLE_SCAN 8192U
@@ -100,7 +101,7 @@ void rp__mapped_doorbell(struct soft_qp *soft)
 void rp__mapped_set_doorbell(struct mapped_device *device, uint32_t qp_num, struct mapped_qp *qp)
 {
     const uint32_t index = SOFT_QP_INDEX(qp_num);
-    pthread_mutex_lock(&device->soft.wake_mutex);
+    rp__mutex_take(&device->soft.wake_mutex);
     device->qps[index] = qp;
     device->doorbell_rows = RP__MAX(device->doorbell_rows, index / MAPPED_DOORBELLS_PER_ROW + 1);
     pthread_mutex_unlock(&device->soft.wake_mutex);
@@ -135,7 +136,7 @@ void rp__mapped_answer_doorbells(struct soft_group *group)
     if (atomic_load(&device->control->doorbell) == 0 &&
         (atomic_load(&group->pending) & SOFT_PENDING_WOKEN) == 0)
         return;
-    pthread_mutex_lock(&device->soft.wake_mutex);
+    rp__mutex_take(&device->soft.wake_mutex);
     if (take(&device->control->doorbell))
         scan_doorbells(device, group);
     rp__soft_activate_woken(group);

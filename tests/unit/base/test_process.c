@@ -20,7 +20,9 @@
 #include "base/handles.h"
 #include "base/lock.h"
 #include "base/loop.h"
+#include "base/mutex.h"
 #include "base/sparse.h"
+#include "core/object.h"
 #include "support/check.h"
 
 #define SKIPPED 77
@@ -227,18 +229,37 @@ static void a_real_time_thread_lets_the_biased_holder_run(void **state)
 static _Atomic uint32_t spinner_runs;
 static _Atomic bool lock_was_taken;
 
-/* Its streak would earn it the bias, and it is inside when the spinner takes the CPU. */
+static pthread_mutex_t *subject; /* null for `lock` */
+static int streak;               /* how often each thread takes it beforehand */
+
+static rp__lock_hold enter(void)
+{
+    if (subject == NULL)
+        return rp__lock(&lock);
+    rp__mutex_take(subject);
+    return NULL;
+}
+
+static void leave(rp__lock_hold hold)
+{
+    if (subject == NULL)
+        rp__unlock(&lock, hold);
+    else
+        REQUIRE(pthread_mutex_unlock(subject) == 0);
+}
+
+/* It is inside when the spinner takes the CPU. */
 static void *hold_at_low_priority(void *unused)
 {
     set_priority(1);
-    for (int i = 0; i < 1000; i++)
-        rp__unlock(&lock, rp__lock(&lock));
-    rp__lock_hold hold = rp__lock(&lock);
+    for (int i = 0; i < streak; i++)
+        leave(enter());
+    rp__lock_hold hold = enter();
     holder_is_inside = 1;
     rp__futex_wake(&holder_is_inside);
     while (!spinner_runs)
         rp__futex_wait(&spinner_runs, 0, RP__NEVER);
-    rp__unlock(&lock, hold);
+    leave(hold);
     return unused;
 }
 
@@ -266,25 +287,61 @@ static void take_at_high_priority(void)
     rp__lock_init(&lock, true);
     keep_to_one_cpu();
     set_priority(3);
-    for (int i = 0; i < 1000; i++)
-        rp__unlock(&lock, rp__lock(&lock));
+    for (int i = 0; i < streak; i++)
+        leave(enter());
     REQUIRE(pthread_create(&holder, NULL, hold_at_low_priority, NULL) == 0);
     while (!holder_is_inside)
         rp__futex_wait(&holder_is_inside, 0, RP__NEVER);
     REQUIRE(pthread_create(&spinner, NULL, spin_at_middle_priority, NULL) == 0);
     while (!spinner_runs)
         rp__futex_wait(&spinner_runs, 0, RP__NEVER);
-    rp__unlock(&lock, rp__lock(&lock));
+    leave(enter());
     lock_was_taken = true;
     pthread_join(spinner, NULL);
     pthread_join(holder, NULL);
     rp__lock_destroy(&lock);
 }
 
+static void expect_inheritance(void (*body)(void), pthread_mutex_t *tested, int takes_before)
+{
+    subject = tested;
+    streak = takes_before;
+    run_in_child(body, "SCHED_FIFO or priority inheritance is not allowed");
+}
+
+/* The long streak would earn the holder the bias. */
 static void a_third_thread_cannot_starve_the_holder(void **state)
 {
     (void)state;
-    run_in_child(take_at_high_priority, "SCHED_FIFO or priority inheritance is not allowed");
+    expect_inheritance(take_at_high_priority, NULL, 0);
+    expect_inheritance(take_at_high_priority, NULL, 1000);
+}
+
+static void take_a_device_at_high_priority(void)
+{
+    rp_device *device = NULL;
+    REQUIRE(rp_device_open("shm", NULL, &device) == RP_OK);
+    subject = &device->mutex;
+    take_at_high_priority();
+    REQUIRE(rp_device_close(device) == RP_OK);
+}
+
+static void nor_the_holder_of_a_device(void **state)
+{
+    (void)state;
+    expect_inheritance(take_a_device_at_high_priority, NULL, 0);
+}
+
+static void nor_the_holder_of_a_mutex_that_was_held_across_fork(void **state)
+{
+    (void)state;
+#ifndef __GLIBC__
+    skip();
+#endif
+    static pthread_mutex_t held;
+    static struct rp__fork_hook hook = {.mutex = &held};
+    rp__on_fork(&hook);
+    expect_inheritance(take_at_high_priority, &held, 0);
 }
 
 static void handles_keep_the_shape_that_is_asked_for(void **state)
@@ -316,6 +373,8 @@ int main(void)
         cmocka_unit_test(only_a_debug_build_aborts_a_sleep_under_a_lock),
         cmocka_unit_test(a_real_time_thread_lets_the_biased_holder_run),
         cmocka_unit_test(a_third_thread_cannot_starve_the_holder),
+        cmocka_unit_test(nor_the_holder_of_a_device),
+        cmocka_unit_test(nor_the_holder_of_a_mutex_that_was_held_across_fork),
         cmocka_unit_test(handles_keep_the_shape_that_is_asked_for),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
