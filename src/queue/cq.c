@@ -6,6 +6,12 @@
 /* The CQEs that a resize copies with the locks held, and the time that it then leaves to others. */
 #define RESIZE_STEP 4096U
 #define RESIZE_PAUSE_NS (20 * RP__NS_PER_US)
+/* A purge sweeps a CQ this short at once, and a longer one when the sweep would cost this many CQEs
+ * for each purge since the last. */
+#define SWEEP_SHORT 32U
+#define SWEEP_PER_PURGE 8U
+#define PURGES_SPAN_MAX (1U << 30)
+#define NO_QP UINT64_MAX
 
 static uint32_t mask_for(uint32_t depth)
 {
@@ -39,6 +45,7 @@ rp_status rp__swcq_init(struct rp__swcq *cq, rp__swcq_changed *changed)
 void rp__swcq_destroy(struct rp__swcq *cq)
 {
     rp__flag_close(&cq->ready);
+    rp__purges_destroy(&cq->purges);
     rp__sparse_free(cq->entries, table_size(cq->mask));
 }
 
@@ -47,6 +54,56 @@ int rp__swcq_open_fd(rp_cq *base)
     struct rp__swcq *cq = (struct rp__swcq *)base;
     const rp_status status = rp__flag_open(&cq->ready);
     return status == RP_OK ? cq->ready.fd : status;
+}
+
+bool rp__swcq_is_purged(const struct rp__swcq *cq, uint32_t position)
+{
+    return rp__purges_cover(&cq->purges, cq->entries[position & cq->mask].wc.qp_num, position);
+}
+
+/* Removes the purged completions, and all those of one more QP. */
+static void sweep(struct rp__swcq *cq, uint64_t qp_num)
+{
+    const uint32_t visible = cq->visible - cq->head;
+    uint32_t kept = cq->head;
+    for (uint32_t at = cq->head; at != cq->tail; at++) {
+        if (cq->entries[at & cq->mask].wc.qp_num != qp_num && !rp__swcq_is_purged(cq, at))
+            cq->entries[kept++ & cq->mask] = cq->entries[at & cq->mask];
+        else if (at - cq->head < visible)
+            cq->visible--;
+    }
+    cq->renumberings += kept != cq->tail;
+    cq->tail = kept;
+    rp__purges_clear(&cq->purges);
+}
+
+static void skip_purged(struct rp__swcq *cq)
+{
+    while (cq->head != cq->visible && rp__swcq_is_purged(cq, cq->head))
+        cq->head++;
+    if ((int32_t)(cq->head - cq->purges.latest_tail) >= 0)
+        rp__purges_clear(&cq->purges);
+}
+
+void rp__swcq_purge(struct rp__swcq *cq, uint32_t qp_num)
+{
+    struct rp__purges *purges = &cq->purges;
+    /* A delayed completion that had been purged would still signal when it fell due. */
+    const bool sweeps = cq->tail - cq->head <= SWEEP_SHORT + SWEEP_PER_PURGE * purges->count ||
+                        cq->visible != cq->tail ||
+                        (purges->count != 0 && cq->tail - purges->first_tail > PURGES_SPAN_MAX);
+    if (sweeps || !rp__purges_add(purges, qp_num, cq->tail))
+        sweep(cq, qp_num);
+    else
+        skip_purged(cq);
+}
+
+uint32_t rp__swcq_take_among_purged(struct rp__swcq *cq, rp_wc *wcs, uint32_t max)
+{
+    uint32_t count = 0;
+    for (; count < max && cq->head != cq->visible; skip_purged(cq))
+        rp__cqe_deliver(&cq->entries[cq->head++ & cq->mask], &wcs[count++]);
+    return count;
 }
 
 /* A resize under way. */
@@ -63,6 +120,8 @@ struct resize {
  * count against this one, so a busy CQ cannot put the end off. */
 static rp_status resize_step(struct rp__swcq *cq, struct resize *resize)
 {
+    if (cq->tail - cq->head > resize->depth && cq->purges.count != 0)
+        sweep(cq, NO_QP);
     const uint32_t count = cq->tail - cq->head;
     if ((cq->flags & RP__SWCQ_BROKEN) != 0)
         return rp_fail(RP_ERR_OVERRUN, "cannot resize CQ %u: it has overflowed",
@@ -113,58 +172,26 @@ rp_status rp__swcq_resize(struct rp__swcq *cq, uint32_t depth, rp__swcq_lock_of 
     return status;
 }
 
-static bool belongs_to(const struct rp__swcq *cq, uint32_t position, uint32_t qp_num)
-{
-    return cq->entries[position & cq->mask].wc.qp_num == qp_num;
-}
-
-/* Looks from both ends until it has found `most`, and closes the gaps towards the middle. Delayed
- * completions are all at the back, and so are kept out of the search from the front. */
-void rp__swcq_purge_some(struct rp__swcq *cq, uint32_t qp_num, uint32_t most)
-{
-    uint32_t front = cq->head;
-    uint32_t back = cq->tail;
-    for (uint32_t found = 0; found < most && front != back;) {
-        found += belongs_to(cq, --back, qp_num);
-        if (front != back && front != cq->visible)
-            found += belongs_to(cq, front++, qp_num);
-    }
-    const uint32_t head = cq->head;
-    const uint32_t visible = cq->visible - head;
-    const uint32_t count = cq->tail - head;
-    cq->head = front;
-    while (front != head) {
-        if (!belongs_to(cq, --front, qp_num))
-            cq->entries[--cq->head & cq->mask] = cq->entries[front & cq->mask];
-    }
-    uint32_t kept = back;
-    for (uint32_t at = back; at != cq->tail; at++) {
-        if (!belongs_to(cq, at, qp_num))
-            cq->entries[kept++ & cq->mask] = cq->entries[at & cq->mask];
-        else if (at - head < visible)
-            cq->visible--;
-    }
-    cq->tail = kept;
-    cq->renumberings += cq->tail - cq->head != count;
-}
-
-void rp__swcq_purge(struct rp__swcq *cq, uint32_t qp_num)
-{
-    rp__swcq_purge_some(cq, qp_num, UINT32_MAX);
-}
-
 void rp__swcq_break(struct rp__swcq *cq)
 {
     cq->depth = 0;
     cq->head = cq->visible = cq->tail;
+    rp__purges_clear(&cq->purges);
     set_flags(cq, cq->flags | RP__SWCQ_BROKEN);
     rp__swcq_signal(cq, true);
 }
 
-void rp__swcq_overrun(struct rp__swcq *cq)
+void rp__swcq_push_to_full(struct rp__swcq *cq, const union rp__cqe *cqe, bool solicited)
 {
     if (rp__swcq_is_broken(cq))
         return;
+    if (cq->purges.count != 0)
+        sweep(cq, NO_QP);
+    if (cq->tail - cq->head < cq->depth) {
+        cq->entries[cq->tail & cq->mask] = *cqe;
+        rp__swcq_commit_flagged(cq, solicited);
+        return;
+    }
     rp__swcq_break(cq);
     rp__raise_object_event(&cq->base.object, RP_EVENT_CQ_ERR);
 }

@@ -10,6 +10,7 @@
 #include "base/lock.h"
 #include "base/wait.h"
 #include "core/object.h"
+#include "queue/purges.h"
 
 /* Queue positions start just short of wrapping, so that every busy queue exercises the wrap. */
 #define RP__FIRST_POSITION (0U - 1024U)
@@ -56,6 +57,9 @@ struct rp__swcq {
     uint32_t visible; /* behind `tail` only while completions are delayed */
     uint32_t tail;
     uint32_t flags;
+    /* Purged completions stay among the visible ones until they are skipped, but never at `head`.
+     */
+    struct rp__purges purges;
     uint32_t delay_us;
     uint32_t renumberings;   /* how often positions have jumped, or CQEs have changed theirs */
     _Atomic uint32_t *futex; /* where the sleeper waits */
@@ -74,11 +78,11 @@ typedef struct rp__lock *rp__swcq_lock_of(struct rp__swcq *cq);
 /* Needs the device's mutex instead of the data-path lock. It copies in steps, and holds neither in
  * between. Fails with RP_ERR_BUSY if the CQ holds more than `depth` completions. */
 rp_status rp__swcq_resize(struct rp__swcq *cq, uint32_t depth, rp__swcq_lock_of *lock_of);
-/* Removes the unpolled completions of a QP that is being reset or destroyed. */
+/* Discards the unpolled completions of a QP that is being reset or destroyed. Averaged over the
+ * purges of a CQ, its cost does not depend on how many completions the CQ holds. */
 void rp__swcq_purge(struct rp__swcq *cq, uint32_t qp_num);
-/* The same for a QP that has at most `most` there. If that is exact, the cost is their distance
- * from the nearer end of the CQ. */
-void rp__swcq_purge_some(struct rp__swcq *cq, uint32_t qp_num, uint32_t most);
+/* For whoever reads `entries` by itself. */
+bool rp__swcq_is_purged(const struct rp__swcq *cq, uint32_t position);
 /* Makes the CQ unusable, as an overrun does, but raises no event. */
 void rp__swcq_break(struct rp__swcq *cq);
 /* What a poll of a broken CQ returns. Needs no lock. */
@@ -100,8 +104,9 @@ void rp__swcq_set_delay(struct rp__swcq *cq, uint64_t delay_ns);
 /* Shows the completions whose delay is over. True if some are still delayed. */
 bool rp__swcq_release_delayed(struct rp__swcq *cq);
 
-/* The slow halves of a push. An overrun raises RP_EVENT_CQ_ERR and breaks the CQ. */
-void rp__swcq_overrun(struct rp__swcq *cq) RP__COLD;
+/* The slow halves of a push and of a take. An overrun raises RP_EVENT_CQ_ERR and breaks the CQ. */
+uint32_t rp__swcq_take_among_purged(struct rp__swcq *cq, rp_wc *wcs, uint32_t max) RP__COLD;
+void rp__swcq_push_to_full(struct rp__swcq *cq, const union rp__cqe *cqe, bool solicited) RP__COLD;
 void rp__swcq_commit_flagged(struct rp__swcq *cq, bool solicited);
 
 /* Copies the public fields in the same 16-byte pieces that a poll reads, because a wide load of
@@ -127,7 +132,9 @@ RP__INLINE void rp__swcq_push(struct rp__swcq *cq, const rp_wc *wc, bool solicit
                               uint32_t *released, uint32_t release_to)
 {
     if (RP__UNLIKELY(cq->tail - cq->head >= cq->depth)) {
-        rp__swcq_overrun(cq);
+        union rp__cqe spare = {.private_part = {.released = released, .release_to = release_to}};
+        rp__cqe_store(&spare, wc);
+        rp__swcq_push_to_full(cq, &spare, solicited);
         return;
     }
     union rp__cqe *cqe = &cq->entries[cq->tail & cq->mask];
@@ -150,18 +157,23 @@ RP__INLINE bool rp__swcq_is_broken(const struct rp__swcq *cq)
     return cq->depth == 0;
 }
 
+RP__INLINE void rp__cqe_deliver(const union rp__cqe *cqe, rp_wc *wc)
+{
+    memcpy(wc, cqe, RP__WC_PUBLIC_BYTES);
+    memset((uint8_t *)wc + RP__WC_PUBLIC_BYTES, 0, sizeof *wc - RP__WC_PUBLIC_BYTES);
+    *cqe->private_part.released = cqe->private_part.release_to;
+}
+
 /* Copies out up to `max` completions and releases their queue slots. A broken CQ has none. */
 RP__INLINE uint32_t rp__swcq_take(struct rp__swcq *cq, rp_wc *wcs, uint32_t max)
 {
+    if (RP__UNLIKELY(cq->purges.count != 0))
+        return rp__swcq_take_among_purged(cq, wcs, max);
     const uint32_t warm_entries = 64;
     const uint32_t head = cq->head;
     const uint32_t count = RP__MIN(cq->visible - head, max);
-    for (uint32_t i = 0; i < count; i++) {
-        const union rp__cqe *cqe = &cq->entries[(head + i) & cq->mask];
-        memcpy(&wcs[i], cqe, RP__WC_PUBLIC_BYTES);
-        memset((uint8_t *)&wcs[i] + RP__WC_PUBLIC_BYTES, 0, sizeof *wcs - RP__WC_PUBLIC_BYTES);
-        *cqe->private_part.released = cqe->private_part.release_to;
-    }
+    for (uint32_t i = 0; i < count; i++)
+        rp__cqe_deliver(&cq->entries[(head + i) & cq->mask], &wcs[i]);
     cq->head = head + count;
     /* An empty CQ returns to its first entry, so that a deep one stays in a few cache lines. */
     if (RP__UNLIKELY((cq->head & cq->mask) >= warm_entries) && cq->head == cq->tail) {

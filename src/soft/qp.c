@@ -134,12 +134,10 @@ static void purge_completions(struct soft_qp *qp)
 {
     const rp_qp_attr *attr = &qp->base.attr;
     const uint32_t number = qp->base.local.qp_num;
-    const uint32_t sends = qp->sq.reported - qp->sq.released;
-    const uint32_t receives = attr->srq != NULL ? INT32_MAX : qp->rq.head - qp->rq.released;
-    const bool shared = attr->recv_cq == attr->send_cq;
-    rp__swcq_purge_some((struct rp__swcq *)attr->send_cq, number, sends + (shared ? receives : 0));
-    if (!shared)
-        rp__swcq_purge_some((struct rp__swcq *)attr->recv_cq, number, receives);
+    if (qp->sq.reported != qp->sq.released)
+        rp__swcq_purge((struct rp__swcq *)attr->send_cq, number);
+    if (attr->srq != NULL || qp->rq.head != qp->rq.released)
+        rp__swcq_purge((struct rp__swcq *)attr->recv_cq, number);
 }
 
 void rp__soft_qp_reset(struct soft_qp *qp)

@@ -389,7 +389,7 @@ static void match_waiting(struct check_qp *qp, rp_cq *base)
     const struct rp__swcq *cq = (struct rp__swcq *)base;
     for (uint32_t at = cq->head; at != cq->tail; at++) {
         union rp__cqe *cqe = &cq->entries[at & cq->mask];
-        if (cqe->wc.qp_num != qp->soft->base.core.number)
+        if (cqe->wc.qp_num != qp->soft->base.core.number || rp__swcq_is_purged(cq, at))
             continue;
         struct check_limits limits = {check_sq_limit_for_none(&qp->sq),
                                       check_rq_limit_for_none(&qp->rq)};

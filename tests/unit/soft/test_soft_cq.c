@@ -3,7 +3,7 @@
 #include "unit.h"
 
 #define DEPTH 65536U
-#define QPS 7U
+#define QPS 47U
 
 static struct loopback loop;
 static struct rp__swcq *cq;
@@ -50,27 +50,37 @@ static void push(uint32_t more)
     }
 }
 
+static uint32_t unpurged_before(uint32_t end)
+{
+    uint32_t found = 0;
+    for (uint32_t at = cq->head; at != end; at++)
+        found += !rp__swcq_is_purged(cq, at);
+    return found;
+}
+
 static void take(uint32_t some)
 {
-    for (uint32_t i = 0; i < some; i++) {
-        rp_wc wc = {0};
-        assert_int_equal(rp__swcq_take(cq, &wc, 1), 1);
-        assert_int_equal(wc.id, ids[i]);
+    for (uint32_t taken = 0; taken < some;) {
+        rp_wc wcs[4] = {0};
+        const uint32_t wanted = 1 + below(RP__MIN(some - taken, (uint32_t)RP__COUNT(wcs)));
+        assert_int_equal(rp__swcq_take(cq, wcs, wanted), wanted);
+        for (uint32_t i = 0; i < wanted; i++)
+            assert_int_equal(wcs[i].id, ids[taken++]);
     }
     count -= some;
     memmove(ids, ids + some, count * sizeof *ids);
-    assert_int_equal(cq->tail - cq->head, count);
+    assert_int_equal(unpurged_before(cq->tail), count);
+    assert_int_equal(rp__swcq_has_completions(cq), count != 0);
 }
 
-/* `slack` is how far the caller overestimates the QP's completions. */
-static void purge(uint32_t qp_num, uint32_t slack)
+static void purge(uint32_t qp_num)
 {
     uint32_t kept = 0;
     for (uint32_t i = 0; i < count; i++) {
         if (ids[i] % QPS != qp_num)
             ids[kept++] = ids[i];
     }
-    rp__swcq_purge_some(cq, qp_num, count - kept + slack);
+    rp__swcq_purge(cq, qp_num);
     count = kept;
 }
 
@@ -78,31 +88,57 @@ static void a_purge_keeps_the_others_in_order(void **state)
 {
     (void)state;
     for (int round = 0; round < 3000; round++) {
-        push(below(40));
-        uint32_t visible = count;
-        if (below(2) == 0) {
-            visible = below(count + 1);
-            cq->visible = cq->head + visible; /* the rest are delayed */
-        }
+        const uint32_t more = below(below(8) == 0 ? 2000 : 40);
+        push(more);
+        const uint32_t delayed = below(8) == 0 ? below(more + 1) : 0;
+        uint32_t visible = count - delayed;
+        cq->visible -= delayed;
         const uint32_t qp_num = below(QPS);
         for (uint32_t i = visible; i-- > 0;)
             visible -= ids[i] % QPS == qp_num;
-        purge(qp_num, below(2));
-        assert_int_equal(cq->visible - cq->head, visible);
+        purge(qp_num);
+        assert_int_equal(unpurged_before(cq->visible), visible);
         cq->visible = cq->tail;
-        take(below(count + 1));
+        take(below(below(16) == 0 ? count + 1 : RP__MIN(count + 1, 40)));
     }
 }
 
-/* A CQE in the middle that only seems to be the QP's would go if the purge looked there. */
-static void a_purge_stops_when_it_has_found_all(void **state)
+static void a_purge_does_not_walk_a_long_cq(void **state)
 {
     (void)state;
-    const uint32_t qp_nums[] = {1, 2, 2, 2, 1, 2, 2, 2, 2, 1};
-    for (size_t i = 0; i < RP__COUNT(qp_nums); i++)
-        rp__swcq_push(cq, &(rp_wc){.qp_num = qp_nums[i]}, false, &released, 0);
-    rp__swcq_purge_some(cq, 1, 2);
-    assert_int_equal(cq->tail - cq->head, RP__COUNT(qp_nums) - 2);
+    const uint32_t renumberings = cq->renumberings;
+    push(DEPTH / 2);
+    for (uint32_t qp_num = 0; qp_num < QPS; qp_num += 2) {
+        purge(qp_num);
+        take(10);
+    }
+    assert_int_equal(cq->renumberings, renumberings);
+    take(count);
+    assert_int_equal(cq->purges.count, 0);
+}
+
+static void purged_completions_take_no_room(void **state)
+{
+    (void)state;
+    push(DEPTH);
+    purge(1);
+    push(DEPTH - count);
+    assert_false(rp__swcq_is_broken(cq));
+    purge(2);
+    assert_int_equal(rp_cq_resize(&cq->base, count - 1), RP_ERR_BUSY);
+    purge(3);
+    assert_ok(rp_cq_resize(&cq->base, count));
+    take(count);
+}
+
+static void a_cq_that_is_full_without_them_overruns(void **state)
+{
+    (void)state;
+    push(DEPTH);
+    purge(1);
+    push(DEPTH - count + 1);
+    assert_true(rp__swcq_is_broken(cq));
+    assert_false(rp__swcq_has_completions(cq));
 }
 
 static uint32_t steps;
@@ -113,7 +149,7 @@ static struct rp__lock *use_and_give_lock(struct rp__swcq *resized)
     steps++;
     const uint32_t action = below(8);
     if (action == 0)
-        purge(below(QPS), 0);
+        purge(below(QPS));
     else if (action == 1)
         take(below(4) == 0 ? count : below(count + 1));
     if (count < DEPTH / 2)
@@ -140,7 +176,9 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup_teardown(a_purge_keeps_the_others_in_order, set_up, tear_down),
-        cmocka_unit_test_setup_teardown(a_purge_stops_when_it_has_found_all, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_purge_does_not_walk_a_long_cq, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(purged_completions_take_no_room, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_cq_that_is_full_without_them_overruns, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_resize_goes_in_steps_while_the_cq_is_used, set_up,
                                         tear_down),
     };
