@@ -8,7 +8,7 @@
 #include "link/address.h"
 
 #define SOFT_MAGIC 0x74667372U
-#define SOFT_VERSION 4U
+#define SOFT_VERSION 5U
 #define SOFT_MTU 4096U
 
 enum soft_message_type {

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "soft/mapped/doorbell.h"
+#include "soft/mapped/marks.h"
 
 /* How many offers a QP keeps from QPs that it does not name, in case it names one later. */
 #define OFFERS_MAX 8
@@ -561,19 +562,40 @@ const struct soft_peer *rp__mapped_ring_writer(const struct mapped_device *devic
     return writer_through(rp__handles_find(&device->rings, ring_id), 0);
 }
 
+struct writer_search {
+    const struct rp__handles *rings;
+    uint32_t key;
+    const struct soft_peer *found;
+};
+
+/* Clears `marked` before it loads the hazard. So a write that is not seen here marks anew. */
+static bool is_writing(uint32_t mark, void *argument)
+{
+    struct writer_search *search = argument;
+    bool writing = false;
+    for (uint32_t i = mark; i < search->rings->used; i += MAPPED_MARKS) {
+        const struct mapped_own_ring *own = rp__handles_at(search->rings, i);
+        if (own == NULL || !own->offered)
+            continue;
+        struct mapped_ring *ring = (void *)mapped_block_data(own->block);
+        atomic_store(&ring->marked, 0);
+        writing |= atomic_load(&ring->hazard) != 0;
+        if (search->found == NULL)
+            search->found = writer_through(own, search->key);
+    }
+    return writing;
+}
+
 const struct soft_peer *rp__mapped_key_writer(const struct mapped_device *device, uint32_t key)
 {
     const struct mapped_key *entry = &device->control->keys[rp__key_index(key)];
-    const struct soft_peer *peer = NULL;
-    uint32_t id = 0;
-    for (size_t i = 0; i < MAPPED_KEY_WRITERS && peer == NULL && id != MAPPED_ANY_WRITER; i++) {
-        id = atomic_load(&entry->writers[i]);
+    struct writer_search search = {.rings = &device->rings, .key = key};
+    for (size_t i = 0; i < MAPPED_KEY_WRITERS && search.found == NULL; i++) {
+        const uint32_t id = atomic_load(&entry->writers[i]);
         if (id != 0)
-            peer = writer_through(rp__handles_find(&device->rings, id), key);
+            search.found = writer_through(rp__handles_find(&device->rings, id), key);
     }
-    if (id != MAPPED_ANY_WRITER)
-        return peer;
-    for (uint32_t i = 0; i < device->rings.used && peer == NULL; i++)
-        peer = writer_through(rp__handles_at(&device->rings, i), key);
-    return peer;
+    if (search.found == NULL && atomic_load(&entry->has_more_writers) != 0)
+        rp__mapped_review_marks(&device->control->marks, is_writing, &search);
+    return search.found;
 }

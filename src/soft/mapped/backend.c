@@ -19,7 +19,6 @@
 #include "soft/ops.h"
 
 #define QP_TABLE_SIZE (SOFT_MAX_QPS * sizeof(struct mapped_qp *))
-#define RING_GENERATION_BITS 12
 #define SHM_SUFFIX_DIGITS_MAX 3
 /* Enough for the largest write on a busy machine. A peer that takes longer is not running. */
 #define WRITE_WAIT_NS (3 * RP__NS_PER_S)
@@ -84,10 +83,9 @@ static rp_status mr_register(rp_mr *base)
     const bool writable = (base->access & (RP_ACCESS_REMOTE_WRITE | RP_ACCESS_REMOTE_ATOMIC)) != 0;
     /* Release, so that a reader of the entry's last key that sees a new field finds that key gone.
      */
-    atomic_store_explicit(&entry->writers[0],
-                          writable && !device->memory->coherent ? MAPPED_ANY_WRITER : 0,
+    atomic_store_explicit(&entry->has_more_writers, writable && !device->memory->coherent,
                           memory_order_release);
-    for (size_t i = 1; i < MAPPED_KEY_WRITERS; i++)
+    for (size_t i = 0; i < MAPPED_KEY_WRITERS; i++)
         atomic_store_explicit(&entry->writers[i], 0, memory_order_release);
     atomic_store_explicit(&entry->pd, base->pd->object.id, memory_order_release);
     atomic_store_explicit(&entry->access, base->access, memory_order_release);
@@ -404,7 +402,8 @@ static rp_status open_device(rp_device *base)
     device->release_timer.fire = release_regions;
     rp__list_init(&device->held_regions);
     device->process = rp__setting(RP__SETTING_SHM_CROSS_PROCESS_COPY) != 0 ? link->process : NULL;
-    rp__handles_init(&device->rings, 1U << (32 - RING_GENERATION_BITS), RING_GENERATION_BITS);
+    rp__handles_init(&device->rings, 1U << (32 - MAPPED_RING_GENERATION_BITS),
+                     MAPPED_RING_GENERATION_BITS);
     rp_status status = rp__mapped_segments_open(device);
     if (status == RP_OK) {
         device->qps = rp__sparse_alloc(QP_TABLE_SIZE);

@@ -14,9 +14,9 @@
 
 /* ---- The control block: one for each device, mapped by all its peers ---- */
 
-#define MAPPED_KEY_WRITERS 6
+#define MAPPED_KEY_WRITERS 5
 
-/* The peers' copy of a region. Its owner reads back only `writers`. */
+/* The peers' copy of a region. Its owner reads back only the last two fields. */
 struct mapped_key {
     alignas(RP__CACHE_LINE) _Atomic uint32_t key; /* stored last; 0 while the entry is invalid */
     _Atomic uint32_t pd;
@@ -26,14 +26,28 @@ struct mapped_key {
     _Atomic uint64_t length;
     _Atomic uint64_t offset; /* in the segment, else in the owner's address space */
     /* Whose hazards the owner must look at when it invalidates the key: ids of its rings, and then
-     * zeros. A peer adds its ring before its first write. If there is no room, it stores
-     * MAPPED_ANY_WRITER first in the list, and the owner looks at every ring. */
+     * zeros. A peer adds its ring before its first write. If there is no room, it sets the next
+     * field, and from then on a peer may mark its ring in `mapped_marks` instead. */
     _Atomic uint32_t writers[MAPPED_KEY_WRITERS];
+    _Atomic uint32_t has_more_writers;
 };
 
 _Static_assert(sizeof(struct mapped_key) == RP__CACHE_LINE, "a key's entry is one cache line");
 
-#define MAPPED_ANY_WRITER UINT32_MAX
+#define MAPPED_MARKS_PER_ROW 64U
+#define MAPPED_MARKS (1U << 16)
+
+/* The rings that may be writing with a key that does not name them, by their indices modulo
+ * MAPPED_MARKS. It is a tree: a mark says that the row below it has one. */
+struct mapped_marks {
+    alignas(RP__CACHE_LINE) _Atomic uint8_t rings[MAPPED_MARKS];
+    _Atomic uint8_t rows[MAPPED_MARKS / MAPPED_MARKS_PER_ROW];
+    _Atomic uint8_t top[MAPPED_MARKS / MAPPED_MARKS_PER_ROW / MAPPED_MARKS_PER_ROW];
+};
+
+/* A ring's id is its index above a generation. */
+#define MAPPED_RING_GENERATION_BITS 12
+#define MAPPED_RING_INDEX(id) ((id) >> MAPPED_RING_GENERATION_BITS)
 
 #define MAPPED_DOORBELLS_PER_ROW 64U
 
@@ -44,6 +58,7 @@ struct mapped_control {
     alignas(RP__CACHE_LINE) _Atomic uint8_t row_doorbells[SOFT_MAX_QPS / MAPPED_DOORBELLS_PER_ROW];
     _Atomic uint8_t qp_doorbells[SOFT_MAX_QPS];
     struct soft_group_signal groups[SOFT_MAX_GROUPS];
+    struct mapped_marks marks;
     struct mapped_key keys[];
 };
 
@@ -201,7 +216,8 @@ struct mapped_ring {
     /* Written by the peer. */
     alignas(2 * RP__CACHE_LINE) _Atomic uint32_t wake;
     alignas(2 * RP__CACHE_LINE) _Atomic uint32_t hazard; /* the key that it is writing with, or 0 */
-    struct rp__traffic served[RP__SERVED_COUNT];         /* what it has done by direct access */
+    _Atomic uint32_t marked; /* it has set its mark; the owner clears this when it takes that */
+    struct rp__traffic served[RP__SERVED_COUNT]; /* what it has done by direct access */
     alignas(2 * RP__CACHE_LINE) struct mapped_slot slots[MAPPED_RING_SLOTS];
 };
 

@@ -1,9 +1,25 @@
 #include "soft/mapped/remote.h"
 
 #include "base/api.h"
+#include "soft/mapped/marks.h"
 #include "soft/responder.h"
 
-/* On a link that is not coherent, and so has no compare-and-swap, `writers` starts as ANY. */
+/* On a link that is not coherent, and so has no compare-and-swap, `has_more_writers` starts set. */
+static void add_writer(struct mapped_qp *qp, struct mapped_key *entry)
+{
+    if (mapped_memory_of(qp)->coherent) {
+        for (size_t i = 0; i < MAPPED_KEY_WRITERS; i++) {
+            uint32_t vacant = 0;
+            if (atomic_load(&entry->writers[i]) == 0 &&
+                atomic_compare_exchange_strong(&entry->writers[i], &vacant, qp->remote_id))
+                return;
+        }
+        if (atomic_load(&entry->has_more_writers) == 0)
+            atomic_store(&entry->has_more_writers, 1);
+    }
+    rp__mapped_mark_remote(qp);
+}
+
 static void announce_write(struct mapped_qp *qp, uint32_t key)
 {
     struct mapped_key *entry = mapped_peer_key(qp, key);
@@ -11,14 +27,8 @@ static void announce_write(struct mapped_qp *qp, uint32_t key)
     if (!mapped_memory_of(qp)->coherent)
         mapped_memory_of(qp)->flush();
     mapped_full_fence();
-    if (mapped_is_writer(qp, entry) || atomic_load(&entry->key) != key)
-        return;
-    for (size_t i = 0; i < MAPPED_KEY_WRITERS; i++) {
-        uint32_t vacant = 0;
-        if (atomic_compare_exchange_strong(&entry->writers[i], &vacant, qp->remote_id))
-            return;
-    }
-    atomic_store(&entry->writers[0], MAPPED_ANY_WRITER);
+    if (!mapped_is_writer(qp, entry) && atomic_load(&entry->key) == key)
+        add_writer(qp, entry);
 }
 
 enum mapped_lookup rp__mapped_enter(struct mapped_qp *qp, rp_sge range, uint32_t access,

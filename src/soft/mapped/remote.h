@@ -44,8 +44,8 @@ RP__INLINE struct mapped_key *mapped_peer_key(const struct mapped_qp *qp, uint32
 
 RP__INLINE bool mapped_is_writer(const struct mapped_qp *qp, const struct mapped_key *entry)
 {
-    const uint32_t first = atomic_load(&entry->writers[0]);
-    if (RP__LIKELY(first == qp->remote_id) || first == MAPPED_ANY_WRITER)
+    if (RP__LIKELY(atomic_load(&entry->writers[0]) == qp->remote_id) ||
+        (atomic_load(&entry->has_more_writers) != 0 && atomic_load(&qp->remote->marked) != 0))
         return true;
 #pragma GCC unroll 8
     for (size_t i = 1; i < MAPPED_KEY_WRITERS; i++)

@@ -40,9 +40,14 @@ static _Atomic uint32_t *begin_write(int side, const rp_mr *target)
     return hazard;
 }
 
+static struct mapped_key *entry_of(const rp_mr *mr)
+{
+    return &device()->control->keys[rp__key_index(rp_mr_rkey(mr))];
+}
+
 static _Atomic uint32_t *writers_of(const rp_mr *mr)
 {
-    return device()->control->keys[rp__key_index(rp_mr_rkey(mr))].writers;
+    return entry_of(mr)->writers;
 }
 
 static uint32_t keys_in_use(void)
@@ -51,6 +56,13 @@ static uint32_t keys_in_use(void)
     const uint32_t count = device()->soft.keys.count;
     rp__mutex_unlock(&loop.device->mutex);
     return count;
+}
+
+static void wait_briefly_for_writes(void)
+{
+    rp__mutex_lock(&loop.device->mutex);
+    device()->soft.stall_timeout_ns = RP__NS_PER_MS;
+    rp__mutex_unlock(&loop.device->mutex);
 }
 
 static void a_key_names_its_writers(void **state)
@@ -70,9 +82,7 @@ static void a_key_names_its_writers(void **state)
 static void a_write_in_progress_holds_up_deregistration(void **state)
 {
     (void)state;
-    rp__mutex_lock(&loop.device->mutex);
-    device()->soft.stall_timeout_ns = RP__NS_PER_MS;
-    rp__mutex_unlock(&loop.device->mutex);
+    wait_briefly_for_writes();
     for (int writers = 1; writers <= MAPPED_KEY_WRITERS + 1; writers++) {
         rp_mr *mr = NULL;
         assert_ok(rp_mr_register(loop.pd, heap, sizeof heap, LOOPBACK_RIGHTS, &mr));
@@ -82,7 +92,7 @@ static void a_write_in_progress_holds_up_deregistration(void **state)
             loopback_connect(&loop);
         }
         _Atomic uint32_t *hazard = begin_write(0, mr);
-        assert_int_equal(writers_of(mr)[0] == MAPPED_ANY_WRITER, writers > MAPPED_KEY_WRITERS);
+        assert_int_equal(entry_of(mr)->has_more_writers, writers > MAPPED_KEY_WRITERS);
         assert_int_equal(rp_mr_destroy(mr), RP_ERR_BUSY);
         assert_mentions("stopped in the middle of a copy");
         if (writers > MAPPED_KEY_WRITERS)
@@ -91,6 +101,51 @@ static void a_write_in_progress_holds_up_deregistration(void **state)
         assert_ok(rp_mr_destroy(mr));
     }
     assert_ok(rp_qp_drain(loop.qps[1], 0));
+}
+
+/* Fills the regions' lists of writers with connections that have since ended. */
+static void register_with_full_lists(rp_mr **mrs, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        assert_ok(rp_mr_register(loop.pd, heap, sizeof heap, LOOPBACK_RIGHTS, &mrs[i]));
+    for (int writer = 0; writer <= MAPPED_KEY_WRITERS; writer++) {
+        for (size_t i = 0; i < count; i++)
+            access_once(1, RP_OP_WRITE, mrs[i]);
+        loopback_disconnect(&loop);
+        loopback_connect(&loop);
+    }
+}
+
+/* The hazard of a ring that has never written would hold the region up if anybody looked there. */
+static void a_ring_that_has_not_written_is_not_looked_at(void **state)
+{
+    (void)state;
+    rp_mr *mr = NULL;
+    wait_briefly_for_writes();
+    register_with_full_lists(&mr, 1);
+    _Atomic uint32_t *hazard = &loopback_qp(&loop, 1)->ring->hazard;
+    const uint32_t index = MAPPED_RING_INDEX(loopback_qp(&loop, 1)->ring_id);
+    device()->control->marks.rings[index] = 0; /* an earlier ring may have had the index */
+    *hazard = rp_mr_rkey(mr);
+    assert_ok(rp_mr_destroy(mr));
+    *hazard = 0;
+}
+
+static void a_writer_is_found_after_other_regions_have_gone(void **state)
+{
+    (void)state;
+    rp_mr *mrs[3];
+    wait_briefly_for_writes();
+    register_with_full_lists(mrs, RP__COUNT(mrs));
+    access_once(0, RP_OP_WRITE, mrs[2]);
+    assert_ok(rp_mr_destroy(mrs[0]));
+    assert_int_equal(loopback_qp(&loop, 1)->ring->marked, 0);
+    _Atomic uint32_t *hazard = begin_write(0, mrs[2]);
+    assert_ok(rp_mr_destroy(mrs[1]));
+    for (int i = 0; i < 2; i++)
+        assert_int_equal(rp_mr_destroy(mrs[2]), RP_ERR_BUSY);
+    *hazard = 0;
+    assert_ok(rp_mr_destroy(mrs[2]));
 }
 
 /* The write ends only after a control call that must get in while the deregistration waits. */
@@ -149,6 +204,10 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup_teardown(a_key_names_its_writers, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_write_in_progress_holds_up_deregistration, set_up,
+                                        tear_down),
+        cmocka_unit_test_setup_teardown(a_ring_that_has_not_written_is_not_looked_at, set_up,
+                                        tear_down),
+        cmocka_unit_test_setup_teardown(a_writer_is_found_after_other_regions_have_gone, set_up,
                                         tear_down),
         cmocka_unit_test_setup_teardown(the_device_works_while_deregistration_waits, set_up,
                                         tear_down),
