@@ -6,13 +6,11 @@
 #include <inttypes.h>
 #include <stdatomic.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <sys/ioctl.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "base/util.h"
+#include "core/maps.h"
 
 #ifndef MADV_POPULATE_READ
 #define MADV_POPULATE_READ 22
@@ -20,21 +18,6 @@
 #endif
 
 #define POPULATE_MAX (UINT64_C(2) << 20)
-
-/* PROCMAP_QUERY of <linux/fs.h>, which older headers lack. */
-struct procmap {
-    uint64_t size;
-    uint64_t query;
-    uint64_t address;
-    uint64_t start;
-    uint64_t end;
-    uint64_t rights;
-    uint64_t unused[7];
-};
-#define QUERY_MAPS _IOWR('f', 17, struct procmap)
-#define QUERY_THIS_OR_NEXT 0x10U
-#define MAPPED_READ 0x1U
-#define MAPPED_WRITE 0x2U
 
 struct range {
     uintptr_t start; /* both on page boundaries */
@@ -62,35 +45,15 @@ static int populate(uintptr_t start, uintptr_t end, bool writable)
     return madvise((void *)start, end - start, advice) == 0 ? 0 : errno;
 }
 
-/* The first mapping that ends above `at`, which must not fall from one call to the next. From Linux
- * 6.11 the kernel finds it, so the cost does not grow with the process's other mappings. */
-static bool next_mapping(FILE *maps, uintptr_t at, struct procmap *found)
-{
-    *found = (struct procmap){.size = sizeof(*found), .query = QUERY_THIS_OR_NEXT, .address = at};
-    if (syscall(SYS_ioctl, fileno(maps), QUERY_MAPS, found) == 0)
-        return true;
-    char *line = NULL;
-    size_t room = 0;
-    /* Lines read "start-end rwxp ...", in rising order. */
-    while (found->end <= at && getline(&line, &room, maps) > 0) {
-        char *rest = line;
-        found->start = strtoull(rest, &rest, 16);
-        found->end = strtoull(rest + 1, &rest, 16);
-        found->rights = (rest[1] == 'r' ? MAPPED_READ : 0) | (rest[2] == 'w' ? MAPPED_WRITE : 0);
-    }
-    free(line);
-    return found->end > at;
-}
-
 static struct rp__mapping_flaw scan_maps(FILE *maps, const struct range *range)
 {
-    struct procmap mapping;
+    struct rp__map mapping;
     for (uintptr_t at = range->start; at < range->end; at = mapping.end) {
-        if (!next_mapping(maps, at, &mapping) || mapping.start > at)
+        if (!rp__maps_next(maps, at, &mapping) || mapping.start > at)
             return (struct rp__mapping_flaw){"is not mapped", at, false};
-        if ((mapping.rights & MAPPED_READ) == 0)
+        if ((mapping.protection & PROT_READ) == 0)
             return (struct rp__mapping_flaw){"is not readable", at, true};
-        if (range->writable && (mapping.rights & MAPPED_WRITE) == 0)
+        if (range->writable && (mapping.protection & PROT_WRITE) == 0)
             return (struct rp__mapping_flaw){"is read-only; leave out RP_ACCESS_LOCAL_WRITE", at,
                                              false};
     }
@@ -117,8 +80,7 @@ static struct rp__mapping_flaw find_flaw(const struct range *range, size_t page)
     if (is_short && error == 0)
         return (struct rp__mapping_flaw){0};
 
-    /* /proc/self is the main thread's, and its list is empty once that thread has exited. */
-    FILE *maps = fopen("/proc/thread-self/maps", "re");
+    FILE *maps = rp__maps_open();
     struct rp__mapping_flaw flaw =
         maps != NULL ? scan_maps(maps, range) : probe_blind(range, error);
     if (maps != NULL)

@@ -11,19 +11,21 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/sysmacros.h>
 #include <unistd.h>
+
+#include <rdmaproxy/memory.h>
 
 #include "base/api.h"
 #include "base/fd.h"
+#include "base/range_tree.h"
 #include "base/remap.h"
 #include "base/sleep.h"
 #include "base/thread.h"
 #include "config/settings.h"
+#include "core/maps.h"
 
 #ifndef MADV_COLLAPSE
 #define MADV_COLLAPSE 25
@@ -32,63 +34,38 @@
 #define FILE_SIZE (UINT64_C(1) << 57) /* the largest address space */
 #define STACK_MARGIN 8192
 
+/* The range tree can pick out ranges with this right, so it marks the pinned claims. */
+#define PINNED RP_ACCESS_LOCAL_WRITE
+
+/* Regions of the same kind on the same pages share a claim. */
 struct rp__page_claim {
-    struct rp__list node;
-    uintptr_t start; /* both on page boundaries */
-    uintptr_t end;
-    bool pinned;
+    struct rp__range range; /* on page boundaries; its `access` is PINNED or 0 */
+    uint32_t users;
     /* It may be the last claim on a moved page. Releasing any other has nothing to move back. */
     bool keeps_moved;
 };
 
-struct map_line {
-    struct rp__remap_range range;
-    uint64_t offset;
-    dev_t device;
-    ino_t inode;
-    bool shared;
-    bool moved;
-    bool stack;
-};
-
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static struct rp__list claims = {&claims, &claims};
-static struct rp__remap_job job = {.fd = -1}; /* the file is open while any page is in it */
+static struct rp__range *claims;
+static size_t keepers;                        /* claims with `keeps_moved` */
+static struct rp__remap_job job = {.fd = -1}; /* the file is open while a page may be in it */
 static struct stat identity;                  /* of that file */
 static bool stranded;                         /* some moved pages have no claim */
 static bool following_fork;
 
 static rp_status open_maps(FILE **maps)
 {
-    *maps = fopen("/proc/thread-self/maps", "re");
+    *maps = rp__maps_open();
     return *maps != NULL
                ? RP_OK
                : rp__fail_errno(errno, "cannot move pages without /proc/thread-self/maps");
 }
 
-/* Lines read "start-end rwxp offset major:minor inode name", in rising order. */
-static bool read_map_line(FILE *maps, struct map_line *line)
+/* A device in this process may map the file elsewhere too. */
+static bool is_moved(const struct rp__map *map)
 {
-    char text[256];
-    if (fgets(text, sizeof text, maps) == NULL)
-        return false;
-    for (int skipped = strchr(text, '\n') != NULL ? '\n' : 0; skipped != '\n' && skipped != EOF;)
-        skipped = getc(maps);
-    char *rest = text;
-    line->range.start = strtoull(rest, &rest, 16);
-    line->range.end = strtoull(rest + 1, &rest, 16);
-    line->range.protection = (rest[1] == 'r' ? PROT_READ : 0) | (rest[2] == 'w' ? PROT_WRITE : 0) |
-                             (rest[3] == 'x' ? PROT_EXEC : 0);
-    line->shared = rest[4] == 's';
-    line->offset = strtoull(rest + 5, &rest, 16);
-    const unsigned major_number = (unsigned)strtoul(rest, &rest, 16);
-    line->device = makedev(major_number, (unsigned)strtoul(rest + 1, &rest, 16));
-    line->inode = strtoull(rest, &rest, 10);
-    line->stack = strcmp(rest + strspn(rest, " "), "[stack]\n") == 0;
-    /* A device in this process may map the file elsewhere too. */
-    line->moved = job.fd >= 0 && line->device == identity.st_dev &&
-                  line->inode == identity.st_ino && line->offset == line->range.start;
-    return true;
+    return job.fd >= 0 && map->device == identity.st_dev && map->inode == identity.st_ino &&
+           map->offset == map->start;
 }
 
 static rp_status add_range(uintptr_t start, uintptr_t end, int protection)
@@ -109,35 +86,42 @@ static void clear_ranges(void)
     job.count = 0;
 }
 
-/* The lowest claim that overlaps a range, or null. */
-static const struct rp__page_claim *first_claim(uintptr_t start, uintptr_t end, bool only_pinned)
+/* Goes up through a moved mapping, and lists the gaps between the claims. */
+struct gap_search {
+    uintptr_t at;
+    int protection;
+    rp_status status;
+};
+
+static void add_gap(struct gap_search *search, uintptr_t end)
 {
-    const struct rp__page_claim *first = NULL;
-    RP__LIST_EACH (node, &claims) {
-        const struct rp__page_claim *claim = RP__CONTAINER(node, struct rp__page_claim, node);
-        if ((claim->pinned || !only_pinned) && claim->start < end && claim->end > start &&
-            (first == NULL || claim->start < first->start))
-            first = claim;
-    }
-    return first;
+    if (search->status == RP_OK && search->at < end)
+        search->status = add_range(search->at, end, search->protection);
 }
 
-/* Lists the moved pages of a range that no claim covers, and counts all that have moved. */
-static rp_status list_moved(uintptr_t start, uintptr_t end, bool only_pinned, size_t *all_bytes)
+static void pass_claim(struct rp__range *claim, void *argument)
+{
+    struct gap_search *search = argument;
+    add_gap(search, claim->start);
+    search->at = RP__MAX(search->at, claim->end);
+}
+
+/* Lists the moved pages of a range that no claim covers. */
+static rp_status list_moved(uintptr_t start, uintptr_t end, bool only_pinned)
 {
     FILE *maps = NULL;
     rp_status status = open_maps(&maps);
-    for (struct map_line line; status == RP_OK && read_map_line(maps, &line);) {
-        if (!line.moved)
+    struct rp__map map;
+    for (uintptr_t at = start;
+         status == RP_OK && at < end && rp__maps_next(maps, at, &map) && map.start < end;
+         at = map.end) {
+        if (!is_moved(&map))
             continue;
-        *all_bytes += line.range.end - line.range.start;
-        const uintptr_t last = RP__MIN(line.range.end, end);
-        for (uintptr_t at = RP__MAX(line.range.start, start); status == RP_OK && at < last;) {
-            const struct rp__page_claim *claim = first_claim(at, last, only_pinned);
-            if (claim == NULL || claim->start > at)
-                status = add_range(at, claim != NULL ? claim->start : last, line.range.protection);
-            at = claim != NULL ? claim->end : last;
-        }
+        const uintptr_t last = RP__MIN(map.end, end);
+        struct gap_search search = {RP__MAX(map.start, at), map.protection, RP_OK};
+        rp__range_each_overlapping(claims, search.at, last, only_pinned, pass_claim, &search);
+        add_gap(&search, last);
+        status = search.status;
     }
     if (maps != NULL)
         fclose(maps);
@@ -148,15 +132,12 @@ static rp_status move_back(uintptr_t start, uintptr_t end)
 {
     if (job.fd < 0)
         return RP_OK;
-    size_t left = 0;
-    rp_status status = list_moved(stranded ? 0 : start, stranded ? UINTPTR_MAX : end, false, &left);
+    rp_status status = list_moved(stranded ? 0 : start, stranded ? UINTPTR_MAX : end, false);
     if (status == RP_OK)
         status = rp__remap_to_private(&job);
-    for (size_t i = 0; i < job.count; i++)
-        left -= job.ranges[i].end - job.ranges[i].start;
     clear_ranges();
     stranded = status != RP_OK;
-    if (!stranded && left == 0)
+    if (!stranded && keepers == 0)
         rp__fd_close(&job.fd);
     return status;
 }
@@ -165,8 +146,7 @@ static rp_status move_back(uintptr_t start, uintptr_t end)
  * would be lost. */
 static void before_fork(void)
 {
-    size_t bytes = 0;
-    following_fork = job.fd >= 0 && list_moved(0, UINTPTR_MAX, true, &bytes) == RP_OK;
+    following_fork = job.fd >= 0 && list_moved(0, UINTPTR_MAX, true) == RP_OK;
     if (following_fork)
         rp__remap_before_fork(&job);
 }
@@ -184,10 +164,10 @@ static void in_child(void)
     if (following_fork)
         rp__remap_after_fork(false);
     clear_ranges();
-    rp__list_init(&claims);
-    size_t bytes = 0;
+    claims = NULL;
+    keepers = 0;
     if (job.fd >= 0 &&
-        (list_moved(0, UINTPTR_MAX, false, &bytes) != RP_OK || rp__remap_to_copy(&job) != RP_OK))
+        (list_moved(0, UINTPTR_MAX, false) != RP_OK || rp__remap_to_copy(&job) != RP_OK))
         RP_LOG(RP_LOG_ERROR, "a forked child shares moved pages with its parent: %s",
                rp_last_error());
     clear_ranges();
@@ -223,7 +203,7 @@ static rp_status open_file(void)
 }
 
 /* A new descriptor for a mapping's file, if that is a sealed memfd that is still open; else -1. */
-static int find_sealed_file(const struct map_line *line)
+static int find_sealed_file(const struct rp__map *map)
 {
     DIR *folder = opendir("/proc/thread-self/fd");
     int found = -1;
@@ -235,7 +215,7 @@ static int find_sealed_file(const struct map_line *line)
         struct stat file;
         found = seals > 0 && (seals & F_SEAL_SHRINK) != 0 ? rp__fd_dup(fd) : -1;
         if (found >= 0 &&
-            (fstat(found, &file) != 0 || file.st_dev != line->device || file.st_ino != line->inode))
+            (fstat(found, &file) != 0 || file.st_dev != map->device || file.st_ino != map->inode))
             rp__fd_close(&found);
     }
     if (folder != NULL)
@@ -243,26 +223,26 @@ static int find_sealed_file(const struct map_line *line)
     return found;
 }
 
-static rp_status add_private(const struct map_line *line, const struct rp__page_claim *claim)
+static rp_status add_private(const struct rp__map *map, const struct rp__range *claim)
 {
-    const uintptr_t start = RP__MAX(line->range.start, claim->start);
-    const uintptr_t end = RP__MIN(line->range.end, claim->end);
-    if ((line->range.protection & PROT_EXEC) != 0 || (line->stack && start == line->range.start))
+    const uintptr_t start = RP__MAX(map->start, claim->start);
+    const uintptr_t end = RP__MIN(map->end, claim->end);
+    if ((map->protection & PROT_EXEC) != 0 || (map->stack && start == map->start))
         return rp_fail(RP_ERR_BAD_MEMORY,
                        "cannot move the page at 0x%" PRIxPTR ": it is %s; use other memory", start,
-                       line->stack ? "executable, or where the stack grows" : "executable");
-    if (first_claim(start, end, true) != NULL)
+                       map->stack ? "executable, or where the stack grows" : "executable");
+    if (rp__range_find_spanning(claims, end - 1, start + 1, true) != NULL)
         return rp_fail(
             RP_ERR_BUSY,
             "cannot move %s at 0x%" PRIxPTR
             ": a region without RP_ACCESS_MOVE_PAGES shares a page, and its device could lose a "
             "write; destroy it first, or give the buffers pages of their own",
             rp__size_text(end - start).text, start);
-    return add_range(start, end, line->range.protection);
+    return add_range(start, end, map->protection);
 }
 
 /* Lists the private pages of a range, unless it meets a `foreign` shared mapping. */
-static rp_status list_private(const struct rp__page_claim *claim, struct map_line *foreign)
+static rp_status list_private(const struct rp__range *claim, struct rp__map *foreign)
 {
     /* The main stack grows only from an ordinary page, so make sure that one lies below any buffer
      * of the caller's. */
@@ -272,21 +252,23 @@ static rp_status list_private(const struct rp__page_claim *claim, struct map_lin
 
     FILE *maps = NULL;
     rp_status status = open_maps(&maps);
-    for (struct map_line line; status == RP_OK && !foreign->shared && read_map_line(maps, &line) &&
-                               line.range.start < claim->end;) {
-        if (line.range.end <= claim->start || line.moved)
+    struct rp__map map;
+    for (uintptr_t at = claim->start; status == RP_OK && !foreign->shared && at < claim->end &&
+                                      rp__maps_next(maps, at, &map) && map.start < claim->end;
+         at = map.end) {
+        if (is_moved(&map))
             continue;
-        if (line.shared)
-            *foreign = line;
+        if (map.shared)
+            *foreign = map;
         else
-            status = add_private(&line, claim);
+            status = add_private(&map, claim);
     }
     if (maps != NULL)
         fclose(maps);
     return status;
 }
 
-static rp_status move(const struct rp__page_claim *claim, int *fd)
+static rp_status move(const struct rp__range *claim, int *fd)
 {
     RP__TRY(open_file());
     RP__TRY(rp__remap_to_file(&job));
@@ -308,11 +290,33 @@ static struct rp__page_claim *new_claim(const void *addr, size_t length, bool pi
     if (claim == NULL)
         rp__fail_errno(ENOMEM, "cannot make a region");
     else
-        *claim = (struct rp__page_claim){.start = (uintptr_t)addr & ~(page - 1),
-                                         .end = rp__align_up((uintptr_t)addr + length, page),
-                                         .pinned = pinned,
-                                         .keeps_moved = !pinned};
+        *claim =
+            (struct rp__page_claim){.range = {.start = (uintptr_t)addr & ~(page - 1),
+                                              .end = rp__align_up((uintptr_t)addr + length, page),
+                                              .access = pinned ? PINNED : 0}};
     return claim;
+}
+
+/* Takes `made`, and returns the claim that stands for it. */
+static struct rp__page_claim *add_claim(struct rp__page_claim *made)
+{
+    struct rp__range *equal = rp__range_find_equal(claims, &made->range);
+    struct rp__page_claim *claim =
+        equal != NULL ? RP__CONTAINER(equal, struct rp__page_claim, range) : made;
+    if (equal != NULL)
+        free(made);
+    else
+        claims = rp__range_insert(claims, &made->range);
+    claim->users++;
+    return claim;
+}
+
+static void keep_moved(struct rp__range *range, void *unused)
+{
+    (void)unused;
+    struct rp__page_claim *claim = RP__CONTAINER(range, struct rp__page_claim, range);
+    keepers += !claim->keeps_moved;
+    claim->keeps_moved = true;
 }
 
 rp_status rp__pages_share(const void *addr, size_t length, struct rp__page_file *file,
@@ -322,23 +326,23 @@ rp_status rp__pages_share(const void *addr, size_t length, struct rp__page_file 
     if (made == NULL)
         return RP_ERR_NO_MEMORY;
     lock();
-    struct map_line foreign = {0};
-    rp_status status = list_private(made, &foreign);
+    struct rp__map foreign = {0};
+    rp_status status = list_private(&made->range, &foreign);
     if (status == RP_OK && !foreign.shared)
-        status = move(made, &file->fd);
+        status = move(&made->range, &file->fd);
     clear_ranges();
     if (status != RP_OK) {
         const struct rp__saved_error error = rp__save_error();
-        move_back(made->start, made->end);
+        move_back(made->range.start, made->range.end);
         rp_fail(status, "%s", error.text);
     } else if (!foreign.shared) {
         file->offset = (uintptr_t)addr;
-        rp__list_append(&claims, &made->node);
-        *claim = made;
+        *claim = add_claim(made);
+        keep_moved(&(*claim)->range, NULL);
         made = NULL;
-    } else if (foreign.range.start <= made->start && made->end <= foreign.range.end) {
+    } else if (foreign.start <= made->range.start && made->range.end <= foreign.end) {
         file->fd = find_sealed_file(&foreign);
-        file->offset = foreign.offset + ((uintptr_t)addr - foreign.range.start);
+        file->offset = foreign.offset + ((uintptr_t)addr - foreign.start);
     }
     rp__unlock_uncancellable(&mutex);
     free(made);
@@ -351,18 +355,23 @@ rp_status rp__pages_pin(const void *addr, size_t length, struct rp__page_claim *
     if (*claim == NULL)
         return RP_ERR_NO_MEMORY;
     lock();
-    rp__list_append(&claims, &(*claim)->node);
+    *claim = add_claim(*claim);
     rp__unlock_uncancellable(&mutex);
     return RP_OK;
 }
 
-/* The claims that share pages with one that is released now keep those pages moved. */
-static void pass_on_pages(const struct rp__page_claim *released)
+static rp_status remove_claim(struct rp__page_claim *claim)
 {
-    RP__LIST_EACH (node, &claims) {
-        struct rp__page_claim *claim = RP__CONTAINER(node, struct rp__page_claim, node);
-        claim->keeps_moved |= claim->start < released->end && claim->end > released->start;
-    }
+    const struct rp__page_claim removed = *claim;
+    claims = rp__range_remove(claims, &claim->range);
+    free(claim);
+    keepers -= removed.keeps_moved;
+    if (!removed.keeps_moved && !stranded)
+        return RP_OK;
+    /* The claims that share pages with it now keep those pages moved. */
+    rp__range_each_overlapping(claims, removed.range.start, removed.range.end, false, keep_moved,
+                               NULL);
+    return move_back(removed.range.start, removed.range.end);
 }
 
 void rp__pages_release(struct rp__page_claim *claim)
@@ -370,14 +379,8 @@ void rp__pages_release(struct rp__page_claim *claim)
     if (claim == NULL)
         return;
     lock();
-    rp__list_remove(&claim->node);
-    rp_status status = RP_OK;
-    if (claim->keeps_moved || stranded) {
-        pass_on_pages(claim);
-        status = move_back(claim->start, claim->end);
-    }
+    const rp_status status = --claim->users == 0 ? remove_claim(claim) : RP_OK;
     rp__unlock_uncancellable(&mutex);
-    free(claim);
     if (status != RP_OK)
         RP_LOG(RP_LOG_WARN, "pages stay shared until another region is destroyed: %s",
                rp_last_error());

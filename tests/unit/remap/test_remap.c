@@ -14,6 +14,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "core/maps.h"
 #include "support/buffer.h"
 #include "support/check.h"
 
@@ -238,10 +239,27 @@ static void the_last_of_several_ordinary_regions_moves_a_page_back(void **state)
 }
 
 static _Atomic int files_opened;
+static _Atomic long bytes_read;
+static bool queries_fail; /* as they do before Linux 6.11 */
 
 /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names */
 FILE *__real_fopen(const char *path, const char *mode);
 FILE *__wrap_fopen(const char *path, const char *mode);
+int __real_fileno(FILE *file);
+int __wrap_fileno(FILE *file);
+int __real_fclose(FILE *file);
+int __wrap_fclose(FILE *file);
+
+int __wrap_fileno(FILE *file)
+{
+    return queries_fail ? -1 : __real_fileno(file);
+}
+
+int __wrap_fclose(FILE *file)
+{
+    bytes_read += ftell(file);
+    return __real_fclose(file);
+}
 
 FILE *__wrap_fopen(const char *path, const char *mode)
 {
@@ -265,6 +283,56 @@ static void an_unrelated_region_goes_without_a_look_at_the_mappings(void **state
     munmap(data, 2 * page);
 }
 
+static void moving_does_not_read_the_other_mappings(void **state)
+{
+    (void)state;
+    struct rp__map first;
+    FILE *maps = rp__maps_open();
+    assert_true(maps != NULL && rp__maps_next(maps, 0, &first));
+    bytes_read = 0;
+    fclose(maps);
+    if (bytes_read != 0)
+        skip();
+    char *data = map_pages(1, PROT_READ | PROT_WRITE);
+    expect_ok(rp_mr_destroy(move_or_skip(data, 8)));
+    assert_int_equal(bytes_read, 0);
+    assert_false(is_shared(data));
+    munmap(data, page);
+}
+
+static struct rp__map map_at(const void *addr, bool as_text)
+{
+    const bool failed = queries_fail;
+    struct rp__map map = {0};
+    FILE *maps = rp__maps_open();
+    queries_fail = as_text;
+    assert_true(maps != NULL && rp__maps_next(maps, (uintptr_t)addr, &map));
+    queries_fail = failed;
+    fclose(maps);
+    return map;
+}
+
+static void queries_agree_with_the_text(void **state)
+{
+    (void)state;
+    char *data = map_pages(1, PROT_READ);
+    rp_mr *allocated = NULL;
+    expect_ok(rp_mr_alloc(pds[0], page, 0, &allocated));
+    const void *places[] = {data, rp_mr_data(allocated), "constant", environ};
+    for (size_t i = 0; i < COUNT_OF(places); i++) {
+        const struct rp__map asked = map_at(places[i], false);
+        const struct rp__map text = map_at(places[i], true);
+        assert_int_equal(asked.protection, text.protection);
+        assert_int_equal(asked.shared, text.shared);
+        assert_int_equal(asked.stack, text.stack);
+        assert_int_equal(asked.offset, text.offset);
+        assert_int_equal(asked.device, text.device);
+        assert_int_equal(asked.inode, text.inode);
+    }
+    expect_ok(rp_mr_destroy(allocated));
+    munmap(data, page);
+}
+
 static void executable_pages_are_refused(void **state)
 {
     (void)state;
@@ -284,7 +352,11 @@ int main(void)
         cmocka_unit_test(an_ordinary_region_keeps_its_pages_as_they_are),
         cmocka_unit_test(the_last_of_several_ordinary_regions_moves_a_page_back),
         cmocka_unit_test(an_unrelated_region_goes_without_a_look_at_the_mappings),
+        cmocka_unit_test(moving_does_not_read_the_other_mappings),
+        cmocka_unit_test(queries_agree_with_the_text),
         cmocka_unit_test(executable_pages_are_refused),
     };
-    return cmocka_run_group_tests(tests, open_devices, close_devices);
+    const int failed = cmocka_run_group_tests_name("queries", tests, open_devices, close_devices);
+    queries_fail = true;
+    return failed + cmocka_run_group_tests_name("text", tests, open_devices, close_devices);
 }
