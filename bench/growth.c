@@ -1,6 +1,6 @@
 /* What an operation costs on `shm` while COUNT unrelated objects exist, as one line of JSON.
  *
- *     growth channels|cqs|peers|threads COUNT
+ *     growth channels|completions|connections|cqs|mappings|peers|threads COUNT
  *
  * bench/run compares each figure with the same at ten times the count. Costs are this process's CPU
  * time, so that work which is handed to one of the library's threads still counts.
@@ -8,6 +8,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -21,6 +22,8 @@
 #define SAMPLE 200U
 #define REPEATS 20U
 #define WRITES 200000U
+#define WRITERS 10U
+#define FLUSHED_PER_QP 1000U
 #define PAGE 4096U
 #define ALL_RIGHTS (RP_ACCESS_LOCAL_WRITE | RP_ACCESS_REMOTE_WRITE | RP_ACCESS_REMOTE_READ)
 
@@ -157,6 +160,19 @@ static rp_qp *create_qp(const struct end *end)
     return qp;
 }
 
+/* Two QPs that are connected to each other. Returns the first. */
+static rp_qp *create_pair(const struct end *end)
+{
+    rp_qp *qps[] = {create_qp(end), create_qp(end)};
+    rp_qp_info info[2] = {{.size = sizeof(info[0])}, {.size = sizeof(info[1])}};
+
+    for (int i = 0; i < 2; i++)
+        bench_check(rp_qp_query(qps[i], &info[i]));
+    for (int i = 0; i < 2; i++)
+        bench_check(rp_connect_endpoint(qps[i], &info[1 - i].local));
+    return qps[0];
+}
+
 static void write_once(const struct end *end, rp_qp *qp, struct target target)
 {
     const rp_sge sge = rp_mr_sge(end->mr, 0, 8);
@@ -205,6 +221,116 @@ static void among_cqs(struct json *json, uint32_t count)
     for (uint32_t i = 1; i < count; i++)
         bench_check(rp_cq_create(end.device, &attr, &cq));
     time_regions(json, end.pd);
+}
+
+/* Each region is written by several connections, and all the others have written elsewhere. */
+static void among_connections(struct json *json, uint32_t count)
+{
+    const struct end end = open_end();
+    rp_qp *writers[WRITERS];
+    uint64_t destroying = 0;
+
+    for (uint32_t i = 0; i < WRITERS + count; i++) {
+        writers[i % WRITERS] = create_pair(&end);
+        write_once(&end, writers[i % WRITERS],
+                   (struct target){rp_mr_addr(end.mr), rp_mr_rkey(end.mr)});
+    }
+    for (uint32_t repeat = 0; repeat < REPEATS * SAMPLE; repeat++) {
+        rp_mr *mr;
+
+        bench_check(rp_mr_register(end.pd, memory[0], PAGE, ALL_RIGHTS, &mr));
+        for (uint32_t i = 0; i < WRITERS; i++)
+            write_once(&end, writers[i], (struct target){rp_mr_addr(mr), rp_mr_rkey(mr)});
+
+        const uint64_t start = bench_cpu_time_ns();
+
+        bench_check(rp_mr_destroy(mr));
+        destroying += bench_cpu_time_ns() - start;
+    }
+    json_double(json, "deregister_us", microseconds_each(destroying, REPEATS * SAMPLE));
+}
+
+/* A QP that has left this many completions in the CQ. */
+static rp_qp *create_flushed_qp(const struct end *end, uint32_t completions)
+{
+    const rp_qp_attr attr = {.size = sizeof(attr), .send_cq = end->cq, .recv_depth = completions};
+    const rp_sge sge = rp_mr_sge(end->mr, 0, 8);
+    const rp_recv_wr wr = {.sges = &sge, .sge_count = 1};
+    rp_qp *qp;
+
+    bench_check(rp_qp_create(end->pd, &attr, &qp));
+    for (uint32_t i = 0; i < completions; i++)
+        bench_check(rp_post_recv(qp, &wr, 1, NULL));
+    bench_check(rp_qp_drain(qp, TIMEOUT_MS));
+    return qp;
+}
+
+static void add_completions(const struct end *end, uint32_t count)
+{
+    for (; count > FLUSHED_PER_QP; count -= FLUSHED_PER_QP)
+        create_flushed_qp(end, FLUSHED_PER_QP);
+    if (count != 0)
+        create_flushed_qp(end, count);
+}
+
+static double time_destroying(rp_qp *qps[SAMPLE])
+{
+    const uint64_t start = bench_cpu_time_ns();
+
+    for (uint32_t i = 0; i < SAMPLE; i++)
+        bench_check(rp_qp_destroy(qps[i]));
+    return microseconds_each(bench_cpu_time_ns() - start, SAMPLE);
+}
+
+/* The QPs that are destroyed have a completion in the middle of the CQ, or use an SRQ. */
+static void among_completions(struct json *json, uint32_t count)
+{
+    const struct end end = open_end();
+    rp_qp_attr attr = {.size = sizeof(attr), .send_cq = end.cq};
+    rp_qp *qps[SAMPLE];
+
+    bench_check(rp_cq_resize(end.cq, count + SAMPLE));
+    add_completions(&end, count / 2);
+    for (uint32_t i = 0; i < SAMPLE; i++)
+        qps[i] = create_flushed_qp(&end, 1);
+    add_completions(&end, count - count / 2);
+    json_double(json, "destroy_us", time_destroying(qps));
+    bench_check(rp_srq_create(end.pd, NULL, &attr.srq));
+    for (uint32_t i = 0; i < SAMPLE; i++)
+        bench_check(rp_qp_create(end.pd, &attr, &qps[i]));
+    json_double(json, "destroy_with_srq_us", time_destroying(qps));
+}
+
+/* Each mapping has a region too. A helper process moves the pages, so this is wall-clock time. */
+static void among_mappings(struct json *json, uint32_t count)
+{
+    const struct end end = open_end();
+    const size_t page = (size_t)getpagesize();
+    uint8_t *pages =
+        mmap(NULL, (count + 1) * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    uint64_t registering = 0;
+    uint64_t destroying = 0;
+    rp_mr *mr;
+
+    bench_require(pages != MAP_FAILED, "mmap");
+    for (uint32_t i = 0; i < count; i++) {
+        bench_require(i % 2 == 0 || mprotect(pages + i * page, page, PROT_READ) == 0, "mprotect");
+        bench_check(rp_mr_register(end.pd, pages + i * page, page, RP_ACCESS_REMOTE_READ, &mr));
+    }
+    for (uint32_t i = 0; i < SAMPLE; i++) {
+        const uint64_t start = bench_now_ns();
+
+        bench_check(rp_mr_register(end.pd, pages + count * page, page,
+                                   ALL_RIGHTS | RP_ACCESS_MOVE_PAGES, &mr));
+
+        const uint64_t middle = bench_now_ns();
+
+        bench_check(rp_mr_destroy(mr));
+        registering += middle - start;
+        destroying += bench_now_ns() - middle;
+    }
+    json_double(json, "register_us", microseconds_each(registering, SAMPLE));
+    json_double(json, "deregister_us", microseconds_each(destroying, SAMPLE));
 }
 
 /* Connects, and writes to the listener's region so that it counts as a user of that memory. */
@@ -290,17 +416,9 @@ _Noreturn static void *take_turn(void *argument)
 static void among_threads(struct json *json, uint32_t count)
 {
     static struct turn turn;
-    rp_qp_info info[2] = {{.size = sizeof(info[0])}, {.size = sizeof(info[1])}};
 
     turn.end = open_end();
-
-    rp_qp *qps[] = {create_qp(&turn.end), create_qp(&turn.end)};
-
-    for (int i = 0; i < 2; i++)
-        bench_check(rp_qp_query(qps[i], &info[i]));
-    for (int i = 0; i < 2; i++)
-        bench_check(rp_connect_endpoint(qps[i], &info[1 - i].local));
-    turn.qp = qps[0];
+    turn.qp = create_pair(&turn.end);
     pthread_barrier_init(&turn.done, NULL, 2);
     for (uint32_t i = 0; i < count; i++) {
         pthread_t thread;
@@ -326,10 +444,11 @@ int main(int argc, char **argv)
         const char *name;
         void (*measure)(struct json *json, uint32_t count);
         uint32_t most;
-    } kinds[] = {{"channels", among_channels, 50000},
-                 {"cqs", among_cqs, 50000},
-                 {"peers", among_peers, 1000},
-                 {"threads", among_threads, 1000}};
+    } kinds[] = {
+        {"channels", among_channels, 50000},       {"completions", among_completions, 1000000},
+        {"connections", among_connections, 30000}, {"cqs", among_cqs, 50000},
+        {"mappings", among_mappings, 50000},       {"peers", among_peers, 1000},
+        {"threads", among_threads, 1000}};
 
     cli_set_name("growth");
     for (size_t i = 0; argc == 3 && i < sizeof(kinds) / sizeof(kinds[0]); i++) {
@@ -345,6 +464,7 @@ int main(int argc, char **argv)
         /* Closing thousands of objects one by one would only lengthen the run. */
         _exit(cli_finish(CLI_DONE));
     }
-    fputs("Usage: growth channels|cqs|peers|threads COUNT\n", stderr);
+    fputs("Usage: growth channels|completions|connections|cqs|mappings|peers|threads COUNT\n",
+          stderr);
     return CLI_USAGE;
 }

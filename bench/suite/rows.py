@@ -235,6 +235,15 @@ def growth_rows() -> list[Row]:
             "free_us": "rp_hub_free",
             "resume_us": "resuming each after a port fails",
         },
+        ("completions", 10000): {
+            "destroy_us": "rp_qp_destroy",
+            "destroy_with_srq_us": "rp_qp_destroy with an SRQ",
+        },
+        ("connections", 1000): {"deregister_us": "rp_mr_destroy after 10 have written"},
+        ("mappings", 1000): {
+            "register_us": "rp_mr_register, moving pages",
+            "deregister_us": "rp_mr_destroy, moving pages",
+        },
         ("cqs", 1000): {"register_us": "rp_mr_register", "deregister_us": "rp_mr_destroy"},
         ("peers", 20): {
             "accept_us": "accepting one",

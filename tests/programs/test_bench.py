@@ -8,7 +8,7 @@ import sys
 import unittest
 from xml.etree import ElementTree
 
-from harness import BUILD, ROOT, ProgramTest, Word
+from harness import BUILD, DEADLINE, ROOT, ProgramTest, Word
 
 sys.path.append(str(ROOT / "bench"))
 
@@ -112,10 +112,18 @@ class Running(ProgramTest):
         self.assertEqual(self.succeeds(self.start("bench/idle_clients", "shm", 2)), "ready\n")
 
     def test_the_growth_program_gives_what_its_rows_read(self) -> None:
-        kinds = ("channels", "cqs", "peers", "threads")
-        costs = {kind: json.loads(self.succeeds(self.start("bench/growth", kind, 2))) for kind in kinds}
+        keys: dict[str, list[str]] = {}
         for row in rows.growth_rows():
-            self.assertGreater(costs[row.ours.probe.name.split()[1]][row.ours.key], 0, row.name)
+            keys.setdefault(row.ours.probe.name.split()[1], []).append(row.ours.key)
+        for kind, wanted in keys.items():
+            with self.subTest(kind):
+                process = self.start("bench/growth", kind, 2)
+                output, errors = process.communicate(timeout=DEADLINE)
+                if "threads cannot be stopped" in errors:
+                    self.skipTest(errors)
+                self.assertEqual((process.returncode, errors), (0, ""))
+                for key in wanted:
+                    self.assertGreater(json.loads(output)[key], 0, key)
 
     def test_each_pattern_runs(self) -> None:
         names = self.start("bench/patterns").communicate()[1].split("Patterns:")[1].split()
