@@ -223,11 +223,19 @@ static int find_sealed_file(const struct rp__map *map)
     return found;
 }
 
+/* A page that has been moved splits the stack for good, and only the lowest part grows. */
+static bool stack_grows_from(const struct rp__map *map)
+{
+    unsigned char resident;
+    return map->stack &&
+           mincore((void *)(map->start - (uintptr_t)getpagesize()), 1, &resident) != 0;
+}
+
 static rp_status add_private(const struct rp__map *map, const struct rp__range *claim)
 {
     const uintptr_t start = RP__MAX(map->start, claim->start);
     const uintptr_t end = RP__MIN(map->end, claim->end);
-    if ((map->protection & PROT_EXEC) != 0 || (map->stack && start == map->start))
+    if ((map->protection & PROT_EXEC) != 0 || (start == map->start && stack_grows_from(map)))
         return rp_fail(RP_ERR_BAD_MEMORY,
                        "cannot move the page at 0x%" PRIxPTR ": it is %s; use other memory", start,
                        map->stack ? "executable, or where the stack grows" : "executable");

@@ -26,6 +26,7 @@
 static rp_device *devices[2];
 static rp_pd *pds[2];
 static size_t page;
+static char **arguments;
 
 static int open_devices(void **state)
 {
@@ -114,6 +115,14 @@ static void heap_stack_and_static_data_move(void **state)
     char *heap = malloc(1);
     moves_and_returns(heap);
     free(heap);
+}
+
+/* The kernel calls the mapping that holds this place the stack, even once it is a single page. */
+static void the_page_of_the_arguments_moves_twice(void **state)
+{
+    (void)state;
+    for (int i = 0; i < 2; i++)
+        expect_ok(rp_mr_destroy(move_or_skip((void *)(arguments - 1), 1)));
 }
 
 /* Counts in every page, by stores and by system calls, and checks that no count is lost. */
@@ -344,10 +353,13 @@ static void executable_pages_are_refused(void **state)
     munmap(code, page);
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
+    (void)argc;
+    arguments = argv;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(heap_stack_and_static_data_move),
+        cmocka_unit_test(the_page_of_the_arguments_moves_twice),
         cmocka_unit_test(overlapping_regions_lose_no_write),
         cmocka_unit_test(an_ordinary_region_keeps_its_pages_as_they_are),
         cmocka_unit_test(the_last_of_several_ordinary_regions_moves_a_page_back),
