@@ -11,7 +11,8 @@
  *   RP_ERR_DISCONNECTED means that the peer closed it.
  * - **Waits** that run out give RP_ERR_TIMEOUT, or RP_ERR_AGAIN with timeout 0. One that is ended
  *   by rp_interrupt_on() gives RP_ERR_CANCELED. That, or pthread_cancel(), leaves the channel as a
- *   timeout would.
+ *   timeout would. A call with a timeout copies its message, instead of lending its buffer, in its
+ *   last 50 ms and through the proxy.
  */
 #ifndef RDMAPROXY_CHANNEL_H
 #define RDMAPROXY_CHANNEL_H

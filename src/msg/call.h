@@ -24,6 +24,7 @@ struct rp__call {
     uint16_t polls;       /* since the clock was read */
     bool heard;           /* likewise: whether a poll found anything */
     bool uninterruptible; /* by pthread_cancel() and rp_interrupt_on() */
+    bool lacks_memory;    /* it is waiting for a reserve */
     /* The clock is first read once a call has waited a little; until then these are 0. */
     uint64_t now_ns;
     uint64_t deadline_ns;
@@ -47,6 +48,16 @@ static inline void rp__call_restart_uninterruptible(struct rp__call *call, int t
 {
     *call = (struct rp__call){
         .hub = call->hub, .hold = call->hold, .timeout_ms = timeout_ms, .uninterruptible = true};
+}
+
+/* When the call must return, or a few milliseconds sooner; 0 if it has no timeout. */
+static inline uint64_t rp__call_due_ns(const struct rp__call *call)
+{
+    if (call->timeout_ms < 0)
+        return 0;
+    return call->deadline_ns != 0
+               ? call->deadline_ns
+               : rp__coarse_now_ns() + (uint64_t)call->timeout_ms * RP__NS_PER_MS;
 }
 
 /* Updates `now_ns`. Gives RP_ERR_TIMEOUT, or RP_ERR_AGAIN for timeout 0, once the time has run

@@ -4,31 +4,45 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/sparse.h"
 #include "msg/acceptor.h"
 #include "msg/frames.h"
 
 /* Unmapping more than this takes too long to do under the lock. */
 #define FREE_AT_ONCE_MAX (UINT32_C(1) << 20)
 
+void rp__copy_free(struct rp__copy *copy)
+{
+    if (copy != NULL && copy->bytes != copy->tail)
+        rp__sparse_free(copy->bytes, copy->capacity);
+    free(copy);
+}
+
 static void free_copy(struct rp__job *job)
 {
     struct rp__copy *copy = RP__CONTAINER(job, struct rp__copy, job);
     rp_hub *hub = copy->hub;
     rp__hub_release(hub);
-    free(copy);
+    rp__copy_free(copy);
     rp__hub_acquire(hub);
 }
 
-struct rp__copy *rp__copy_create(rp_hub *hub, uint32_t length)
+struct rp__copy *rp__copy_create(rp_hub *hub, uint32_t length, bool sparse)
 {
-    struct rp__copy *copy = malloc(sizeof(*copy) + length);
+    struct rp__copy *copy = malloc(sizeof(*copy) + (sparse ? 0 : length));
     if (copy == NULL)
         return NULL;
-    *copy = (struct rp__copy){.job.run = free_copy,
-                              .hub = hub,
-                              .length = length,
-                              .transfer = {.owner = RP__OWNER_CHANNEL,
-                                           .vector = {length, 1, {{NULL, copy->bytes, length}}}}};
+    uint8_t *bytes = sparse ? rp__sparse_alloc(length) : copy->tail;
+    if (bytes == NULL) {
+        free(copy);
+        return NULL;
+    }
+    *copy = (struct rp__copy){
+        .job.run = free_copy,
+        .hub = hub,
+        .capacity = length,
+        .bytes = bytes,
+        .transfer = {.owner = RP__OWNER_CHANNEL, .vector = {length, 1, {{NULL, bytes, length}}}}};
     return copy;
 }
 
@@ -39,10 +53,10 @@ void rp__copy_destroy(rp_channel *channel, struct rp__copy *copy,
         return;
     if (rendezvous->exposed_by != NULL)
         rp__list_append(&rendezvous->exposed_by->teardown.jobs, &copy->job.node);
-    else if (copy->length > FREE_AT_ONCE_MAX)
+    else if (copy->capacity > FREE_AT_ONCE_MAX)
         rp__worker_submit(&channel->hub->devices[channel->route.device].worker, &copy->job);
     else
-        free(copy);
+        rp__copy_free(copy);
 }
 
 bool rp__transfers_can_finish(const rp_channel *channel, rp_direction direction)
@@ -51,8 +65,10 @@ bool rp__transfers_can_finish(const rp_channel *channel, rp_direction direction)
     if (oldest == NULL || oldest->result != RP_ERR_AGAIN)
         return oldest != NULL;
     if (direction == RP_SENDING)
-        return channel->out.transfer == oldest && !channel->out.active;
-    return channel->request.transfer == oldest && rp__incoming_result(channel) != RP_ERR_AGAIN;
+        return channel->out.transfer == oldest && !channel->out.active &&
+               channel->lending.exposed_by == NULL;
+    return channel->request.transfer == oldest && rp__incoming_result(channel) != RP_ERR_AGAIN &&
+           (channel->taking.exposed_by == NULL || channel->in.copy != NULL);
 }
 
 int rp__transfers_collect(rp_channel *channel, rp_direction direction)
@@ -285,6 +301,17 @@ int rp__channel_explain(const rp_channel *channel, const char *verb, int status)
     else if (status == RP_ERR_STATE)
         cause = "the stream has been shut down for writing";
     return rp_fail((rp_status)status, "cannot %s: %s", verb, cause);
+}
+
+int rp__channel_explain_call(const rp_channel *channel, const struct rp__call *call,
+                             const char *verb, int status)
+{
+    if (status != RP_ERR_TIMEOUT || !call->lacks_memory)
+        return rp__channel_explain(channel, verb, status);
+    return rp_fail(RP_ERR_TIMEOUT,
+                   "cannot %s: the time ran out while waiting for memory, since a call with a "
+                   "timeout reserves room for a copy of its message; free some, or use RP_FOREVER",
+                   verb);
 }
 
 rp_channel_state rp__channel_state(const rp_channel *channel)

@@ -202,6 +202,9 @@ void rp__channel_fail(rp_channel *channel, rp_status status, const char *format,
 bool rp__channel_violated(rp_channel *channel, const char *what) RP__COLD;
 /* Sets the error message for a status that came from the channel's state or from a wait. */
 int rp__channel_explain(const rp_channel *channel, const char *verb, int status) RP__COLD;
+/* Likewise, for a call that may have waited for a reserve. */
+int rp__channel_explain_call(const rp_channel *channel, const struct rp__call *call,
+                             const char *verb, int status) RP__COLD;
 /* Whether nobody will ever use the channel again, so that the hub can free it. */
 bool rp__channel_is_spent(const rp_channel *channel);
 /* Closes the channel in the background, after which the hub frees it. */

@@ -115,11 +115,14 @@ rp_status rp_channel_query(rp_channel *channel, rp_channel_info *info)
 }
 
 /* The peer may take its buffer back as soon as it hears that this end is closing. */
-static void stop_receiving(rp_channel *channel, struct rp__call *call)
+static void stop_receiving(rp_channel *channel, struct rp__call *call, uint64_t due_ns)
 {
     rp__started_cancel_waiting(channel, RP_RECEIVING);
     channel->request.paused = true;
-    rp__rendezvous_end(channel, call, &channel->taking);
+    if (channel->in.copy != NULL)
+        rp__rendezvous_stop(channel, call, &channel->taking, due_ns);
+    else
+        rp__rendezvous_end(channel, call, &channel->taking, due_ns);
     channel->request = (struct rp__request){.paused = true};
     if (channel->taking.phase != RP__PHASE_IDLE)
         rp__incoming_decline(channel);
@@ -151,7 +154,11 @@ static rp_status close_channel(rp_channel *channel, int timeout_ms)
     struct rp__call call;
     RP__TRY(rp__call_begin(&call, channel->hub, 0));
     rp__channel_stop_observing(channel);
-    stop_receiving(channel, &call);
+    const uint64_t due_ns =
+        timeout_ms == RP_FOREVER ? 0 : rp__deadline(is_timeout ? timeout_ms : 0);
+    stop_receiving(channel, &call, due_ns);
+    if (channel->out.owner == RP__OWNER_STARTED)
+        channel->out.due_ns = due_ns;
     rp__started_cancel(channel, &call, RP_SENDING);
     for (rp_direction direction = RP_SENDING; direction <= RP_RECEIVING; direction++) {
         while (channel->transfers[direction].started_count > 0)
@@ -162,7 +169,8 @@ static rp_status close_channel(rp_channel *channel, int timeout_ms)
     call = (struct rp__call){.hub = call.hub,
                              .hold = call.hold,
                              .undo = abandon_on_cancel,
-                             .timeout_ms = is_timeout ? timeout_ms : 0};
+                             .timeout_ms = is_timeout ? timeout_ms : 0,
+                             .deadline_ns = due_ns};
     rp_status status = RP_OK;
     while (status == RP_OK && !rp__channel_closed_down(channel))
         status = rp__call_wait(&call, &channel->waiters);

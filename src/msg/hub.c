@@ -7,6 +7,7 @@
 #include "base/sleep.h"
 #include "mem/defaults.h"
 #include "msg/acceptor.h"
+#include "msg/reserve.h"
 #include "msg/service.h"
 
 #define DEFAULT_CHANNELS 256
@@ -91,6 +92,7 @@ static rp_status destroy(rp_hub *hub)
     rp__flag_close(&hub->ready.flag);
     RP__LIST_EACH (node, &hub->spare_transfers)
         free(RP__CONTAINER(node, struct rp__transfer, started_node));
+    rp__reserves_free(&hub->spare_reserves);
     rp__handles_destroy(&hub->connections);
     rp__lock_destroy(&hub->lock);
     free(hub->channels.buckets);
@@ -108,9 +110,11 @@ static rp_status open_hub(const char *devices, const rp_hub_attr *attr, rp_hub *
     hub->events.flag.fd = hub->ready.flag.fd = -1;
     hub->ready.waiters.needs_cqs = true;
     hub->probe_timer.fire = rp__channels_probe;
+    hub->reserve_timer.fire = rp__reserves_expire;
     rp__lock_init(&hub->lock, false);
     rp__list_init(&hub->ready.entries);
     rp__list_init(&hub->spare_transfers);
+    rp__list_init(&hub->spare_reserves);
     rp__list_init(&hub->acceptors);
     rp__list_init(&hub->memory.regions);
     rp__list_init(&hub->active_channels);

@@ -64,6 +64,7 @@ struct rp_hub {
     struct rp__hub_context *contexts[RP_HUB_DEVICES_MAX]; /* null while the device is lost */
     struct rp__ready_list ready;
     struct rp__list spare_transfers; /* records of started transfers, to be used again */
+    struct rp__list spare_reserves;
     struct rp__handles connections;
     struct rp__hub_memory memory;
     struct rp__channel_table channels;
@@ -79,6 +80,7 @@ struct rp_hub {
     struct rp__list acceptors;
     struct rp__list active_channels; /* those to probe when they fall quiet */
     struct rp__timer probe_timer;
+    struct rp__timer reserve_timer;
     struct rp__hub_events events;
     struct rp__stat_source stat_source;
 };

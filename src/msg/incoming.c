@@ -51,6 +51,7 @@ void rp__incoming_reset(rp_channel *channel)
     if (RP__UNLIKELY(channel->in.copy != NULL)) {
         rp__copy_destroy(channel, channel->in.copy, &channel->taking);
         channel->taking.exposed_by = NULL;
+        rp__pin_abandon(&channel->taking.pin, NULL);
     }
     channel->in = (struct rp__incoming){.active = false};
 }
@@ -70,6 +71,7 @@ void rp__incoming_decline(rp_channel *channel)
 {
     rp__incoming_void_offer(channel);
     channel->taking.length = 0;
+    channel->taking.overran = false;
     rp__queue_control(channel, RP__FRAME_DONE);
 }
 
@@ -97,11 +99,26 @@ void rp__incoming_next(rp_channel *channel)
         channel->request = (struct rp__request){.owner = RP__OWNER_NONE};
 }
 
+uint32_t rp__incoming_reserve_needed(const rp_channel *channel)
+{
+    const struct rp__request *request = &channel->request;
+    /* A stream returns what it has, and a message that is all here is never left half taken. */
+    if (request->due_ns == 0 || channel->is_stream || channel->in.active ||
+        (rp__frames_waiting(channel) && channel->rx.expected == 0))
+        return 0;
+    const int length = rp__incoming_peek(channel);
+    const uint32_t reserved = request->reserve != NULL ? request->reserve->capacity : 0;
+    const bool is_partial = !rp__frames_waiting(channel) ||
+                            (int)rp__received_frame(channel, channel->rx.consumed)->length < length;
+    return is_partial && length > (int)reserved ? (uint32_t)length : 0;
+}
+
 static void begin(rp_channel *channel)
 {
     const struct rp__vector *vector = channel->request.vector;
     const int length = rp__incoming_peek(channel);
-    if (length < 0 || (!channel->is_stream && (uint32_t)length > vector->length))
+    if (length < 0 || (!channel->is_stream && (uint32_t)length > vector->length) ||
+        rp__incoming_reserve_needed(channel) > 0)
         return;
     channel->in =
         (struct rp__incoming){.active = true,
@@ -131,11 +148,22 @@ static struct rp__bytes landing_place(const rp_channel *channel)
     return rp__vector_at(channel->in.vector, channel->in.offset, channel->taking.length);
 }
 
+/* Where reads take longer than the caller's timeouts, each would be revoked in turn, and the
+ * message would never arrive. So the offer that follows such a read is declined. */
+static bool has_time_to_read(const rp_channel *channel)
+{
+    const uint64_t due_ns = channel->request.due_ns;
+    return channel->in.copy != NULL || due_ns == 0 ||
+           (!channel->taking.overran && rp__has_time_to_lend(channel->conn->context, due_ns));
+}
+
 static void read_segment(rp_channel *channel)
 {
     struct rp__rendezvous *segment = &channel->taking;
     const rp_status status =
-        rp__pin(&segment->pin, channel->conn->context, landing_place(channel), false);
+        has_time_to_read(channel)
+            ? rp__pin(&segment->pin, channel->conn->context, landing_place(channel), false)
+            : RP_ERR_TIMEOUT;
     if (status == RP_OK) {
         segment->phase = RP__PHASE_MOVING;
         segment->moving_since_ns = rp__coarse_now_ns();
@@ -185,7 +213,8 @@ static void answer_offer(rp_channel *channel)
             ? !channel->request.frames_only && rp__bytes_are_large(channel->hub, place)
             : place.length == segment->length ||
                   (channel->conn->peer_flags & RP__HELLO_ANY_SEGMENT) != 0;
-    if (!suits || (in->copy == NULL && !rp__bytes_suit_landing(channel->conn->context, place))) {
+    if (!suits || !has_time_to_read(channel) ||
+        (in->copy == NULL && !rp__bytes_suit_landing(channel->conn->context, place))) {
         rp__incoming_decline(channel);
         return;
     }
@@ -274,6 +303,7 @@ void rp__incoming_on_read(rp_channel *channel)
         adapt_segment_length(channel);
     rp__unpin(&segment->pin);
     segment->phase = RP__PHASE_IDLE;
+    segment->overran = false;
     segment->finished++;
     segment->bytes += segment->length;
     in->offset += segment->length;

@@ -37,6 +37,7 @@ void rp__outgoing_next(rp_channel *channel)
         rp__copy_destroy(channel, RP__CONTAINER(channel->out.transfer, struct rp__copy, transfer),
                          &channel->lending);
         channel->lending.exposed_by = NULL;
+        rp__pin_abandon(&channel->lending.pin, NULL);
     }
     struct rp__transfer *next = rp__transfers_next(&channel->transfers[RP_SENDING]);
     if (next != NULL)
@@ -86,7 +87,10 @@ static void lend(rp_channel *channel)
     const struct rp__outgoing *out = &channel->out;
     struct rp__rendezvous *segment = &channel->lending;
     const struct rp__bytes bytes = rp__vector_at(out->vector, out->offset, segment->length);
-    const rp_status status = rp__pin(&segment->pin, channel->conn->context, bytes, true);
+    struct rp__hub_context *context = channel->conn->context;
+    const rp_status status = rp__has_time_to_lend(context, out->due_ns)
+                                 ? rp__pin(&segment->pin, context, bytes, true)
+                                 : RP_ERR_TIMEOUT;
     if (status == RP_OK) {
         segment->phase = RP__PHASE_MOVING;
         segment->moving_since_ns = rp__coarse_now_ns();

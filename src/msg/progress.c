@@ -3,13 +3,11 @@
 #define PORT_DOUBT_NS (500 * RP__NS_PER_MS)
 /* Other channels' traffic can keep a call spinning, and it must still notice an interruption. */
 #define INTERRUPT_CHECK_NS (8 * RP__NS_PER_MS)
-/* From its start. A healthy read takes far less, so a timeout seldom has to break a path. */
-#define READ_GRACE_MS 50
 /* A QP in the error state serves no new read, so a lent buffer waits only this long for one that a
  * stopped peer is in the middle of. A buffer that a read may land in must really be free. */
 #define LENT_GRACE_NS (100 * RP__NS_PER_MS)
 #define DRAIN_TIMEOUT_MS 10000
-#define MEMORY_RETRY_MS 5
+#define DEREGISTRATION_TIMEOUT_MS 50
 
 RP__COLD static void on_failure(rp_channel *channel, rp_wc_status status)
 {
@@ -95,7 +93,7 @@ bool rp__await_memory(rp_channel *channel, struct rp__call *call, struct rp__cou
     if (rp__countdown_expired(limit, rp__now_ns()))
         return false;
     rp__channel_advance(channel);
-    rp__call_restart_uninterruptible(call, MEMORY_RETRY_MS);
+    rp__call_restart_uninterruptible(call, RP__MEMORY_RETRY_MS);
     while (rp__call_wait(call, &channel->waiters) == RP_OK)
         continue;
     return true;
@@ -128,19 +126,28 @@ static void await_drain(rp_channel *channel, struct rp__call *call,
     rendezvous->exposed_by = NULL;
 }
 
-void rp__rendezvous_end_slow(rp_channel *channel, struct rp__call *call,
-                             struct rp__rendezvous *rendezvous)
+void rp__rendezvous_stop(rp_channel *channel, struct rp__call *call,
+                         struct rp__rendezvous *rendezvous, uint64_t due_ns)
 {
-    struct rp__pin *pin = &rendezvous->pin;
-    const uint64_t read_ms = (rp__coarse_now_ns() - rendezvous->moving_since_ns) / RP__NS_PER_MS;
-    rp__call_restart_uninterruptible(call, READ_GRACE_MS - (int)RP__MIN(read_ms, READ_GRACE_MS));
+    const uint64_t grace_ends_ns = rendezvous->moving_since_ns + RP__READ_GRACE_MS * RP__NS_PER_MS;
+    const uint64_t until_ns = due_ns != 0 ? RP__MIN(grace_ends_ns, due_ns) : grace_ends_ns;
+    rp__call_restart_uninterruptible(call, rp__timeout_until(until_ns));
     while (rendezvous->phase == RP__PHASE_MOVING && rp__call_wait(call, &channel->waiters) == RP_OK)
         continue;
-    if (rendezvous->phase == RP__PHASE_MOVING)
+    if (rendezvous->phase == RP__PHASE_MOVING) {
+        rendezvous->overran = true;
         rp__channel_revoke(channel);
+    }
+}
+
+void rp__rendezvous_end_slow(rp_channel *channel, struct rp__call *call,
+                             struct rp__rendezvous *rendezvous, uint64_t due_ns)
+{
+    struct rp__pin *pin = &rendezvous->pin;
+    rp__rendezvous_stop(channel, call, rendezvous, due_ns);
     if (rendezvous->exposed_by != NULL)
         await_drain(channel, call, rendezvous);
-    rp__call_restart_uninterruptible(call, READ_GRACE_MS);
+    rp__call_restart_uninterruptible(call, DEREGISTRATION_TIMEOUT_MS);
     pin->has_helper = true;
     rp__unpin(pin);
     while (pin->registration != NULL &&

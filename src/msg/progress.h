@@ -87,22 +87,27 @@ RP__INLINE rp_status rp__channel_wait(rp_channel *channel, struct rp__call *call
     return rp__call_wait(call, &channel->waiters);
 }
 
-/* For a call that cannot return, because there is no memory for a copy of its half-moved message.
- * It lets the channel work for a moment, and restarts the call. False once the shortage has lasted
- * for `failover_ms`, as counted in `limit`, which starts zeroed. */
+/* For a call that cannot return, because it has no reserve and there is no memory for a copy of its
+ * half-moved message. It lets the channel work for a moment, and restarts the call. False once the
+ * shortage has lasted for `failover_ms`, as counted in `limit`, which starts zeroed. */
 bool rp__await_memory(rp_channel *channel, struct rp__call *call, struct rp__countdown *limit);
 
-void rp__rendezvous_end_slow(rp_channel *channel, struct rp__call *call,
-                             struct rp__rendezvous *rendezvous);
+/* For a transfer that has been paused: lets a read that is under way finish, within its grace and
+ * by `due_ns` unless that is 0, or else revokes it. It may release the lock and restart the call.
+ */
+void rp__rendezvous_stop(rp_channel *channel, struct rp__call *call,
+                         struct rp__rendezvous *rendezvous, uint64_t due_ns);
 
-/* For a transfer that has been paused: lets a read that is under way finish, or else revokes it,
- * and waits until no device can touch the buffer. It may release the lock and restart the call. */
+void rp__rendezvous_end_slow(rp_channel *channel, struct rp__call *call,
+                             struct rp__rendezvous *rendezvous, uint64_t due_ns);
+
+/* Like rp__rendezvous_stop(), and then waits until no device can touch the buffer. */
 RP__INLINE void rp__rendezvous_end(rp_channel *channel, struct rp__call *call,
-                                   struct rp__rendezvous *rendezvous)
+                                   struct rp__rendezvous *rendezvous, uint64_t due_ns)
 {
     if (rendezvous->phase == RP__PHASE_MOVING || rendezvous->exposed_by != NULL ||
         rendezvous->pin.registration != NULL)
-        rp__rendezvous_end_slow(channel, call, rendezvous);
+        rp__rendezvous_end_slow(channel, call, rendezvous, due_ns);
     rendezvous->pin.has_helper = false;
 }
 

@@ -1,5 +1,6 @@
 /* The calls that receive, and how each gives its buffer back. */
 #include "msg/fast_path.h"
+#include "msg/reserve.h"
 
 /* Moves a message that has begun to arrive out of the caller's buffer. False if there is no memory
  * for that. */
@@ -8,8 +9,10 @@ static bool collect_in_copy(rp_channel *channel, struct rp__call *call)
     struct rp__incoming *in = &channel->in;
     const struct rp__incoming arrived = *in;
     const uint32_t length = in->complete ? in->offset : in->length;
+    struct rp__copy *reserve = channel->request.reserve;
+    channel->request.reserve = NULL;
     rp__call_leave(call);
-    struct rp__copy *copy = rp__copy_create(channel->hub, length);
+    struct rp__copy *copy = rp__reserve_use(channel->hub, reserve, length);
     if (copy != NULL)
         rp__vector_gather(arrived.vector, 0, copy->bytes, arrived.offset);
     rp__call_relock(call);
@@ -55,7 +58,7 @@ static void pause_request(rp_channel *channel, struct rp__call *call)
     channel->request.transfer = NULL;
     channel->request.paused = true;
     if (channel->in.copy == NULL) {
-        rp__rendezvous_end(channel, call, &channel->taking);
+        rp__rendezvous_end(channel, call, &channel->taking, channel->request.due_ns);
     } else {
         /* A read into the channel's own copy can go on. */
         pin->has_helper = false;
@@ -65,6 +68,7 @@ static void pause_request(rp_channel *channel, struct rp__call *call)
 
 static void end_request(rp_channel *channel)
 {
+    rp__reserve_put(&channel->request.reserve);
     rp__incoming_next(channel);
     rp__channel_advance(channel);
 }
@@ -135,22 +139,37 @@ static void conclude_on_cancel(struct rp__call *call, struct rp__wait_queue *que
     rp__vector_release(vector);
 }
 
+/* One step of a request's wait. */
+static rp_status help_or_wait(rp_channel *channel, struct rp__call *call, uint32_t cancels)
+{
+    const uint32_t needed = rp__incoming_reserve_needed(channel);
+    if (needed > 0 && channel->cancels[RP_RECEIVING] == cancels) {
+        RP__TRY(rp__reserve_get(channel, call, needed, &channel->request.reserve));
+        rp__channel_advance(channel);
+        return RP_OK;
+    }
+    call->lacks_memory = false;
+    return rp__pin_help(&channel->taking.pin, call)
+               ? RP_OK
+               : rp__channel_wait(channel, call, RP_RECEIVING, cancels);
+}
+
 RP__NOINLINE static int receive_vector(rp_channel *channel, struct rp__call *call,
                                        struct rp__vector *vector, uint32_t cancels)
 {
     while (channel->request.owner != RP__OWNER_NONE)
         RP__TRY(rp__channel_wait(channel, call, RP_RECEIVING, cancels));
     rp__vector_hold(vector, channel->hub);
-    channel->request = (struct rp__request){
-        .owner = RP__OWNER_CALL, .frames_only = call->timeout_ms == 0, .vector = vector};
+    channel->request = (struct rp__request){.owner = RP__OWNER_CALL,
+                                            .frames_only = call->timeout_ms == 0,
+                                            .vector = vector,
+                                            .due_ns = rp__call_due_ns(call)};
     channel->taking.pin.has_helper = true;
     rp__channel_advance(channel);
     rp_status status = RP_OK;
     call->undo = conclude_on_cancel;
-    while (status == RP_OK && rp__incoming_result(channel) == RP_ERR_AGAIN) {
-        if (!rp__pin_help(&channel->taking.pin, call))
-            status = rp__channel_wait(channel, call, RP_RECEIVING, cancels);
-    }
+    while (status == RP_OK && rp__incoming_result(channel) == RP_ERR_AGAIN)
+        status = help_or_wait(channel, call, cancels);
     const int result = rp__receive_conclude(channel, call, status);
     rp__vector_release(vector);
     return result;
@@ -208,7 +227,7 @@ RP__INLINE int receive_locking(rp_channel *channel, void *buffer, size_t capacit
         result = channel->is_stream && (channel->peer_ends & RP__END_FIN) != 0 &&
                          result == RP_ERR_DISCONNECTED
                      ? 0
-                     : rp__channel_explain(channel, "receive", result);
+                     : rp__channel_explain_call(channel, &call, "receive", result);
     else
         rp__count_message(channel, RP_RECEIVING, (uint32_t)result);
     rp__call_leave(&call);
@@ -233,7 +252,7 @@ int rp_channel_recvv(rp_channel *channel, const struct iovec *pieces, uint32_t c
     struct rp__call call = rp__call_enter(channel->hub, timeout_ms);
     const int result = receive_vector(channel, &call, &vector, channel->cancels[RP_RECEIVING]);
     if (result < 0)
-        rp__channel_explain(channel, "receive", result);
+        rp__channel_explain_call(channel, &call, "receive", result);
     else
         rp__count_message(channel, RP_RECEIVING, (uint32_t)result);
     rp__call_leave(&call);

@@ -1,5 +1,6 @@
 /* The calls that send, and how each gives its buffer back. */
 #include "msg/fast_path.h"
+#include "msg/reserve.h"
 
 /* A write must not depend on the peer reading, so it soon gives up on zero copy. */
 #define STREAM_OFFER_TIMEOUT_NS RP__NS_PER_MS
@@ -13,8 +14,10 @@ static bool try_to_copy(rp_channel *channel, struct rp__call *call)
     const uint32_t start = out->offset;
     const uint32_t length = out->length - start;
     const struct rp__vector *vector = out->vector;
+    struct rp__copy *reserve = out->reserve;
+    out->reserve = NULL;
     rp__call_leave(call);
-    struct rp__copy *copy = rp__copy_create(channel->hub, length);
+    struct rp__copy *copy = rp__reserve_use(channel->hub, reserve, length);
     if (copy != NULL)
         rp__vector_gather(vector, start, copy->bytes, length);
     rp__call_relock(call);
@@ -34,14 +37,16 @@ static bool try_to_copy(rp_channel *channel, struct rp__call *call)
     return true;
 }
 
-/* While memory is short the message goes on from the caller's buffer, and so may need no copy. */
+/* While memory is short the message goes on from the caller's buffer, and so may need no copy. Of
+ * the calls with a timeout, only a close can lack a reserve. */
 static rp_status copy_the_rest(rp_channel *channel, struct rp__call *call)
 {
     struct rp__outgoing *out = &channel->out;
     for (struct rp__countdown limit = {0}; out->active && !try_to_copy(channel, call);) {
         out->frames_only = true;
         out->paused = false;
-        if (!rp__await_memory(channel, call, &limit))
+        if ((out->due_ns != 0 && rp__now_ns() >= out->due_ns) ||
+            !rp__await_memory(channel, call, &limit))
             rp__channel_fail(channel, RP_ERR_NO_MEMORY, "no memory to keep %s of a message",
                              rp__size_text(out->length - out->offset).text);
         out->paused = true;
@@ -56,7 +61,7 @@ int rp__send_conclude(rp_channel *channel, struct rp__call *call, rp_status stat
     out->transfer = NULL;
     out->paused = true;
     rp__outgoing_withdraw(channel);
-    rp__rendezvous_end(channel, call, &channel->lending);
+    rp__rendezvous_end(channel, call, &channel->lending, out->due_ns);
 
     const bool in_doubt = channel->lending.phase == RP__PHASE_IN_DOUBT;
     uint32_t written = out->offset;
@@ -69,6 +74,7 @@ int rp__send_conclude(rp_channel *channel, struct rp__call *call, rp_status stat
         status = copy_the_rest(channel, call);
         written = status == RP_OK ? length : written;
     }
+    rp__reserve_put(&out->reserve);
     if (out->owner != RP__OWNER_CHANNEL)
         rp__outgoing_next(channel);
     rp__channel_advance(channel);
@@ -80,8 +86,23 @@ static rp_status refusal(const rp_channel *channel)
     return channel->ends != 0 ? RP_ERR_STATE : rp__outgoing_refusal(channel);
 }
 
-static void begin(rp_channel *channel, struct rp__vector *vector, bool frames_only)
+/* The most that a timeout could make the current call copy. A write returns what it has queued,
+ * and keeps only a segment that is in doubt. */
+static uint32_t reserve_needed(const rp_channel *channel)
 {
+    const struct rp__outgoing *out = &channel->out;
+    const bool may_lend = !out->frames_only && out->length >= channel->hub->memory.threshold;
+    if (out->due_ns == 0)
+        return 0;
+    if (channel->is_stream)
+        return may_lend ? RP__MIN(out->length, RP__SEGMENT_MAX) : 0;
+    return may_lend || out->length > RP_HUB_FRAME_SIZE ? out->length : 0;
+}
+
+/* The transfer stays paused until it has the reserve that it needs. */
+static void begin(rp_channel *channel, const struct rp__call *call, struct rp__vector *vector)
+{
+    bool frames_only = call->timeout_ms == 0;
     if (channel->is_stream && channel->lending.writes_until_offer > 0 &&
         vector->length >= channel->hub->memory.threshold) {
         channel->lending.writes_until_offer--;
@@ -92,9 +113,10 @@ static void begin(rp_channel *channel, struct rp__vector *vector, bool frames_on
                                          .active = true,
                                          .frames_only = frames_only,
                                          .length = vector->length,
-                                         .vector = vector};
+                                         .vector = vector,
+                                         .due_ns = rp__call_due_ns(call)};
+    channel->out.paused = reserve_needed(channel) > 0;
     channel->lending.pin.has_helper = true;
-    rp__channel_advance(channel);
 }
 
 /* Ends the transfer that begin() began. */
@@ -123,6 +145,18 @@ static void conclude_on_cancel(struct rp__call *call, struct rp__wait_queue *que
     end(RP__CONTAINER(queue, rp_channel, waiters), call, RP_ERR_CANCELED);
 }
 
+static rp_status wait_for_reserve(rp_channel *channel, struct rp__call *call, uint32_t cancels)
+{
+    struct rp__outgoing *out = &channel->out;
+    while (out->active && out->paused) {
+        if (channel->cancels[RP_SENDING] != cancels)
+            return RP_ERR_CANCELED;
+        RP__TRY(rp__reserve_get(channel, call, reserve_needed(channel), &out->reserve));
+        out->paused = out->reserve == NULL;
+    }
+    return RP_OK;
+}
+
 static rp_status wait_until_sent(rp_channel *channel, struct rp__call *call, uint32_t cancels)
 {
     const struct rp__outgoing *out = &channel->out;
@@ -130,6 +164,8 @@ static rp_status wait_until_sent(rp_channel *channel, struct rp__call *call, uin
     uint32_t offset = UINT32_MAX;
     uint64_t give_up_ns = 0;
     call->undo = conclude_on_cancel;
+    RP__TRY(wait_for_reserve(channel, call, cancels));
+    rp__channel_advance(channel);
     while (out->active) {
         if (help(channel, call))
             continue;
@@ -158,7 +194,7 @@ static bool queue_copy(rp_channel *channel, const struct rp__vector *vector)
     if (channel->is_stream || vector->length > RP_HUB_FRAME_SIZE || refusal(channel) != RP_OK ||
         channel->transfers[RP_SENDING].waiting_copies >= channel->window)
         return false;
-    struct rp__copy *copy = rp__copy_create(channel->hub, vector->length);
+    struct rp__copy *copy = rp__copy_create(channel->hub, vector->length, false);
     if (copy == NULL)
         return false;
     rp__vector_gather(vector, 0, copy->bytes, vector->length);
@@ -204,7 +240,7 @@ static int send_vector(rp_channel *channel, struct rp__call *call, struct rp__ve
     RP__TRY(refusal(channel));
     if (queue_frame(channel, vector))
         return RP_OK;
-    begin(channel, vector, call->timeout_ms == 0);
+    begin(channel, call, vector);
     return end(channel, call, wait_until_sent(channel, call, cancels));
 }
 
@@ -214,7 +250,7 @@ RP__NOINLINE static int send_and_unlock(rp_channel *channel, struct rp__vector *
     struct rp__call call = {.hub = channel->hub, .hold = hold, .timeout_ms = timeout_ms};
     int result = send_vector(channel, &call, vector);
     if (result < 0)
-        result = rp__channel_explain(channel, "send", result);
+        result = rp__channel_explain_call(channel, &call, "send", result);
     else
         rp__count_message(channel, RP_SENDING,
                           channel->is_stream ? (uint32_t)result : vector->length);

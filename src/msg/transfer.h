@@ -6,6 +6,11 @@
 
 #include "msg/vector.h"
 
+/* From its start. A healthy read takes far less, so ending a transfer seldom has to break a path.
+ */
+#define RP__READ_GRACE_MS 50
+#define RP__MEMORY_RETRY_MS 5
+
 /* Who collects a transfer's result. */
 enum rp__owner { RP__OWNER_NONE, RP__OWNER_CALL, RP__OWNER_STARTED, RP__OWNER_CHANNEL };
 
@@ -31,6 +36,7 @@ struct rp__rendezvous {
     uint64_t address;
     uint64_t bytes;
     uint64_t moving_since_ns;
+    bool overran; /* a read was revoked, and no offer has been read or declined since */
     /* A connection that was dropped during the read, and can touch the buffer until it drains. */
     struct rp__connection *exposed_by;
     struct rp__pin pin;
@@ -60,9 +66,10 @@ struct rp__transfers {
 struct rp__copy {
     struct rp__job job; /* frees it */
     rp_hub *hub;
-    uint32_t length;
-    struct rp__transfer transfer; /* its vector is `bytes` */
-    _Alignas(max_align_t) uint8_t bytes[];
+    uint32_t capacity;
+    uint8_t *bytes;               /* `tail`, or a sparse mapping */
+    struct rp__transfer transfer; /* its vector lies in `bytes` */
+    _Alignas(max_align_t) uint8_t tail[];
 };
 
 /* The message, or the write, that is being sent. */
@@ -77,6 +84,8 @@ struct rp__outgoing {
     uint32_t offset;
     const struct rp__vector *vector;
     struct rp__transfer *transfer; /* that holds the vector, unless a call does */
+    uint64_t due_ns;               /* when a call needs the buffer back; 0 without a timeout */
+    struct rp__copy *reserve;
 };
 
 /* Where the application wants the next message. */
@@ -86,6 +95,8 @@ struct rp__request {
     bool paused;
     const struct rp__vector *vector;
     struct rp__transfer *transfer; /* that holds the vector, unless a call does */
+    uint64_t due_ns;               /* when a call needs the buffer back; 0 without a timeout */
+    struct rp__copy *reserve;
 };
 
 /* The message that is being put together: in the request's buffer, or in `copy`. */
@@ -97,6 +108,14 @@ struct rp__incoming {
     const struct rp__vector *vector;
     struct rp__copy *copy;
 };
+
+/* Whether a buffer that is due back then may be given to a read that starts now. Only the daemon
+ * can end a read through the proxy, and it may be stopped for any time. */
+static inline bool rp__has_time_to_lend(const struct rp__hub_context *context, uint64_t due_ns)
+{
+    return due_ns == 0 ||
+           (!context->is_proxied && rp__now_ns() + RP__READ_GRACE_MS * RP__NS_PER_MS <= due_ns);
+}
 
 /* Takes the next transfer out of the queue; null if none waits. */
 static inline struct rp__transfer *rp__transfers_next(struct rp__transfers *transfers)
@@ -120,8 +139,10 @@ static inline struct rp__transfer *rp__transfers_oldest(const struct rp__transfe
 
 /* channel.c */
 
-/* Needs no lock. Null if memory ran out. */
-struct rp__copy *rp__copy_create(rp_hub *hub, uint32_t length);
+/* Needs no lock. Null if memory ran out. A sparse copy takes pages only as it is written. */
+struct rp__copy *rp__copy_create(rp_hub *hub, uint32_t length, bool sparse);
+/* Needs no lock. Frees a copy, which may be null, that no device can touch. */
+void rp__copy_free(struct rp__copy *copy);
 /* Frees a copy, which may be null, once no dropped connection of that rendezvous can touch it. */
 void rp__copy_destroy(rp_channel *channel, struct rp__copy *copy,
                       const struct rp__rendezvous *rendezvous);
@@ -157,6 +178,8 @@ void rp__incoming_next(rp_channel *channel);
 void rp__incoming_advance(rp_channel *channel);
 /* The next message's length, RP_ERR_AGAIN, or the error with which the channel ended. */
 int rp__incoming_peek(const rp_channel *channel);
+/* The length of the next message if the request needs a larger reserve to begin it, else 0. */
+uint32_t rp__incoming_reserve_needed(const rp_channel *channel);
 /* What the request has come to, or RP_ERR_AGAIN. */
 int rp__incoming_result(const rp_channel *channel);
 bool rp__incoming_readable(const rp_channel *channel);

@@ -1,5 +1,5 @@
-add_executable(messaging main.c party.c traffic.c channels.c fast_path.c failover.c flow.c isolation.c
-               protocol.c reclaim.c servers.c streams.c threads.c)
+add_executable(messaging main.c daemon.c party.c traffic.c channels.c fast_path.c failover.c flow.c
+               isolation.c protocol.c reclaim.c servers.c streams.c threads.c timeouts.c)
 target_include_directories(messaging PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(messaging PRIVATE test_support)
 target_link_options(messaging PRIVATE LINKER:--wrap=rp__copy_create)

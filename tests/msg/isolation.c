@@ -1,23 +1,20 @@
 /* One hub with many peers, while the test stops, continues and kills some of them and the daemon
- * that lends one of its devices. No other channel may lose a message or overstay a timeout. */
-#include <fcntl.h>
+ * that lends one of its devices. No other channel may lose a message, and no call at all may
+ * overstay its timeout. */
 #include <inttypes.h>
-#include <poll.h>
 #include <pthread.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
+#include "daemon.h"
 #include "party.h"
 
 #define CHANNELS_PER_PEER 3
 #define LARGEST MIB
-#define TIMEOUT_MS 20
+/* Only a call with the longer timeout has the time to lend its buffer. */
+#define SHORT_TIMEOUT_MS 20
+#define LONG_TIMEOUT_MS 70
 /* A hub that waits for a stopped process under its lock stalls for 3 to 10 s. */
 #define OVERSTAY_MAX_MS scaled_ms(2000)
 
@@ -31,6 +28,7 @@ struct client {
     rp_channel *channel;
     pthread_t thread;
     uint64_t seed;
+    uint8_t *buffers[2]; /* on the heap, and allocated by the daemon */
     _Atomic uint32_t echoes;
     _Atomic uint32_t timeouts;
     _Atomic int failure;
@@ -83,10 +81,11 @@ static int serve_echoes(void *args)
 static int transfer(struct client *client, rp_direction direction, uint8_t *data, uint32_t length)
 {
     for (;; client->timeouts++) {
-        const int64_t due = now_ms() + TIMEOUT_MS;
+        const int timeout_ms = random_below(&client->seed, 2) ? SHORT_TIMEOUT_MS : LONG_TIMEOUT_MS;
+        const int64_t due = now_ms() + timeout_ms;
         const int result = direction == RP_SENDING
-                               ? rp_channel_send(client->channel, data, length, TIMEOUT_MS)
-                               : rp_channel_recv(client->channel, data, LARGEST, TIMEOUT_MS);
+                               ? rp_channel_send(client->channel, data, length, timeout_ms)
+                               : rp_channel_recv(client->channel, data, LARGEST, timeout_ms);
         if (now_ms() - due > client->overstay_ms)
             client->overstay_ms = now_ms() - due;
         if (result != RP_ERR_TIMEOUT)
@@ -97,8 +96,8 @@ static int transfer(struct client *client, rp_direction direction, uint8_t *data
 static void *exchange(void *argument)
 {
     struct client *client = argument;
-    uint8_t *data = memory_get(LARGEST, false);
     while (!finishing) {
+        uint8_t *data = client->buffers[random_below(&client->seed, 2)];
         const uint64_t tag = random_next(&client->seed) >> 16;
         const uint32_t length = random_below(&client->seed, LARGEST >> (tag % 4 * 5));
         fill(data, length, tag, 0);
@@ -113,30 +112,7 @@ static void *exchange(void *argument)
         expect(result == (int)length && matches(data, length, tag, 0));
         client->echoes++;
     }
-    memory_put(data, false);
     return NULL;
-}
-
-static void start_daemon(const char *socket)
-{
-    char program[512];
-    int output[2];
-    snprintf(program, sizeof program, "%s/bin/rdmaproxyd", getenv("RP_BUILD"));
-    expect(pipe2(output, O_CLOEXEC) == 0);
-    daemon_process = (struct process){.pid = fork()};
-    if (daemon_process.pid == 0) {
-        prctl(PR_SET_PDEATHSIG, SIGKILL);
-        setpgid(0, 0); /* see spawn_stoppable() */
-        dup2(output[1], STDOUT_FILENO);
-        execl(program, program, "--socket", socket, "--device", "shm1", (char *)NULL);
-        _exit(1);
-    }
-    close(output[1]);
-    char line[512] = "";
-    expect(polls(output[0], POLLIN, PATIENCE_MS) && read(output[0], line, sizeof line - 1) > 0);
-    close(output[0]);
-    expect(strstr(line, "ready") != NULL);
-    expect_ok(rp_setting_set("proxy", socket));
 }
 
 static void start_peer(struct process *peer, enum role role, struct setup setup, uint64_t *dice)
@@ -145,14 +121,16 @@ static void start_peer(struct process *peer, enum role role, struct setup setup,
     const char *last = strrchr(address, ',') != NULL ? strrchr(address, ',') + 1 : address;
     const int first = (int)strcspn(address, ",");
     if (role == BEHIND_DAEMON)
-        snprintf(setup.address, sizeof setup.address, "shm1@%.64s,shm@%.*s", last, first, address);
+        snprintf(setup.address, sizeof setup.address, "shm1@%.*s,shm@%.64s", first, address, last);
     else
-        snprintf(setup.address, sizeof setup.address, "shm@%.*s", first, address);
+        snprintf(setup.address, sizeof setup.address, "shm@%.64s", last);
     *peer = (struct process){.side = side_spawn()};
     peer->pid = peer->side->pid;
     side_start(peer->side, serve_echoes, &setup, sizeof setup);
     for (size_t i = 0; i < CHANNELS_PER_PEER; i++) {
         peer->clients[i].seed = random_next(dice);
+        peer->clients[i].buffers[0] = memory_get(LARGEST, false);
+        peer->clients[i].buffers[1] = memory_get(LARGEST, true);
         expect_ok(rp_channel_accept(me.acceptor, &peer->clients[i].channel, PATIENCE_MS));
     }
     expect(role != BEHIND_DAEMON || dump_says("on proxy:shm1"));
@@ -188,9 +166,7 @@ static void stop_or_continue(struct process *process)
     if (process->killed)
         return;
     process->stopped = !process->stopped;
-    expect(kill(process->pid, process->stopped ? SIGSTOP : SIGCONT) == 0);
-    if (process->stopped)
-        expect(waitpid(process->pid, NULL, WUNTRACED) == process->pid);
+    (process->stopped ? process_stop : process_continue)(process->pid);
 }
 
 static void kill_process(struct process *process)
@@ -199,7 +175,7 @@ static void kill_process(struct process *process)
     if (process->side != NULL)
         side_kill(process->side);
     else
-        expect(kill(process->pid, SIGKILL) == 0 && waitpid(process->pid, NULL, 0) == process->pid);
+        process_kill(process->pid);
 }
 
 /* Victims are stopped and continued at random. The daemon's stop, continuation and death, and one
@@ -223,17 +199,19 @@ static void disturb(uint64_t *dice, uint32_t rounds)
     }
 }
 
-static void finish(struct process *peer, enum role role)
+static void finish(struct process *peer)
 {
     struct setup setup;
     for (struct client *client = peer->clients; client < peer->clients + CHANNELS_PER_PEER;
          client++) {
         pthread_join(client->thread, NULL);
         expect(client->failure == RP_OK || (peer->killed && client->failure == RP_ERR_UNREACHABLE));
-        if (role != VICTIM && client->overstay_ms > OVERSTAY_MAX_MS)
+        if (client->overstay_ms > OVERSTAY_MAX_MS)
             fail_at(HERE, "a call overstayed its timeout by %" PRId64 " ms", client->overstay_ms);
         const rp_status status = rp_channel_close(client->channel, PATIENCE_MS);
         expect(status == RP_OK || peer->killed);
+        memory_put(client->buffers[0], false);
+        memory_put(client->buffers[1], true);
     }
     if (!peer->killed)
         expect_ok(side_finish(peer->side, &setup, sizeof setup));
@@ -242,14 +220,8 @@ static void finish(struct process *peer, enum role role)
 static void others_do_not_notice(const void *unused)
 {
     (void)unused;
-    if (strcmp(side_here()->info.name, "shm") != 0 || getenv("RP_BUILD") == NULL)
-        skip_because("it needs RDMAPROXY_DEVICE=shm, and RP_BUILD to find the daemon");
-    char folder[] = "/tmp/rdmaproxy-test.XXXXXX";
-    char socket[64];
-    expect(mkdtemp(folder) != NULL);
-    snprintf(socket, sizeof socket, "%s/socket", folder);
-    start_daemon(socket);
-
+    /* Slow reads make it likely that the daemon is stopped during one. */
+    daemon_process = (struct process){.pid = daemon_start("delay_reads=30ms")};
     const struct setup setup = {.attr = {.size = sizeof(rp_hub_attr),
                                          .spin_us = RP_HUB_SPIN_NONE,
                                          .keepalive_ms = (uint32_t)scaled_ms(600),
@@ -257,7 +229,7 @@ static void others_do_not_notice(const void *unused)
     uint64_t dice = suite_options.seed;
     finishing = false;
     me = (struct party){0};
-    expect_ok(rp_hub_open("shm,proxy:shm1", &setup.attr, &me.hub));
+    expect_ok(rp_hub_open("proxy:shm1,shm", &setup.attr, &me.hub));
     expect_ok(rp_channel_listen(me.hub, "127.0.0.1:0", 0, &me.acceptor));
     for (size_t i = 0; i < PEERS; i++)
         start_peer(&peers[i], roles[i], setup, &dice);
@@ -275,13 +247,9 @@ static void others_do_not_notice(const void *unused)
             give_up_on(peers[i].clients[j].channel);
     }
     for (size_t i = 0; i < PEERS; i++)
-        finish(&peers[i], roles[i]);
+        finish(&peers[i]);
     party_leave(NULL);
-    expect_ok(rp_setting_set("proxy", NULL));
-    unlink(socket);
-    snprintf(socket, sizeof socket, "%s/socket.lock", folder);
-    unlink(socket);
-    expect(rmdir(folder) == 0);
+    daemon_clean_up();
 }
 
 void add_isolation_cases(void)

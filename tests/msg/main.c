@@ -7,6 +7,7 @@ static void add_cases(void)
     add_fast_path_cases();
     add_flow_cases();
     add_reclaim_cases();
+    add_timeout_cases();
     add_failover_cases();
     add_protocol_cases();
     add_server_cases();

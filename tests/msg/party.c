@@ -190,6 +190,13 @@ bool device_has(rp_cap cap)
     return (side_here()->info.caps & cap) != 0;
 }
 
+int lending_timeout_ms(void)
+{
+    const char *device = getenv("RDMAPROXY_DEVICE");
+    const bool is_proxied = device != NULL && strncmp(device, "proxy:", strlen("proxy:")) == 0;
+    return is_proxied ? RP_FOREVER : 3 * PATIENCE_MS;
+}
+
 bool death_is_certain(void)
 {
     const char *backend = side_here()->info.backend;
@@ -200,6 +207,13 @@ void need_faults(void)
 {
     if (!device_has(RP_CAP_FAULTS))
         skip_because("the device takes no injected faults");
+}
+
+int delay_reads(void *args)
+{
+    const rp_fault fault = {
+        .size = sizeof fault, .kind = RP_FAULT_DELAY_READS, .delay_us = *(uint64_t *)args};
+    return rp_fault_inject(my_info().device_name, &fault);
 }
 
 /* A window on one table keeps gigabytes cheap. Its length is prime, so a misplaced piece shows. */
@@ -240,6 +254,18 @@ bool matches(const uint8_t *data, size_t length, uint64_t tag, uint64_t offset)
     return true;
 }
 
+#define SCRIBBLE 0xee
+
+void scribble(uint8_t *data, size_t length)
+{
+    memset(data, SCRIBBLE, length);
+}
+
+bool is_scribbled(const uint8_t *data, size_t length)
+{
+    return data[0] == SCRIBBLE && memcmp(data, data + 1, length - 1) == 0;
+}
+
 uint8_t *memory_get(size_t length, bool from_hub)
 {
     void *memory = NULL;
@@ -262,14 +288,15 @@ void memory_put(uint8_t *memory, bool from_hub)
 int send_parcel(void *args)
 {
     const struct parcel *parcel = args;
+    const int timeout_ms = lending_timeout_ms();
     uint8_t *data = memory_get(parcel->length, parcel->from_hub);
     for (uint32_t i = 0; i == 0 || i < parcel->count; i++) {
         fill(data, parcel->length, parcel->tag + i, parcel->offset);
         if (me.stream != NULL)
-            expect_equal(expect_ok(rp_stream_write(me.stream, data, parcel->length, PATIENCE_MS)),
+            expect_equal(expect_ok(rp_stream_write(me.stream, data, parcel->length, timeout_ms)),
                          parcel->length);
         else
-            expect_ok(rp_channel_send(me.channel, data, parcel->length, 3 * PATIENCE_MS));
+            expect_ok(rp_channel_send(me.channel, data, parcel->length, timeout_ms));
     }
     memory_put(data, parcel->from_hub);
     return RP_OK;
@@ -277,11 +304,12 @@ int send_parcel(void *args)
 
 static uint32_t take(uint8_t *data, uint32_t length)
 {
+    const int timeout_ms = lending_timeout_ms();
     if (me.stream == NULL)
-        return (uint32_t)expect_ok(rp_channel_recv(me.channel, data, length, 3 * PATIENCE_MS));
+        return (uint32_t)expect_ok(rp_channel_recv(me.channel, data, length, timeout_ms));
     uint32_t done = 0;
     for (int count = 1; done < length && count > 0; done += (uint32_t)count)
-        count = expect_ok(rp_stream_read(me.stream, data + done, length - done, PATIENCE_MS));
+        count = expect_ok(rp_stream_read(me.stream, data + done, length - done, timeout_ms));
     return done;
 }
 

@@ -59,12 +59,20 @@ void give_up_on(rp_channel *channel);
 /* suite_rounds(), with a fifth of them on a machine that is slow enough to scale its times. */
 uint32_t rounds(uint32_t quick);
 bool device_has(rp_cap cap);
+/* A generous timeout with which a call still lends its buffer. Through the proxy that is none, and
+ * the suite's watchdog has to end a hang. */
+int lending_timeout_ms(void);
 bool death_is_certain(void);
 void need_faults(void);
+/* Holds back the reads that this side posts, by a `uint64_t` of microseconds. */
+side_function delay_reads;
 
 /* Bytes that depend on `tag` and on their place; `offset` is the place of the first. */
 void fill(uint8_t *data, size_t length, uint64_t tag, uint64_t offset);
 bool matches(const uint8_t *data, size_t length, uint64_t tag, uint64_t offset);
+/* Overwrites a buffer that has been given back, and checks that nothing has written to it since. */
+void scribble(uint8_t *data, size_t length);
+bool is_scribbled(const uint8_t *data, size_t length);
 
 uint8_t *memory_get(size_t length, bool from_hub);
 void memory_put(uint8_t *memory, bool from_hub);
@@ -84,6 +92,7 @@ void add_channel_cases(void);
 void add_fast_path_cases(void);
 void add_flow_cases(void);
 void add_reclaim_cases(void);
+void add_timeout_cases(void);
 void add_failover_cases(void);
 void add_protocol_cases(void);
 void add_server_cases(void);

@@ -5,15 +5,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "msg/transfer.h"
+#include "msg/channel.h"
 #include "traffic.h"
-
-#define SCRIBBLE 0xee
-
-static bool is_scribbled(const uint8_t *data, size_t length)
-{
-    return data[0] == SCRIBBLE && memcmp(data, data + 1, length - 1) == 0;
-}
 
 static void offer_is_taken_back(const void *unused)
 {
@@ -33,13 +26,6 @@ static void offer_is_taken_back(const void *unused)
     side_finish(peer, &parcel, sizeof parcel);
     expect_equal(my_info().resumes, 0);
     part(peer);
-}
-
-static int delay_reads(void *args)
-{
-    const rp_fault fault = {
-        .size = sizeof fault, .kind = RP_FAULT_DELAY_READS, .delay_us = *(uint64_t *)args};
-    return rp_fault_inject(my_info().device_name, &fault);
 }
 
 /* Closing cancels a started send, but does not tell whether that was too late. */
@@ -87,7 +73,7 @@ static void late_read(const void *argument)
         withdrawn = result == RP_ERR_CANCELED;
         expect(withdrawn || result == RP_OK);
     }
-    memset(data, SCRIBBLE, MIB);
+    scribble(data, MIB);
     if (!from_hub)
         expect(munmap(data, MIB) == 0);
     if (withdrawn)
@@ -113,7 +99,7 @@ static void late_landing(const void *argument)
     expect_ok(rp_channel_start_recv(me.channel, data, MIB));
     await_dump("a segment is being read");
     const int result = rp_channel_cancel(me.channel, RP_RECEIVING);
-    memset(data, SCRIBBLE, MIB);
+    scribble(data, MIB);
     /* Only a badly stalled machine lets the read win. */
     if (result != MIB) {
         expect_status(result, RP_ERR_CANCELED);
@@ -147,7 +133,7 @@ static void timeout_in_mid_message(const void *unused)
     expect_equal(rp_channel_peek(me.channel, PATIENCE_MS), parcel.length);
     side_stop(peer);
     expect_status(rp_channel_recv(me.channel, data, parcel.length, 5), RP_ERR_TIMEOUT);
-    memset(data, SCRIBBLE, parcel.length);
+    scribble(data, parcel.length);
     side_continue(peer);
     expect_status(rp_channel_recv(me.channel, data, 1, PATIENCE_MS), RP_ERR_LIMIT);
     expect_parcel(&parcel);
@@ -208,21 +194,108 @@ static void overdue_read_gets_no_grace(const void *unused)
 }
 
 static _Atomic int copies_to_refuse;
+static atomic_bool refusing_in_mid_message;
+
+static bool is_in_mid_message(void)
+{
+    rp__hub_acquire(me.hub);
+    const bool begun = me.channel->out.begun || me.channel->in.active;
+    rp__hub_release(me.hub);
+    return begun;
+}
 
 // NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names
-struct rp__copy *__real_rp__copy_create(rp_hub *hub, uint32_t length);
-struct rp__copy *__wrap_rp__copy_create(rp_hub *hub, uint32_t length);
+struct rp__copy *__real_rp__copy_create(rp_hub *hub, uint32_t length, bool sparse);
+struct rp__copy *__wrap_rp__copy_create(rp_hub *hub, uint32_t length, bool sparse);
 
-struct rp__copy *__wrap_rp__copy_create(rp_hub *hub, uint32_t length)
+struct rp__copy *__wrap_rp__copy_create(rp_hub *hub, uint32_t length, bool sparse)
 {
+    if (refusing_in_mid_message && is_in_mid_message())
+        return NULL;
     if (copies_to_refuse == 0)
-        return __real_rp__copy_create(hub, length);
+        return __real_rp__copy_create(hub, length, sparse);
     copies_to_refuse--;
     return NULL;
 }
 // NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
 
-/* How a shortage of memory for the copy of a half-moved message ends. */
+/* A call with a timeout gets the memory for its copy before the message begins, or leaves the
+ * message alone. */
+static void send_reserves_first(const void *argument)
+{
+    struct side *peer =
+        pair_up(&(struct setup){.attr = {.window = 2, .zero_copy_threshold = UINT32_MAX}});
+    struct parcel parcel = {.length = *(const uint32_t *)argument, .tag = 4};
+    uint8_t *data = memory_get(parcel.length, false);
+    scribble(data, parcel.length);
+    copies_to_refuse = INT_MAX;
+    expect_status(rp_channel_send(me.channel, data, parcel.length, 0), RP_ERR_AGAIN);
+    expect_status(rp_channel_send(me.channel, data, parcel.length, 10), RP_ERR_TIMEOUT);
+    expect_mention("waiting for memory");
+    copies_to_refuse = 0;
+
+    refusing_in_mid_message = true;
+    fill(data, parcel.length, parcel.tag, 0);
+    expect_ok(rp_channel_send(me.channel, data, parcel.length, 10));
+    refusing_in_mid_message = false;
+    scribble(data, parcel.length);
+    SIDE_CALL(peer, expect_parcel, &parcel);
+
+    parcel.tag++;
+    copies_to_refuse = 3;
+    side_start(peer, expect_parcel, &parcel, sizeof parcel);
+    fill(data, parcel.length, parcel.tag, 0);
+    expect_ok(rp_channel_send(me.channel, data, parcel.length, PATIENCE_MS));
+    expect_equal(copies_to_refuse, 0);
+    side_finish(peer, &parcel, sizeof parcel);
+    memory_put(data, false);
+    part(peer);
+}
+
+static void receive_reserves_first(const void *argument)
+{
+    struct side *peer = pair_up(&(struct setup){.attr.window = 2});
+    struct parcel parcel = {.length = *(const uint32_t *)argument, .tag = 4};
+    uint8_t *data = memory_get(parcel.length, false);
+    expect_ok(SIDE_CALL(peer, send_without_waiting, &parcel));
+    expect_equal(rp_channel_peek(me.channel, PATIENCE_MS), parcel.length);
+    side_stop(peer);
+    copies_to_refuse = INT_MAX;
+    expect_status(rp_channel_recv(me.channel, data, parcel.length, 0), RP_ERR_AGAIN);
+    expect_status(rp_channel_recv(me.channel, data, parcel.length, 10), RP_ERR_TIMEOUT);
+    expect_mention("waiting for memory");
+    copies_to_refuse = 0;
+
+    refusing_in_mid_message = true;
+    expect_status(rp_channel_recv(me.channel, data, parcel.length, 10), RP_ERR_TIMEOUT);
+    refusing_in_mid_message = false;
+    scribble(data, parcel.length);
+    side_continue(peer);
+    expect_parcel(&parcel);
+    expect(is_scribbled(data, parcel.length));
+    memory_put(data, false);
+    part(peer);
+}
+
+static void close_does_not_wait_for_memory(const void *unused)
+{
+    (void)unused;
+    struct side *peer = pair_up(&(struct setup){.attr.window = 2});
+    uint8_t *data = memory_get(100 * KIB, false);
+    scribble(data, 100 * KIB);
+    expect_ok(rp_channel_start_send(me.channel, data, 100 * KIB));
+    copies_to_refuse = INT_MAX;
+    const int64_t start = now_ms();
+    expect_status(rp_channel_close(me.channel, 10), RP_ERR_NO_MEMORY);
+    expect(now_ms() - start < PATIENCE_MS); /* half of failover_ms */
+    copies_to_refuse = 0;
+    me.channel = NULL;
+    memory_put(data, false);
+    side_kill(peer);
+    party_leave(NULL);
+}
+
+/* A started transfer has no reserve. This is how a shortage ends that its cancellation meets. */
 enum shortage { PASSES, OUTLASTS_MESSAGE, OUTLASTS_FAILOVER };
 static const enum shortage shortages[] = {PASSES, OUTLASTS_MESSAGE, OUTLASTS_FAILOVER};
 
@@ -253,12 +326,13 @@ static void no_memory_in_mid_send(const void *argument)
     struct parcel parcel = {.length = 100 * KIB, .tag = 4};
     uint8_t *data = memory_get(parcel.length, false);
     fill(data, parcel.length, parcel.tag, 0);
+    expect_ok(rp_channel_start_send(me.channel, data, parcel.length));
     begin_shortage(shortage);
     if (shortage == OUTLASTS_MESSAGE)
         side_start(peer, expect_parcel, &parcel, sizeof parcel);
-    expect_status(rp_channel_send(me.channel, data, parcel.length, 0),
+    expect_status(rp_channel_cancel(me.channel, RP_SENDING),
                   shortage == OUTLASTS_FAILOVER ? RP_ERR_NO_MEMORY : RP_OK);
-    memset(data, SCRIBBLE, parcel.length);
+    scribble(data, parcel.length);
     if (shortage == PASSES)
         side_start(peer, expect_parcel, &parcel, sizeof parcel);
     if (shortage != OUTLASTS_FAILOVER)
@@ -277,11 +351,12 @@ static void no_memory_in_mid_receive(const void *argument)
     expect_equal(rp_channel_peek(me.channel, PATIENCE_MS), parcel.length);
     if (shortage != OUTLASTS_MESSAGE)
         side_stop(peer);
+    expect_ok(rp_channel_start_recv(me.channel, data, parcel.length));
     begin_shortage(shortage);
-    const int result = rp_channel_recv(me.channel, data, parcel.length, 0);
+    const int result = rp_channel_cancel(me.channel, RP_RECEIVING);
     if (shortage == PASSES) {
-        expect_status(result, RP_ERR_AGAIN);
-        memset(data, SCRIBBLE, parcel.length);
+        expect_status(result, RP_ERR_CANCELED);
+        scribble(data, parcel.length);
         side_continue(peer);
         expect_parcel(&parcel);
         expect(is_scribbled(data, parcel.length));
@@ -335,6 +410,12 @@ void add_reclaim_cases(void)
     CASE("reclaim", timeout_in_mid_message);
     CASE("reclaim", peer_dies_in_mid_message);
     CASE("reclaim", overdue_read_gets_no_grace);
+    static const uint32_t lengths[] = {100 * KIB, 3 * MIB};
+    suite_add("reclaim.reserve/send/short", send_reserves_first, &lengths[0]);
+    suite_add("reclaim.reserve/send/long", send_reserves_first, &lengths[1]);
+    suite_add("reclaim.reserve/receive/short", receive_reserves_first, &lengths[0]);
+    suite_add("reclaim.reserve/receive/long", receive_reserves_first, &lengths[1]);
+    CASE("reclaim", close_does_not_wait_for_memory);
     suite_add("reclaim.no_memory/send/passes", no_memory_in_mid_send, &shortages[0]);
     suite_add("reclaim.no_memory/send/goes_on", no_memory_in_mid_send, &shortages[1]);
     suite_add("reclaim.no_memory/send/fails", no_memory_in_mid_send, &shortages[2]);

@@ -137,7 +137,7 @@ static int move_pieces(void *args)
         struct iovec pieces[RP_CHANNEL_PIECES_MAX];
         const uint32_t count = cut_up(pieces, data, length, &dice);
         if (!sends)
-            expect_equal(rp_channel_recvv(me.channel, pieces, count, PATIENCE_MS), length);
+            expect_equal(rp_channel_recvv(me.channel, pieces, count, lending_timeout_ms()), length);
         for (size_t i = 0, offset = 0; i < count; offset += pieces[i++].iov_len) {
             if (sends)
                 fill(pieces[i].iov_base, pieces[i].iov_len, tag, offset);
@@ -146,7 +146,7 @@ static int move_pieces(void *args)
         }
         /* With timeout 0 the channel copies what it cannot send at once. */
         if (sends && (tag % 4 != 0 || rp_channel_sendv(me.channel, pieces, count, 0) != RP_OK))
-            expect_ok(rp_channel_sendv(me.channel, pieces, count, PATIENCE_MS));
+            expect_ok(rp_channel_sendv(me.channel, pieces, count, lending_timeout_ms()));
         if (sends && tag % 16 == 8)
             cut_path(NULL);
         memory_put(data, from_hub);

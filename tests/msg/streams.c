@@ -66,7 +66,7 @@ static int drain_to_the_end(void *unused)
     uint8_t *data = memory_get(64 * KIB, true);
     int count = 0;
     for (uint64_t offset = 0;
-         (count = expect_ok(rp_stream_read(me.stream, data, 64 * KIB, PATIENCE_MS))) > 0;
+         (count = expect_ok(rp_stream_read(me.stream, data, 64 * KIB, lending_timeout_ms()))) > 0;
          offset += (uint64_t)count)
         expect(matches(data, (size_t)count, 0, offset));
     memory_put(data, true);
@@ -86,7 +86,7 @@ static void waiting_reader_gets_zero_copy(const void *unused)
     for (uint64_t offset = 0; my_info().zero_copy_sent == 0; offset += 128 * KIB) {
         expect(now_ms() < deadline);
         fill(data, 128 * KIB, 0, offset);
-        expect_equal(rp_stream_write(me.stream, data, 128 * KIB, PATIENCE_MS), 128 * KIB);
+        expect_equal(rp_stream_write(me.stream, data, 128 * KIB, lending_timeout_ms()), 128 * KIB);
     }
     expect_ok(rp_stream_shutdown(me.stream));
     side_finish(peer, NULL, 0);

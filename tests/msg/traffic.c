@@ -24,12 +24,13 @@ static uint32_t draw_length(uint64_t *state)
 static int draw_timeout(uint64_t *state)
 {
     const uint32_t choice = plan.impatient ? random_below(state, 3) : 2;
-    return choice < 2 ? (int)choice : 3 * PATIENCE_MS;
+    return choice < 2 ? (int)choice : lending_timeout_ms();
 }
 
 static bool ran_out(int result, int timeout_ms)
 {
-    return timeout_ms <= 1 && result == (timeout_ms == 0 ? RP_ERR_AGAIN : RP_ERR_TIMEOUT);
+    return (timeout_ms == 0 || timeout_ms == 1) &&
+           result == (timeout_ms == 0 ? RP_ERR_AGAIN : RP_ERR_TIMEOUT);
 }
 
 static uint32_t send_some(uint8_t *data, uint32_t length, uint64_t tag, uint64_t offset,

@@ -107,7 +107,7 @@ static void a_rendezvous_names_no_virtual_address(const void *unused)
         memset(buffers[i], 'a' + (int)i, MESSAGE_BYTES);
         memset(arrived, 'a' + (int)i, MESSAGE_BYTES);
         expect_ok(rp_channel_start_send(sender, buffers[i], MESSAGE_BYTES));
-        expect_ok(rp_channel_recv(receiver, landing, MESSAGE_BYTES, PATIENCE_MS));
+        expect_ok(rp_channel_recv(receiver, landing, MESSAGE_BYTES, RP_FOREVER));
         expect(memcmp(landing, arrived, MESSAGE_BYTES) == 0);
         while (rp_channel_finish(sender, RP_SENDING) == RP_ERR_AGAIN)
             sleep_us(100);
