@@ -155,6 +155,8 @@ struct rp__link_network {
                        bool more);
     int (*recv_vector)(struct rp__link_socket *socket, struct iovec *buffers, size_t count);
     void (*push)(struct rp__link_socket *socket);
+    /* The kernel takes few unsent bytes for an accepted connection until this is called. */
+    void (*widen)(struct rp__link_socket *socket);
     /* Has `close` drop unsent bytes, and end the connection as a failure would. */
     void (*reset_on_close)(struct rp__link_socket *socket);
     /* Whether the peer's host has left data unacknowledged, and said nothing, for this long. */

@@ -17,6 +17,9 @@
 #define KEEPALIVE_MOST_S 32767U
 /* A short message waits behind whatever the kernel has accepted and not yet sent. */
 #define UNSENT_BYTES_MAX (512 << 10)
+/* Anybody can connect and then not read, and all of the host's sockets share the kernel's memory.
+ */
+#define UNSENT_BYTES_AT_FIRST (16 << 10)
 
 struct tcp_socket {
     struct rp__link_socket base;
@@ -198,7 +201,13 @@ static void tune(const struct tcp_socket *socket)
     set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, RP__MAX(idle_s / KEEPALIVE_PROBES, 1));
     set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, KEEPALIVE_PROBES);
     set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
-    set_option(socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_BYTES_MAX);
+    set_option(socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT,
+               socket->base.dialled ? UNSENT_BYTES_MAX : UNSENT_BYTES_AT_FIRST);
+}
+
+static void widen(struct rp__link_socket *socket)
+{
+    set_option((struct tcp_socket *)socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_BYTES_MAX);
 }
 
 static RP__COLD rp_status fail_with(int error, const struct rp__link_socket *socket)
@@ -360,6 +369,7 @@ static const struct rp__link_network network = {
     .send_vector = send_vector,
     .recv_vector = recv_vector,
     .push = push,
+    .widen = widen,
     .reset_on_close = reset_on_close,
     .is_cut_off = is_cut_off,
 };

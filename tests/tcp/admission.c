@@ -1,9 +1,11 @@
 /* Who may connect, what a stranger costs, and what the device opens unasked. */
 #include <fcntl.h>
 #include <netinet/in.h>
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
@@ -274,7 +276,8 @@ static void a_proof_fits_one_handshake_and_one_role(const void *unused)
 
 struct usage {
     int descriptors;
-    int listening; /* TCP sockets */
+    int listening;   /* TCP sockets */
+    int most_unsent; /* bytes that the kernel holds for one of them */
     long resident_kib;
 };
 
@@ -289,6 +292,10 @@ static int measure(void *args)
         getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listening, &(socklen_t){sizeof listening});
         getsockopt(fd, SOL_SOCKET, SO_PROTOCOL, &protocol, &(socklen_t){sizeof protocol});
         usage->listening += listening != 0 && protocol == IPPROTO_TCP;
+        int unsent = 0;
+        if (protocol == IPPROTO_TCP && ioctl(fd, TIOCOUTQ, &unsent) == 0 &&
+            unsent > usage->most_unsent)
+            usage->most_unsent = unsent;
     }
     char text[128] = "";
     const int fd = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
@@ -394,22 +401,84 @@ static void slow_senders_hold_up_nobody_and_reserve_nothing(const void *unused)
     }
 }
 
+#define PROBE_RUN_BYTES ((size_t)4096 * HEADER_BYTES)
+
+/* Each probe earns an answer of its own length. False if the device has hung up. */
+static bool send_probe_run(int fd)
+{
+    static uint8_t probes[PROBE_RUN_BYTES];
+    for (size_t at = 0; at < sizeof probes; at += HEADER_BYTES)
+        frame_encode(&(struct frame){{[TYPE] = PROBE}}, probes + at);
+    return socket_send(fd, probes, sizeof probes);
+}
+
 static void a_stranger_that_never_reads_its_answers_is_dropped(const void *unused)
 {
     (void)unused;
     const struct pair bystander = PLAIN_PAIR(&sends);
     const struct hello hello = dialler_hello(&no_gid);
     const int fd = mock_dial(listen_on(side_peer()), &hello, NULL);
-    static uint8_t probes[4096][HEADER_BYTES];
-    for (size_t i = 0; i < COUNT_OF(probes); i++)
-        frame_encode(&(struct frame){{[TYPE] = PROBE}}, probes[i]);
     /* The device queues 4 MiB, and the kernel's buffers hold the rest. */
-    for (size_t sent = 0; socket_send(fd, probes, sizeof probes); sent += sizeof probes) {
+    for (size_t sent = 0; send_probe_run(fd); sent += PROBE_RUN_BYTES) {
         expect(sent < 128 * MIB);
         expect_works(&bystander, 0, SMALL);
     }
     socket_reset(fd);
     expect_works(&bystander, 0, SMALL);
+}
+
+static void send_unread_probes(int fd, size_t bytes)
+{
+    expect(setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &(int){64 * KIB}, sizeof(int)) == 0);
+    for (size_t sent = 0; sent < bytes && send_probe_run(fd);)
+        sent += PROBE_RUN_BYTES;
+}
+
+/* Each stays below the limit for one connection, and together they pass the device's. */
+static void strangers_share_one_limit_on_unread_answers(const void *unused)
+{
+    (void)unused;
+    struct side *server = side_with((struct options){0});
+    const struct pair bystander = PAIR(&sends, .peer = server);
+    const uint16_t port = listen_on(server);
+    const struct hello hello = dialler_hello(&no_gid);
+    const int quiet = mock_dial(port, &hello, NULL);
+    struct pollfd strangers[8];
+    for (size_t i = 0; i < COUNT_OF(strangers); i++) {
+        strangers[i] = (struct pollfd){.fd = mock_dial(port, &hello, NULL)};
+        send_unread_probes(strangers[i].fd, 3 * MIB);
+        expect_works(&bystander, 0, SMALL);
+    }
+    for (int waited_ms = 0; poll(strangers, COUNT_OF(strangers), 0) < 3; waited_ms++) {
+        expect(waited_ms < PATIENCE_MS);
+        poll(NULL, 0, 1);
+    }
+    expect(usage_of(server).most_unsent < 256 * (int)KIB);
+    expect_answers(quiet, "");
+    expect_admitted(side_here(), server);
+    expect_works(&bystander, 0, SMALL);
+    socket_reset(quiet);
+    for (size_t i = 0; i < COUNT_OF(strangers); i++)
+        socket_reset(strangers[i].fd);
+}
+
+/* Together they pass the device's limit too, but only one of them is behind at a time. */
+static void answers_that_were_read_count_no_more(const void *unused)
+{
+    (void)unused;
+    const uint16_t port = listen_on(side_peer());
+    const struct hello hello = dialler_hello(&no_gid);
+    int strangers[10];
+    for (size_t i = 0; i < COUNT_OF(strangers); i++) {
+        strangers[i] = mock_dial(port, &hello, NULL);
+        send_unread_probes(strangers[i], 8 * PROBE_RUN_BYTES);
+        for (size_t left = 8 * PROBE_RUN_BYTES / HEADER_BYTES; left != 0; left--)
+            await_frame(strangers[i], NAK);
+    }
+    for (size_t i = 0; i < COUNT_OF(strangers); i++) {
+        expect_answers(strangers[i], "");
+        socket_reset(strangers[i]);
+    }
 }
 
 static void responses_that_nobody_reads_are_not_buffered(const void *unused)
@@ -541,6 +610,8 @@ void add_admission_cases(void)
     CASE("strangers", strangers_that_owe_a_proof_do_not_crowd_out_a_newcomer);
     CASE("strangers", slow_senders_hold_up_nobody_and_reserve_nothing);
     CASE("strangers", a_stranger_that_never_reads_its_answers_is_dropped);
+    CASE("strangers", strangers_share_one_limit_on_unread_answers);
+    CASE("strangers", answers_that_were_read_count_no_more);
     CASE("strangers", responses_that_nobody_reads_are_not_buffered);
     CASE("unasked", no_port_listens_until_the_program_asks);
     CASE("unasked", a_hub_that_only_connects_opens_no_port);

@@ -171,6 +171,8 @@ static void attach(struct soft_qp *soft)
 {
     struct stream_qp *qp = (struct stream_qp *)soft;
     qp->peer = qp->prepared;
+    if (qp->peer != NULL && stream_is_stranger(qp->peer))
+        stream_network(qp->peer)->widen(qp->peer->soft.socket);
     if (qp->peer != NULL)
         rp__list_append(&qp->peer->qps, &qp->peer_node);
     rp__stream_requester_start(qp);
@@ -440,6 +442,7 @@ static rp_status start_device(struct stream_device *device)
     rp__list_init(&device->parked);
     rp__list_init(&device->sending);
     rp__list_init(&device->acks_due);
+    rp__list_init(&device->backlog.connections);
     RP__TRY(rp__stream_progress_open(device));
     RP__TRY(rp__stream_admission_open(&device->admission));
     device->qps = rp__sparse_alloc(QP_TABLE_SIZE);

@@ -2,6 +2,12 @@
 
 #include <stdio.h>
 
+#include "base/error.h"
+
+#define BACKLOG_LIMIT (16U << 20)
+/* A queue of this size takes any one datagram, and is no part of the backlog. */
+#define QUEUE_ALLOWANCE (4 * SOFT_MTU)
+
 struct stream_address_text rp__stream_address(const struct stream_peer *peer)
 {
     struct stream_address_text result;
@@ -24,14 +30,58 @@ void rp__stream_fail(struct stream_peer *peer, rp_status status)
     rp__stream_park(peer);
 }
 
-/* Frames that follow a lost one would be misread, so nothing more is sent. */
+static void set_backlog(struct stream_peer *peer, uint32_t bytes)
+{
+    struct stream_backlog *backlog = &stream_device_of(peer->soft.device)->backlog;
+    backlog->bytes += bytes - peer->backlog_bytes;
+    peer->backlog_bytes = bytes;
+    if (bytes == 0)
+        rp__list_remove(&peer->backlog_node);
+    else if (!rp__list_linked(&peer->backlog_node))
+        rp__list_append(&backlog->connections, &peer->backlog_node);
+}
+
+void rp__stream_abandon_output(struct stream_peer *peer)
+{
+    peer->send_failed = true;
+    rp__stream_output_clear(&peer->output);
+    set_backlog(peer, 0);
+}
+
+/* The cause is this thread's error message. */
+static RP__COLD void give_up(struct stream_peer *peer, rp_status status)
+{
+    rp__stream_abandon_output(peer);
+    rp__stream_fail(peer, rp_fail(status, "giving up on %s: %s", rp__stream_address(peer).text,
+                                  rp_last_error()));
+}
+
+void rp__stream_limit_backlog(struct stream_peer *peer)
+{
+    const bool counts = peer->output.capacity > QUEUE_ALLOWANCE && stream_is_stranger(peer);
+    if (RP__LIKELY(!counts && peer->backlog_bytes == 0))
+        return;
+    if (counts && (stream_output_size(&peer->output) == 0 || peer->send_failed))
+        rp__stream_output_clear(&peer->output);
+    set_backlog(peer, counts ? peer->output.capacity : 0);
+    const struct stream_backlog *backlog = &stream_device_of(peer->soft.device)->backlog;
+    while (backlog->bytes > BACKLOG_LIMIT) {
+        struct stream_peer *oldest =
+            RP__CONTAINER(backlog->connections.next, struct stream_peer, backlog_node);
+        if (stream_is_stranger(oldest))
+            give_up(oldest, rp__fail_static(RP_ERR_LIMIT, "it is behind in reading its answers, "
+                                                          "and others need the room"));
+        else
+            set_backlog(oldest, 0);
+    }
+}
+
 static void check_queued(struct stream_peer *peer, rp_status status)
 {
     if (RP__LIKELY(status == RP_OK))
-        return;
-    peer->send_failed = true;
-    rp__stream_fail(peer, rp_fail(status, "giving up on %s: %s", rp__stream_address(peer).text,
-                                  rp_last_error()));
+        rp__stream_limit_backlog(peer);
+    else
+        give_up(peer, status);
 }
 
 void rp__stream_queue(struct stream_peer *peer, const struct stream_frame *frame,

@@ -27,11 +27,24 @@ void rp__stream_queue_data(struct stream_qp *qp, const struct stream_frame *fram
 /* Stops using the buffers of a payload that is partly sent. */
 void rp__stream_release_payload(struct stream_peer *peer);
 
+/* Follows a write. It keeps the device's backlog up to date and within its limit, for which it may
+ * fail any connection that is a stranger's. */
+void rp__stream_limit_backlog(struct stream_peer *peer);
+/* Drops the output that is waiting. Nothing more is sent, since the peer would misread it. */
+void rp__stream_abandon_output(struct stream_peer *peer);
+
 /* Whether `accepted` was dialled by the device whose endpoint `own` leads to. */
 bool rp__stream_is_same_device(const struct stream_peer *own, const struct stream_peer *accepted);
 /* Whether a frame that came over `arrival` is from the QP that `qp` is connected to. */
 bool rp__stream_is_partner(const struct stream_qp *qp, const struct stream_peer *arrival,
                            const struct stream_frame *frame);
+
+/* Whether the program has neither dialled the connection nor put a QP on it. Its output is then
+ * refusals, which anybody who can connect can ask for. */
+static inline bool stream_is_stranger(const struct stream_peer *peer)
+{
+    return rp__list_empty(&peer->qps) && !peer->soft.socket->dialled;
+}
 
 static inline void stream_mark_busy(struct stream_peer *peer)
 {

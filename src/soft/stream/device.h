@@ -51,6 +51,12 @@ struct stream_progress {
     struct rp__watch alert_watch;
 };
 
+/* connection.c: the output queues that have grown long on accepted connections with no QP. */
+struct stream_backlog {
+    struct rp__list connections; /* the one that has been behind for longest is first */
+    uint32_t bytes;
+};
+
 struct stream_device {
     struct soft_device soft;
     struct soft_member member;
@@ -64,6 +70,7 @@ struct stream_device {
     bool took_one_sided;              /* these two since progress.c last looked */
     uint32_t requests_taken;
 
+    struct stream_backlog backlog;
     struct stream_progress progress;
     struct stream_admission admission;
     struct rp__link_socket *reserved; /* the GID's port until it is opened; the device's mutex */
@@ -111,6 +118,8 @@ struct stream_peer {
     struct stream_qp *payload_qp; /* whose payload is in place, if one is */
     uint32_t payload_sequence;
     bool payload_is_request;
+    uint32_t backlog_bytes; /* its share of the device's `backlog` */
+    struct rp__list backlog_node;
 
     /* Why the connection must be dropped. The cause is the first that was seen. */
     rp_status failure;
@@ -170,6 +179,9 @@ struct stream_responder {
     bool resume_due; /* and no RESUME yet */
     bool nak_sent;   /* the final one */
     uint8_t attempt;
+    uint32_t wrong_key; /* these three count a UC peer's guesses */
+    uint32_t wrong_keys;
+    uint64_t wrong_keys_since_ns;
     struct rp__list ack_node;
     uint32_t fetch_head;
     uint32_t fetch_tail;

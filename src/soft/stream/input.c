@@ -325,6 +325,13 @@ static void send_heartbeat(struct stream_peer *peer)
     rp__stream_queue(peer, &(struct stream_frame){.type = STREAM_HEARTBEAT}, NULL);
 }
 
+/* A stranger's turn is over once it has a buffer's worth of answers to read. */
+static bool may_read_more(const struct stream_peer *peer, size_t total)
+{
+    return total < TURN_BYTES && !caller_has_completions(peer) &&
+           !(stream_output_size(&peer->output) >= STREAM_INPUT_SIZE && stream_is_stranger(peer));
+}
+
 size_t rp__stream_read(struct stream_peer *peer)
 {
     struct stream_input *input = &peer->input;
@@ -332,8 +339,7 @@ size_t rp__stream_read(struct stream_peer *peer)
         return 0;
     size_t total = 0;
     bool drained = false;
-    while (take_buffered(peer) && !drained && total < TURN_BYTES &&
-           (total == 0 || !caller_has_completions(peer)))
+    while (take_buffered(peer) && !drained && (total == 0 || may_read_more(peer, total)))
         total += read_socket(peer, &drained);
     if (input->paused)
         stream_mark_busy(peer);

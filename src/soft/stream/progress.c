@@ -77,8 +77,7 @@ static void fill(struct stream_peer *peer)
  * A frame that was cut short by unmapped memory cannot be finished, and ends it at once. */
 static void on_send_failure(struct stream_peer *peer, rp_status status)
 {
-    peer->send_failed = true;
-    rp__stream_output_clear(&peer->output);
+    rp__stream_abandon_output(peer);
     if (status != RP_ERR_BAD_MEMORY) {
         if (peer->failure == RP_OK)
             snprintf(peer->cause, sizeof peer->cause, "%s", rp_last_error());
@@ -109,6 +108,7 @@ static size_t write_out(struct stream_peer *peer, bool cork)
         /* The socket's report of room also brings back a connection whose turn is over. */
         peer->blocked = written != (int)size || total >= TURN_BYTES;
     }
+    rp__stream_limit_backlog(peer);
     if (peer->blocked && !peer->watching_out)
         control(peer, EPOLL_CTL_MOD, true);
     if (peer->corked && !cork) {
@@ -428,7 +428,7 @@ void rp__stream_remove_connection(struct stream_peer *peer)
     rp__list_remove(&peer->busy_node);
     rp__list_remove(&peer->parked_node);
     rp__list_remove(&peer->sending_node);
-    rp__stream_output_clear(&peer->output);
+    rp__stream_abandon_output(peer);
     free(peer->input.buffer);
 }
 
