@@ -10,6 +10,7 @@
 #define GUARD_BYTES 4096U
 #define GUARD_BYTE 0x5aU
 #define PAYLOAD 64U
+#define WRONG_KEYS_MAX 256U
 #define HANG_UP "hang-up"
 
 static const char *const field_names[FIELD_COUNT] = {
@@ -313,6 +314,51 @@ static void a_seventeenth_read_is_refused(const void *unused)
     socket_reset(mock.fd);
 }
 
+/* Sends a write with a key that differs from the region's by `error`, and waits for its ACK. */
+static void write_with_key(const struct mock *mock, const struct buffer *region, uint32_t error)
+{
+    struct frame write = mock_request(mock, RP_OP_WRITE, region, PAYLOAD);
+    write.at[KEY] ^= error;
+    expect(send_frame(mock->fd, &write));
+    await_frame(mock->fd, ACK);
+}
+
+static void guessing_keys_ends_a_uc_qp(const void *unused)
+{
+    (void)unused;
+    const struct mock mock = mock_open((rp_qp_attr){.type = RP_QP_UC});
+    const struct buffer region = register_region(&mock);
+    for (uint32_t error = 1; error <= WRONG_KEYS_MAX; error++)
+        write_with_key(&mock, &region, error);
+    expect_equal(end_query(&mock.end).state, RP_QP_RTS);
+    write_with_key(&mock, &region, WRONG_KEYS_MAX + 1);
+    expect_state(&mock.end, RP_QP_ERROR);
+    expect_event(side_here(), RP_EVENT_QP_FATAL);
+    char cause[RP_TEXT_MAX];
+    expect_ok(rp_qp_explain(mock.end.qp, NULL, cause, sizeof cause));
+    expect(strstr(cause, "wrong keys") != NULL);
+    write_with_key(&mock, &region, 0);
+    expect_ok(side_release(side_here(), mock.end.qp));
+    expect(is_intact(memory.region, REGION_BYTES));
+    socket_reset(mock.fd);
+}
+
+/* An honest peer loses writes to a key that was just revoked, and for want of a receive. */
+static void other_lost_writes_leave_a_uc_qp_running(const void *unused)
+{
+    (void)unused;
+    const struct mock mock = mock_open((rp_qp_attr){.type = RP_QP_UC});
+    const struct buffer region = register_region(&mock);
+    struct frame write = mock_request(&mock, RP_OP_WRITE_IMM, &region, PAYLOAD);
+    for (uint32_t i = 0; i < 2 * WRONG_KEYS_MAX; i++, write.at[KEY]++) {
+        write_with_key(&mock, &region, 1);
+        expect(send_frame(mock.fd, &write));
+        await_frame(mock.fd, ACK);
+    }
+    expect_equal(end_query(&mock.end).state, RP_QP_RTS);
+    socket_reset(mock.fd);
+}
+
 /* Without its NAK, a requester would wait for as long as other QPs kept the connection busy. */
 static void one_nak_covers_only_consecutive_requests(const void *unused)
 {
@@ -423,6 +469,8 @@ void add_frame_cases(void)
     }
     CASE("frames", a_later_fragment_cannot_change_the_message);
     CASE("frames", a_seventeenth_read_is_refused);
+    CASE("frames", guessing_keys_ends_a_uc_qp);
+    CASE("frames", other_lost_writes_leave_a_uc_qp_running);
     CASE("frames", one_nak_covers_only_consecutive_requests);
     CASE("frames", a_resume_cannot_overtake_the_nak_before_it);
     CASE("frames", losing_the_connection_for_answers_is_reported_on_the_other);

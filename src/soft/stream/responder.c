@@ -10,6 +10,8 @@
 #define SEQUENCE_SPAN (1U << 16)
 /* A response that is copied to the output queue must not make that grow. */
 #define SCREENED_PAYLOAD_MAX (32U << 10)
+#define WRONG_KEYS_MAX 256U
+#define WRONG_KEYS_PERIOD_NS (60 * RP__NS_PER_S)
 
 static bool has_fetches(const struct stream_qp *qp)
 {
@@ -240,6 +242,27 @@ static void finish(struct stream_qp *qp, const struct stream_frame *frame)
         rp__list_append(&device->acks_due, &qp->in.ack_node);
 }
 
+/* A UC QP drops a write with a wrong key and goes on, so its peer could try every key. An honest
+ * peer that streams writes to a key that was just revoked repeats that key, which counts once. */
+static RP__COLD void count_wrong_key(struct stream_qp *qp, uint32_t key)
+{
+    struct stream_responder *in = &qp->in;
+    if (key == in->wrong_key)
+        return;
+    in->wrong_key = key;
+    const uint64_t now_ns = rp__now_ns();
+    if (in->wrong_keys == 0 || now_ns - in->wrong_keys_since_ns >= WRONG_KEYS_PERIOD_NS) {
+        in->wrong_keys_since_ns = now_ns;
+        in->wrong_keys = 0;
+    }
+    if (++in->wrong_keys > WRONG_KEYS_MAX)
+        rp__soft_qp_fail_fatally(
+            &qp->soft, rp__cause("the peer at %s has written with more than %u wrong keys in a "
+                                 "minute, and may be guessing",
+                                 rp__stream_address(qp->peer).text, WRONG_KEYS_MAX)
+                           .text);
+}
+
 bool rp__stream_begin_request(struct stream_peer *arrival, struct stream_qp *qp,
                               const struct stream_frame *frame, struct rp__iov *target)
 {
@@ -269,8 +292,11 @@ bool rp__stream_begin_request(struct stream_peer *arrival, struct stream_qp *qp,
         rp__iov_skip(target, frame->offset);
         return true;
     }
-    if (qp->soft.base.attr.type == RP_QP_UC)
+    if (qp->soft.base.attr.type == RP_QP_UC) {
+        if (rp__opcode_is_one_sided(frame->code) && !lacks_receive(qp, frame))
+            count_wrong_key(qp, frame->key);
         return turn_away(arrival, frame);
+    }
     if (qp->soft.rx.rnr) {
         in->refusing = in->resume_due = true;
         send_ack(qp);
