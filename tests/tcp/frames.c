@@ -20,7 +20,7 @@ static const char *const field_names[FIELD_COUNT] = {
 /* What is added to a field to make it wrong. */
 static const int64_t errors[FIELD_COUNT] = {[TYPE] = 9,
                                             [CODE] = 100,
-                                            [FLAGS] = 8,
+                                            [FLAGS] = 16,
                                             [ATTEMPT] = 1,
                                             [LENGTH] = FRAGMENT_MAX + 1,
                                             [TO_QP] = 1,

@@ -8,6 +8,7 @@
 
 #define CASE(area, name) suite_add(area "." #name, name, NULL)
 
+void add_acknowledgement_cases(void);
 void add_admission_cases(void);
 void add_disclosure_cases(void);
 void add_frame_cases(void);

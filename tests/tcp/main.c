@@ -6,6 +6,7 @@ static void add_cases(void)
 {
     add_admission_cases();
     add_frame_cases();
+    add_acknowledgement_cases();
     add_transfer_cases();
     add_disclosure_cases();
 }

@@ -33,7 +33,7 @@ struct hello {
 enum frame_type { REQUEST = 1, RESPONSE, ACK, NAK, PROBE, RESUME, DATAGRAM, HEARTBEAT, CONTROL };
 enum nak_code { ABSENT, CONNECTING, RNR, INVALID_REQUEST, ACCESS, OPERATION };
 enum control_code { CM_REQUEST = 3, CM_ACCEPT, CM_REJECT, CM_READY, CM_DISCONNECT, GOODBYE = 9 };
-enum frame_flag { SOLICITED = 1, FIRST = 2, UNRELIABLE = 4 };
+enum frame_flag { SOLICITED = 1, FIRST = 2, UNRELIABLE = 4, ACK_MAY_WAIT = 8 };
 
 /* In the order of the header. */
 enum field {

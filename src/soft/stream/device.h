@@ -118,6 +118,7 @@ struct stream_peer {
     struct stream_qp *payload_qp; /* whose payload is in place, if one is */
     uint32_t payload_sequence;
     bool payload_is_request;
+    bool ack_may_wait;      /* the output starts with an ACK for requests that all had that flag */
     uint32_t backlog_bytes; /* its share of the device's `backlog` */
     struct rp__list backlog_node;
 
@@ -135,6 +136,7 @@ struct stream_peer {
     bool watching_out; /* the epoll set reports room */
     bool deferred;     /* output waits for more to join it */
     bool corked;       /* the kernel holds acknowledgements for a reply to carry */
+    bool holding;      /* the output is one such acknowledgement, which the kernel need not have */
     bool replies;      /* something was posted since the last request arrived */
     bool send_failed;
     rp_status send_error; /* that a write met, with its message in `cause` */
@@ -151,6 +153,7 @@ struct stream_requester {
     uint32_t response_offset;
     uint32_t first; /* sequence number */
     bool answered;  /* the peer has taken the first request */
+    bool managed;   /* the QP fails when its connection ends, whatever is outstanding */
     uint8_t attempt;
     bool halted; /* by a NAK, until a RESUME */
     enum stream_nak reason;
@@ -175,9 +178,10 @@ struct stream_responder {
     uint32_t offset; /* these three describe a message that has partly arrived */
     uint32_t total;
     uint8_t opcode;
-    bool refusing;   /* an RNR NAK has gone out for `attempt` */
-    bool resume_due; /* and no RESUME yet */
-    bool nak_sent;   /* the final one */
+    bool refusing;      /* an RNR NAK has gone out for `attempt` */
+    bool resume_due;    /* and no RESUME yet */
+    bool nak_sent;      /* the final one */
+    bool ack_is_urgent; /* a request since `acked` lacked STREAM_ACK_MAY_WAIT */
     uint8_t attempt;
     uint32_t wrong_key; /* these three count a UC peer's guesses */
     uint32_t wrong_keys;

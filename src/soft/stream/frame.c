@@ -66,7 +66,8 @@ bool rp__stream_frame_decode(const uint8_t *bytes, struct stream_frame *frame)
     memcpy(frame, bytes, sizeof *frame);
     convert(frame);
     if ((frame->to_qp | frame->from_qp) > RP_MULTICAST_QP ||
-        (frame->flags & ~(STREAM_SOLICITED | STREAM_FIRST | STREAM_UNRELIABLE)) != 0)
+        (frame->flags &
+         ~(STREAM_SOLICITED | STREAM_FIRST | STREAM_UNRELIABLE | STREAM_ACK_MAY_WAIT)) != 0)
         return false;
     switch (frame->type) {
     case STREAM_REQUEST:

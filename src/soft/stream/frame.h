@@ -66,6 +66,7 @@ enum stream_flag {
     STREAM_SOLICITED = 0x1,
     STREAM_FIRST = 0x2, /* the QP's first request since it connected */
     STREAM_UNRELIABLE = 0x4,
+    STREAM_ACK_MAY_WAIT = 0x8, /* no harm is done if the responder exits before it acknowledges */
 };
 
 /* A frame's header. Fields that its type does not use are zero. */

@@ -93,7 +93,7 @@ static void on_send_failure(struct stream_peer *peer, rp_status status)
 static size_t write_out(struct stream_peer *peer, bool cork)
 {
     size_t total = 0;
-    peer->deferred = false;
+    peer->deferred = peer->holding = peer->ack_may_wait = false;
     for (fill(peer); !peer->blocked && !peer->send_failed; fill(peer)) {
         const uint32_t size = stream_output_size(&peer->output);
         if (size == 0)
@@ -120,20 +120,24 @@ static size_t write_out(struct stream_peer *peer, bool cork)
 
 enum flush_mode {
     FLUSH_ALL,
-    FLUSH_NEW,       /* leave what is deferred or corked as it is */
-    FLUSH_FOR_REPLY, /* cork acknowledgements where a reply is likely to follow */
+    FLUSH_NEW,       /* leave what is deferred, corked or held as it is */
+    FLUSH_FOR_REPLY, /* cork or hold an acknowledgement where a reply is likely to follow */
 };
 
+/* An acknowledgement that waits for a reply is given to the kernel, corked, so that it leaves even
+ * if the process exits first. That system call is saved where the requester has no need of it. */
 static size_t flush_one(struct stream_peer *peer, enum flush_mode mode)
 {
-    const bool idle = rp__list_empty(&peer->ready) && stream_output_size(&peer->output) == 0;
+    const bool idle = rp__list_empty(&peer->ready) &&
+                      stream_output_size(&peer->output) == (peer->holding ? CORKED_BYTES_MAX : 0);
     if (mode != FLUSH_ALL && (peer->deferred || idle))
         return 0;
     const bool cork = mode == FLUSH_FOR_REPLY && peer->replies && rp__list_empty(&peer->ready) &&
                       stream_output_size(&peer->output) <= CORKED_BYTES_MAX;
     if (mode == FLUSH_FOR_REPLY)
         peer->replies = false;
-    return write_out(peer, cork);
+    peer->holding = cork && peer->ack_may_wait;
+    return peer->holding ? 0 : write_out(peer, cork);
 }
 
 static size_t flush(struct stream_device *device, enum flush_mode mode)
@@ -147,7 +151,7 @@ static size_t flush(struct stream_device *device, enum flush_mode mode)
         struct stream_peer *peer = RP__CONTAINER(due.next, struct stream_peer, busy_node);
         total += flush_one(peer, mode);
         rp__list_remove(&peer->busy_node);
-        if (peer->deferred || peer->corked || peer->input.paused)
+        if (peer->deferred || peer->corked || peer->holding || peer->input.paused)
             stream_mark_busy(peer);
     }
     /* Whatever is left must be done by the service thread if the application makes no more calls.
@@ -204,6 +208,9 @@ static size_t read_sockets(struct stream_device *device)
     size_t total = 0;
     RP__LIST_EACH (node, &device->busy) {
         struct stream_peer *peer = RP__CONTAINER(node, struct stream_peer, busy_node);
+        /* An acknowledgement is held for one poll only, or other connections' traffic could keep
+         * it back for ever. */
+        peer->holding = peer->ack_may_wait = false;
         total += peer->input.paused ? rp__stream_read(peer) : 0;
     }
     /* A lone socket is read without asking first, which saves a system call on every message. */

@@ -16,7 +16,10 @@ void rp__stream_requester_start(struct stream_qp *qp)
     /* Answers to the QP's earlier connections then fall outside the window. */
     const uint32_t first = (uint32_t)rp__random();
     qp->soft.tx.position = qp->soft.tx.acked = first;
-    qp->out = (struct stream_requester){.next = first, .first = first, .window = WINDOW_MAX};
+    qp->out = (struct stream_requester){.next = first,
+                                        .first = first,
+                                        .window = WINDOW_MAX,
+                                        .managed = qp->soft.cm.state != SOFT_CM_IDLE};
 }
 
 /* The sequence number of the oldest request that has started and not completed, if there is one. It
@@ -92,6 +95,9 @@ bool rp__stream_send_request(struct stream_qp *qp)
     const rp_send_wr *wr = &request->wr;
     struct stream_frame frame = describe_next(qp, STREAM_REQUEST);
     frame.flags |= (wr->flags & RP_SEND_SOLICITED) != 0 ? STREAM_SOLICITED : 0;
+    /* If the peer exits before it acknowledges this, the request is flushed with the QP's other
+     * work. A QP that was connected by endpoint would fail for that reason alone. */
+    frame.flags |= out->managed && !rp__sq_signals(&soft->sq, wr) ? STREAM_ACK_MAY_WAIT : 0;
     frame.total = request->length;
     /* Fields that the opcode does not use may hold anything of the caller's, so they stay here. */
     frame.imm = wr->opcode == RP_OP_SEND_IMM || wr->opcode == RP_OP_WRITE_IMM ? wr->imm : 0;

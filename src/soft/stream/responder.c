@@ -33,8 +33,10 @@ static void send_ack(struct stream_qp *qp)
     if (sequence == qp->in.acked || qp->peer == NULL)
         return;
     const struct stream_frame ack = stream_frame_from(qp, STREAM_ACK, sequence);
+    qp->peer->ack_may_wait = !qp->in.ack_is_urgent && stream_output_size(&qp->peer->output) == 0;
     rp__stream_queue(qp->peer, &ack, NULL);
     qp->in.acked = sequence;
+    qp->in.ack_is_urgent &= sequence != qp->in.expected;
 }
 
 void rp__stream_send_acks(struct stream_device *device)
@@ -234,6 +236,7 @@ static void finish(struct stream_qp *qp, const struct stream_frame *frame)
     struct stream_device *device = stream_device_of(qp->soft.device);
     qp->in.offset = 0;
     qp->in.expected++;
+    qp->in.ack_is_urgent |= (frame->flags & STREAM_ACK_MAY_WAIT) == 0;
     device->requests_taken++;
     device->took_one_sided |= !soft_needs_receive(frame->code);
     if (rp__opcode_is_one_sided(frame->code))
