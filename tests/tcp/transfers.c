@@ -155,6 +155,30 @@ static void a_leaving_response_stops(const void *argument)
     }
 }
 
+/* A new device has only this connection, and so tries to read it whether or not bytes have come. */
+static void silence_within_a_payload_is_timed(const void *unused)
+{
+    (void)unused;
+    char limit[32];
+    snprintf(limit, sizeof limit, "%dms", scaled_ms(500));
+    expect_ok(side_close(side_here()));
+    expect_ok(rp_setting_set("stall_timeout", limit));
+    const struct mock mock = mock_open((rp_qp_attr){0});
+    expect_ok(rp_setting_set("stall_timeout", NULL));
+    const struct buffer target =
+        buffer_create(side_here(), mock.end.pd, MEMORY_HEAP, FRAGMENT_MAX, ACCESS_ALL);
+    const struct frame write = mock_request(&mock, RP_OP_WRITE, &target, FRAGMENT_MAX);
+    expect(send_header(mock.fd, &write) && send_filler(mock.fd, FRAGMENT_MAX / 2));
+    await_frame(mock.fd, HEARTBEAT);
+    post_send(&mock.end, work_create(1, RP_OP_SEND, (rp_sge){0}));
+    const rp_wc wc = expect_sent(&mock.end, 1, RP_WC_RETRY_EXC_ERR);
+    char cause[RP_TEXT_MAX];
+    expect_ok(rp_qp_explain(mock.end.qp, &wc, cause, sizeof cause));
+    expect(strstr(cause, "stall_timeout") != NULL);
+    socket_reset(mock.fd);
+    expect_ok(side_close(side_here()));
+}
+
 /* ---- Memory that is registered and gone ---- */
 
 /* One fragment's worth, whose second quarter no longer has pages. An inaccessible mapping takes
@@ -220,6 +244,7 @@ void add_transfer_cases(void)
     CASE("midway", a_leaving_send_stops);
     suite_add("midway.a_leaving_response_stops", a_leaving_response_stops, &has_failed[0]);
     suite_add("midway.a_failed_qps_response_stops", a_leaving_response_stops, &has_failed[1]);
+    CASE("midway", silence_within_a_payload_is_timed);
     CASE("unmapped", an_unmapped_target_fails_only_its_qp);
     CASE("unmapped", an_unmapped_buffer_fails_its_request);
 }

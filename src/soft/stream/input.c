@@ -36,10 +36,14 @@ static struct stream_qp *destination(const struct stream_peer *peer,
                                      const struct stream_frame *frame)
 {
     struct stream_qp *qp = stream_qp_find(device_of(peer), frame->to_qp);
-    if (qp == NULL || !rp__stream_is_partner(qp, peer, frame))
-        return NULL;
-    qp->peer->heard = true;
-    return qp;
+    return qp != NULL && rp__stream_is_partner(qp, peer, frame) ? qp : NULL;
+}
+
+/* Bytes have come from the QP's partner, perhaps over another connection than the QP's own. */
+static void hear(const struct stream_qp *qp)
+{
+    if (qp != NULL)
+        qp->peer->heard = true;
 }
 
 /* ---- Payloads ----
@@ -97,6 +101,7 @@ static void take_buffered_payload(struct stream_peer *peer)
     if (length == 0)
         return;
     struct stream_qp *qp = destination(peer, frame);
+    hear(qp);
     struct rp__iov target;
     input->skipping = input->skipping || !begin(peer, qp, frame, &target) ||
                       !store(peer, qp, frame, &target, input->buffer + input->start, length);
@@ -189,6 +194,7 @@ static bool take_frame(struct stream_peer *peer)
         return false;
     }
     struct stream_qp *qp = destination(peer, &frame);
+    hear(qp);
     input->paused = should_wait(peer, qp, &frame);
     if (input->paused)
         return false;
@@ -306,6 +312,7 @@ static uint32_t read_socket(struct stream_peer *peer, bool *drained)
     if (result <= 0)
         return 0;
     peer->heard = true;
+    hear(qp);
     direct = RP__MIN(direct, (uint32_t)result);
     if (direct != 0) {
         end(qp, frame, direct);
