@@ -133,7 +133,10 @@ def other_benchmarks() -> list[Case]:
 
 def middleware() -> list[Case]:
     def libfabric(kind: str) -> Case:
-        command = f"FI_UNIVERSE_SIZE=4 fi_pingpong -p verbs -e {kind} -I 10 -S 1024 -c"
+        # rxm polls its CQ and then, every 10 ms, its connection events. If it is descheduled in
+        # between, it sees the peer's disconnect first and cancels a last send that has succeeded.
+        settings = "FI_UNIVERSE_SIZE=4 FI_OFI_RXM_CM_PROGRESS_INTERVAL=1000000"
+        command = f"{settings} fi_pingpong -p verbs -e {kind} -I 10 -S 1024 -c"
         return pair(command, name=f"fi_pingpong {kind}")
 
     def ucx(transport: str) -> Case:
