@@ -227,7 +227,7 @@ static void among_cqs(struct json *json, uint32_t count)
 static void among_connections(struct json *json, uint32_t count)
 {
     const struct end end = open_end();
-    rp_qp *writers[WRITERS];
+    rp_qp *writers[WRITERS] = {0};
     uint64_t destroying = 0;
 
     for (uint32_t i = 0; i < WRITERS + count; i++) {
