@@ -61,5 +61,7 @@ bool rp__purges_cover(const struct rp__purges *purges, uint32_t qp_num, uint32_t
 void rp__purges_destroy(struct rp__purges *purges)
 {
     free(purges->slots);
-    *purges = (struct rp__purges){0};
+    purges->slots = NULL;
+    purges->capacity = 0;
+    purges->count = 0;
 }
