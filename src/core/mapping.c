@@ -17,7 +17,10 @@
 #define MADV_POPULATE_WRITE 23
 #endif
 
-#define POPULATE_MAX (UINT64_C(2) << 20)
+/* Faulting in this much, even if it is resident, takes as long as searching /proc, or as reading a
+ * usual process's mappings where the kernel cannot search them. */
+#define POPULATE_MAX (UINT64_C(128) << 10)
+#define POPULATE_MAX_WITHOUT_SEARCH (UINT64_C(2) << 20)
 
 struct range {
     uintptr_t start; /* both on page boundaries */
@@ -74,7 +77,9 @@ static struct rp__mapping_flaw probe_blind(const struct range *range, int popula
 
 static struct rp__mapping_flaw find_flaw(const struct range *range, size_t page)
 {
-    const bool is_short = range->end - range->start <= POPULATE_MAX;
+    const uintptr_t length = range->end - range->start;
+    const bool is_short = length <= POPULATE_MAX ||
+                          (length <= POPULATE_MAX_WITHOUT_SEARCH && !rp__maps_are_searchable());
     const int error =
         populate(is_short ? range->start : range->end - page, range->end, range->writable);
     if (is_short && error == 0)

@@ -1,6 +1,7 @@
 #include "core/maps.h"
 
 #include <errno.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
@@ -55,6 +56,21 @@ static bool is_stack(FILE *maps, uintptr_t at)
         .size = sizeof query, .address = at, .name_size = sizeof name, .name = (uintptr_t)name};
     return syscall(SYS_ioctl, fileno(maps), QUERY_MAPS, &query) == 0 &&
            strcmp(name, STACK_NAME) == 0;
+}
+
+bool rp__maps_are_searchable(void)
+{
+    static _Atomic int known; /* 0 until probed, then 1 or -1 */
+    if (atomic_load_explicit(&known, memory_order_relaxed) == 0) {
+        FILE *maps = rp__maps_open();
+        if (maps == NULL)
+            return false;
+        struct procmap first = {.size = sizeof first, .query = QUERY_THIS_OR_NEXT};
+        const bool works = syscall(SYS_ioctl, fileno(maps), QUERY_MAPS, &first) == 0;
+        fclose(maps);
+        atomic_store_explicit(&known, works ? 1 : -1, memory_order_relaxed);
+    }
+    return atomic_load_explicit(&known, memory_order_relaxed) > 0;
 }
 
 /* Lines read "start-end rwxp offset major:minor inode name", in rising order. */

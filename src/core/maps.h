@@ -24,5 +24,7 @@ FILE *rp__maps_open(void);
 /* Finds the first mapping that ends above `at`, which is no lower than the end of the last one
  * found. False if there is none. */
 bool rp__maps_next(FILE *maps, uintptr_t at, struct rp__map *map);
+/* Whether the kernel finds a mapping without the lower ones being read. */
+bool rp__maps_are_searchable(void);
 
 #endif
