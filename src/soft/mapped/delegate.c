@@ -124,9 +124,19 @@ void rp__mapped_after_process_copy(struct mapped_qp *qp)
     qp->delegation.ended_ns = rp__now_ns();
 }
 
+/* A send that waits shows only that the peer is busy between its polls. If that ended the
+ * delegating, two peers that read from each other would never keep it up, since each one's system
+ * call delays the other's sends. */
+static bool awaits_delegated(const struct soft_qp *soft)
+{
+    return soft->tx.fetches != 0 ||
+           (soft->sq.started != soft->sq.completed &&
+            !soft_needs_receive(rp__sq_entry(&soft->sq, soft->sq.completed)->opcode));
+}
+
 void rp__mapped_on_stall(struct soft_qp *soft)
 {
-    if (mapped_qp_of(soft)->delegation.on)
+    if (mapped_qp_of(soft)->delegation.on && awaits_delegated(soft))
         stop(mapped_qp_of(soft), BACKOFF_FOR_STALL);
     rp__mapped_wake_peer(soft);
 }

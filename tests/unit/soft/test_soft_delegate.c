@@ -112,6 +112,42 @@ static void a_target_that_stops_polling_ends_the_delegating(void **state)
     }
 }
 
+/* The target cannot run while the request waits. Returns whether the delegating outlasts that. */
+static bool delegates_after_a_stalled(rp_opcode opcode)
+{
+    struct mapped_qp *qp = loopback_qp(&loop, 0);
+    const rp_sge sge = rp_mr_sge(loop.mr, 0, 8);
+    const rp_send_wr wr = {.sges = &sge,
+                           .sge_count = 1,
+                           .opcode = opcode,
+                           .flags = RP_SEND_SIGNALED,
+                           .remote_addr = rp_mr_addr(target),
+                           .rkey = rp_mr_rkey(target)};
+    rp_wc wc;
+    if (opcode == RP_OP_SEND)
+        must(rp_post_recv(loop.qps[1], &(rp_recv_wr){.sges = &sge, .sge_count = 1}, 1, NULL));
+    rp__mutex_lock(&loop.device->mutex);
+    qp->peer->we_reach_process = false;
+    must(rp_post_send(loop.qps[0], &wr, 1, NULL));
+    set_delegating(true);
+    const struct soft_hold held = soft_lock(&qp->soft.member);
+    qp->soft.device->transport->wake_peer(&qp->soft);
+    const bool on = qp->delegation.on;
+    soft_unlock(held);
+    rp__mutex_unlock(&loop.device->mutex);
+    assert_int_equal(rp_cq_wait(loop.cqs[0], &wc, 1, LOOPBACK_PATIENCE_MS), 1);
+    assert_int_equal(wc.status, RP_WC_SUCCESS);
+    return on;
+}
+
+static void only_a_stalled_read_or_write_ends_the_delegating(void **state)
+{
+    (void)state;
+    assert_false(delegates_after_a_stalled(RP_OP_WRITE));
+    assert_false(delegates_after_a_stalled(RP_OP_READ));
+    assert_true(delegates_after_a_stalled(RP_OP_SEND));
+}
+
 static void modify_target(rp_qp_state state, const rp_endpoint *peer)
 {
     assert_ok(rp_qp_modify(loop.qps[1], state,
@@ -182,6 +218,8 @@ int main(void)
         cmocka_unit_test_setup_teardown(delegated_writes_of_every_length_land_exactly, set_up,
                                         tear_down),
         cmocka_unit_test_setup_teardown(a_delegated_write_past_the_region_is_refused, set_up,
+                                        tear_down),
+        cmocka_unit_test_setup_teardown(only_a_stalled_read_or_write_ends_the_delegating, set_up,
                                         tear_down),
         cmocka_unit_test_setup_teardown(a_target_in_rtr_is_needed_for_the_first_write_alone, set_up,
                                         tear_down),
