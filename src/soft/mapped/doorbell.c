@@ -98,6 +98,17 @@ void rp__mapped_doorbell(struct soft_qp *soft)
 
 /* ---- Answering ---- */
 
+static void ask(struct mapped_qp *qp, uint32_t wake)
+{
+    if (qp->waking.asked == wake)
+        return;
+    qp->waking.asked = wake;
+    if (qp->remote != NULL)
+        atomic_store_explicit(&qp->remote->wake, wake, memory_order_relaxed);
+    RP__LIST_EACH (node, &qp->datagrams.inbound)
+        atomic_store_explicit(&mapped_ud_memory(node)->wake, wake, memory_order_relaxed);
+}
+
 void rp__mapped_set_doorbell(struct mapped_device *device, uint32_t qp_num, struct mapped_qp *qp)
 {
     const uint32_t index = SOFT_QP_INDEX(qp_num);
@@ -145,7 +156,8 @@ void rp__mapped_answer_doorbells(struct soft_group *group)
 
 /* The service thread serves writes faster than a peer posts them. If it slept whenever the ring was
  * empty, the peer would pay for a wake-up every few writes. So it follows a burst until that
- * pauses, or until a message takes a receive, which the application must hear of. */
+ * pauses, or until a message takes a receive, which the application must hear of. Meanwhile the
+ * peer need not fence after each write. The caller arms the group again. */
 static void follow_burst(struct mapped_qp *qp)
 {
     const uint32_t receives = qp->soft.rx.queue->head;
@@ -153,6 +165,8 @@ static void follow_burst(struct mapped_qp *qp)
     rp__soft_qp_catch_up(&qp->soft);
     if (soft_position_reached(first_end, qp->in.position))
         return;
+    if (qp->soft.rx.queue->head == receives)
+        ask(qp, MAPPED_WAKE_NEVER);
     const uint64_t start_ns = rp__now_ns();
     for (uint64_t now_ns = start_ns, heard_ns = start_ns; qp->soft.rx.queue->head == receives &&
                                                           now_ns - heard_ns < LINGER_NS &&
@@ -182,17 +196,6 @@ rp_status rp__mapped_on_wake_up(struct mapped_peer *peer, const struct rp__wire_
 }
 
 /* ---- Asking to be woken ---- */
-
-static void ask(struct mapped_qp *qp, uint32_t wake)
-{
-    if (qp->waking.asked == wake)
-        return;
-    qp->waking.asked = wake;
-    if (qp->remote != NULL)
-        atomic_store_explicit(&qp->remote->wake, wake, memory_order_relaxed);
-    RP__LIST_EACH (node, &qp->datagrams.inbound)
-        atomic_store_explicit(&mapped_ud_memory(node)->wake, wake, memory_order_relaxed);
-}
 
 void rp__mapped_cancel_doorbell(struct mapped_qp *qp)
 {
