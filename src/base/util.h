@@ -71,6 +71,16 @@ RP__INLINE void rp__prefetch_for_write(const void *line)
 #endif
 }
 
+/* In a stream of longer messages the CPU's own prefetcher keeps up, and more prefetches only wait
+ * for it. */
+#define RP__STREAM_PREFETCH_MAX 2048U
+
+RP__INLINE void rp__prefetch_range_for_write(const uint8_t *start, size_t length)
+{
+    for (size_t at = 0; at < length; at += RP__CACHE_LINE)
+        rp__prefetch_for_write(start + at);
+}
+
 /* Call it after a poll that found nothing. Otherwise the CPU runs a spinning caller's next polls
  * ahead, and they keep taking the cache line from the peer that is about to write it. */
 RP__INLINE void rp__stop_speculating(void)

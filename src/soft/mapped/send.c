@@ -592,6 +592,15 @@ RP__INLINE bool send_in_slots(struct mapped_qp *qp, const rp_send_wr *wr, struct
     return true;
 }
 
+RP__INLINE void describe_target_in_slot(struct mapped_slot *slot, const rp_send_wr *wr,
+                                        uint32_t length)
+{
+    memcpy(slot->first.body + offsetof(struct mapped_body, remote_addr), &wr->remote_addr,
+           sizeof wr->remote_addr);
+    memcpy(slot->first.body + offsetof(struct mapped_body, rkey), &wr->rkey, sizeof wr->rkey);
+    memcpy(slot->first.body + offsetof(struct mapped_body, length), &length, sizeof length);
+}
+
 /* For a delegated write that fits one slot. */
 RP__INLINE bool write_in_slot(struct mapped_qp *qp, const rp_send_wr *wr)
 {
@@ -609,10 +618,7 @@ RP__INLINE bool write_in_slot(struct mapped_qp *qp, const rp_send_wr *wr)
         return false;
 
     struct mapped_slot *slot = mapped_remote_slot(qp, position);
-    memcpy(slot->first.body + offsetof(struct mapped_body, remote_addr), &wr->remote_addr,
-           sizeof wr->remote_addr);
-    memcpy(slot->first.body + offsetof(struct mapped_body, rkey), &wr->rkey, sizeof wr->rkey);
-    memcpy(slot->first.body + offsetof(struct mapped_body, length), &length, sizeof length);
+    describe_target_in_slot(slot, wr, length);
     mapped_copy_small(slot->first.body + MAPPED_BODY_PREFIX, data, length);
     if (is_streaming(qp))
         rp__prefetch_for_write(mapped_remote_slot(qp, position + MAPPED_PREFETCH_DISTANCE));
@@ -625,19 +631,54 @@ RP__INLINE bool write_in_slot(struct mapped_qp *qp, const rp_send_wr *wr)
 
 /* The next message is probably as long. Taking its part of the bounce buffer from the peer's cache
  * now overlaps with whatever the application does until then. */
-static bool send_one_fragment(struct mapped_qp *qp, const rp_send_wr *wr, struct rp__iov *source)
+RP__INLINE void prefetch_bounce(const struct mapped_qp *qp, uint32_t length)
 {
     const struct mapped_sender *out = &qp->out;
-    const uint32_t length = (uint32_t)source->length;
-    qp->soft.tx.offset = 0;
-    if (length > FRAGMENT_BYTES || send_fragments(qp, wr, length, source) != SOFT_STEP_SENT)
-        return false;
     const bool alone = out->fragment_tail - out->fragment_head == 1;
     const uint32_t next = alone && out->bounce_next >= BOUNCE_WARM_BYTES ? 0 : out->bounce_next;
-    if (RP__MAX(next, out->bounce_used) + length <= MAPPED_BOUNCE_BYTES)
-        for (uint32_t at = next; at < next + length; at += RP__CACHE_LINE)
-            rp__prefetch_for_write(qp->bounce_range->base + qp->bounce_offset + at);
+    if ((alone || length <= RP__STREAM_PREFETCH_MAX) &&
+        RP__MAX(next, out->bounce_used) + length <= MAPPED_BOUNCE_BYTES)
+        rp__prefetch_range_for_write(qp->bounce_range->base + qp->bounce_offset + next, length);
+}
+
+/* For a request of one fragment, whose message is the next whole slot. */
+RP__INLINE bool send_one_fragment(struct mapped_qp *qp, const rp_send_wr *wr, const uint8_t *data,
+                                  uint32_t length)
+{
+    const uint32_t position = qp->soft.tx.position;
+    const uint32_t end = mapped_next_slot(position);
+    const struct mapped_sent_fragment *sent = claim_bounce(qp, length + FRAGMENT_GAP, end);
+    if (RP__UNLIKELY(sent == NULL))
+        return false;
+    rp__dma_begin();
+    memcpy(qp->bounce_range->base + qp->bounce_offset + sent->bounce_at, data, length);
+    rp__dma_end();
+
+    struct mapped_slot *slot = mapped_remote_slot(qp, position);
+    const struct mapped_fragment fragment = {.length = length, .bounce_at = sent->bounce_at};
+    describe_target_in_slot(slot, wr, length);
+    memcpy(slot->first.body + MAPPED_BODY_PREFIX, &fragment, sizeof fragment);
+    if (is_streaming(qp))
+        rp__prefetch_for_write(mapped_remote_slot(qp, position + MAPPED_PREFETCH_DISTANCE));
+    label_slot(
+        qp, slot,
+        mapped_header_pack(header_of(wr, MAPPED_BOUNCE, MAPPED_BODY_PREFIX + sizeof fragment)));
+    publish_slot(qp, slot, position, end);
+    prefetch_bounce(qp, length);
     return true;
+}
+
+/* The data of a request that suits send_one_fragment(), or null. */
+RP__INLINE const uint8_t *only_fragment(const struct mapped_qp *qp, const rp_send_wr *wr,
+                                        uint32_t length)
+{
+    const struct soft_qp *soft = &qp->soft;
+    if (goes_inline(length) || length > FRAGMENT_BYTES || wr->sge_count != 1 ||
+        (wr->flags & RP_SEND_INLINE) != 0 || soft->tx.position % 2 != 0)
+        return NULL;
+    const struct rp__region *region = rp__sge_check(&soft->device->regions, soft->pd, wr->sges, 0);
+    return region != NULL && region->shared_as == 0 ? rp__region_data(region, wr->sges->addr)
+                                                    : NULL;
 }
 
 /* The rest of that fast path: any send or write that is one message, and goes through the ring. */
@@ -650,10 +691,11 @@ static RP__NOINLINE bool send_message(struct mapped_qp *qp, const rp_send_wr *wr
         return false;
     /* Taking the slot's cache line from the peer overlaps with the checks. */
     rp__prefetch_for_write(mapped_remote_slot(qp, soft->tx.position));
+    const uint8_t *fragment = only_fragment(qp, wr, length);
     struct rp__iov source;
-    const bool sent = soft_check_buffers(soft, wr, &source) &&
-                      (goes_whole(qp, &source) ? send_whole(qp, wr, &source)
-                                               : send_one_fragment(qp, wr, &source));
+    const bool sent = fragment != NULL ? send_one_fragment(qp, wr, fragment, length)
+                                       : soft_check_buffers(soft, wr, &source) &&
+                                             goes_whole(qp, &source) && send_whole(qp, wr, &source);
     if (sent)
         note_sent(soft, wr, length, soft->tx.position);
     return sent;
