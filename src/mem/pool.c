@@ -253,6 +253,15 @@ RP__INLINE void give_back(rp_pool *pool, struct slot *slot)
     }
 }
 
+void rp__pool_prefetch_next(rp_pool *pool, uint32_t length)
+{
+    rp__lock_hold hold = rp__lock(&pool->lock);
+    if (!rp__list_empty(&pool->partial))
+        rp__prefetch_range_for_write(
+            RP__CONTAINER(pool->partial.next, struct chunk, node)->free->buffer.data, length);
+    rp__unlock(&pool->lock, hold);
+}
+
 void rp__pool_return(rp_pool *pool, const rp_buffer *buffer)
 {
     rp__lock_hold hold = rp__lock(&pool->lock);

@@ -7,6 +7,8 @@
 
 /* Lends a free buffer, or gives null. It never grows the pool. */
 const rp_buffer *rp__pool_take(rp_pool *pool);
+/* Prefetches, for writing, the start of the buffer that will probably be taken next. */
+void rp__pool_prefetch_next(rp_pool *pool, uint32_t length);
 /* Returns a buffer that is out. It never trims the pool. */
 void rp__pool_return(rp_pool *pool, const rp_buffer *buffer);
 /* Grows the pool until `count` buffers are free. It fails only if none is. */

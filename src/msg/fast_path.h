@@ -125,6 +125,10 @@ RP__INLINE bool rp__fast_post_buffered(rp_channel *channel, const void *data, ui
     channel->asked = true;
     rp__copy_payload(rp__payload_of(buffer), data, length);
     rp__frame_post(channel, frame);
+    /* On a software device the peer's core has read the pool's buffers. Taking the next one back
+     * now overlaps with whatever the application does until it sends again. */
+    if (context->is_software && length <= RP__STREAM_PREFETCH_MAX)
+        rp__pool_prefetch_next(context->pool, (uint32_t)sizeof(struct rp__header) + length);
     return true;
 }
 
