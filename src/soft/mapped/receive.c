@@ -244,10 +244,8 @@ static bool fetch_rendezvous(struct mapped_qp *qp, const struct message *message
         if (result == MAPPED_FOUND)
             continue;
         if (result == MAPPED_UNREACHABLE &&
-            rp__soft_is_gone(&qp->soft, target->screened_key, screened)) {
-            *fetched = 0;
+            rp__soft_is_gone(&qp->soft, target->screened_key, screened))
             return rp__soft_refuse_gone(&qp->soft, message->header.opcode);
-        }
         if (result != MAPPED_PENDING) {
             /* The sender took its buffer back, or died. That fails its request and not this QP,
              * which on an adapter would simply hear no more. */
@@ -290,6 +288,21 @@ static bool move_fragment(struct mapped_qp *qp, const struct message *message,
     return soft_store(&qp->soft, target, bounce, fragment->length);
 }
 
+/* Whether a message that was not carried out may leave the ring, because a UC QP drops it. Some
+ * steps of a rendezvous may be done, and the next message must not resume from there, or be given
+ * the answer to this one's relay. */
+static bool drops_message(struct mapped_qp *qp)
+{
+    struct mapped_receiver *in = &qp->in;
+    if (!qp->soft.rx.dropping || in->relay_state == MAPPED_RELAY_ASKED)
+        return false;
+    if (in->relay_state == MAPPED_RELAY_ANSWERED)
+        ask_for_relay(qp, (rp_sge){0});
+    in->sges_fetched = 0;
+    in->bytes_fetched = 0;
+    return true;
+}
+
 /* False if the message stays in the ring, because it has to wait or has been refused. */
 static bool execute(struct mapped_qp *qp, struct mapped_header header)
 {
@@ -325,7 +338,7 @@ static bool execute(struct mapped_qp *qp, struct mapped_header header)
     if (soft->rx.rnr != was_rnr)
         atomic_store_explicit(&qp->ring->rnr, soft->rx.rnr, memory_order_release);
     if (!admitted)
-        return soft->rx.dropping;
+        return drops_message(qp);
 
     const bool moved = message.protocol == MAPPED_INLINE
                            ? soft_store(soft, &target, message.body.data, request.length)
@@ -333,7 +346,7 @@ static bool execute(struct mapped_qp *qp, struct mapped_header header)
                            ? move_fragment(qp, &message, &target)
                            : fetch_rendezvous(qp, &message, &target);
     if (!moved)
-        return soft->rx.dropping;
+        return drops_message(qp);
     const bool whole = ends_request(&message);
     if (whole && request.opcode >= RP_OP_WRITE && request.opcode <= RP_OP_FETCH_ADD)
         soft_count_served(soft, request.opcode, request.length);

@@ -20,6 +20,7 @@ struct loopback {
     rp_mr *mr;
     rp_cq *cqs[2];
     rp_qp *qps[2];
+    rp_qp_type type;
 };
 
 /* It aborts rather than fails a test, since fuzz targets use it too. */
@@ -64,6 +65,7 @@ static inline void loopback_connect(struct loopback *loop)
     for (int side = 0; side < 2; side++) {
         must(rp_cq_create(loop->device, NULL, &loop->cqs[side]));
         const rp_qp_attr attr = {.size = sizeof attr,
+                                 .type = loop->type,
                                  .send_cq = loop->cqs[side],
                                  .max_send_sge = 2,
                                  .max_recv_sge = 2,

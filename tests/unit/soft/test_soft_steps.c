@@ -15,6 +15,7 @@
 struct variant {
     rp_opcode opcode;
     bool heap;
+    rp_qp_type type;
 };
 
 static struct loopback loop;
@@ -81,6 +82,7 @@ static rp_wc_status wait_for(int side)
 static int set_up(void **state)
 {
     variant = *state;
+    loop.type = variant->type;
     loopback_open(&loop);
     loopback_connect(&loop);
     heap = calloc(2, LENGTH);
@@ -191,11 +193,42 @@ static void a_source_destroyed_between_steps_fails_the_request(void **state)
     assert_false(has_arrived(0));
 }
 
+static void a_write_dropped_between_steps_costs_the_next_send_nothing(void **state)
+{
+    (void)state;
+    rp_wc wc;
+    rp_mr *target = make_region(0);
+    const rp_sge from = rp_mr_sge(source, 0, LENGTH);
+    const rp_sge to = rp_mr_sge(sink, 0, LENGTH);
+    rp_send_wr wr = {.sges = &from,
+                     .sge_count = 1,
+                     .opcode = RP_OP_WRITE_IMM,
+                     .remote_addr = rp_mr_addr(target),
+                     .rkey = rp_mr_rkey(target)};
+    assert_ok(rp_post_recv(loop.qps[1], &(rp_recv_wr){.sges = &to, .sge_count = 1}, 1, NULL));
+    rp__mutex_lock(&loop.device->mutex);
+    must(rp_post_send(loop.qps[0], &wr, 1, NULL));
+    rp_cq_poll(loop.cqs[1], &wc, 1);
+    set_paused(true);
+    const uint32_t fetched = loopback_qp(&loop, 1)->in.bytes_fetched;
+    rp__mutex_unlock(&loop.device->mutex);
+    assert_int_not_equal(fetched, 0);
+    assert_ok(rp_mr_destroy(target));
+    rp__mutex_lock(&loop.device->mutex);
+    set_paused(false);
+    rp__mutex_unlock(&loop.device->mutex);
+
+    wr.opcode = RP_OP_SEND;
+    assert_ok(rp_post_send(loop.qps[0], &wr, 1, NULL));
+    assert_int_equal(wait_for(1), RP_WC_SUCCESS);
+    expect_all_arrived();
+}
+
 #define CASE(test, opcode, heap)                                                \
     {                                                                           \
 #test " " #opcode " " #heap, test, set_up, tear_down, &(struct variant) \
         {                                                                       \
-            opcode, heap                                                        \
+            opcode, heap, RP_QP_RC                                              \
         }                                                                       \
     }
 #define ALLOCATED false
@@ -207,11 +240,15 @@ static void a_source_destroyed_between_steps_fails_the_request(void **state)
 
 int main(void)
 {
+    static struct variant unreliable = {RP_OP_SEND, ALLOCATED, RP_QP_UC};
     const struct CMUnitTest tests[] = {
         CASES(one_call_copies_only_part_and_a_wait_copies_the_rest),
         CASES(the_copy_ends_though_the_program_makes_no_more_calls),
         CASES(an_armed_cq_hears_of_the_last_of_many_requests),
         CASES(a_source_destroyed_between_steps_fails_the_request),
+        cmocka_unit_test_prestate_setup_teardown(
+            a_write_dropped_between_steps_costs_the_next_send_nothing, set_up, tear_down,
+            &unreliable),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
