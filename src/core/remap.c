@@ -128,11 +128,25 @@ static rp_status list_moved(uintptr_t start, uintptr_t end, bool only_pinned)
     return status;
 }
 
+static void keep_moved(struct rp__range *range, void *unused)
+{
+    (void)unused;
+    struct rp__page_claim *claim = RP__CONTAINER(range, struct rp__page_claim, range);
+    keepers += !claim->keeps_moved;
+    claim->keeps_moved = true;
+}
+
+/* Pages that a claim covers stay moved, and that claim then keeps the file open. */
 static rp_status move_back(uintptr_t start, uintptr_t end)
 {
     if (job.fd < 0)
         return RP_OK;
-    rp_status status = list_moved(stranded ? 0 : start, stranded ? UINTPTR_MAX : end, false);
+    if (stranded) {
+        start = 0;
+        end = UINTPTR_MAX;
+    }
+    rp__range_each_overlapping(claims, start, end, false, keep_moved, NULL);
+    rp_status status = list_moved(start, end, false);
     if (status == RP_OK)
         status = rp__remap_to_private(&job);
     clear_ranges();
@@ -319,14 +333,6 @@ static struct rp__page_claim *add_claim(struct rp__page_claim *made)
     return claim;
 }
 
-static void keep_moved(struct rp__range *range, void *unused)
-{
-    (void)unused;
-    struct rp__page_claim *claim = RP__CONTAINER(range, struct rp__page_claim, range);
-    keepers += !claim->keeps_moved;
-    claim->keeps_moved = true;
-}
-
 rp_status rp__pages_share(const void *addr, size_t length, struct rp__page_file *file,
                           struct rp__page_claim **claim)
 {
@@ -376,9 +382,6 @@ static rp_status remove_claim(struct rp__page_claim *claim)
     keepers -= removed.keeps_moved;
     if (!removed.keeps_moved && !stranded)
         return RP_OK;
-    /* The claims that share pages with it now keep those pages moved. */
-    rp__range_each_overlapping(claims, removed.range.start, removed.range.end, false, keep_moved,
-                               NULL);
     return move_back(removed.range.start, removed.range.end);
 }
 

@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -230,6 +231,29 @@ static void an_ordinary_region_keeps_its_pages_as_they_are(void **state)
     munmap(data, page);
 }
 
+static void a_page_that_could_not_move_back_does_so_with_its_next_region(void **state)
+{
+    (void)state;
+    char *data = map_pages(2, PROT_READ | PROT_WRITE);
+    rp_mr *moved = move_or_skip(data, 8);
+    struct rlimit files;
+    expect(getrlimit(RLIMIT_NOFILE, &files) == 0);
+    expect(setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, files.rlim_max}) == 0);
+    const rp_status status = rp_mr_destroy(moved);
+    expect(setrlimit(RLIMIT_NOFILE, &files) == 0);
+    expect_ok(status);
+    assert_true(is_shared(data));
+
+    rp_mr *covering = NULL;
+    rp_mr *unrelated = NULL;
+    expect_ok(rp_mr_register(pds[1], data, 8, ACCESS_ALL, &covering));
+    expect_ok(rp_mr_register(pds[1], data + page, 8, ACCESS_ALL, &unrelated));
+    expect_ok(rp_mr_destroy(unrelated));
+    expect_ok(rp_mr_destroy(covering));
+    assert_false(is_shared(data));
+    munmap(data, 2 * page);
+}
+
 static void the_last_of_several_ordinary_regions_moves_a_page_back(void **state)
 {
     (void)state;
@@ -362,6 +386,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(the_page_of_the_arguments_moves_twice),
         cmocka_unit_test(overlapping_regions_lose_no_write),
         cmocka_unit_test(an_ordinary_region_keeps_its_pages_as_they_are),
+        cmocka_unit_test(a_page_that_could_not_move_back_does_so_with_its_next_region),
         cmocka_unit_test(the_last_of_several_ordinary_regions_moves_a_page_back),
         cmocka_unit_test(an_unrelated_region_goes_without_a_look_at_the_mappings),
         cmocka_unit_test(moving_does_not_read_the_other_mappings),
