@@ -17,10 +17,9 @@
 #define MADV_POPULATE_WRITE 23
 #endif
 
-/* Faulting in this much, even if it is resident, takes as long as searching /proc, or as reading a
- * usual process's mappings where the kernel cannot search them. */
-#define POPULATE_MAX (UINT64_C(128) << 10)
-#define POPULATE_MAX_WITHOUT_SEARCH (UINT64_C(2) << 20)
+#define POPULATE_MAX (UINT64_C(2) << 20)
+/* Faulting in this much, even if it is resident, takes as long as a search of the mappings. */
+#define SEARCH_LEAST (UINT64_C(128) << 10)
 
 struct range {
     uintptr_t start; /* both on page boundaries */
@@ -75,11 +74,28 @@ static struct rp__mapping_flaw probe_blind(const struct range *range, int popula
     return (struct rp__mapping_flaw){0};
 }
 
+/* Such memory needs no faulting in, which is the only way to tell that a file backs every page. */
+static bool is_sound_anonymous_memory(const struct range *range)
+{
+    FILE *maps = rp__maps_are_searchable() ? rp__maps_open() : NULL;
+    if (maps == NULL)
+        return false;
+    const int needed = range->writable ? PROT_READ | PROT_WRITE : PROT_READ;
+    struct rp__map mapping;
+    uintptr_t at = range->start;
+    while (at < range->end && rp__maps_next(maps, at, &mapping) && mapping.start <= at &&
+           mapping.inode == 0 && (mapping.protection & needed) == needed)
+        at = mapping.end;
+    fclose(maps);
+    return at >= range->end;
+}
+
 static struct rp__mapping_flaw find_flaw(const struct range *range, size_t page)
 {
     const uintptr_t length = range->end - range->start;
-    const bool is_short = length <= POPULATE_MAX ||
-                          (length <= POPULATE_MAX_WITHOUT_SEARCH && !rp__maps_are_searchable());
+    const bool is_short = length <= POPULATE_MAX;
+    if (is_short && length >= SEARCH_LEAST && is_sound_anonymous_memory(range))
+        return (struct rp__mapping_flaw){0};
     const int error =
         populate(is_short ? range->start : range->end - page, range->end, range->writable);
     if (is_short && error == 0)

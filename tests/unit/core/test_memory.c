@@ -84,7 +84,7 @@ static void any_mapped_memory_registers(void **state)
 
 static void one_bad_page_is_found_in_a_range_of_any_length(void **state)
 {
-    const size_t lengths[] = {4 * PAGE, LONG_RANGE};
+    const size_t lengths[] = {4 * PAGE, MIB, LONG_RANGE};
     for (size_t i = 0; i < 2 * COUNT_OF(lengths); i++) {
         const size_t length = lengths[i / 2];
         proc_is_only_text = i % 2 == 0;
@@ -109,6 +109,20 @@ static void one_bad_page_is_found_in_a_range_of_any_length(void **state)
     }
 }
 
+static void a_short_ranges_rights_are_checked_without_proc(void **state)
+{
+    if (madvise(NULL, 1, MADV_POPULATE_READ) == 0 || errno != ENOMEM)
+        skip_for("only MADV_POPULATE_READ, from Linux 5.14, can tell");
+    uint8_t *pages = map(MIB, -1);
+    assert_ok(try_register(*state, pages, MIB, WRITE));
+    mprotect(pages + PAGE, PAGE, PROT_READ);
+    hide_proc = true;
+    const rp_status status = try_register(*state, pages, MIB, WRITE);
+    hide_proc = false;
+    expect_status(status, RP_ERR_BAD_MEMORY);
+    munmap(pages, MIB);
+}
+
 static void a_long_range_stays_out_of_memory(void **state)
 {
     uint8_t *pages = map(LONG_RANGE, -1);
@@ -128,6 +142,9 @@ static void a_mapping_past_its_files_end_raises_no_signal(void **state)
     assert_ok(try_register(*state, pages, PAGE, WRITE));
     assert_fails(try_register(*state, pages, PAGE + 1, 0), RP_ERR_BAD_MEMORY, "too short");
     assert_fails(try_register(*state, pages, LONG_RANGE, 0), RP_ERR_BAD_MEMORY, "too short");
+    expect(mmap(pages + 2 * PAGE, MIB, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) !=
+           MAP_FAILED);
+    assert_fails(try_register(*state, pages, MIB, 0), RP_ERR_BAD_MEMORY, "too short");
     munmap(pages, LONG_RANGE);
     close(fd);
 }
@@ -181,6 +198,7 @@ int main(void)
         RIG_TEST(rights_and_sizes_are_checked),
         RIG_TEST(any_mapped_memory_registers),
         RIG_TEST(one_bad_page_is_found_in_a_range_of_any_length),
+        RIG_TEST(a_short_ranges_rights_are_checked_without_proc),
         RIG_TEST(a_long_range_stays_out_of_memory),
         RIG_TEST(a_mapping_past_its_files_end_raises_no_signal),
         RIG_TEST(import_maps_any_range_of_a_sealed_file),
