@@ -343,7 +343,7 @@ static void guessing_keys_ends_a_uc_qp(const void *unused)
     socket_reset(mock.fd);
 }
 
-/* An honest peer loses writes to a key that was just revoked, and for want of a receive. */
+/* An honest peer loses writes to keys that were just revoked, and for want of a receive. */
 static void other_lost_writes_leave_a_uc_qp_running(const void *unused)
 {
     (void)unused;
@@ -351,7 +351,7 @@ static void other_lost_writes_leave_a_uc_qp_running(const void *unused)
     const struct buffer region = register_region(&mock);
     struct frame write = mock_request(&mock, RP_OP_WRITE_IMM, &region, PAYLOAD);
     for (uint32_t i = 0; i < 2 * WRONG_KEYS_MAX; i++, write.at[KEY]++) {
-        write_with_key(&mock, &region, 1);
+        write_with_key(&mock, &region, 1 + i % 3);
         expect(send_frame(mock.fd, &write));
         await_frame(mock.fd, ACK);
     }

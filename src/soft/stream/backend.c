@@ -200,6 +200,7 @@ static void detach(struct soft_qp *soft)
     publish(soft);
     leave_connection(qp);
     free(soft->tx.loss);
+    free(qp->in.wrong_keys);
     qp->in = (struct stream_responder){0};
 }
 

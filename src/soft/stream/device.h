@@ -183,8 +183,8 @@ struct stream_responder {
     bool nak_sent;      /* the final one */
     bool ack_is_urgent; /* a request since `acked` lacked STREAM_ACK_MAY_WAIT */
     uint8_t attempt;
-    uint32_t wrong_key; /* these three count a UC peer's guesses */
-    uint32_t wrong_keys;
+    uint32_t wrong_key_count; /* these three hold a UC peer's guesses */
+    uint32_t *wrong_keys;     /* null until the first */
     uint64_t wrong_keys_since_ns;
     struct rp__list ack_node;
     uint32_t fetch_head;

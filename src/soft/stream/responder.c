@@ -246,24 +246,33 @@ static void finish(struct stream_qp *qp, const struct stream_frame *frame)
 }
 
 /* A UC QP drops a write with a wrong key and goes on, so its peer could try every key. An honest
- * peer that streams writes to a key that was just revoked repeats that key, which counts once. */
+ * peer that streams writes to keys that were just revoked repeats those, and each counts once. */
 static RP__COLD void count_wrong_key(struct stream_qp *qp, uint32_t key)
 {
     struct stream_responder *in = &qp->in;
-    if (key == in->wrong_key)
-        return;
-    in->wrong_key = key;
     const uint64_t now_ns = rp__now_ns();
-    if (in->wrong_keys == 0 || now_ns - in->wrong_keys_since_ns >= WRONG_KEYS_PERIOD_NS) {
+    if (in->wrong_key_count == 0 || now_ns - in->wrong_keys_since_ns >= WRONG_KEYS_PERIOD_NS) {
         in->wrong_keys_since_ns = now_ns;
-        in->wrong_keys = 0;
+        in->wrong_key_count = 0;
     }
-    if (++in->wrong_keys > WRONG_KEYS_MAX)
-        rp__soft_qp_fail_fatally(
-            &qp->soft, rp__cause("the peer at %s has written with more than %u wrong keys in a "
-                                 "minute, and may be guessing",
-                                 rp__stream_address(qp->peer).text, WRONG_KEYS_MAX)
-                           .text);
+    /* While there is no memory for the list, repeated keys count too. */
+    if (in->wrong_keys == NULL)
+        in->wrong_keys = calloc(WRONG_KEYS_MAX, sizeof *in->wrong_keys);
+    for (uint32_t i = 0; in->wrong_keys != NULL && i < in->wrong_key_count; i++) {
+        if (in->wrong_keys[i] == key)
+            return;
+    }
+    if (in->wrong_key_count < WRONG_KEYS_MAX) {
+        if (in->wrong_keys != NULL)
+            in->wrong_keys[in->wrong_key_count] = key;
+        in->wrong_key_count++;
+        return;
+    }
+    rp__soft_qp_fail_fatally(
+        &qp->soft, rp__cause("the peer at %s has written with more than %u wrong keys in a "
+                             "minute, and may be guessing",
+                             rp__stream_address(qp->peer).text, WRONG_KEYS_MAX)
+                       .text);
 }
 
 bool rp__stream_begin_request(struct stream_peer *arrival, struct stream_qp *qp,
