@@ -2,7 +2,8 @@
  * a system call, but needs nothing of the target. Delegating it through the ring is several times
  * faster while the target polls, or if one wake-up of its service thread serves many writes, and
  * many times slower otherwise. So a QP delegates only after its peer has shown that it answers, and
- * stops at the first stall. This module owns the QP's `delegation`, under the group's lock. */
+ * stops when such a request stalls. This module owns the QP's `delegation`, under the group's lock.
+ */
 #ifndef RP_SOFT_MAPPED_DELEGATE_H
 #define RP_SOFT_MAPPED_DELEGATE_H
 

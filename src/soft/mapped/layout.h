@@ -192,7 +192,7 @@ enum mapped_ring_state {
 };
 
 /* What a QP asks its peer to do after each message or acknowledgement. */
-#define MAPPED_WAKE_NEVER 0U    /* nothing: it is polled all the time */
+#define MAPPED_WAKE_NEVER 0U    /* nothing: its ring is being looked at all the time */
 #define MAPPED_WAKE_FENCE 1U    /* it is polled now, but sleeps often: fence, then look again */
 #define MAPPED_WAKE_DOORBELL 2U /* ring its doorbell, once for each value of the upper bits */
 #define MAPPED_WAKE_ON_ACK 1U   /* with MAPPED_WAKE_DOORBELL: for acknowledgements too */

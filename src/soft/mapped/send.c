@@ -16,8 +16,8 @@
 #define FRAGMENT_GAP (2U << 10)
 /* An empty bounce buffer starts again from its beginning once it is this far in. */
 #define BOUNCE_WARM_BYTES (2 * FRAGMENT_BYTES)
-/* Below this, two copies in user space beat one system call. */
-#define PROCESS_COPY_LEAST (16U << 10)
+/* Up to this, two copies in user space beat one system call. */
+#define TWO_COPIES_MAX (16U << 10)
 #define SHORT_COPY_MAX 64U
 /* With this many requests in flight a QP is streaming, and limited by the cache lines moved. */
 #define STREAMING_REQUESTS 16U
@@ -133,7 +133,7 @@ RP__INLINE bool goes_inline(uint64_t length)
 static bool goes_whole(const struct mapped_qp *qp, const struct rp__iov *source)
 {
     return goes_inline(source->length) || source->shared ||
-           (source->length >= (uint64_t)PROCESS_COPY_LEAST * source->count &&
+           (source->length > (uint64_t)TWO_COPIES_MAX * source->count &&
             qp->peer->reaches_our_process &&
             (soft_group_of(&qp->soft.member)->poll_state != SOFT_POLLING ||
              mapped_peer_may_sleep(qp)));
