@@ -87,7 +87,7 @@ static void one_bad_page_is_found_in_a_range_of_any_length(void **state)
     const size_t lengths[] = {4 * PAGE, MIB, LONG_RANGE};
     for (size_t i = 0; i < 2 * COUNT_OF(lengths); i++) {
         const size_t length = lengths[i / 2];
-        proc_is_only_text = i % 2 == 0;
+        proc_is_only_text = i % 2 != 0;
         uint8_t *pages = map(length, -1);
         uint8_t *middle = pages + length / 2;
         char where[32];
@@ -107,6 +107,7 @@ static void one_bad_page_is_found_in_a_range_of_any_length(void **state)
         hide_proc = false;
         munmap(pages, length);
     }
+    proc_is_only_text = false;
 }
 
 static void a_short_ranges_rights_are_checked_without_proc(void **state)
