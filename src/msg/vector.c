@@ -2,6 +2,10 @@
 
 #include <assert.h>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 rp_status rp__vector_parse(struct rp__vector *vector, const struct iovec *pieces, uint32_t count,
                            rp_direction direction)
 {
@@ -26,8 +30,32 @@ rp_status rp__vector_parse(struct rp__vector *vector, const struct iovec *pieces
     return RP_OK;
 }
 
-void rp__copy_in_steps(uint8_t *to, const uint8_t *from, size_t length)
+/* AMD's family 19h, which is Zen 3 and Zen 4, runs `rep movs` at a fraction of its speed unless the
+ * two alignments agree. Later CPUs are fastest with it. */
+static bool rep_movs_needs_alignment(void)
 {
+#if defined(__x86_64__)
+    static _Atomic uint32_t family;
+    if (atomic_load_explicit(&family, memory_order_relaxed) == 0) {
+        unsigned version = 0, unused[3];
+        __get_cpuid(1, &version, &unused[0], &unused[1], &unused[2]);
+        atomic_store_explicit(&family, (version >> 8 & 0xf) + (version >> 20 & 0xff),
+                              memory_order_relaxed);
+    }
+    return atomic_load_explicit(&family, memory_order_relaxed) == 0x19;
+#else
+    return false;
+#endif
+}
+
+/* A caller's alignment seldom agrees with a frame's. The steps are too short for libc to choose
+ * `rep movs`, and use memmove, since GCC turns a memcpy of bounded length into that too. */
+void rp__copy_long_payload(uint8_t *to, const uint8_t *from, size_t length)
+{
+    if (!rep_movs_needs_alignment()) {
+        memcpy(to, from, length);
+        return;
+    }
     for (size_t done = 0; done < length; done += RP__COPY_STEP)
         memmove(to + done, from + done, RP__MIN(length - done, RP__COPY_STEP));
 }

@@ -52,19 +52,17 @@ RP__INLINE struct rp__bytes rp__vector_at(const struct rp__vector *vector, uint3
                               RP__MIN(piece->length - offset, most)};
 }
 
-void rp__copy_in_steps(uint8_t *to, const uint8_t *from, size_t length);
+void rp__copy_long_payload(uint8_t *to, const uint8_t *from, size_t length);
 
-/* Copies between a caller's memory and a frame, and needs no lock. Their alignments seldom agree,
- * and some CPUs then run `rep movs` at a fraction of its speed. So this goes in steps too short for
- * libc to choose that, and with memmove, since GCC turns a memcpy of bounded length into it too.
- * For a few bytes, a call costs more than the copy. */
+/* Copies between a caller's memory and a frame, and needs no lock. For a few bytes, a call costs
+ * more than the copy. GCC would turn a memcpy of bounded length into a slow `rep movs`. */
 RP__INLINE void rp__copy_payload(uint8_t *to, const uint8_t *from, size_t length)
 {
     if (RP__LIKELY(length >= 8 && length <= 16)) {
         memcpy(to, from, 8);
         memcpy(to + length - 8, from + length - 8, 8);
     } else if (RP__UNLIKELY(length > RP__COPY_STEP)) {
-        rp__copy_in_steps(to, from, length);
+        rp__copy_long_payload(to, from, length);
     } else if (length > 0) {
         memmove(to, from, length);
     }
