@@ -15,15 +15,20 @@ static uint8_t *memory(void)
     return rp_mr_data(loop.mr);
 }
 
+static rp_send_wr request(rp_opcode opcode, const rp_sge *sge, uint32_t offset)
+{
+    return (rp_send_wr){.sges = sge,
+                        .sge_count = 1,
+                        .opcode = opcode,
+                        .flags = RP_SEND_SIGNALED,
+                        .remote_addr = rp_mr_addr(target) + offset,
+                        .rkey = rp_mr_rkey(target)};
+}
+
 static rp_wc_status carry_out(rp_opcode opcode, uint32_t offset, uint32_t length, bool target_polls)
 {
     const rp_sge sge = rp_mr_sge(loop.mr, 0, length);
-    const rp_send_wr wr = {.sges = &sge,
-                           .sge_count = 1,
-                           .opcode = opcode,
-                           .flags = RP_SEND_SIGNALED,
-                           .remote_addr = rp_mr_addr(target) + offset,
-                           .rkey = rp_mr_rkey(target)};
+    const rp_send_wr wr = request(opcode, &sge, offset);
     assert_ok(rp_post_send(loop.qps[0], &wr, 1, NULL));
     const uint64_t deadline_ns = rp__deadline(LOOPBACK_PATIENCE_MS);
     rp_wc wc;
@@ -117,12 +122,7 @@ static bool delegates_after_a_stalled(rp_opcode opcode)
 {
     struct mapped_qp *qp = loopback_qp(&loop, 0);
     const rp_sge sge = rp_mr_sge(loop.mr, 0, 8);
-    const rp_send_wr wr = {.sges = &sge,
-                           .sge_count = 1,
-                           .opcode = opcode,
-                           .flags = RP_SEND_SIGNALED,
-                           .remote_addr = rp_mr_addr(target),
-                           .rkey = rp_mr_rkey(target)};
+    const rp_send_wr wr = request(opcode, &sge, 0);
     rp_wc wc;
     if (opcode == RP_OP_SEND)
         must(rp_post_recv(loop.qps[1], &(rp_recv_wr){.sges = &sge, .sge_count = 1}, 1, NULL));
@@ -184,12 +184,7 @@ static uint32_t count_in_flight(rp_opcode opcode, uint32_t count)
 {
     struct mapped_qp *qp = loopback_qp(&loop, 0);
     const rp_sge sge = rp_mr_sge(loop.mr, 0, 8);
-    const rp_send_wr wr = {.sges = &sge,
-                           .sge_count = 1,
-                           .opcode = opcode,
-                           .flags = RP_SEND_SIGNALED,
-                           .remote_addr = rp_mr_addr(target),
-                           .rkey = rp_mr_rkey(target)};
+    const rp_send_wr wr = request(opcode, &sge, 0);
     rp__mutex_lock(&loop.device->mutex);
     qp->peer->we_reach_process = false;
     for (uint32_t i = 0; i < count; i++)
