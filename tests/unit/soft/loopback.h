@@ -34,6 +34,7 @@ static inline void must(int result)
 
 static inline void loopback_open(struct loopback *loop)
 {
+    *loop = (struct loopback){.type = RP_QP_RC};
     must(rp_device_open("shm", NULL, &loop->device));
     must(rp_pd_create(loop->device, &loop->pd));
     must(rp_mr_alloc(loop->pd, LOOPBACK_BYTES, LOOPBACK_RIGHTS, &loop->mr));

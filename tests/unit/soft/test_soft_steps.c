@@ -82,8 +82,8 @@ static rp_wc_status wait_for(int side)
 static int set_up(void **state)
 {
     variant = *state;
-    loop.type = variant->type;
     loopback_open(&loop);
+    loop.type = variant->type;
     loopback_connect(&loop);
     heap = calloc(2, LENGTH);
     source = make_region(0);
