@@ -71,7 +71,7 @@ static enum mapped_lookup fetch_relayed(struct mapped_qp *qp, const rp_sge *sge,
         return MAPPED_PENDING;
     const struct mapped_mapping *mapping = mapped_mapping_find(qp->peer, in->relay_segment);
     const bool copied =
-        mapping != NULL && rp__range_within(in->relay_offset, piece.length, mapping->range.size) &&
+        mapping != NULL && mapped_mapping_holds(mapping, in->relay_offset, piece.length) &&
         rp__mapped_copy(qp, (struct mapped_place){&mapping->range, in->relay_offset, mapping->id},
                         target, piece.length, MAPPED_FROM_PEER) == RP_OK;
     in->bytes_fetched += piece.length;

@@ -87,8 +87,8 @@ RP__INLINE enum mapped_lookup mapped_look_up(const struct mapped_qp *qp, rp_sge 
     if (RP__UNLIKELY(mapping == NULL) || (access == 0 && RP__UNLIKELY(mapping->retrying)))
         return MAPPED_PENDING;
     place->range = &mapping->range;
-    return rp__range_within(place->offset, range.length, mapping->range.size) ? MAPPED_FOUND
-                                                                              : MAPPED_UNREACHABLE;
+    return mapped_mapping_holds(mapping, place->offset, range.length) ? MAPPED_FOUND
+                                                                      : MAPPED_UNREACHABLE;
 }
 
 /* Follows a read. False if the owner has taken the memory back meanwhile, so that the bytes read

@@ -123,6 +123,13 @@ RP__INLINE struct mapped_mapping *mapped_mapping_find(const struct mapped_peer *
     return mapping != NULL && mapping->id == id ? mapping : NULL;
 }
 
+/* A segment that cannot be had has no base address, so it does not hold even an empty range. */
+RP__INLINE bool mapped_mapping_holds(const struct mapped_mapping *mapping, uint64_t offset,
+                                     uint64_t length)
+{
+    return mapping->range.size != 0 && rp__range_within(offset, length, mapping->range.size);
+}
+
 /* Makes the control block. Closing is needed after a failure too. */
 rp_status rp__mapped_segments_open(struct mapped_device *device);
 void rp__mapped_segments_close(struct mapped_device *device);

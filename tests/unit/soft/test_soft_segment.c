@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include "loopback.h"
+#include "soft/mapped/remote.h"
 #include "unit.h"
 
 static uint32_t segment_count(const struct loopback *loop)
@@ -78,6 +79,37 @@ static void a_segment_that_takes_a_freed_index_is_mapped_afresh(void **state)
     loopback_close(&loop);
 }
 
+static enum mapped_lookup look_up_source(const struct loopback *loop, rp_sge range)
+{
+    struct mapped_qp *qp = loopback_qp(loop, 0);
+    struct mapped_place place;
+    const struct soft_hold held = soft_lock(&qp->soft.member);
+    const enum mapped_lookup result = rp__mapped_enter(qp, range, 0, &place);
+    soft_unlock(held);
+    return result;
+}
+
+static void not_even_an_empty_range_is_found_in_a_refused_segment(void **state)
+{
+    (void)state;
+    struct loopback loop;
+    loopback_open(&loop);
+    loopback_connect(&loop);
+    const rp_sge empty = rp_mr_sge(loop.mr, 0, 0);
+    struct mapped_key *key =
+        &((struct mapped_device *)loop.device)->control->keys[rp__key_index(empty.lkey)];
+    const uint32_t segment = atomic_fetch_add(&key->segment, 100);
+    const uint64_t offset = atomic_exchange(&key->offset, 0);
+    const uint64_t deadline_ns = rp__deadline(LOOPBACK_PATIENCE_MS);
+    while (look_up_source(&loop, empty) == MAPPED_PENDING && rp__now_ns() < deadline_ns)
+        usleep(100);
+    assert_int_equal(look_up_source(&loop, empty), MAPPED_UNREACHABLE);
+    key->segment = segment;
+    key->offset = offset;
+    loopback_disconnect(&loop);
+    loopback_close(&loop);
+}
+
 static bool is_resident(struct mapped_block block)
 {
     unsigned char state = 0;
@@ -142,6 +174,7 @@ int main(void)
         cmocka_unit_test(regions_never_overlap_and_come_back_zeroed),
         cmocka_unit_test(many_regions_share_few_segments_which_are_given_back),
         cmocka_unit_test(a_segment_that_takes_a_freed_index_is_mapped_afresh),
+        cmocka_unit_test(not_even_an_empty_range_is_found_in_a_refused_segment),
         cmocka_unit_test(a_freed_ring_is_zeroed_and_keeps_at_most_its_first_page),
         cmocka_unit_test(prefaulting_touches_the_next_block_and_none_in_use),
     };
