@@ -1,5 +1,7 @@
 #include "msg/reserve.h"
 
+#include "msg/progress.h"
+
 /* Under mlockall(), malloc() would make a reserve resident. That is tolerable up to this size. */
 #define MALLOC_MAX (UINT32_C(1) << 20)
 
@@ -18,11 +20,11 @@ rp_status rp__reserve_get(rp_channel *channel, struct rp__call *call, uint32_t l
     rp__reserve_put(reserve);
     struct rp__copy *copy = take_spare(channel->hub);
     if (copy == NULL || copy->capacity < length) {
-        rp__hub_unlock(call->hub, call->hold);
+        rp__call_leave(call);
         rp__copy_free(copy);
         /* A call that cannot wait will probably write its reserve, and malloc() reuses pages. */
         copy = rp__copy_create(channel->hub, length, length > MALLOC_MAX && call->timeout_ms != 0);
-        call->hold = rp__hub_lock(call->hub);
+        rp__call_relock(call);
     }
     *reserve = copy;
     call->lacks_memory = copy == NULL;

@@ -171,10 +171,11 @@ static void attach(struct soft_qp *soft)
 {
     struct stream_qp *qp = (struct stream_qp *)soft;
     qp->peer = qp->prepared;
-    if (qp->peer != NULL && stream_is_stranger(qp->peer))
-        stream_network(qp->peer)->widen(qp->peer->soft.socket);
-    if (qp->peer != NULL)
+    if (qp->peer != NULL) {
+        if (stream_is_stranger(qp->peer))
+            stream_network(qp->peer)->widen(qp->peer->soft.socket);
         rp__list_append(&qp->peer->qps, &qp->peer_node);
+    }
     rp__stream_requester_start(qp);
 }
 
