@@ -123,14 +123,20 @@ static int send_without_waiting(void *args)
     return status;
 }
 
+/* Has the peer send a parcel, and returns once its first frame is here. */
+static void await_start_of(struct side *peer, struct parcel *parcel)
+{
+    expect_ok(SIDE_CALL(peer, send_without_waiting, parcel));
+    expect_equal(rp_channel_peek(me.channel, PATIENCE_MS), parcel->length);
+}
+
 static void timeout_in_mid_message(const void *unused)
 {
     (void)unused;
     struct side *peer = pair_up(&(struct setup){.attr.window = 2});
     struct parcel parcel = {.length = 100 * KIB, .tag = 4};
     uint8_t *data = memory_get(parcel.length, false);
-    expect_ok(SIDE_CALL(peer, send_without_waiting, &parcel));
-    expect_equal(rp_channel_peek(me.channel, PATIENCE_MS), parcel.length);
+    await_start_of(peer, &parcel);
     side_stop(peer);
     expect_status(rp_channel_recv(me.channel, data, parcel.length, 5), RP_ERR_TIMEOUT);
     scribble(data, parcel.length);
@@ -148,8 +154,7 @@ static void peer_dies_in_mid_message(const void *unused)
     struct side *peer = pair_up(&(struct setup){.attr.window = 2});
     struct parcel parcel = {.length = 100 * KIB};
     uint8_t *data = memory_get(parcel.length, false);
-    expect_ok(SIDE_CALL(peer, send_without_waiting, &parcel));
-    expect_equal(rp_channel_peek(me.channel, PATIENCE_MS), parcel.length);
+    await_start_of(peer, &parcel);
     shorten_failover(scaled_ms(300));
     side_stop(peer);
     expect_status(rp_channel_recv(me.channel, data, parcel.length, 0), RP_ERR_AGAIN);
@@ -257,8 +262,7 @@ static void receive_reserves_first(const void *argument)
     struct side *peer = pair_up(&(struct setup){.attr.window = 2});
     struct parcel parcel = {.length = *(const uint32_t *)argument, .tag = 4};
     uint8_t *data = memory_get(parcel.length, false);
-    expect_ok(SIDE_CALL(peer, send_without_waiting, &parcel));
-    expect_equal(rp_channel_peek(me.channel, PATIENCE_MS), parcel.length);
+    await_start_of(peer, &parcel);
     side_stop(peer);
     copies_to_refuse = INT_MAX;
     expect_status(rp_channel_recv(me.channel, data, parcel.length, 0), RP_ERR_AGAIN);
@@ -347,8 +351,7 @@ static void no_memory_in_mid_receive(const void *argument)
     struct side *peer = pair_up(&(struct setup){.attr.window = 2});
     struct parcel parcel = {.length = 100 * KIB, .tag = 4};
     uint8_t *data = memory_get(parcel.length, false);
-    expect_ok(SIDE_CALL(peer, send_without_waiting, &parcel));
-    expect_equal(rp_channel_peek(me.channel, PATIENCE_MS), parcel.length);
+    await_start_of(peer, &parcel);
     if (shortage != OUTLASTS_MESSAGE)
         side_stop(peer);
     expect_ok(rp_channel_start_recv(me.channel, data, parcel.length));

@@ -336,6 +336,7 @@ static void nor_the_holder_of_a_mutex_that_was_held_across_fork(void **state)
 {
     (void)state;
 #ifndef __GLIBC__
+    print_message("skipped: only with glibc does such a mutex have priority inheritance\n");
     skip();
 #endif
     static pthread_mutex_t held;

@@ -324,8 +324,10 @@ static void moving_does_not_read_the_other_mappings(void **state)
     assert_true(maps != NULL && rp__maps_next(maps, 0, &first));
     bytes_read = 0;
     fclose(maps);
-    if (bytes_read != 0)
+    if (bytes_read != 0) {
+        print_message("skipped: it needs PROCMAP_QUERY, from Linux 6.11\n");
         skip();
+    }
     char *data = map_pages(1, PROT_READ | PROT_WRITE);
     expect_ok(rp_mr_destroy(move_or_skip(data, 8)));
     assert_int_equal(bytes_read, 0);
