@@ -74,7 +74,8 @@ static struct rp__mapping_flaw probe_blind(const struct range *range, int popula
     return (struct rp__mapping_flaw){0};
 }
 
-/* Such memory needs no faulting in, which is the only way to tell that a file backs every page. */
+/* Anonymous memory with the right protection needs no faulting in. A file mapping does, because
+ * nothing else tells whether the file is long enough. */
 static bool is_sound_anonymous_memory(const struct range *range)
 {
     FILE *maps = rp__maps_are_searchable() ? rp__maps_open() : NULL;

@@ -6,8 +6,8 @@
 
 #include "msg/vector.h"
 
-/* From its start. A healthy read takes far less, so ending a transfer seldom has to break a path.
- */
+/* How long after its start an RDMA read may be revoked. A healthy read takes far less, so ending a
+ * transfer seldom has to replace the QP. */
 #define RP__READ_GRACE_MS 50
 #define RP__MEMORY_RETRY_MS 5
 

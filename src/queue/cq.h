@@ -81,7 +81,7 @@ rp_status rp__swcq_resize(struct rp__swcq *cq, uint32_t depth, rp__swcq_lock_of 
 /* Discards the unpolled completions of a QP that is being reset or destroyed. Averaged over the
  * purges of a CQ, its cost does not depend on how many completions the CQ holds. */
 void rp__swcq_purge(struct rp__swcq *cq, uint32_t qp_num);
-/* For whoever reads `entries` by itself. */
+/* Whether the CQE at a position has been purged. Code that reads `entries` must skip those. */
 bool rp__swcq_is_purged(const struct rp__swcq *cq, uint32_t position);
 /* Makes the CQ unusable, as an overrun does, but raises no event. */
 void rp__swcq_break(struct rp__swcq *cq);

@@ -6,9 +6,9 @@
 #include "base/util.h"
 
 struct rp__purges {
-    uint32_t count;      /* of additions, including repeated ones */
-    uint32_t first_tail; /* these two are of the first addition and the latest */
-    uint32_t latest_tail;
+    uint32_t count;       /* of additions, including repeated ones */
+    uint32_t first_tail;  /* the CQ's tail at the first addition */
+    uint32_t latest_tail; /* the CQ's tail at the latest addition */
     uint32_t capacity;
     struct rp__purge *slots;
 };

@@ -118,7 +118,7 @@ struct stream_peer {
     struct stream_qp *payload_qp; /* whose payload is in place, if one is */
     uint32_t payload_sequence;
     bool payload_is_request;
-    bool ack_may_wait;      /* the output starts with an ACK for requests that all had that flag */
+    bool ack_may_wait;      /* the first ACK of the output covers only STREAM_ACK_MAY_WAIT */
     uint32_t backlog_bytes; /* its share of the device's `backlog` */
     struct rp__list backlog_node;
 
@@ -136,7 +136,7 @@ struct stream_peer {
     bool watching_out; /* the epoll set reports room */
     bool deferred;     /* output waits for more to join it */
     bool corked;       /* the kernel holds acknowledgements for a reply to carry */
-    bool holding;      /* the output is one such acknowledgement, which the kernel need not have */
+    bool holding;      /* the output is one ACK that may wait, and is kept from the kernel */
     bool replies;      /* something was posted since the last request arrived */
     bool send_failed;
     rp_status send_error; /* that a write met, with its message in `cause` */
@@ -183,7 +183,7 @@ struct stream_responder {
     bool nak_sent;      /* the final one */
     bool ack_is_urgent; /* a request since `acked` lacked STREAM_ACK_MAY_WAIT */
     uint8_t attempt;
-    uint32_t wrong_key_count; /* these three hold a UC peer's guesses */
+    uint32_t wrong_key_count; /* distinct wrong rkeys that a UC peer has written with */
     uint32_t *wrong_keys;     /* null until the first */
     uint64_t wrong_keys_since_ns;
     struct rp__list ack_node;
